@@ -1,0 +1,33 @@
+"""Threaded loading of unified checkpoints for PaddlePaddle.
+
+Importing the package loads neither Paddle nor NumPy, and patches nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from paddle_ucx.errors import CheckpointError, PaddleMissingError, UcxError
+
+if TYPE_CHECKING:
+    from paddle_ucx.checkpoint.load import LoadReport, load, load_into
+    from paddle_ucx.checkpoint.selection import Slice
+
+__version__ = "0.1.0"
+__all__ = ["CheckpointError", "LoadReport", "PaddleMissingError", "Slice", "UcxError", "load", "load_into"]
+
+_LAZY_NAMES = {
+    "LoadReport": "checkpoint.load",
+    "Slice": "checkpoint.selection",
+    "load": "checkpoint.load",
+    "load_into": "checkpoint.load",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY_NAMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_LAZY_NAMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,3 @@
+from paddle_ucx.cli import main
+
+raise SystemExit(main())

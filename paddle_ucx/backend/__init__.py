@@ -1,0 +1,13 @@
+"""The one door to Paddle: all use of its private API is in this package."""
+
+from importlib.util import find_spec
+
+from paddle_ucx.errors import PaddleMissingError
+
+if find_spec("paddle") is None:
+    raise PaddleMissingError(
+        "This feature of paddle-ucx needs PaddlePaddle, which is not installed. For the CPU, run "
+        "`pip install paddlepaddle` (the extra `cpu` of paddle-ucx). For an accelerator, install its own "
+        "build instead, such as paddlepaddle-gpu or paddlepaddle-xpu.",
+        name="paddle",
+    )

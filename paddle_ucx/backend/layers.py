@@ -1,0 +1,85 @@
+"""What a Layer holds, and which of its weights a PyTorch-layout file stores transposed."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import paddle
+from paddle.distributed.fleet.meta_parallel import ColumnParallelLinear, RowParallelLinear
+from paddle.distributed.fleet.utils.sequence_parallel_utils import (
+    ColumnSequenceParallelLinear,
+    RowSequenceParallelLinear,
+)
+from paddle.incubate.nn import FusedLinear
+
+from paddle_ucx.backend.tensors import Tensor
+
+Layer = Any
+
+_LINEARS = (
+    paddle.nn.Linear,
+    ColumnParallelLinear,
+    RowParallelLinear,
+    ColumnSequenceParallelLinear,
+    RowSequenceParallelLinear,
+    FusedLinear,
+)
+
+
+def is_layer(value: object) -> bool:
+    return isinstance(value, paddle.nn.Layer)
+
+
+def state_of(layer: Layer) -> dict[str, Tensor]:
+    """The state dict without its hooks: AMP's hook hands out cast copies."""
+    while isinstance(layer, paddle.DataParallel):
+        layer = layer._layers
+    try:
+        return dict(layer.state_dict(use_hook=False))
+    except TypeError:
+        return dict(layer.state_dict())
+
+
+def copies_in(layer: Layer, state: Mapping[str, Tensor]) -> list[str]:
+    """The keys under which an overridden state_dict handed out something else than the layer's memory."""
+    own = {
+        id(tensor): tensor
+        for sublayer in layer.sublayers(include_self=True)
+        for tensor in (*sublayer._parameters.values(), *sublayer._buffers.values())
+        if tensor is not None
+    }
+    return [
+        key
+        for key, tensor in state.items()
+        if id(tensor) not in own and not any(map(tensor._is_shared_buffer_with, own.values()))
+    ]
+
+
+def stored_transposed(layer: Layer, state: Mapping[str, Tensor]) -> set[str]:
+    """The keys whose [in, out] weight a PyTorch-layout file holds as [out, in]."""
+    owners = defaultdict(list)
+    for owner, declared in _with_declarations(layer, None):
+        owners[id(owner._parameters.get("weight"))].append((owner, declared))
+    return {
+        key
+        for key, tensor in state.items()
+        if id(tensor) in owners
+        and tensor.ndim == 2
+        and all(_is_transposed(key, *owner) for owner in owners[id(tensor)])
+    }
+
+
+def _with_declarations(layer: Layer, declared: list[str] | None) -> Iterator[tuple[Layer, list[str] | None]]:
+    # A PaddleFormers model lists the layers that it transposes when saving; not all are linears.
+    if declared is None and hasattr(type(layer), "transpose_weight_keys"):
+        declared = list(layer.transpose_weight_keys or ())
+    yield layer, declared
+    for child in layer.children():
+        yield from _with_declarations(child, declared)
+
+
+def _is_transposed(key: str, owner: Layer, declared: list[str] | None) -> bool:
+    if declared is None:
+        return isinstance(owner, _LINEARS) and not getattr(owner, "transpose_weight", False)
+    return "lora" not in key and any(re.search(rf"(^|\.)({name})\.weight$", key) for name in declared)

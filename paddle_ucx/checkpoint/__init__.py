@@ -1,0 +1,1 @@
+"""Unified checkpoints: header -> index -> selection -> plan -> reader -> load."""

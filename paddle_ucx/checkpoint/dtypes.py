@@ -1,0 +1,39 @@
+"""The element types of safetensors, and the names that Paddle and NumPy share for them."""
+
+from typing import NamedTuple
+
+
+class ElementType(NamedTuple):
+    bits: int
+    name: str | None  # None where Paddle has no tensors of the type
+
+
+ELEMENT_TYPES = {
+    "BOOL": ElementType(8, "bool"),
+    "I8": ElementType(8, "int8"),
+    "I16": ElementType(16, "int16"),
+    "I32": ElementType(32, "int32"),
+    "I64": ElementType(64, "int64"),
+    "U8": ElementType(8, "uint8"),
+    # Paddle hands bfloat16 to NumPy as uint16, and PaddleNLP stores it under that name.
+    "U16": ElementType(16, "bfloat16"),
+    "U32": ElementType(32, None),
+    "U64": ElementType(64, None),
+    "BF16": ElementType(16, "bfloat16"),
+    "F16": ElementType(16, "float16"),
+    "F32": ElementType(32, "float32"),
+    "F64": ElementType(64, "float64"),
+    "C64": ElementType(64, "complex64"),
+    "F8_E4M3": ElementType(8, "float8_e4m3fn"),
+    "F8_E5M2": ElementType(8, "float8_e5m2"),
+    "F8_E4M3FNUZ": ElementType(8, None),
+    "F8_E5M2FNUZ": ElementType(8, None),
+    "F8_E8M0": ElementType(8, None),
+    "F6_E2M3": ElementType(6, None),
+    "F6_E3M2": ElementType(6, None),
+    "F4": ElementType(4, None),
+}
+
+# 8-bit floats are no cast targets: they need scales that a cast cannot choose.
+CAST_TARGETS = ("bfloat16", "float16", "float32", "float64")
+FLOATS = frozenset({*CAST_TARGETS, "float8_e4m3fn", "float8_e5m2"})

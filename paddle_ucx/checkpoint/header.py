@@ -1,0 +1,136 @@
+"""The header of one safetensors file: where each tensor lies, checked against the file's size."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import prod
+from operator import attrgetter
+from pathlib import Path
+from reprlib import repr as brief
+from typing import Any, NamedTuple
+
+from paddle_ucx.checkpoint import foreign, jsontext
+from paddle_ucx.checkpoint.dtypes import ELEMENT_TYPES
+from paddle_ucx.checkpoint.files import COPY_AGAIN, Fingerprint, OpenFile
+from paddle_ucx.errors import CheckpointError
+
+MAX_DIMENSIONS = 32
+_LENGTH_BYTES = 8
+_MAX_SIZE = 2**63 - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    path: Path
+    fingerprint: Fingerprint
+    metadata: dict[str, str]
+
+
+class Quantisation(NamedTuple):
+    stage: str  # "O1" or "O2"
+    moment: int  # 1 or 2
+    scales: tuple[StoredTensor, ...]
+
+
+class StoredTensor(NamedTuple):
+    key: str
+    shard: Shard
+    dtype: str  # as the header spells it
+    shape: tuple[int, ...]
+    offset: int  # from the start of the file
+    nbytes: int
+    quantisation: Quantisation | None = None
+
+    @property
+    def loaded_dtype(self) -> str | None:
+        return "float32" if self.quantisation else ELEMENT_TYPES[self.dtype].name
+
+
+class Header(NamedTuple):
+    shard: Shard
+    tensors: dict[str, StoredTensor]
+
+
+def read_header(path: Path) -> Header:
+    with OpenFile(path) as file:
+        text = file.read(_LENGTH_BYTES, _header_length(file))
+    data_start = _LENGTH_BYTES + len(text)
+    try:
+        entries = jsontext.parse_object(text)
+        shard = Shard(path, file.fingerprint, _metadata(entries.pop("__metadata__", None)))
+        tensors = {key: _tensor(key, entry, shard, data_start) for key, entry in entries.items()}
+        data_end = _end_of_data(tensors, data_start)
+    except ValueError as error:
+        raise CheckpointError(path, f"the header {error}", COPY_AGAIN) from None
+    size = file.fingerprint.size
+    if size < data_end:
+        raise CheckpointError(
+            path, f"the file is truncated: it has {size:,} of {data_end:,} bytes", COPY_AGAIN
+        )
+    if size > data_end:
+        raise CheckpointError(path, f"{size - data_end:,} stray bytes follow the last tensor", COPY_AGAIN)
+    return Header(shard, tensors)
+
+
+def _header_length(file: OpenFile) -> int:
+    size = file.fingerprint.size
+    start = file.read(0, min(size, foreign.SNIFFED_BYTES))
+    length = int.from_bytes(start[:_LENGTH_BYTES], "little")
+    if not 0 < length <= jsontext.MAX_BYTES:
+        foreign.refuse_foreign_content(file.path, start)
+    if length > jsontext.MAX_BYTES:
+        raise CheckpointError(
+            file.path,
+            f"it claims a header of {length:,} bytes, above the limit of {jsontext.MAX_BYTES:,}, "
+            "so it is damaged or not a safetensors file",
+            COPY_AGAIN,
+        )
+    if _LENGTH_BYTES + length > size:
+        raise CheckpointError(
+            file.path, f"the file is truncated inside its header, at byte {size:,}", COPY_AGAIN
+        )
+    return length
+
+
+def _metadata(value: Any) -> dict[str, str]:
+    if value is None:
+        return {}
+    if not isinstance(value, dict) or not all(isinstance(text, str) for text in value.values()):
+        raise ValueError("has metadata that is not a table of strings")
+    return value
+
+
+def _are_sizes(values: Any) -> bool:
+    if type(values) is not list or len(values) > MAX_DIMENSIONS:
+        return False
+    return all(type(value) is int and 0 <= value <= _MAX_SIZE for value in values)
+
+
+def _tensor(key: str, entry: Any, shard: Shard, data_start: int) -> StoredTensor:
+    try:
+        dtype, shape, offsets = entry["dtype"], entry["shape"], entry["data_offsets"]
+    except (KeyError, TypeError):
+        raise ValueError(f"lacks the dtype, shape or data_offsets of {key!r}") from None
+    if type(dtype) is not str or dtype not in ELEMENT_TYPES:
+        raise ValueError(f"gives {key!r} the unknown dtype {brief(dtype)}")
+    if not _are_sizes(shape):
+        raise ValueError(
+            f"gives {key!r} the shape {brief(shape)}, not a list of up to {MAX_DIMENSIONS} sizes"
+        )
+    if not _are_sizes(offsets) or len(offsets) != 2:
+        raise ValueError(f"gives {key!r} the impossible offsets {brief(offsets)}")
+    nbytes = offsets[1] - offsets[0]
+    if prod(shape) * ELEMENT_TYPES[dtype].bits != nbytes * 8:
+        raise ValueError(f"gives {key!r} {nbytes:,} bytes, which is not the size of {dtype} {shape}")
+    return StoredTensor(key, shard, dtype, tuple(shape), data_start + offsets[0], nbytes)
+
+
+def _end_of_data(tensors: dict[str, StoredTensor], data_start: int) -> int:
+    end, previous = data_start, ""
+    for tensor in sorted(tensors.values(), key=attrgetter("offset", "nbytes")):
+        if tensor.offset < end:
+            raise ValueError(f"gives {previous!r} and {tensor.key!r} overlapping offsets")
+        if tensor.offset > end:
+            raise ValueError(f"leaves a gap of {tensor.offset - end:,} bytes before {tensor.key!r}")
+        end, previous = end + tensor.nbytes, tensor.key
+    return end

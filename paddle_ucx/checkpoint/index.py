@@ -1,0 +1,138 @@
+"""One part of a checkpoint as a table of tensors, with its index and every header checked."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+from paddle_ucx.checkpoint import foreign, jsontext
+from paddle_ucx.checkpoint.files import COPY_AGAIN, OpenFile
+from paddle_ucx.checkpoint.header import Header, Shard, StoredTensor, read_header
+from paddle_ucx.checkpoint.locate import Location, require_every_rank, unmergeable
+from paddle_ucx.checkpoint.quantised import with_scales_attached
+from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
+
+# Headers cost round trips, not bandwidth; for a few of them threads cost more than they save.
+_FEW_SHARDS = 8
+_HEADER_THREADS = 16
+
+
+class Part(NamedTuple):
+    name: str
+    path: Path
+    shards: list[Shard]
+    tensors: dict[str, StoredTensor]
+    warnings: list[str]
+
+
+def open_part(location: Location) -> Part:
+    index = location.index_file
+    if index and (weight_map := _read_weight_map(index, location)) is not None:
+        return _open_listed(location, index, weight_map)
+    if location.files != [location.path]:
+        require_every_rank(location)
+    headers = _read_headers(location.files)
+    tensors: dict[str, StoredTensor] = {}
+    for header in headers:
+        own = with_scales_attached(header.tensors)
+        if repeated := [key for key in own if key in tensors]:
+            raise unmergeable(location, f"several ranks saved {some_of(repeated)}")
+        tensors.update(own)
+    return Part(location.part, location.path, [header.shard for header in headers], tensors, [])
+
+
+def _open_listed(location: Location, index: Path, weight_map: dict[str, str]) -> Part:
+    paths = {name: _path_inside(index, name) for name in sorted(set(weight_map.values()))}
+    rivals = [file.name for file in location.files if file not in paths.values()]
+    if rivals and location.path != index:
+        raise CheckpointError(
+            location.path,
+            f"it holds two versions of its {location.part}: {index.name!r} and {some_of(rivals)}",
+            "Name the index or the file that you mean, or remove the stale one",
+        )
+    headers = _read_headers(list(dict.fromkeys(paths.values())))
+    held_at = {header.shard.path: with_scales_attached(header.tensors) for header in headers}
+    held = {name: held_at[path] for name, path in paths.items()}
+    if absent := [key for key, name in weight_map.items() if key not in held[name]]:
+        name = weight_map[absent[0]]
+        raise CheckpointError(
+            paths[name],
+            f"the index lists {some_of([key for key in absent if weight_map[key] == name])} in this file, "
+            "but the file has no such tensor",
+            "The two come from different saves: copy the whole checkpoint again, or use an earlier one",
+        )
+    tensors = {key: held[name][key] for key, name in weight_map.items()}
+    warnings = [
+        f"{path}: the index does not list {some_of(unlisted)}, so they are left out"
+        for path, own in held_at.items()
+        if (unlisted := [key for key in own if key not in tensors])
+    ]
+    return Part(location.part, location.path, [header.shard for header in headers], tensors, warnings)
+
+
+def _read_weight_map(index: Path, location: Location) -> dict[str, str] | None:
+    """None for the index of an unmerged optimizer, which lists no files."""
+    weight_map = _read_json(index).get("weight_map")
+    if weight_map is None:
+        if not index.name.lower().endswith("index.json"):
+            raise UnavailableError(
+                index, "it has no weight_map, so it is no index", "Name its folder instead"
+            )
+        if location.part == "optimizer" and location.files:
+            return None
+        raise CheckpointError(
+            index, "the index has no weight_map, and no unmerged files go with it", COPY_AGAIN
+        )
+    if not isinstance(weight_map, dict) or not all(type(name) is str for name in weight_map.values()):
+        raise CheckpointError(index, "the weight_map is not a table of file names", COPY_AGAIN)
+    return weight_map
+
+
+def _read_json(index: Path) -> dict[str, Any]:
+    with OpenFile(index) as file:
+        size = file.fingerprint.size
+        if size > jsontext.MAX_BYTES:
+            raise CheckpointError(
+                index, f"the index has {size:,} bytes, above the limit of {jsontext.MAX_BYTES:,}", COPY_AGAIN
+            )
+        raw = file.read(0, size)
+    foreign.refuse_foreign_content(index, raw[: foreign.SNIFFED_BYTES])
+    try:
+        return jsontext.parse_object(raw.decode(json.detect_encoding(raw)).encode())
+    except UnicodeError:
+        raise CheckpointError(index, "the index is not Unicode text", "Save it as UTF-8") from None
+    except ValueError as error:
+        raise CheckpointError(index, f"the index {error}", COPY_AGAIN) from None
+
+
+def _path_inside(index: Path, name: str) -> Path:
+    # Judged by the name alone: in a hub cache every shard is a link that leaves the folder.
+    relative = PurePosixPath(name)
+    if relative.is_absolute() or ".." in relative.parts:
+        cause = "leaves the checkpoint's folder"
+    elif not relative.parts or any(char == "\0" or "\ud800" <= char <= "\udfff" for char in name):
+        cause = "is not a file name"
+    else:
+        return index.parent / relative
+    raise CheckpointError(index, f"the entry {name!r} {cause}", "List only files that lie beside the index")
+
+
+def _read_headers(paths: list[Path]) -> list[Header]:
+    def attempt(path: Path) -> Header | CheckpointError:
+        try:
+            return read_header(path)
+        except CheckpointError as error:
+            return error
+
+    if len(paths) <= _FEW_SHARDS:
+        outcomes = list(map(attempt, paths))
+    else:
+        with ThreadPoolExecutor(_HEADER_THREADS) as pool:
+            outcomes = list(pool.map(attempt, paths))
+    errors = [outcome for outcome in outcomes if isinstance(outcome, CheckpointError)]
+    if len(errors) > 1:
+        first, others = errors[0], some_of([Path(error.subject).name for error in errors[1:]])
+        raise type(first)(first.subject, f"{first.cause} (also unusable: {others})", first.remedy)
+    if errors:
+        raise errors[0]
+    return [outcome for outcome in outcomes if isinstance(outcome, Header)]

@@ -1,0 +1,206 @@
+"""`load` and `load_into`."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from paddle_ucx.backend import places, tensors
+from paddle_ucx.backend.tensors import Memory, Tensor
+from paddle_ucx.checkpoint import pages, ties
+from paddle_ucx.checkpoint.dtypes import CAST_TARGETS, FLOATS
+from paddle_ucx.checkpoint.index import Part, open_part
+from paddle_ucx.checkpoint.locate import PathLike, locate
+from paddle_ucx.checkpoint.matching import match, transposed_on_request
+from paddle_ucx.checkpoint.reader import Reader
+from paddle_ucx.checkpoint.selection import KeyFilter, Slice, matching, select, slices_by_key
+from paddle_ucx.checkpoint.threads import thread_count
+from paddle_ucx.checkpoint.transfer import Transfer, fill
+from paddle_ucx.errors import CheckpointError, some_of
+
+_log = logging.getLogger("paddle_ucx")
+_PARTLY_WRITTEN = "The target is partly written: do not use it until a load has succeeded"
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """What `load_into` did."""
+
+    loaded_keys: list[str] = field(repr=False)
+    missing_keys: list[str]  # in the target only; left as they were
+    unexpected_keys: list[str]  # in the checkpoint only
+    bytes_read: int  # of tensor data, as stored
+    seconds: float
+    threads: int
+
+    def __str__(self) -> str:
+        return (
+            f"{len(self.loaded_keys)} tensors, {self.bytes_read / 1e6:,.1f} MB in {self.seconds:.3f} s "
+            f"({self.bytes_read / self.seconds / 1e9:.1f} GB/s, {self.threads} threads); "
+            f"{len(self.missing_keys)} missing, {len(self.unexpected_keys)} unexpected"
+        )
+
+
+def load(
+    path: PathLike,
+    part: str = "model",
+    keys: KeyFilter | None = None,
+    device: Any = None,
+    dtype: Any = None,
+    threads: int | None = None,
+    *,
+    slices: Mapping[str, Slice] | None = None,
+    transpose: KeyFilter | bool = False,
+    progress: bool | None = None,
+) -> dict[str, Tensor]:
+    """Read one part of a checkpoint into new tensors, each with memory of its own.
+
+    Args:
+        path: A checkpoint folder, an index or one safetensors file.
+        part: "model", "optimizer", "master_weights" or "peft_model".
+        keys: Names or patterns (* and ?) of the tensors to read, or a predicate. All by default.
+        device: Where to put the tensors. Paddle's current device by default.
+        dtype: The dtype to which floating-point tensors are cast. Others keep theirs.
+        threads: A fixed number of threads. By default it adapts to the host and the storage.
+        slices: This rank's `Slice` by name or pattern. Other tensors are read whole.
+        transpose: The matrices to transpose, given like `keys`. Slices apply afterwards.
+        progress: Whether to draw a bar. By default, when standard error is a terminal.
+    """
+    count = thread_count(threads)
+    device, cast = _device(device), _cast_dtype(dtype)
+    source = _open(path, part)
+    wanted = source.tensors if keys is None else matching(keys, source.tensors, "keys")
+    shares, transposed = slices_by_key(slices, source), transposed_on_request(transpose, source)
+    selections = [
+        select(tensor, shares.get(key), key in transposed)
+        for key, tensor in source.tensors.items()
+        if key in wanted
+    ]
+    transfers = []
+    for selection in selections:
+        stored = str(selection.tensor.loaded_dtype)
+        memory = _allocate(selection.shape, cast if cast and stored in FLOATS else stored, device)
+        transfers.append(Transfer(selection, memory))
+    with Reader(count) as reader, _progress_bar(reader, source, transfers, progress):
+        fill(transfers, reader)
+    return {selection.tensor.key: memory.tensor for selection, memory in transfers}
+
+
+def load_into(
+    model: Any,
+    path: PathLike,
+    strict: bool = True,
+    *,
+    part: str = "model",
+    keys: KeyFilter | None = None,
+    threads: int | None = None,
+    slices: Mapping[str, Slice] | None = None,
+    transpose: KeyFilter | bool | None = None,
+    progress: bool | None = None,
+) -> LoadReport:
+    """Read one part of a checkpoint into the memory of a Layer or a dict of tensors.
+
+    Each tensor keeps its device and dtype. Files, keys and shapes are checked before the first write.
+
+    Args:
+        strict: Whether a missing or unexpected key, among those that `keys` takes, is an error.
+        transpose: By default the file's metadata and each layer's type decide. False turns that off.
+
+    The other arguments are those of `load`.
+    """
+    started = time.perf_counter()
+    count = thread_count(threads)
+    source = _open(path, part)
+    matched = match(model, source, strict, keys, slices, transpose)
+    if matched.unexpected and not matched.loaded:
+        _log.warning("%s: nothing is loaded, as the target has none of its keys", source.path)
+    with Reader(count) as reader:
+        for twins in matched.twins:
+            ties.require_equal(*twins, reader)
+    transfers = [_with_memory(transfer) for transfer in matched.transfers]
+    with _writing(source), Reader(count) as reader, _progress_bar(reader, source, transfers, progress):
+        for transfer in transfers:
+            tensors.mark_modified(transfer.memory.tensor)
+        fill(transfers, reader)
+    for target, filled in zip(matched.transfers, transfers, strict=True):
+        if filled is not target:
+            tensors.materialise(target.memory.tensor, filled.memory.tensor)
+    seconds = time.perf_counter() - started
+    return LoadReport(
+        matched.loaded, matched.missing, matched.unexpected, reader.bytes_read, seconds, reader.threads
+    )
+
+
+def _open(path: PathLike, part: str) -> Part:
+    opened = open_part(locate(path, part))
+    for warning in opened.warnings:
+        _log.warning("%s", warning)
+    return opened
+
+
+def _device(device: Any) -> str:
+    try:
+        return places.resolve_device(device)
+    except ValueError as error:
+        raise CheckpointError(
+            "device",
+            str(error).strip().rstrip("."),
+            "In dynamic mode, name a device that this build of Paddle has, such as 'cpu' or 'gpu:0'",
+        ) from None
+
+
+def _cast_dtype(dtype: Any) -> str | None:
+    name = None if dtype is None else tensors.dtype_name(dtype)
+    if name is not None and name not in CAST_TARGETS:
+        raise CheckpointError(
+            "dtype", f"tensors are not cast to {name}", f"Use one of {some_of(CAST_TARGETS)}"
+        )
+    return name
+
+
+def _allocate(shape: tuple[int, ...], dtype: str, device: str) -> Memory:
+    memory = tensors.allocate(shape, dtype, device)
+    if device == places.HOST:
+        pages.prefer_huge_pages(memory.address, memory.nbytes)
+    return memory
+
+
+def _with_memory(transfer: Transfer) -> Transfer:
+    """A lazy parameter is read into new memory, which it gets only when the load has succeeded."""
+    selection, memory = transfer
+    if not tensors.is_lazy(memory.tensor) or not memory.nbytes:
+        return transfer
+    return Transfer(selection, _allocate(memory.shape, memory.dtype, memory.device))
+
+
+@contextmanager
+def _writing(source: Part) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        raise CheckpointError(error.subject, error.cause, f"{error.remedy}. {_PARTLY_WRITTEN}") from None
+    except Exception as error:
+        raise CheckpointError(source.path, f"loading failed ({error!r})", _PARTLY_WRITTEN) from error
+    except BaseException:
+        _log.warning("%s: loading was interrupted. %s.", source.path, _PARTLY_WRITTEN)
+        raise
+
+
+@contextmanager
+def _progress_bar(
+    reader: Reader, source: Part, transfers: list[Transfer], shown: bool | None
+) -> Iterator[None]:
+    if shown is None:
+        shown = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
+    if not shown:
+        yield
+        return
+    from tqdm import tqdm  # slow to import, and most jobs have no terminal
+
+    total = sum(transfer.selection.stored_bytes for transfer in transfers)
+    with tqdm(desc=f"Loading {source.name}", total=total, unit="B", unit_scale=True) as bar:
+        reader.on_progress = lambda bytes_read: bar.update(bytes_read - bar.n)
+        yield

@@ -1,0 +1,176 @@
+"""From a user's path to the files of one part of a checkpoint."""
+
+import os
+import re
+from collections import defaultdict
+from itertools import product
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+from paddle_ucx.checkpoint import foreign
+from paddle_ucx.checkpoint.files import COPY_AGAIN, access_error
+from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
+
+PARTS = ("model", "optimizer", "master_weights", "peft_model")
+
+PathLike = str | os.PathLike[str]
+
+_PART = re.compile(rf"({'|'.join(PARTS)})[.-]")
+_RANK = re.compile(r"(tp|pp|shard|moe_sharding|moe)(\d+)")
+_UNMERGED = re.compile(rf"\w+\.(?:{_RANK.pattern}_?)+\.safetensors")
+_NUMBERED = re.compile(r"\w+-\d+-of-\d+\.safetensors")
+
+
+class Location(NamedTuple):
+    path: Path  # as the user named it
+    part: str
+    index_file: Path | None
+    files: list[Path]  # those that hold the part when no index lists them
+
+
+class UnmergeableError(UnavailableError):
+    """Each rank wrote its own piece of the same tensors, and the files don't say how the pieces join."""
+
+
+def existing_path(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
+        raise UnavailableError("path", f"{path!r} is not a path", "Name a folder, an index or a file")
+    expanded = Path(os.path.expanduser(path))
+    try:
+        expanded.stat()
+    except OSError as error:
+        if isinstance(error, FileNotFoundError | NotADirectoryError) and not os.path.islink(expanded):
+            raise UnavailableError(
+                expanded, "there is no such file or folder", "Name a local folder, index or safetensors file"
+            ) from None
+        raise access_error(expanded, error) from None
+    return expanded
+
+
+def part_of(name: str) -> str | None:
+    match = _PART.match(name)
+    return match[1] if match else None
+
+
+def parts_at(path: Path) -> list[str]:
+    """The parts that the path holds, whole or not; at least one."""
+    if not path.is_dir():
+        return [part_of(path.name) or "model"]
+    names = _list(path)
+    return _parts_among(names) or _explain_absence(path, "model", names)
+
+
+def locate(path: PathLike, part: str) -> Location:
+    if part not in PARTS:
+        raise CheckpointError(
+            "part", f"{part!r} is not a part of a checkpoint", f"Use one of {some_of(PARTS)}"
+        )
+    path = existing_path(path)
+    if not path.is_dir():
+        return _locate_file(path, part)
+    names = _list(path)
+    index = path / _index_name(part) if _index_name(part) in names else None
+    files = [path / name for name in names if _is_unlisted_file(name, part)]
+    if not index and not files:
+        _explain_absence(path, part, names)
+    return Location(path, part, index, files)
+
+
+def require_every_rank(location: Location) -> None:
+    """Hold the names of an unmerged part's files against the grid of ranks that must have written them."""
+    ranks = [{axis: int(number) for axis, number in _RANK.findall(file.name)} for file in location.files]
+    if len({tuple(rank) for rank in ranks}) > 1:
+        raise CheckpointError(
+            location.path,
+            f"it mixes different parallel layouts: {some_of([file.name for file in location.files])}",
+            "Remove the files of the earlier run, or name one file",
+        )
+    degrees: dict[str, int] = defaultdict(int)
+    for rank in ranks:
+        for axis, number in rank.items():
+            # Apart from "moe", an axis is named only when it has several ranks.
+            degrees[axis] = max(degrees[axis], number + 1, 1 if axis == "moe" else 2)
+    present = {tuple(rank.values()) for rank in ranks}
+    for numbers in product(*(range(min(degree, len(ranks) + 1)) for degree in degrees.values())):
+        if numbers not in present:
+            suffix = "_".join(f"{axis}{number:02}" for axis, number in zip(degrees, numbers, strict=True))
+            raise CheckpointError(
+                location.files[0].with_name(f"{location.part}.{suffix}.safetensors"),
+                "the file is missing",
+                "Gather the files of all ranks in this folder, or name one rank's file",
+            )
+    if "tp" in degrees:
+        raise unmergeable(location, "each tensor-parallel rank saved its own slices")
+
+
+def unmergeable(location: Location, reason: str) -> UnmergeableError:
+    return UnmergeableError(
+        location.path,
+        f"its {location.part} files cannot be merged: {reason}",
+        f"Name one rank's file, such as {location.files[0].name!r}, or save without ignore_merge_optimizer",
+    )
+
+
+def _locate_file(path: Path, part: str) -> Location:
+    foreign.refuse_foreign_names(path, [path.name])
+    named = part_of(path.name)
+    # "model" is the default, so it says nothing against the file's own name.
+    if named and part not in (named, "model"):
+        raise CheckpointError(
+            path, f"it belongs to the part {named!r}, not {part!r}", "Name its folder instead"
+        )
+    part = named or part
+    if path.suffix.lower() != ".json":
+        return Location(path, part, None, [path])
+    siblings = _list(path.parent) if named and os.access(path.parent, os.R_OK) else []
+    return Location(
+        path, part, path, [path.parent / name for name in siblings if _is_unlisted_file(name, part)]
+    )
+
+
+def _list(folder: Path) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except OSError as error:
+        raise access_error(folder, error) from None
+
+
+def _index_name(part: str) -> str:
+    return f"{part}.safetensors.index.json"
+
+
+def _is_unlisted_file(name: str, part: str) -> bool:
+    return name == f"{part}.safetensors" or (name.startswith(f"{part}.") and bool(_UNMERGED.fullmatch(name)))
+
+
+def _is_numbered_file(name: str, part: str) -> bool:
+    return name.startswith(f"{part}-") and bool(_NUMBERED.fullmatch(name))
+
+
+def _parts_among(names: list[str]) -> list[str]:
+    return [
+        part
+        for part in PARTS
+        if _index_name(part) in names
+        or any(_is_unlisted_file(name, part) or _is_numbered_file(name, part) for name in names)
+    ]
+
+
+def _explain_absence(folder: Path, part: str, names: list[str]) -> NoReturn:
+    present = _parts_among(names)
+    if part in present:
+        raise CheckpointError(
+            folder / _index_name(part),
+            "the index is missing though shards are there, so the save or the copy did not finish",
+            COPY_AGAIN,
+        )
+    if present:
+        if part == "optimizer":
+            foreign.refuse_foreign_names(folder, [name for name in names if name.startswith(part)])
+        raise UnavailableError(folder, f"it has no part {part!r}", f"Set part= to one of {some_of(present)}")
+    if loose := [name for name in names if name.endswith((".safetensors", ".safetensors.index.json"))]:
+        raise UnavailableError(folder, "no file in it has a standard name", f"Name one of {some_of(loose)}")
+    if steps := [name for name in names if re.fullmatch(r"checkpoint-\d+", name)]:
+        raise UnavailableError(folder, "it is a folder of checkpoints", f"Name one of {some_of(steps)}")
+    foreign.refuse_foreign_names(folder, names)
+    raise UnavailableError(folder, "it holds no safetensors files", "Name the folder that the trainer saved")

@@ -1,0 +1,161 @@
+"""Matching a checkpoint's tensors to a target's: keys, shapes, dtypes and transposes."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from paddle_ucx.backend import layers, tensors
+from paddle_ucx.backend.tensors import Memory, Tensor
+from paddle_ucx.checkpoint import ties
+from paddle_ucx.checkpoint.convert import can_cast
+from paddle_ucx.checkpoint.index import Part
+from paddle_ucx.checkpoint.selection import KeyFilter, Selection, Slice, matching, select, slices_by_key
+from paddle_ucx.checkpoint.transfer import Transfer
+from paddle_ucx.errors import CheckpointError, some_of
+
+
+class Match(NamedTuple):
+    transfers: list[Transfer]  # one for each piece of memory
+    twins: list[tuple[Transfer, Transfer]]  # tied targets that the checkpoint holds twice
+    loaded: list[str]
+    missing: list[str]
+    unexpected: list[str]
+
+
+def match(
+    model: Any,
+    part: Part,
+    strict: bool,
+    keys: KeyFilter | None,
+    slices: Mapping[str, Slice] | None,
+    transpose: KeyFilter | bool | None,
+) -> Match:
+    """Check everything that can be checked without reading tensor data."""
+    state = _state_of(model)
+    known = {*state, *part.tensors}
+    wanted = known if keys is None else matching(keys, known, "keys")
+    memories = {key: _memory_of(key, value) for key, value in state.items() if key in wanted}
+    groups = ties.tied_groups(memories)
+    stored_groups = [stored for group in groups if (stored := [key for key in group if key in part.tensors])]
+    missing = [key for group in groups if not any(key in part.tensors for key in group) for key in group]
+    loaded = sorted(memories.keys() - missing)
+    if part.name == "peft_model" and any("lora_" in key for key in part.tensors):
+        # An adapter is not meant to hold the base weights.
+        missing = [key for key in missing if "lora_" in key]
+    unexpected = [key for key in part.tensors if key in wanted and key not in state]
+    if strict and (missing or unexpected):
+        raise _key_mismatch(part, missing, unexpected)
+
+    shares = slices_by_key(slices, part)
+    present = [key for group in stored_groups for key in group]
+    if transpose is None:
+        transposed = _transposed_by_type(model, state, part, present)
+    else:
+        transposed = transposed_on_request(transpose, part)
+    transfers = {
+        key: _checked(select(part.tensors[key], shares.get(key), key in transposed), memories[key])
+        for key in present
+    }
+    written = [transfers[group[0]] for group in stored_groups]
+    ties.refuse_overlaps(written)
+    twins = [(transfers[group[0]], transfers[key]) for group in stored_groups for key in group[1:]]
+    return Match(written, twins, loaded, missing, unexpected)
+
+
+def transposed_on_request(transpose: KeyFilter | bool, part: Part) -> Collection[str]:
+    if transpose is True:
+        raise CheckpointError(
+            "transpose", "True does not say which tensors", "Give the keys or patterns of the linear weights"
+        )
+    return () if transpose is False else matching(transpose, part.tensors, "transpose")
+
+
+def _transposed_by_type(model: Any, state: dict[str, Tensor], part: Part, keys: list[str]) -> Collection[str]:
+    in_torch_layout = [
+        key
+        for key in keys
+        if part.tensors[key].shard.metadata.get("format") == "pt" and len(part.tensors[key].shape) == 2
+    ]
+    if not in_torch_layout:
+        return ()
+    if layers.is_layer(model):
+        return layers.stored_transposed(model, state).intersection(in_torch_layout)
+    for key in in_torch_layout:
+        if key.endswith("weight") and tensors.is_parameter(state[key]):
+            raise CheckpointError(
+                key,
+                "the file is in PyTorch's layout, with linear weights transposed, and a dict of parameters "
+                "does not tell which ones are linear",
+                "Pass the Layer itself, or name them in transpose=, or set transpose=False",
+            )
+    return ()
+
+
+def _state_of(model: Any) -> dict[str, Tensor]:
+    if isinstance(model, Mapping):
+        return dict(model)
+    if not layers.is_layer(model):
+        raise CheckpointError(
+            "model", f"a {type(model).__name__} cannot be loaded into", "Pass a Layer or a dict of tensors"
+        )
+    state = layers.state_of(model)
+    if copies := layers.copies_in(model, state):
+        raise CheckpointError(
+            "model",
+            f"its state_dict() returns copies for {some_of(copies)}, so loading would not reach the model",
+            "Pass dict(model.named_parameters()), or use ucx.load and model.set_state_dict",
+        )
+    return state
+
+
+def _memory_of(key: str, value: object) -> Memory:
+    if not isinstance(key, str) or not tensors.is_tensor(value):
+        raise CheckpointError(
+            key, f"its target is a {type(value).__name__}", "Pass only Paddle tensors, under string keys"
+        )
+    try:
+        return tensors.memory_of(value)
+    except ValueError as error:
+        raise CheckpointError(
+            key,
+            f"its target cannot be written in place: {error}",
+            "Load before wrapping or sharding the model",
+        ) from None
+
+
+def _key_mismatch(part: Part, missing: list[str], unexpected: list[str]) -> CheckpointError:
+    causes = [
+        f"{side} lacks {some_of(names)}"
+        for side, names in (("the checkpoint", missing), ("the target", unexpected))
+        if names
+    ]
+    return CheckpointError(
+        part.path,
+        "; ".join(causes),
+        "Check that the model's configuration is the saved one and that no wrapper prefixes its keys; "
+        "to load only some tensors, use keys= or strict=False",
+    )
+
+
+def _checked(selection: Selection, memory: Memory) -> Transfer:
+    tensor = selection.tensor
+    if selection.shape != memory.shape:
+        steps = [
+            step
+            for step, done in (("transposed", selection.transposed), ("sliced", selection.ranges))
+            if done
+        ]
+        raise CheckpointError(
+            tensor.key,
+            f"{tensor.shard.path} holds it as {list(tensor.shape)}"
+            + (f", or {list(selection.shape)} once {' and '.join(steps)}" if steps else "")
+            + f", but the target is {list(memory.shape)}",
+            "Check the model's configuration; give slices= for a tensor-parallel rank, and transpose= if "
+            "the file's layout is not the one that its metadata declares",
+        )
+    if not can_cast(str(tensor.loaded_dtype), memory.dtype):
+        raise CheckpointError(
+            tensor.key,
+            f"it is stored as {tensor.loaded_dtype}, and a cast to the target's {memory.dtype} is not safe",
+            "Give the target the stored dtype, or convert the result of ucx.load yourself",
+        )
+    return Transfer(selection, memory)

@@ -1,0 +1,34 @@
+"""The errors that the package raises."""
+
+from collections.abc import Sequence
+
+
+class UcxError(Exception):
+    """The base of every error of this package."""
+
+
+class PaddleMissingError(UcxError, ImportError):
+    """A feature needs Paddle, and Paddle is not installed."""
+
+
+class CheckpointError(UcxError):
+    """A checkpoint cannot be loaded as asked. `subject` is the file, key or argument at fault."""
+
+    def __init__(self, subject: object, cause: str, remedy: str) -> None:
+        self.subject = str(subject)
+        self.cause = cause
+        self.remedy = remedy
+        super().__init__(self.subject, cause, remedy)
+
+    def __str__(self) -> str:
+        return f"{self.subject}: {self.cause}. {self.remedy}."
+
+
+class UnavailableError(CheckpointError):
+    """Nothing is known to be damaged: the path is absent, closed to this user or in another format."""
+
+
+def some_of(names: Sequence[str], shown: int = 5) -> str:
+    """List names in a message without letting thousands of them bury it."""
+    listed = ", ".join(map(repr, names[:shown]))
+    return listed if len(names) <= shown else f"{listed} and {len(names) - shown} more"

@@ -1,0 +1,24 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import plugin_device
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=200,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def plugin_env(tmp_path_factory):
+    return plugin_device.build(tmp_path_factory.mktemp("plugin"))
+
+
+@pytest.fixture(autouse=True)
+def _default_thread_count(monkeypatch):
+    monkeypatch.delenv("LOAD_STATE_DICT_THREAD_NUM", raising=False)

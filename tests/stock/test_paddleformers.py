@@ -1,0 +1,27 @@
+"""Against the real PaddleFormers. Runs in its environment: see `make test-stock`."""
+
+import pytest
+from paddleformers.transformers import LlamaConfig, LlamaForCausalLM
+
+import paddle_ucx as ucx
+from tests.samples import STOCK, assert_same, reference, values
+
+
+def llama(name):
+    return LlamaForCausalLM(LlamaConfig.from_pretrained(str(STOCK / name)))
+
+
+@pytest.mark.parametrize("name", ["pf-base", "pf-nohf"])
+def test_both_layouts_of_one_run_give_the_same_model(name):
+    model = llama(name)
+    ucx.load_into(model, STOCK / name)
+    assert_same(model.state_dict(), reference(STOCK / "pf-nohf"))
+
+
+def test_a_torch_layout_loads_as_in_from_pretrained():
+    theirs = LlamaForCausalLM.from_pretrained(
+        str(STOCK / "pf2-dp"), load_checkpoint_format="unified_checkpoint"
+    )
+    ours = llama("pf2-dp")
+    ucx.load_into(ours, STOCK / "pf2-dp")
+    assert_same(ours.state_dict(), {key: values(tensor) for key, tensor in theirs.state_dict().items()})

@@ -1,0 +1,43 @@
+import fcntl
+import os
+import pty
+import struct
+import subprocess
+import sys
+import termios
+
+import pytest
+
+from tests.processes import ROOT, environment, python
+from tests.samples import STOCK
+
+
+def test_importing_is_lazy():
+    python("-c", "import sys, paddle_ucx; assert not {'paddle', 'numpy'} & set(sys.modules)")
+
+
+def test_without_paddle_the_message_says_what_to_install():
+    # -S leaves out site-packages, and Paddle with it.
+    done = python("-S", "-c", "import paddle_ucx as ucx; ucx.load('x')", status=1)
+    assert "PaddleMissingError" in done.stderr
+    assert "pip install paddlepaddle" in done.stderr
+
+
+def test_the_bar_is_drawn_on_a_terminal_only():
+    script = f"import paddle_ucx as ucx; ucx.load({str(STOCK / 'nlp2-tp')!r})"
+    screen, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
+    subprocess.run(
+        [sys.executable, "-c", script], stderr=terminal, env=environment(), check=True, timeout=120
+    )
+    assert "Loading model: 100%" in os.read(screen, 65536).decode()
+    os.close(screen)
+    os.close(terminal)
+    assert "Loading" not in python("-c", script).stderr
+
+
+@pytest.mark.parametrize(
+    "example", sorted((ROOT / "docs" / "examples").glob("*.py")), ids=lambda path: path.name
+)
+def test_examples_run(example):
+    assert "bit-equal" in python(example).stdout
