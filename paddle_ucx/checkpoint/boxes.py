@@ -1,7 +1,9 @@
 """Arithmetic on boxes of strided memory. Strides are in bytes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import product
+from operator import mul
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the names of bfloat16 and the 8-bit floats)
@@ -12,6 +14,7 @@ Shape = tuple[int, ...]
 Box = tuple[slice, ...]
 
 
+@lru_cache(maxsize=1024)
 def dense_strides(shape: Shape, itemsize: int) -> Shape:
     strides = []
     for size in reversed(shape):
@@ -21,16 +24,18 @@ def dense_strides(shape: Shape, itemsize: int) -> Shape:
 
 
 def distance(index: Sequence[int], strides: Shape) -> int:
-    return sum(position * stride for position, stride in zip(index, strides, strict=True))
+    return sum(map(mul, index, strides))
 
 
 def span(shape: Shape, strides: Shape, itemsize: int) -> int:
     """The bytes from a box's lowest address to past its highest, gaps included."""
-    return itemsize + sum((size - 1) * abs(stride) for size, stride in zip(shape, strides, strict=True))
+    return itemsize + sum(map(mul, shape, map(abs, strides))) - sum(map(abs, strides))
 
 
-def split(shape: Shape, strides: Shape, itemsize: int, limit: int) -> Iterator[Box]:
+def split(shape: Shape, strides: Shape, itemsize: int, limit: int) -> Iterable[Box]:
     """Cut a box that is not empty into boxes that each span at most `limit` bytes."""
+    if span(shape, strides, itemsize) <= limit:
+        return [tuple(slice(0, size) for size in shape)]
     steps = list(shape)
     for axis in sorted(range(len(shape)), key=lambda axis: -abs(strides[axis])):
         if span(tuple(steps), strides, itemsize) <= limit:

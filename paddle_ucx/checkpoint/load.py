@@ -1,5 +1,6 @@
 """`load` and `load_into`."""
 
+import gc
 import logging
 import sys
 import time
@@ -44,6 +45,19 @@ class LoadReport:
         )
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A plan is many small objects and no garbage, yet each full collection would walk all of Paddle's."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def load(
     path: PathLike,
     part: str = "model",
@@ -89,6 +103,7 @@ def load(
     return {selection.tensor.key: memory.tensor for selection, memory in transfers}
 
 
+@_collector_paused()
 def load_into(
     model: Any,
     path: PathLike,

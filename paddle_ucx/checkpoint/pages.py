@@ -14,12 +14,12 @@ from paddle_ucx.checkpoint.boxes import Array
 
 _HUGE_PAGE = 2 << 20
 _MADV_HUGEPAGE = 14
-_MADV_POPULATE_READ = 22
 # Only there does a lease hold off every writer: ext4, XFS, Btrfs, F2FS, tmpfs and overlayfs.
 _LOCAL_FILESYSTEMS = {0xEF53, 0x58465342, 0x9123683E, 0xF2F52010, 0x01021994, 0x794C7630}
 
 _libc = ctypes.CDLL(None)
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
 
 
 def prefer_huge_pages(address: int, nbytes: int) -> None:
@@ -34,7 +34,7 @@ def mapped(fd: int, offset: int, size: int) -> Iterator[Array | None]:
     """A range of a file as it lies in the page cache, or None where mapping it is not safe.
 
     Touching a mapping kills the process if the file has shrunk or the disk fails. So a lease keeps
-    writers out, and the pages are brought in first by a call that can report an error.
+    writers out, and a range that is not wholly in the cache is left to calls that can report an error.
     """
     if not _take_lease(fd):
         yield None
@@ -66,10 +66,9 @@ def _map(fd: int, offset: int, size: int) -> Array | None:
         )
     except (OSError, ValueError):
         return None
-    # Through ctypes, because mmap.madvise holds the interpreter lock while the disk works.
-    address = window.ctypes.data
-    _libc.madvise(address, lead + size, _MADV_HUGEPAGE)
     first_page = lead - lead % mmap.PAGESIZE
-    if _libc.madvise(address + first_page, lead + size - first_page, _MADV_POPULATE_READ):
+    length = lead + size - first_page
+    cached = ctypes.create_string_buffer(-(-length // mmap.PAGESIZE))
+    if _libc.mincore(window.ctypes.data + first_page, length, cached) or 0 in cached.raw:
         return None
     return window[lead:]

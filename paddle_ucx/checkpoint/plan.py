@@ -15,6 +15,8 @@ from paddle_ucx.checkpoint.header import Shard, StoredTensor
 
 # Large enough to hide the cost of a call; small enough to share out evenly and to stop between.
 READ_BYTES = 4 << 20
+# A range with gaps is mostly mapped, not copied, and each mapping costs more than a call.
+SPARSE_BYTES = 16 << 20
 # Passing over a gap this wide costs more than another call.
 _SKIPPED_GAP_BYTES = 64 << 10
 # Dequantising makes several float32 arrays for each stored byte.
@@ -54,17 +56,26 @@ class Read:
     buffers: list[Array]
     pieces: list[Piece]
 
+    @property
+    def has_gaps(self) -> bool:
+        return self.wanted < self.size
 
-def plan_reads(pieces: Iterable[Piece], limit: int = READ_BYTES) -> list[Read]:
-    """Reads of at most `limit` bytes, in file order: large pieces are cut, and small neighbours merged."""
+
+def plan_reads(
+    pieces: Iterable[Piece], limit: int = READ_BYTES, sparse_limit: int = SPARSE_BYTES
+) -> list[Read]:
+    """Reads in file order: large pieces are cut, and small neighbours merged.
+
+    A read spans at most `limit` bytes, or `sparse_limit` if only some of them are wanted.
+    """
     by_shard: dict[Shard, list[Read]] = defaultdict(list)
     for piece in pieces:
         if piece.target.size:
-            by_shard[piece.tensor.shard].extend(_reads_for(piece, limit))
-    return [read for reads in by_shard.values() for read in _merged(reads, limit)]
+            by_shard[piece.tensor.shard].extend(_reads_for(piece, limit, sparse_limit))
+    return [read for reads in by_shard.values() for read in _merged(reads, limit, sparse_limit)]
 
 
-def _reads_for(piece: Piece, limit: int) -> Iterator[Read]:
+def _reads_for(piece: Piece, limit: int, sparse_limit: int) -> Iterator[Read]:
     tensor, origin, target = piece
     dtype = STORED_DTYPES[tensor.dtype]
     verbatim = target.dtype == dtype and not tensor.quantisation
@@ -75,10 +86,14 @@ def _reads_for(piece: Piece, limit: int) -> Iterator[Read]:
     if verbatim and _is_one_run(target, strides):
         yield from _direct_reads(tensor.shard, piece.offset, target, limit)
         return
-    limit = _span_limit(target.shape, strides, dtype.itemsize, limit)
     if tensor.quantisation:
-        limit = max(1, limit // _QUANTISED_EXPANSION)
-    for box in boxes.split(target.shape, strides, dtype.itemsize, limit):
+        span_limit = max(1, limit // _QUANTISED_EXPANSION)
+    elif boxes.span(target.shape, strides, dtype.itemsize) > target.size * dtype.itemsize:
+        span_limit = sparse_limit
+    else:
+        span_limit = limit
+    span_limit = _short_of_wide_gaps(target.shape, strides, dtype.itemsize, span_limit)
+    for box in boxes.split(target.shape, strides, dtype.itemsize, span_limit):
         part = Piece(tensor, tuple(map(add, origin, boxes.origin_of(box))), boxes.view(target, box))
         offset = tensor.offset + boxes.distance(part.origin, strides)
         if verbatim and _is_one_run(part.target, strides):
@@ -103,7 +118,7 @@ def _direct_reads(shard: Shard, offset: int, target: Array, limit: int) -> Itera
         yield Read(shard, offset + start, len(buffer), len(buffer), [buffer], [])
 
 
-def _span_limit(shape: Shape, strides: Shape, itemsize: int, limit: int) -> int:
+def _short_of_wide_gaps(shape: Shape, strides: Shape, itemsize: int, limit: int) -> int:
     """Lower the limit so that no read reaches across a wide gap."""
     for axis in reversed(range(len(shape))):
         inner = boxes.span(shape[axis + 1 :], strides[axis + 1 :], itemsize)
@@ -112,7 +127,7 @@ def _span_limit(shape: Shape, strides: Shape, itemsize: int, limit: int) -> int:
     return limit
 
 
-def _merged(reads: list[Read], limit: int) -> Iterator[Read]:
+def _merged(reads: list[Read], limit: int, sparse_limit: int) -> Iterator[Read]:
     current, *rest = sorted(reads, key=attrgetter("offset"))
     for read in rest:
         end = current.offset + current.size
@@ -121,7 +136,7 @@ def _merged(reads: list[Read], limit: int) -> Iterator[Read]:
             joins = read.offset == end and 0 < len(current.buffers) < _MAX_BUFFERS
         else:
             joins = read.offset <= end and not current.buffers
-        if joins and size <= limit:
+        if joins and size <= (sparse_limit if current.has_gaps and read.has_gaps else limit):
             current.size = size
             current.wanted += read.wanted
             current.buffers += read.buffers

@@ -15,11 +15,12 @@ from paddle_ucx.checkpoint import pages
 from paddle_ucx.checkpoint.boxes import Array
 from paddle_ucx.checkpoint.convert import deliver
 from paddle_ucx.checkpoint.files import OpenFile
-from paddle_ucx.checkpoint.plan import READ_BYTES, Read
+from paddle_ucx.checkpoint.plan import READ_BYTES, Read, plan_reads
 from paddle_ucx.checkpoint.threads import ThreadCount
 
-# Bounds the memory of reads that are converted, whatever the number of threads.
+# These bound the memory of reads that are converted, whatever the number of threads.
 _SCRATCH_BUFFERS = 8
+_MAPPED_WINDOWS = 3
 _TICK_SECONDS = 0.01
 
 
@@ -40,6 +41,7 @@ class Reader:
         self._lanes: list[deque[Read]] = []
         self._lock = threading.Lock()
         self._stopped = False
+        self._windows = threading.Semaphore(_MAPPED_WINDOWS)
         self._scratch: LifoQueue[Array | None] = LifoQueue()
         for _ in range(_SCRATCH_BUFFERS):
             self._scratch.put(None)
@@ -110,22 +112,30 @@ class Reader:
     def _perform(self, read: Read, file: OpenFile) -> None:
         if read.buffers:
             file.read_into(read.buffers, read.offset, read.size)
+        elif read.has_gaps and self._pick_from_page_cache(read, file):
             return
+        elif read.size > READ_BYTES:
+            for smaller in plan_reads(read.pieces, sparse_limit=READ_BYTES):
+                self._perform(smaller, file)
+        else:
+            self._read_and_convert(read, file)
+
+    def _pick_from_page_cache(self, read: Read, file: OpenFile) -> bool:
+        """A column slice is thousands of short runs: too many for a call each, too few to copy the gaps."""
+        with self._windows, pages.mapped(file.fd, read.offset, read.size) as window:
+            found = window is not None
+            if window is not None and not self._stopped:
+                deliver(read, window, file)
+            del window  # unmaps it
+        return found
+
+    def _read_and_convert(self, read: Read, file: OpenFile) -> None:
         scratch = self._scratch.get()
         try:
-            if self._stopped or (read.wanted < read.size and _pick_from_page_cache(read, file)):
-                return
             if scratch is None:
                 scratch = np.empty(READ_BYTES, np.uint8)
-            file.read_into([scratch[: read.size]], read.offset, read.size)
-            deliver(read, scratch, file)
+            if not self._stopped:
+                file.read_into([scratch[: read.size]], read.offset, read.size)
+                deliver(read, scratch, file)
         finally:
             self._scratch.put(scratch)
-
-
-def _pick_from_page_cache(read: Read, file: OpenFile) -> bool:
-    """A column slice is thousands of short runs: too many for a call each, too few to copy the gaps."""
-    with pages.mapped(file.fd, read.offset, read.size) as window:
-        if window is not None:
-            deliver(read, window, file)
-        return window is not None

@@ -60,12 +60,12 @@ def test_any_slice_cast_and_layout_equals_numpy(tmp_path, case, stored_dtype, dt
         target.shape, target.strides, target.itemsize, data.draw(st.sampled_from([200, 10**6]))
     )
     pieces = [piece for box in blocks for piece in selection.pieces(target[box], boxes.origin_of(box))]
-    reads = plan_reads(pieces, limit)
+    reads = plan_reads(pieces, limit, 2 * limit)
 
     assert run(reads) == expected.nbytes == selection.stored_bytes
     assert_same(target, expected.astype(dtype))
     assert np.count_nonzero(around != 99) == target.size
-    assert all(read.size <= limit for read in reads)
+    assert all(read.size <= limit * (1 if read.buffers else 2) for read in reads)
     assert all(tensor.offset <= read.offset <= tensor.offset + tensor.nbytes - read.size for read in reads)
 
 

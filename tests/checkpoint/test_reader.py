@@ -1,6 +1,7 @@
 """The threads, on storage that is slow, stingy, failing or changing."""
 
 import errno
+import gc
 import os
 import signal
 import threading
@@ -103,6 +104,7 @@ def test_a_failing_disk_says_that_the_target_is_partly_written(embedding, before
         ucx.load_into(target, path)
     assert caught.value.subject == str(path)
     assert not reader_threads()
+    assert gc.isenabled()
 
 
 @pytest.mark.parametrize(
@@ -139,6 +141,7 @@ def test_ctrl_c_stops_the_threads_after_the_reads_in_flight(embedding, before_da
     with pytest.raises(KeyboardInterrupt):
         ucx.load_into(target, path, threads=2)
     assert not reader_threads()
+    assert gc.isenabled()
     assert len(started) < READS / 2
     assert "partly written" in caplog.text
 
@@ -152,7 +155,7 @@ def test_column_slices_are_the_same_where_the_file_cannot_be_mapped(embedding, b
     assert not calls
     with path.open("r+b"):  # no lease is granted on a file that is open for writing
         assert_same(ucx.load(path, slices=slices)["w"], array[:, 512:768])
-    assert len(calls) == READS
+    assert len(calls) >= READS
 
 
 def test_a_mapped_range_outlives_a_truncation(embedding):
