@@ -29,5 +29,5 @@ bench: $(NLP)/ready
 # PaddleNLP and PaddleFormers cannot share an environment.
 .venv/%/ready: setup.cfg tests/requirements/%.txt
 	$(PYTHON) -m venv .venv/$*
-	.venv/$*/bin/pip install --quiet --no-compile -r tests/requirements/$*.txt
+	.venv/$*/bin/pip install --quiet -r tests/requirements/$*.txt
 	touch $@
