@@ -1,4 +1,4 @@
-"""Threaded loading of unified checkpoints for PaddlePaddle.
+"""Threaded loading of unified checkpoints, and exact RNG state, for PaddlePaddle.
 
 Importing the package loads neither Paddle nor NumPy, and patches nothing.
 """
@@ -6,14 +6,25 @@ Importing the package loads neither Paddle nor NumPy, and patches nothing.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from paddle_ucx.errors import CheckpointError, PaddleMissingError, UcxError
+from paddle_ucx.errors import CheckpointError, PaddleMissingError, RngError, UcxError
 
 if TYPE_CHECKING:
+    from paddle_ucx import rng
     from paddle_ucx.checkpoint.load import LoadReport, load, load_into
     from paddle_ucx.checkpoint.selection import Slice
 
 __version__ = "0.1.0"
-__all__ = ["CheckpointError", "LoadReport", "PaddleMissingError", "Slice", "UcxError", "load", "load_into"]
+__all__ = [
+    "CheckpointError",
+    "LoadReport",
+    "PaddleMissingError",
+    "RngError",
+    "Slice",
+    "UcxError",
+    "load",
+    "load_into",
+    "rng",
+]
 
 _LAZY_NAMES = {
     "LoadReport": "checkpoint.load",
@@ -24,6 +35,8 @@ _LAZY_NAMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "rng":
+        return import_module(f"{__name__}.rng")
     if name not in _LAZY_NAMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_LAZY_NAMES[name]}"), name)

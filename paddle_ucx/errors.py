@@ -11,8 +11,8 @@ class PaddleMissingError(UcxError, ImportError):
     """A feature needs Paddle, and Paddle is not installed."""
 
 
-class CheckpointError(UcxError):
-    """A checkpoint cannot be loaded as asked. `subject` is the file, key or argument at fault."""
+class ExplainedError(UcxError):
+    """An error in three parts: the file, key or argument at fault, the cause and the remedy."""
 
     def __init__(self, subject: object, cause: str, remedy: str) -> None:
         self.subject = str(subject)
@@ -24,8 +24,16 @@ class CheckpointError(UcxError):
         return f"{self.subject}: {self.cause}. {self.remedy}."
 
 
+class CheckpointError(ExplainedError):
+    """A checkpoint cannot be loaded as asked."""
+
+
 class UnavailableError(CheckpointError):
     """Nothing is known to be damaged: the path is absent, closed to this user or in another format."""
+
+
+class RngError(ExplainedError):
+    """Random state cannot be saved or restored exactly."""
 
 
 def some_of(names: Sequence[str], shown: int = 5) -> str:

@@ -1,5 +1,7 @@
 """Devices, named as Paddle's users name them: "cpu", "gpu:0", "mlu:1"."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -28,8 +30,47 @@ def resolve_device(device: Any) -> str:
     """The full name of a device given by name or place; None is Paddle's current one. Raises ValueError."""
     if not paddle.in_dynamic_mode():
         raise ValueError("tensors have no memory in static graph mode")
-    if device is None:
-        device = paddle.framework._current_expected_place_()
+    return current_device() if device is None else _full_name(device)
+
+
+def current_device() -> str:
+    return _full_name(paddle.framework._current_expected_place_())
+
+
+def kind_of(device: str) -> str:
+    return device.partition(":")[0]
+
+
+def card_counts() -> dict[str, int]:
+    """The visible cards of each kind, the CPU counting as one. No card is touched."""
+    counts = {HOST: 1}
+    if core.is_compiled_with_cuda():
+        counts["gpu"] = core.get_cuda_device_count()
+    if core.is_compiled_with_xpu():
+        counts["xpu"] = core.get_xpu_device_count()
+    for kind in core.get_all_custom_device_type() or ():
+        counts[kind] = core.get_custom_device_count(kind)
+    return {kind: count for kind, count in counts.items() if count}
+
+
+def own_card(kind: str) -> int:
+    """The current card if it is of this kind, else the one that launch chose for this rank."""
+    current = current_device()
+    device = current if kind_of(current) == kind else _full_name(kind)
+    return int(device.partition(":")[2] or 0)
+
+
+@contextmanager
+def made_current(device: str) -> Iterator[None]:
+    before = current_device()
+    paddle.set_device(device)
+    try:
+        yield
+    finally:
+        paddle.set_device(before)
+
+
+def _full_name(device: Any) -> str:
     place = core.Place()
     try:
         place.set_place(paddle.device._convert_to_place(device))
@@ -45,7 +86,7 @@ def place_of(device: str) -> Any:
 
 def pinned_place_for(device: str) -> Any:
     """Where to keep host buffers that `device` copies from. Paddle pins none for custom devices."""
-    pinned = {"gpu": "CUDAPinnedPlace", "xpu": "XPUPinnedPlace"}.get(device.partition(":")[0], "CPUPlace")
+    pinned = {"gpu": "CUDAPinnedPlace", "xpu": "XPUPinnedPlace"}.get(kind_of(device), "CPUPlace")
     return getattr(core, pinned)()
 
 

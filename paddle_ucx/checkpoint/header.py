@@ -9,7 +9,8 @@ from pathlib import Path
 from reprlib import repr as brief
 from typing import Any, NamedTuple
 
-from paddle_ucx.checkpoint import foreign, jsontext
+from paddle_ucx import jsontext
+from paddle_ucx.checkpoint import foreign
 from paddle_ucx.checkpoint.dtypes import ELEMENT_TYPES
 from paddle_ucx.checkpoint.files import COPY_AGAIN, Fingerprint, OpenFile
 from paddle_ucx.errors import CheckpointError

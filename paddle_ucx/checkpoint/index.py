@@ -1,11 +1,11 @@
 """One part of a checkpoint as a table of tensors, with its index and every header checked."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from paddle_ucx.checkpoint import foreign, jsontext
+from paddle_ucx import jsontext
+from paddle_ucx.checkpoint import foreign
 from paddle_ucx.checkpoint.files import COPY_AGAIN, OpenFile
 from paddle_ucx.checkpoint.header import Header, Shard, StoredTensor, read_header
 from paddle_ucx.checkpoint.locate import Location, require_every_rank, unmergeable
@@ -98,9 +98,7 @@ def _read_json(index: Path) -> dict[str, Any]:
         raw = file.read(0, size)
     foreign.refuse_foreign_content(index, raw[: foreign.SNIFFED_BYTES])
     try:
-        return jsontext.parse_object(raw.decode(json.detect_encoding(raw)).encode())
-    except UnicodeError:
-        raise CheckpointError(index, "the index is not Unicode text", "Save it as UTF-8") from None
+        return jsontext.parse_object(jsontext.as_utf8(raw))
     except ValueError as error:
         raise CheckpointError(index, f"the index {error}", COPY_AGAIN) from None
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, TextIO
 
-from paddle_ucx.errors import CheckpointError, UcxError
+from paddle_ucx.errors import ExplainedError, UcxError
 
 FINE, FOUND, FAILED = 0, 1, 2
 
@@ -27,12 +27,12 @@ def print_json(value: dict[str, Any]) -> None:
     print(json.dumps(value, indent=2))
 
 
-def error_fields(error: CheckpointError) -> dict[str, str]:
+def error_fields(error: ExplainedError) -> dict[str, str]:
     return {"subject": error.subject, "cause": error.cause, "remedy": error.remedy}
 
 
 def print_error(error: UcxError, as_json: bool) -> None:
-    if as_json and isinstance(error, CheckpointError):
+    if as_json and isinstance(error, ExplainedError):
         print_json({"error": error_fields(error)})
     print_line(f"paddle-ucx: {error}", sys.stderr)
 

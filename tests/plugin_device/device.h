@@ -52,6 +52,10 @@ class Stream {
 
 void SynchronizeDevice(int device);
 
+// Notes that the card would now hold a context.
+void Touch(int device);
+
+void AddCollectives(C_DeviceInterface* interface);
 void AddStreams(C_DeviceInterface* interface);
 
 }  // namespace emulated

@@ -14,6 +14,7 @@ constexpr size_t kCardBytes = size_t{8} << 30;
 
 thread_local int current_card = 0;
 std::atomic<size_t> allocated_bytes{0};
+std::atomic<unsigned> touched_cards{0};
 
 size_t CardCount() {
   const char* setting = std::getenv("EMULATED_CARDS");
@@ -26,6 +27,7 @@ void AddCards(C_DeviceInterface* interface) {
   interface->init_device = interface->deinit_device = nothing_to_do;
   interface->set_device = [](C_Device device) {
     current_card = device->id;
+    Touch(device->id);
     return C_SUCCESS;
   };
   interface->get_device = [](C_Device device) {
@@ -91,7 +93,12 @@ void AddCopies(C_DeviceInterface* interface) {
 }
 
 }  // namespace
+
+void Touch(int device) { touched_cards |= 1u << device; }
+
 }  // namespace emulated
+
+extern "C" unsigned emulated_take_touched_cards() { return emulated::touched_cards.exchange(0); }
 
 void InitPlugin(CustomRuntimeParams* params) {
   PADDLE_CUSTOM_RUNTIME_CHECK_VERSION(params);
@@ -102,5 +109,6 @@ void InitPlugin(CustomRuntimeParams* params) {
   emulated::AddCards(params->interface);
   emulated::AddMemory(params->interface);
   emulated::AddCopies(params->interface);
+  emulated::AddCollectives(params->interface);
   emulated::AddStreams(params->interface);
 }

@@ -89,6 +89,7 @@ void SynchronizeDevice(int device) {
 
 void AddStreams(C_DeviceInterface* interface) {
   interface->create_stream = [](C_Device device, C_Stream* stream) {
+    Touch(device->id);
     *stream = reinterpret_cast<C_Stream>(new Stream(device->id));
     return C_SUCCESS;
   };

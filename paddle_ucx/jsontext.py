@@ -12,6 +12,14 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
 
+def as_utf8(text: bytes) -> bytes:
+    """Undo a byte-order mark or UTF-16, as editors on Windows leave them."""
+    try:
+        return text.decode(json.detect_encoding(text)).encode()
+    except UnicodeError:
+        raise ValueError("is not text in UTF-8 or UTF-16") from None
+
+
 def parse_object(utf8: bytes) -> dict[str, Any]:
     """Parse one JSON object. The text of a ValueError completes the sentence "the header ..."."""
     if _nested_too_deeply(utf8):

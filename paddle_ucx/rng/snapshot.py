@@ -1,0 +1,165 @@
+"""Capturing and restoring this process's random state."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from numbers import Integral
+from typing import Any
+
+from paddle_ucx.backend import places, ranks
+from paddle_ucx.errors import RngError, some_of
+from paddle_ucx.rng import providers
+from paddle_ucx.rng.providers import DEVICE_PREFIX, REGISTERED_PREFIX, TRACKER, Provider
+from paddle_ucx.rng.seeds import Seeds
+from paddle_ucx.rng.state import RESEED, RngState
+
+_SUBJECT = "RNG state"
+# Fleet adds this stream to its tracker under tensor parallelism.
+_TENSOR_PARALLEL_STREAM = "model_parallel_rng"
+
+
+def capture() -> RngState:
+    """This rank's random state: Python, NumPy, every visible card, fleet's tracker and what is registered."""
+    kind = places.kind_of(places.current_device())
+    return RngState(ranks.rank(), ranks.world_size(), kind, ranks.topology(), _get_all(providers.table()))
+
+
+def restore(state: RngState, *, reseed: int | None = None) -> bool:
+    """Put back all of a captured state, or raise RngError and change nothing.
+
+    With `reseed`, a state that cannot be restored on some rank makes all ranks start new streams from
+    that seed, with a warning; every rank must then make this call. Returns whether the state was restored.
+    """
+    return restore_or_reseed(lambda: state, reseed)
+
+
+@contextmanager
+def fork() -> Iterator[None]:
+    """Whatever the block draws or seeds, the streams go on afterwards as if it had not run."""
+    table = providers.table()
+    before = _get_all(table)
+    try:
+        yield
+    finally:
+        _put_back(table, before)
+
+
+def restore_or_reseed(obtain: Callable[[], RngState], reseed: int | None) -> bool:
+    if reseed is None or reseed is False:
+        _restore(obtain())
+        return True
+    if not isinstance(reseed, Integral):
+        raise RngError("reseed", f"{reseed!r} is not a seed", "Give an integer, the same on every rank")
+    cause = None
+    try:
+        _restore(obtain())
+    except RngError as error:
+        cause = f"{error.subject}: {error.cause}"
+    # If only some ranks reseeded, the streams that a tensor-parallel group shares would part.
+    if ranks.true_on_all(cause is None):
+        return True
+    warnings.warn(
+        f"{cause or 'Another rank could not restore its RNG state'}. Reseeding from {reseed}: "
+        "this run will not draw the numbers that the saved one would have.",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+    rank, group = ranks.rank(), ranks.first_of_tensor_parallel_group()
+    for name, provider in providers.table().items():
+        provider.seed(Seeds(f"{int(reseed)}/{name}", rank, group))
+    return False
+
+
+def _restore(state: RngState) -> None:
+    if not isinstance(state, RngState):
+        raise RngError("state", f"a {type(state).__name__} is no RNG state", "Pass the result of capture()")
+    table = providers.table()
+    before = _get_all(table)
+    _check_job(state, before)
+    _check_streams(state, table)
+    try:
+        for name, provider in table.items():
+            if state.streams.get(name) is not None:
+                with _blaming(name, "restored", RESEED):
+                    provider.set(state.streams[name], False)
+    except BaseException:
+        _put_back(table, before)
+        raise
+
+
+def _check_job(state: RngState, present: dict[str, Any]) -> None:
+    kind, topology = places.kind_of(places.current_device()), ranks.topology()
+    if state.world_size != ranks.world_size():
+        raise world_size_error(_SUBJECT, state.world_size)
+    if state.rank != ranks.rank():
+        cause = f"it belongs to rank {state.rank}, and this is rank {ranks.rank()}"
+    elif state.device_kind != kind:
+        cause = f"it was saved on another device kind: {state.device_kind}, and the current one is {kind}"
+    elif state.topology not in (None, topology):
+        cause = f"the topology changed from {_describe(state.topology)} to {_describe(topology)}"
+    elif state.topology is None and _is_tensor_parallel(state.streams) != _is_tensor_parallel(present):
+        then = "with" if _is_tensor_parallel(state.streams) else "without"
+        cause = f"the topology changed: it was saved {then} tensor parallelism"
+    else:
+        return
+    raise RngError(_SUBJECT, cause, RESEED)
+
+
+def world_size_error(subject: object, saved: int) -> RngError:
+    return RngError(subject, f"the world size changed from {saved} to {ranks.world_size()}", RESEED)
+
+
+def _describe(topology: Any) -> str:
+    return " x ".join(f"{name} {size}" for name, size in topology) or "one rank"
+
+
+def _is_tensor_parallel(streams: dict[str, Any]) -> bool:
+    return TRACKER in streams and _TENSOR_PARALLEL_STREAM in streams[TRACKER]["names"]
+
+
+def _check_streams(state: RngState, table: dict[str, Provider]) -> None:
+    # A kind of card that only one of the two hosts has, and that is not current, drew nothing for the job.
+    used = {DEVICE_PREFIX + places.HOST, DEVICE_PREFIX + state.device_kind}
+    needed = [name for name in table if name in used or not name.startswith(DEVICE_PREFIX)]
+    if state.topology is None and TRACKER not in state.streams:
+        needed.remove(TRACKER)
+        if names := list(table[TRACKER].get()["names"]):
+            warnings.warn(
+                f"The stock RNG file has no tracker, so its streams {some_of(names)} stay as they are. "
+                "The resume is exact only if the model does not draw from them.",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+    if missing := [name for name in needed if state.streams.get(name) is None]:
+        raise RngError(_SUBJECT, f"the state of {some_of(missing)} is missing", RESEED)
+    if unclaimed := [
+        name for name in state.streams if name.startswith(REGISTERED_PREFIX) and name not in table
+    ]:
+        raise RngError(
+            _SUBJECT,
+            f"it holds {some_of(unclaimed)}, which this process has not registered",
+            "Call ucx.rng.register for each of them before restoring",
+        )
+
+
+def _get_all(table: dict[str, Provider]) -> dict[str, Any]:
+    streams = {}
+    for name, provider in table.items():
+        with _blaming(name, "captured", "Run `paddle-ucx doctor` to check this build of Paddle"):
+            streams[name] = provider.get()
+    return streams
+
+
+def _put_back(table: dict[str, Provider], streams: dict[str, Any]) -> None:
+    for name, provider in table.items():
+        provider.set(streams[name], True)
+
+
+@contextmanager
+def _blaming(name: str, action: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except RngError:
+        raise
+    except Exception as error:
+        raise RngError(_SUBJECT, f"the state of {name!r} cannot be {action} ({error!r})", remedy) from error

@@ -1,0 +1,157 @@
+"""The pickled RNG files of PaddleNLP and PaddleFormers, read without running anything that they name."""
+
+import io
+import pickle
+import re
+import struct
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from paddle_ucx.backend import generators, places
+from paddle_ucx.errors import RngError
+from paddle_ucx.rng.fileformat import DAMAGED, read_bytes
+from paddle_ucx.rng.providers import DEVICE_PREFIX, NUMPY, PYTHON, TRACKER, plain
+from paddle_ucx.rng.state import RESEED, RngState
+
+# PaddleNLP puts all ranks in one file.
+MAX_BYTES = 1_000_000_000
+NAME_PATTERN = re.compile(r"rng_state(?:_(\d+))?\.pth")
+
+_TRACKER_KEY = "hybrid_parallel_rng_state_tracker"
+_MT_WORDS = 624
+
+
+class _Inert:
+    """Stands in for a class or function that the pickle names, and only keeps what it is given."""
+
+    fields: Any
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, fields: Any) -> None:
+        self.fields = fields
+
+
+class _InertGeneratorState(_Inert):
+    def __setstate__(self, fields: Any) -> None:
+        self.fields = (*fields[:3], *(bytes(iter(engine)) for engine in fields[3:]))
+        # As a list of integers an engine takes eight times the memory, and the unpickler keeps it.
+        for engine in fields[3:]:
+            engine.clear()
+
+
+_ADMITTED = {
+    ("numpy", "dtype"): _Inert,
+    ("numpy", "ndarray"): _Inert,
+    ("numpy.core.multiarray", "_reconstruct"): _Inert,
+    ("numpy._core.multiarray", "_reconstruct"): _Inert,
+    ("paddle.base.libpaddle", "GeneratorState"): _InertGeneratorState,
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) not in _ADMITTED:
+            raise pickle.UnpicklingError(f"it names {module}.{name}, which no RNG file contains")
+        return _ADMITTED[module, name]
+
+
+class StockFile(NamedTuple):
+    path: Path
+    world_size: int
+    by_rank: dict[int, Any]
+
+    def state_of(self, rank: int) -> RngState:
+        try:
+            return _translate(self.by_rank[rank], rank, self.world_size)
+        except ValueError as error:
+            raise RngError(self.path, f"it cannot be restored exactly: {error}", RESEED) from None
+        except (AttributeError, LookupError, TypeError, OverflowError, RecursionError, struct.error):
+            raise RngError(self.path, "it is damaged: a field is missing or malformed", DAMAGED) from None
+
+
+def file_names(rank: int, world_size: int) -> list[str]:
+    """The names under which this rank's state may be."""
+    return [f"rng_state_{rank}.pth", "rng_state.pth" if world_size == 1 else f"rng_state_{world_size}.pth"]
+
+
+def read(path: Path) -> StockFile:
+    """The number in the name is a world size if the file holds a list, and a rank if it holds a dict."""
+    raw = read_bytes(path, MAX_BYTES)
+    try:
+        content = _Unpickler(io.BytesIO(raw)).load()
+    except Exception as error:  # a damaged pickle can raise almost anything
+        raise RngError(path, f"it is damaged or no RNG file ({error})", DAMAGED) from None
+    number = path.stem.removeprefix("rng_state").lstrip("_")
+    if isinstance(content, list) and str(len(content)) == number:
+        return StockFile(path, len(content), dict(enumerate(content)))
+    if isinstance(content, dict) and not number:
+        return StockFile(path, 1, {0: content})
+    if isinstance(content, dict) and type(content.get("world_size")) is int:
+        return StockFile(path, content["world_size"], {int(number): content})
+    raise RngError(path, "it is damaged, or of a layout that does not give the world size", DAMAGED)
+
+
+def _translate(saved: dict[str, Any], rank: int, world_size: int) -> RngState:
+    host = generators.from_fields(saved["cpu"].fields)
+    # "cuda" is the list for whichever kind was current.
+    cards = _states(saved["cuda"])
+    tracked = {name: _states(states) for name, states in saved.get(_TRACKER_KEY, {}).items()}
+    kind = places.HOST if cards == [host] else _accelerator_kind(saved["cuda"][0].fields[0])
+    own_card = _own_card([cards, *tracked.values()], kind)
+    streams = {
+        PYTHON: plain(saved["python"]),
+        NUMPY: _numpy_state(*saved["numpy"]),
+        DEVICE_PREFIX + places.HOST: {"kind": places.HOST, "own_card": 0, "cards": [host]},
+        DEVICE_PREFIX + kind: {"kind": kind, "own_card": own_card, "cards": cards},
+    }
+    if _TRACKER_KEY in saved:
+        names = {
+            name: {"kind": kind, "own_card": own_card, "cards": states} for name, states in tracked.items()
+        }
+        streams[TRACKER] = {"seeds": None, "names": names}
+    return RngState(rank, world_size, kind, None, streams)
+
+
+def _states(pickled: list[_Inert]) -> list[generators.GeneratorState]:
+    return [generators.from_fields(state.fields) for state in pickled]
+
+
+def _numpy_state(name: str, key: _Inert, position: int, has_gauss: int, gauss: float) -> dict[str, Any]:
+    _, _, dtype, _, raw = key.fields
+    if not 0 <= position <= _MT_WORDS:
+        raise ValueError("NumPy's position lies outside its state")
+    words = list(struct.unpack(f"{dtype.fields[1]}{_MT_WORDS}I", raw))
+    return {
+        "bit_generator": name,
+        "state": {"key": words, "pos": position},
+        "has_gauss": has_gauss,
+        "gauss": gauss,
+    }
+
+
+def _accelerator_kind(device_field: int) -> str:
+    """The file tells only whether the generators knew their card, as those of GPUs and XPUs do."""
+    current = places.kind_of(places.current_device())
+    built_in = device_field >= 0
+    if current != places.HOST and built_in == (current in ("gpu", "xpu")):
+        return current
+    return "gpu or xpu" if built_in else "a custom device"
+
+
+def _own_card(streams: list[list[generators.GeneratorState]], kind: str) -> int:
+    """The file doesn't say which card was the rank's, but usually only that one has drawn."""
+    drawn = {
+        card
+        for states in streams
+        for card, state in enumerate(states)
+        if state != generators.seeded_state(state["seed"])
+    }
+    if len(drawn) == 1:
+        return drawn.pop()
+    if kind not in places.card_counts() or all(state == states[0] for states in streams for state in states):
+        return 0
+    if places.card_counts()[kind] != len(streams[0]):
+        raise ValueError("the number of cards changed, and the file does not tell which one was the rank's")
+    return places.own_card(kind)

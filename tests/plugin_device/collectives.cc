@@ -1,0 +1,161 @@
+// Collectives between ranks on this host. They run on streams, and a send waits for its receiver.
+#include <cstring>
+#include <map>
+#include <random>
+#include <tuple>
+#include <utility>
+
+#include "communicator.h"
+#include "device.h"
+#include "paddle/phi/common/bfloat16.h"
+#include "paddle/phi/common/float16.h"
+
+namespace emulated {
+namespace {
+
+constexpr size_t kIdBytes = 32;
+
+Communicator* Of(C_CCLComm handle) { return reinterpret_cast<Communicator*>(handle); }
+
+// Calls `action` with a zero of the C++ type.
+template <typename Action>
+void WithType(C_DataType type, Action action) {
+  switch (type) {
+    case BOOL:
+    case UINT8: return action(uint8_t{});
+    case INT8: return action(int8_t{});
+    case INT16: return action(int16_t{});
+    case INT32: return action(int32_t{});
+    case INT64: return action(int64_t{});
+    case FLOAT16: return action(phi::dtype::float16{});
+    case BFLOAT16: return action(phi::dtype::bfloat16{});
+    case FLOAT32: return action(float{});
+    case FLOAT64: return action(double{});
+    default: Fail("a collective got an unsupported dtype");
+  }
+}
+
+size_t Bytes(size_t count, C_DataType type) {
+  WithType(type, [&](auto zero) { count *= sizeof(zero); });
+  return count;
+}
+
+// Reduces `count` elements, from element `first` of every rank's bytes, in the order of the ranks.
+void Reduce(const std::vector<std::string>& inputs, size_t first, size_t count, C_DataType type,
+            C_CCLReduceOp op, void* output) {
+  WithType(type, [&](auto zero) {
+    using T = decltype(zero);
+    for (size_t at = 0; at < count; ++at) {
+      auto of_rank = [&](size_t rank) { return reinterpret_cast<const T*>(inputs[rank].data())[first + at]; };
+      T result = of_rank(0);
+      for (size_t rank = 1; rank < inputs.size(); ++rank) {
+        T next = of_rank(rank);
+        if (op == MAX) result = std::max(result, next);
+        else if (op == MIN) result = std::min(result, next);
+        else if (op == PRODUCT) result = result * next;
+        else result = result + next;
+      }
+      reinterpret_cast<T*>(OnHost(output))[at] = op == AVG ? T(result / T(inputs.size())) : result;
+    }
+  });
+}
+
+// Every collective is an all-gather, followed by `finish` on what arrived.
+template <typename Finish>
+C_Status Collective(C_CCLComm comm, C_Stream stream, void* input, size_t bytes, Finish finish) {
+  Stream::Of(stream).Launch([=] { finish(Of(comm)->AllGather(OnHost(input), bytes)); });
+  return C_SUCCESS;
+}
+
+// Within a group, transfers proceed side by side unless they share a peer and a direction.
+using Lane = std::tuple<C_CCLComm, size_t, bool>;
+using Lanes = std::map<Lane, std::vector<std::function<void()>>>;
+thread_local int group_depth = 0;
+thread_local std::map<C_Stream, Lanes> grouped;
+
+C_Status LaunchGroup() {
+  if (group_depth) return C_SUCCESS;
+  for (auto& [stream, own] : std::exchange(grouped, {})) {
+    Stream::Of(stream).Launch([lanes = own] {
+      std::vector<std::thread> threads;
+      for (auto& lane : lanes) {
+        threads.emplace_back([&transfers = lane.second] {
+          for (auto& transfer : transfers) transfer();
+        });
+      }
+      for (auto& thread : threads) thread.join();
+    });
+  }
+  return C_SUCCESS;
+}
+
+}  // namespace
+
+void AddCollectives(C_DeviceInterface* interface) {
+  interface->xccl_get_unique_id_size = [](size_t* size) {
+    *size = kIdBytes;
+    return C_SUCCESS;
+  };
+  interface->xccl_get_unique_id = [](C_CCLRootId* id) {
+    std::random_device random;
+    for (size_t at = 0; at < id->sz; ++at) static_cast<char*>(id->data)[at] = 'a' + random() % 26;
+    return C_SUCCESS;
+  };
+  interface->xccl_comm_init_rank = [](size_t ranks, C_CCLRootId* id, size_t rank, C_CCLComm* comm) {
+    *comm = reinterpret_cast<C_CCLComm>(new Communicator({static_cast<char*>(id->data), id->sz}, rank, ranks));
+    return C_SUCCESS;
+  };
+  // Queued work may still use it, so it lives until the process ends.
+  interface->xccl_destroy_comm = [](C_CCLComm) { return C_SUCCESS; };
+
+  interface->xccl_group_start = [] {
+    ++group_depth;
+    return C_SUCCESS;
+  };
+  interface->xccl_group_end = [] {
+    --group_depth;
+    return LaunchGroup();
+  };
+  interface->xccl_send = [](void* data, size_t count, C_DataType type, size_t peer, C_CCLComm comm,
+                            C_Stream stream) {
+    grouped[stream][{comm, peer, true}].push_back([=] { Of(comm)->Send(OnHost(data), Bytes(count, type), peer); });
+    return LaunchGroup();
+  };
+  interface->xccl_recv = [](void* data, size_t count, C_DataType type, size_t peer, C_CCLComm comm,
+                            C_Stream stream) {
+    grouped[stream][{comm, peer, false}].push_back(
+        [=] { Of(comm)->Receive(OnHost(data), Bytes(count, type), peer); });
+    return LaunchGroup();
+  };
+
+  interface->xccl_broadcast = [](void* data, size_t count, C_DataType type, size_t root, C_CCLComm comm,
+                                 C_Stream stream) {
+    return Collective(comm, stream, data, Bytes(count, type),
+                      [=](const auto& all) { all[root].copy(OnHost(data), all[root].size()); });
+  };
+  interface->xccl_all_gather = [](void* input, void* output, size_t count, C_DataType type, C_CCLComm comm,
+                                  C_Stream stream) {
+    return Collective(comm, stream, input, Bytes(count, type), [=](const auto& all) {
+      char* next = OnHost(output);
+      for (auto& bytes : all) next += bytes.copy(next, bytes.size());
+    });
+  };
+  interface->xccl_all_reduce = [](void* input, void* output, size_t count, C_DataType type, C_CCLReduceOp op,
+                                  C_CCLComm comm, C_Stream stream) {
+    return Collective(comm, stream, input, Bytes(count, type),
+                      [=](const auto& all) { Reduce(all, 0, count, type, op, output); });
+  };
+  interface->xccl_reduce = [](void* input, void* output, size_t count, C_DataType type, C_CCLReduceOp op,
+                              size_t root, C_CCLComm comm, C_Stream stream) {
+    return Collective(comm, stream, input, Bytes(count, type), [=](const auto& all) {
+      if (Of(comm)->rank == root) Reduce(all, 0, count, type, op, output);
+    });
+  };
+  interface->xccl_reduce_scatter = [](void* input, void* output, size_t count, C_DataType type,
+                                      C_CCLReduceOp op, C_CCLComm comm, C_Stream stream) {
+    return Collective(comm, stream, input, Bytes(count * Of(comm)->ranks, type),
+                      [=](const auto& all) { Reduce(all, count * Of(comm)->rank, count, type, op, output); });
+  };
+}
+
+}  // namespace emulated

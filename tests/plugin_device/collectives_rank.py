@@ -1,0 +1,43 @@
+"""One of two ranks that try every collective of the emulated MLU, on delayed streams."""
+
+import paddle
+import paddle.distributed as dist
+
+from tests import plugin_device
+
+dist.init_parallel_env()
+rank = dist.get_rank()
+plugin_device.set_delay(20)
+
+
+def own(dtype="float32"):
+    return paddle.to_tensor([1 + rank, 5 - 2 * rank], dtype)
+
+
+for operation, expected in [
+    (dist.ReduceOp.SUM, [3, 8]),
+    (dist.ReduceOp.MAX, [2, 5]),
+    (dist.ReduceOp.MIN, [1, 3]),
+]:
+    for dtype in "float32", "float16", "int64":
+        dist.all_reduce(tensor := own(dtype), operation)
+        assert tensor.tolist() == expected
+dist.reduce(tensor := own(), dst=1)
+assert tensor.tolist() == [[1, 5], [3, 8]][rank]
+dist.broadcast(tensor := own(), src=1)
+assert tensor.tolist() == [2, 3]
+dist.stream.all_gather(tensor := paddle.empty([4]), own())
+assert tensor.tolist() == [1, 5, 2, 3]
+dist.stream.reduce_scatter(tensor := paddle.empty([1]), own())
+assert tensor.tolist() == [[3], [8]][rank]
+
+# Both send first, which ends only because a group's transfers proceed side by side.
+sent, tensor = own(), paddle.empty([2])
+for task in dist.batch_isend_irecv(
+    [dist.P2POp(dist.isend, sent, 1 - rank), dist.P2POp(dist.irecv, tensor, 1 - rank)]
+):
+    task.wait()
+paddle.device.synchronize()
+assert tensor.tolist() == [[2, 3], [1, 5]][rank]
+dist.barrier()
+print("all collectives agree")

@@ -1,0 +1,187 @@
+"""Our RNG files and the stock ones."""
+
+import json
+import os
+import pickle
+import random
+import resource
+import shutil
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
+
+import paddle_ucx as ucx
+from tests.rng.drawing import draws
+from tests.samples import STOCK
+
+VERSION_1 = STOCK.parent / "rng" / "v1"
+
+
+def test_format_version_1_still_gives_its_recorded_draws():
+    ucx.rng.load(VERSION_1)
+    assert [draws(), draws()] == json.loads((VERSION_1 / "next_draws.json").read_text())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_that_an_editor_laid_out_again_loads(tmp_path, encoding):
+    path, expected = ucx.rng.save(tmp_path / "新" / "folder"), draws()
+    path.write_text(
+        json.dumps(json.loads(path.read_text()), indent=2, sort_keys=True), encoding, newline="\r\n"
+    )
+    ucx.rng.load(str(path.parent))
+    assert draws() == expected
+
+
+@given(st.data())
+def test_a_flipped_bit_or_a_cut_is_refused(tmp_path, data):
+    content = bytearray((VERSION_1 / "ucx_rng_0.json").read_bytes())
+    position = data.draw(st.integers(0, len(content) - 1))
+    if data.draw(st.booleans()):
+        del content[position:]
+    else:
+        content[position] ^= 1 << data.draw(st.integers(0, 4))
+    (tmp_path / "ucx_rng_0.json").write_bytes(content)
+    with pytest.raises(ucx.RngError, match=r"ucx_rng_0\.json: it (is damaged|has format version)"):
+        ucx.rng.load(tmp_path)
+
+
+def test_a_later_format_asks_for_an_upgrade(tmp_path):
+    (tmp_path / "ucx_rng_0.json").write_text('{"format": "paddle-ucx-rng", "version": 2}')
+    with pytest.raises(ucx.RngError, match="Upgrade paddle-ucx"):
+        ucx.rng.load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["ucx_rng_0.json", "rng_state.pth"])
+def test_an_oversized_file_is_not_read(tmp_path, name):
+    (tmp_path / name).touch()
+    os.truncate(tmp_path / name, 50 << 30)
+    with pytest.raises(ucx.RngError, match="at most"):
+        ucx.rng.load(tmp_path)
+
+
+def test_a_failed_save_leaves_the_earlier_file_whole(tmp_path):
+    path = ucx.rng.save(tmp_path)
+    earlier, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    draws()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(ucx.RngError, match="writing failed"):
+            ucx.rng.save(tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], earlier)
+
+
+def test_a_folder_without_state_says_so(tmp_path):
+    with pytest.raises(ucx.RngError, match="missing: the folder has no RNG files"):
+        ucx.rng.load(tmp_path)
+
+
+@pytest.fixture
+def as_rank(monkeypatch):
+    """What launch tells a rank."""
+
+    def become(rank, world_size):
+        monkeypatch.setenv("PADDLE_TRAINER_ID", str(rank))
+        monkeypatch.setenv("PADDLE_TRAINERS_NUM", str(world_size))
+        monkeypatch.setenv("PADDLE_CURRENT_ENDPOINT", f"127.0.0.1:{6170 + rank}")
+        endpoints = ",".join(f"127.0.0.1:{6170 + one}" for one in range(world_size))
+        monkeypatch.setenv("PADDLE_TRAINER_ENDPOINTS", endpoints)
+
+    return become
+
+
+def draws_by_pickle(path, rank):
+    """The file is one of our samples, so Python's own unpickler may serve as the reference."""
+    saved = pickle.loads(Path(path).read_bytes())
+    saved = saved[rank] if isinstance(saved, list) else saved
+    with ucx.rng.fork():
+        random.setstate(saved["python"])
+        np.random.set_state(saved["numpy"])
+        paddle.set_rng_state([saved["cpu"]])
+        get_rng_state_tracker().set_states_tracker(saved.get("hybrid_parallel_rng_state_tracker", {}))
+        return draws()
+
+
+def add_tensor_parallel_streams():
+    for seed, name in enumerate(["model_parallel_rng", "global_seed", "local_seed"], 1):
+        get_rng_state_tracker().add(name, seed)
+
+
+@pytest.mark.parametrize(
+    ("file", "rank", "world_size"),
+    [
+        ("nlp-base/rng_state.pth", 0, 1),
+        ("nlp2-dp/rng_state_2.pth", 1, 2),
+        ("nlp2-tp/rng_state_2.pth", 0, 2),
+        ("nlp2-tp/rng_state_2.pth", 1, 2),
+        ("pf-base/rng_state_0.pth", 0, 1),
+        ("pf2-dp/rng_state_1.pth", 1, 2),
+    ],
+)
+def test_stock_files_give_their_ranks_draws(as_rank, file, rank, world_size):
+    as_rank(rank, world_size)
+    if "tp" in file:
+        add_tensor_parallel_streams()
+    expected = draws_by_pickle(STOCK / file, rank)
+    ucx.rng.load((STOCK / file).parent)
+    assert draws() == expected
+
+
+def test_the_two_meanings_of_rng_state_2(as_rank, tmp_path):
+    third_of_three = pickle.loads((STOCK / "pf2-dp" / "rng_state_1.pth").read_bytes()) | {"world_size": 3}
+    (tmp_path / "rng_state_2.pth").write_bytes(pickle.dumps(third_of_three, 4))
+    as_rank(2, 3)
+    expected = draws_by_pickle(tmp_path / "rng_state_2.pth", 2)
+    ucx.rng.load(tmp_path)
+    assert draws() == expected
+    with pytest.raises(ucx.RngError, match="world size changed from 2 to 3"):
+        ucx.rng.load(STOCK / "nlp2-dp")
+    as_rank(0, 2)
+    with pytest.raises(ucx.RngError, match="world size changed from 3 to 2"):
+        ucx.rng.load(tmp_path)
+
+
+def test_a_stock_file_shows_a_change_of_tensor_parallelism(as_rank):
+    as_rank(0, 2)
+    with pytest.raises(ucx.RngError, match="topology changed: it was saved with tensor"):
+        ucx.rng.load(STOCK / "nlp2-tp")
+    add_tensor_parallel_streams()
+    with pytest.raises(ucx.RngError, match="topology changed: it was saved without tensor"):
+        ucx.rng.load(STOCK / "nlp2-dp")
+
+
+def test_a_missing_stock_rank_is_named(as_rank, tmp_path):
+    shutil.copy(STOCK / "pf2-dp" / "rng_state_0.pth", tmp_path)
+    as_rank(1, 2)
+    with pytest.raises(ucx.RngError, match=r"rng_state_1\.pth: this rank's RNG file is missing"):
+        ucx.rng.load(tmp_path)
+
+
+def test_a_stock_file_without_the_tracker_warns_of_streams_that_it_cannot_restore():
+    get_rng_state_tracker().add("local_seed", 5)
+    with pytest.warns(RuntimeWarning, match="no tracker, so its streams 'local_seed'"):
+        ucx.rng.load(STOCK / "nlp-base")
+
+
+def test_a_pickle_cannot_run_anything(tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    (tmp_path / "rng_state.pth").write_bytes(pickle.dumps({"python": MakesAFolder()}))
+    with pytest.raises(ucx.RngError, match=r"names posix\.mkdir, which no RNG file contains"):
+        ucx.rng.load(tmp_path)
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize("content", [b"", pickle.dumps({}), pickle.dumps([1]), pickle.dumps({"cpu": 1})])
+def test_a_damaged_stock_file_is_named(tmp_path, content):
+    (tmp_path / "rng_state.pth").write_bytes(content)
+    with pytest.raises(ucx.RngError, match=r"rng_state\.pth: it is damaged"):
+        ucx.rng.load(tmp_path)
