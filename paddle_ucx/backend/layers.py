@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import paddle
-from paddle.distributed.fleet.meta_parallel import ColumnParallelLinear, RowParallelLinear
+from paddle.distributed.fleet.meta_parallel import ColumnParallelLinear, PipelineLayer, RowParallelLinear
+from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
 from paddle.distributed.fleet.utils.sequence_parallel_utils import (
     ColumnSequenceParallelLinear,
     RowSequenceParallelLinear,
@@ -31,10 +32,25 @@ def is_layer(value: object) -> bool:
     return isinstance(value, paddle.nn.Layer)
 
 
+def unwrapped(model: Any) -> Any:
+    """The layer whose keys a checkpoint has: inside data parallel, fleet's wrappers and PEFT models."""
+    if isinstance(model, paddle.DataParallel | MetaParallelBase):
+        return unwrapped(model._layers)
+    if is_layer(model) and hasattr(type(model), "get_trainable_state_dict") and "model" in model._sub_layers:
+        return unwrapped(model.model)
+    return model
+
+
+def is_one_stage_of_many(model: Any) -> bool:
+    return isinstance(model, PipelineLayer) and model._num_stages > 1
+
+
+def declares_transposes(layer: Layer) -> bool:
+    return any(declared for _, declared in _with_declarations(layer, None))
+
+
 def state_of(layer: Layer) -> dict[str, Tensor]:
     """The state dict without its hooks: AMP's hook hands out cast copies."""
-    while isinstance(layer, paddle.DataParallel):
-        layer = layer._layers
     try:
         return dict(layer.state_dict(use_hook=False))
     except TypeError:

@@ -4,25 +4,32 @@ import numpy as np
 
 from paddle_ucx.checkpoint.boxes import Array
 from paddle_ucx.checkpoint.dequantise import dequantise
-from paddle_ucx.checkpoint.dtypes import CAST_TARGETS, FLOATS
+from paddle_ucx.checkpoint.dtypes import FLOATS
 from paddle_ucx.checkpoint.files import OpenFile
+from paddle_ucx.checkpoint.header import StoredTensor
 from paddle_ucx.checkpoint.plan import STORED_DTYPES, Piece, Read
+from paddle_ucx.checkpoint.quantised import is_step_count
 from paddle_ucx.errors import CheckpointError
 
-_TILE = 512
+_TILE = 256
 # Rows whose distance is a power of two evict each other from the CPU's cache.
 _TILE_PADDING = 32
 
 
-def can_cast(source: str, target: str) -> bool:
+def can_cast(tensor: StoredTensor, target: str) -> bool:
     """Floats round to other floats; everything else may only widen, and integers never become floats."""
+    source = str(tensor.loaded_dtype)
     if source == target:
         return True
     if source in FLOATS:
-        return target in CAST_TARGETS
-    if target in FLOATS:
-        return source == "bool" and target in CAST_TARGETS
-    return bool(np.can_cast(source, target)) and (source == "complex64") == target.startswith("complex")
+        # In 16 bits Adam's 0.999 becomes 1, and in float16 most second moments become 0.
+        ruined = (is_step_count(tensor.key) and target.endswith("16")) or (
+            "/moment2" in tensor.key and target == "float16"
+        )
+        return target in FLOATS and not ruined
+    if source == "bool" and target in FLOATS:
+        return True
+    return "int" in target and ("int" in source or source == "bool") and bool(np.can_cast(source, target))
 
 
 def deliver(read: Read, data: Array, file: OpenFile) -> None:

@@ -34,6 +34,5 @@ ELEMENT_TYPES = {
     "F4": ElementType(4, None),
 }
 
-# 8-bit floats are no cast targets: they need scales that a cast cannot choose.
-CAST_TARGETS = ("bfloat16", "float16", "float32", "float64")
-FLOATS = frozenset({*CAST_TARGETS, "float8_e4m3fn", "float8_e5m2"})
+# Those that are cast. 8-bit floats mean nothing without their scales, which a cast would ignore.
+FLOATS = ("bfloat16", "float16", "float32", "float64")

@@ -14,7 +14,7 @@ _FLEX = (
     "Resume it once with the stock trainer and save with save_checkpoint_format='unified_checkpoint'",
 )
 _PADDLE_PICKLE = (
-    "it holds pickled Paddle state (.pdparams or .pdopt), which can run code when it is opened",
+    "it holds pickled Paddle state (like .pdparams files), which can run code when it is opened",
     "If you trust it, read it with paddle.load and write it with "
     "save_pretrained(safe_serialization=True), or train with unified_checkpoint=True",
 )

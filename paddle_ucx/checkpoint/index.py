@@ -1,6 +1,8 @@
 """One part of a checkpoint as a table of tensors, with its index and every header checked."""
 
-from concurrent.futures import ThreadPoolExecutor
+import re
+from collections import deque
+from contextlib import closing, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ from paddle_ucx.checkpoint.files import COPY_AGAIN, OpenFile
 from paddle_ucx.checkpoint.header import Header, Shard, StoredTensor, read_header
 from paddle_ucx.checkpoint.locate import Location, require_every_rank, unmergeable
 from paddle_ucx.checkpoint.quantised import with_scales_attached
+from paddle_ucx.checkpoint.workers import Workers
 from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
 
 # Headers cost round trips, not bandwidth; for a few of them threads cost more than they save.
@@ -23,12 +26,15 @@ class Part(NamedTuple):
     shards: list[Shard]
     tensors: dict[str, StoredTensor]
     warnings: list[str]
+    announces_master_weights: bool = False
 
 
 def open_part(location: Location) -> Part:
     index = location.index_file
-    if index and (weight_map := _read_weight_map(index, location)) is not None:
-        return _open_listed(location, index, weight_map)
+    content = _read_json(index) if index else {}
+    if index and (weight_map := _weight_map(content, index, location)) is not None:
+        listed = _open_listed(location, index, weight_map)
+        return listed._replace(announces_master_weights=content.get("master_weights") is True)
     if location.files != [location.path]:
         require_every_rank(location)
     headers = _read_headers(location.files)
@@ -67,12 +73,15 @@ def _open_listed(location: Location, index: Path, weight_map: dict[str, str]) ->
         for path, own in held_at.items()
         if (unlisted := [key for key in own if key not in tensors])
     ]
+    totals = {int(found[1]) for name in paths if (found := re.search(r"-of-(\d{1,9})\.safetensors$", name))}
+    if len(totals) == 1 and len(held_at) < max(totals):
+        warnings.append(f"{index}: the index lists only {len(held_at)} of {max(totals)} shards")
     return Part(location.part, location.path, [header.shard for header in headers], tensors, warnings)
 
 
-def _read_weight_map(index: Path, location: Location) -> dict[str, str] | None:
+def _weight_map(content: dict[str, Any], index: Path, location: Location) -> dict[str, str] | None:
     """None for the index of an unmerged optimizer, which lists no files."""
-    weight_map = _read_json(index).get("weight_map")
+    weight_map = content.get("weight_map")
     if weight_map is None:
         if not index.name.lower().endswith("index.json"):
             raise UnavailableError(
@@ -85,6 +94,8 @@ def _read_weight_map(index: Path, location: Location) -> dict[str, str] | None:
         )
     if not isinstance(weight_map, dict) or not all(type(name) is str for name in weight_map.values()):
         raise CheckpointError(index, "the weight_map is not a table of file names", COPY_AGAIN)
+    if not weight_map and location.part == "model":
+        raise CheckpointError(index, "the index lists no tensors", COPY_AGAIN)
     return weight_map
 
 
@@ -115,18 +126,30 @@ def _path_inside(index: Path, name: str) -> Path:
     raise CheckpointError(index, f"the entry {name!r} {cause}", "List only files that lie beside the index")
 
 
-def _read_headers(paths: list[Path]) -> list[Header]:
-    def attempt(path: Path) -> Header | CheckpointError:
-        try:
-            return read_header(path)
-        except CheckpointError as error:
-            return error
+def _header_or_error(path: Path) -> Header | CheckpointError:
+    try:
+        return read_header(path)
+    except CheckpointError as error:
+        return error
 
-    if len(paths) <= _FEW_SHARDS:
-        outcomes = list(map(attempt, paths))
-    else:
-        with ThreadPoolExecutor(_HEADER_THREADS) as pool:
-            outcomes = list(pool.map(attempt, paths))
+
+def _read_headers(paths: list[Path]) -> list[Header]:
+    pending = deque(paths)
+    by_path: dict[Path, Header | CheckpointError] = {}
+
+    def work() -> None:
+        with suppress(IndexError):
+            while not workers.stopped:
+                path = pending.popleft()
+                by_path[path] = _header_or_error(path)
+
+    with closing(Workers("ucx-header")) as workers:
+        for _ in range(_HEADER_THREADS if len(paths) > _FEW_SHARDS else 0):
+            workers.add(work)
+        work()
+        while workers.running:
+            workers.wait()
+    outcomes = [by_path[path] for path in paths]
     errors = [outcome for outcome in outcomes if isinstance(outcome, CheckpointError)]
     if len(errors) > 1:
         first, others = errors[0], some_of([Path(error.subject).name for error in errors[1:]])

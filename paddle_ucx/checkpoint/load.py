@@ -12,10 +12,12 @@ from typing import Any
 from paddle_ucx.backend import places, tensors
 from paddle_ucx.backend.tensors import Memory, Tensor
 from paddle_ucx.checkpoint import pages, ties
-from paddle_ucx.checkpoint.dtypes import CAST_TARGETS, FLOATS
+from paddle_ucx.checkpoint.dtypes import FLOATS
+from paddle_ucx.checkpoint.header import StoredTensor
 from paddle_ucx.checkpoint.index import Part, open_part
 from paddle_ucx.checkpoint.locate import PathLike, locate
-from paddle_ucx.checkpoint.matching import match, transposed_on_request
+from paddle_ucx.checkpoint.matching import match, require_castable, transposed_on_request
+from paddle_ucx.checkpoint.quantised import is_step_count
 from paddle_ucx.checkpoint.reader import Reader
 from paddle_ucx.checkpoint.selection import KeyFilter, Slice, matching, select, slices_by_key
 from paddle_ucx.checkpoint.threads import thread_count
@@ -93,11 +95,11 @@ def load(
         for key, tensor in source.tensors.items()
         if key in wanted
     ]
-    transfers = []
-    for selection in selections:
-        stored = str(selection.tensor.loaded_dtype)
-        memory = _allocate(selection.shape, cast if cast and stored in FLOATS else stored, device)
-        transfers.append(Transfer(selection, memory))
+    dtypes = [_loaded_dtype(selection.tensor, cast) for selection in selections]
+    transfers = [
+        Transfer(selection, _allocate(selection.shape, name, device))
+        for selection, name in zip(selections, dtypes, strict=True)
+    ]
     with Reader(count) as reader, _progress_bar(reader, source, transfers, progress):
         fill(transfers, reader)
     return {selection.tensor.key: memory.tensor for selection, memory in transfers}
@@ -122,7 +124,8 @@ def load_into(
 
     Args:
         strict: Whether a missing or unexpected key, among those that `keys` takes, is an error.
-        transpose: By default the file's metadata and each layer's type decide. False turns that off.
+        transpose: By default the file's metadata and each layer's type decide. True lets the types
+            decide whatever the metadata says, and False transposes nothing.
 
     The other arguments are those of `load`.
     """
@@ -169,11 +172,17 @@ def _device(device: Any) -> str:
 
 def _cast_dtype(dtype: Any) -> str | None:
     name = None if dtype is None else tensors.dtype_name(dtype)
-    if name is not None and name not in CAST_TARGETS:
-        raise CheckpointError(
-            "dtype", f"tensors are not cast to {name}", f"Use one of {some_of(CAST_TARGETS)}"
-        )
+    if name is not None and name not in FLOATS:
+        raise CheckpointError("dtype", f"tensors are not cast to {name}", f"Use one of {some_of(FLOATS)}")
     return name
+
+
+def _loaded_dtype(tensor: StoredTensor, cast: str | None) -> str:
+    stored = str(tensor.loaded_dtype)
+    if cast is None or stored not in FLOATS or is_step_count(tensor.key):
+        return stored
+    require_castable(tensor, cast)
+    return cast
 
 
 def _allocate(shape: tuple[int, ...], dtype: str, device: str) -> Memory:

@@ -7,6 +7,7 @@ from paddle_ucx.backend import layers, tensors
 from paddle_ucx.backend.tensors import Memory, Tensor
 from paddle_ucx.checkpoint import ties
 from paddle_ucx.checkpoint.convert import can_cast
+from paddle_ucx.checkpoint.header import StoredTensor
 from paddle_ucx.checkpoint.index import Part
 from paddle_ucx.checkpoint.selection import KeyFilter, Selection, Slice, matching, select, slices_by_key
 from paddle_ucx.checkpoint.transfer import Transfer
@@ -30,6 +31,7 @@ def match(
     transpose: KeyFilter | bool | None,
 ) -> Match:
     """Check everything that can be checked without reading tensor data."""
+    model = layers.unwrapped(model)
     state = _state_of(model)
     known = {*state, *part.tensors}
     wanted = known if keys is None else matching(keys, known, "keys")
@@ -38,16 +40,17 @@ def match(
     stored_groups = [stored for group in groups if (stored := [key for key in group if key in part.tensors])]
     missing = [key for group in groups if not any(key in part.tensors for key in group) for key in group]
     loaded = sorted(memories.keys() - missing)
-    if part.name == "peft_model" and any("lora_" in key for key in part.tensors):
-        # An adapter is not meant to hold the base weights.
-        missing = [key for key in missing if "lora_" in key]
+    if part.name == "peft_model":
+        missing = _adapter_keys(missing, part)
     unexpected = [key for key in part.tensors if key in wanted and key not in state]
-    if strict and (missing or unexpected):
+    if strict and (missing or (unexpected and not layers.is_one_stage_of_many(model))):
         raise _key_mismatch(part, missing, unexpected)
 
     shares = slices_by_key(slices, part)
     present = [key for group in stored_groups for key in group]
-    if transpose is None:
+    if transpose is True and layers.is_layer(model):
+        transposed: Collection[str] = layers.stored_transposed(model, state)
+    elif transpose is None:
         transposed = _transposed_by_type(model, state, part, present)
     else:
         transposed = transposed_on_request(transpose, part)
@@ -64,21 +67,33 @@ def match(
 def transposed_on_request(transpose: KeyFilter | bool, part: Part) -> Collection[str]:
     if transpose is True:
         raise CheckpointError(
-            "transpose", "True does not say which tensors", "Give the keys or patterns of the linear weights"
+            "transpose",
+            "True needs a Layer to tell which tensors",
+            "Give the keys or patterns of the linear weights",
         )
     return () if transpose is False else matching(transpose, part.tensors, "transpose")
 
 
+def _adapter_keys(keys: list[str], part: Part) -> list[str]:
+    """An adapter is not meant to hold the base weights, only tensors with names like its own."""
+    own_names = {key.rpartition(".")[2] for key in part.tensors} - {"weight", "bias"}
+    if not own_names and not any("lora_" in key for key in part.tensors):
+        return keys
+    return [key for key in keys if "lora_" in key or key.rpartition(".")[2] in own_names]
+
+
 def _transposed_by_type(model: Any, state: dict[str, Tensor], part: Part, keys: list[str]) -> Collection[str]:
-    in_torch_layout = [
-        key
+    layouts = {
+        key: part.tensors[key].shard.metadata.get("format")
         for key in keys
-        if part.tensors[key].shard.metadata.get("format") == "pt" and len(part.tensors[key].shape) == 2
-    ]
-    if not in_torch_layout:
-        return ()
+        if len(part.tensors[key].shape) == 2
+    }
+    in_torch_layout = [key for key, layout in layouts.items() if layout == "pt"]
     if layers.is_layer(model):
-        return layers.stored_transposed(model, state).intersection(in_torch_layout)
+        # PaddleFormers' save_pretrained writes PyTorch's layout with no metadata, and reads it back so.
+        if None in layouts.values() and layers.declares_transposes(model):
+            in_torch_layout += [key for key, layout in layouts.items() if layout is None]
+        return in_torch_layout and layers.stored_transposed(model, state).intersection(in_torch_layout)
     for key in in_torch_layout:
         if key.endswith("weight") and tensors.is_parameter(state[key]):
             raise CheckpointError(
@@ -149,13 +164,17 @@ def _checked(selection: Selection, memory: Memory) -> Transfer:
             f"{tensor.shard.path} holds it as {list(tensor.shape)}"
             + (f", or {list(selection.shape)} once {' and '.join(steps)}" if steps else "")
             + f", but the target is {list(memory.shape)}",
-            "Check the model's configuration; give slices= for a tensor-parallel rank, and transpose= if "
-            "the file's layout is not the one that its metadata declares",
+            "Check the model's configuration; give slices= for a tensor-parallel rank. If the file does not "
+            "declare its layout truly, set transpose=True for PyTorch's or False for Paddle's",
         )
-    if not can_cast(str(tensor.loaded_dtype), memory.dtype):
+    require_castable(tensor, memory.dtype)
+    return Transfer(selection, memory)
+
+
+def require_castable(tensor: StoredTensor, dtype: str) -> None:
+    if not can_cast(tensor, dtype):
         raise CheckpointError(
             tensor.key,
-            f"it is stored as {tensor.loaded_dtype}, and a cast to the target's {memory.dtype} is not safe",
-            "Give the target the stored dtype, or convert the result of ucx.load yourself",
+            f"it is stored as {tensor.loaded_dtype}, and a cast of it to {dtype} is not safe",
+            "Load it in its stored dtype",
         )
-    return Transfer(selection, memory)

@@ -15,6 +15,11 @@ _SCALE_SUFFIXES = {1: (f"{_FIRST}@scales",), 2: (f"{_SECOND}@min_scales", f"{_SE
 _ALL_SUFFIXES = (_FIRST, _SECOND, *_SCALE_SUFFIXES[1], *_SCALE_SUFFIXES[2])
 
 
+def is_step_count(key: str) -> bool:
+    """Adam's powers of beta: one number for each parameter, which is never quantised, sliced or cast."""
+    return "_pow_acc" in key.partition("/")[2]
+
+
 def with_scales_attached(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """One shard's tensors as they load: both moments present, and the scales no longer keys."""
     parameters = dict.fromkeys(

@@ -4,7 +4,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from itertools import groupby
 from operator import attrgetter
 from queue import LifoQueue
@@ -17,6 +16,7 @@ from paddle_ucx.checkpoint.convert import deliver
 from paddle_ucx.checkpoint.files import OpenFile
 from paddle_ucx.checkpoint.plan import READ_BYTES, Read, plan_reads
 from paddle_ucx.checkpoint.threads import ThreadCount
+from paddle_ucx.checkpoint.workers import Workers
 
 # These bound the memory of reads that are converted, whatever the number of threads.
 _SCRATCH_BUFFERS = 8
@@ -36,11 +36,9 @@ class Reader:
         self.bytes_read = 0
         self.on_progress: Callable[[int], object] = lambda bytes_read: None
         self._count = count
-        self._pool = ThreadPoolExecutor(count.limit, thread_name_prefix="ucx-read")
-        self._workers: list[Future[None]] = []
+        self._workers = Workers("ucx-read")
         self._lanes: list[deque[Read]] = []
         self._lock = threading.Lock()
-        self._stopped = False
         self._windows = threading.Semaphore(_MAPPED_WINDOWS)
         self._scratch: LifoQueue[Array | None] = LifoQueue()
         for _ in range(_SCRATCH_BUFFERS):
@@ -50,10 +48,7 @@ class Reader:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stopped = True
-        self._pool.shutdown()
-        # An interrupt can land between the start of a thread and the pool's note of it.
-        wait(self._workers)
+        self._workers.close()
 
     def run(self, reads: list[Read]) -> None:
         self.start(reads)
@@ -61,33 +56,31 @@ class Reader:
 
     def start(self, reads: list[Read]) -> None:
         count = min(self.threads, len(reads))
-        self._workers, self._lanes = [], []
+        self._lanes = []
         for lane in range(count):
             self._add_worker(deque(reads[len(reads) * lane // count : len(reads) * (lane + 1) // count]))
 
     def finish(self) -> None:
         """Wait for the batch, and add threads while the storage leaves the cores idle."""
         since, cpu_since = time.perf_counter(), time.process_time()
-        while True:
-            done, running = wait(self._workers, _TICK_SECONDS, FIRST_EXCEPTION)
+        while self._workers.running:
+            self._workers.wait(_TICK_SECONDS)
             self.on_progress(self.bytes_read)
-            for worker in done:
-                worker.result()
-            if not running:
-                return
-            now, cpu_now = time.perf_counter(), time.process_time()
-            wanted = self._count.adjusted(len(running), (cpu_now - cpu_since) / (now - since))
-            extra = min(wanted - len(self._workers), sum(map(len, self._lanes)))
+            elapsed = time.perf_counter() - since
+            if elapsed < _TICK_SECONDS:
+                continue
+            wanted = self._count.adjusted(len(self._lanes), (time.process_time() - cpu_since) / elapsed)
+            extra = min(wanted - len(self._lanes), sum(map(len, self._lanes)))
             if extra > 0:
                 for _ in range(extra):
                     self._add_worker(deque())
-                self.threads = max(self.threads, len(self._workers))
+                self.threads = max(self.threads, len(self._lanes))
                 since, cpu_since = time.perf_counter(), time.process_time()
 
     def _add_worker(self, lane: deque[Read]) -> None:
         with self._lock:
             self._lanes.append(lane)
-        self._workers.append(self._pool.submit(self._work, lane))
+        self._workers.add(lambda: self._work(lane))
 
     def _work(self, lane: deque[Read]) -> None:
         for shard, reads in groupby(self._drain(lane), attrgetter("shard")):
@@ -99,7 +92,7 @@ class Reader:
                         self.bytes_read += read.wanted
 
     def _drain(self, lane: deque[Read]) -> Iterator[Read]:
-        while not self._stopped:
+        while not self._workers.stopped:
             with self._lock:
                 if not lane:
                     longest = max(self._lanes, key=len)
@@ -124,7 +117,7 @@ class Reader:
         """A column slice is thousands of short runs: too many for a call each, too few to copy the gaps."""
         with self._windows, pages.mapped(file.fd, read.offset, read.size) as window:
             found = window is not None
-            if window is not None and not self._stopped:
+            if window is not None and not self._workers.stopped:
                 deliver(read, window, file)
             del window  # unmaps it
         return found
@@ -134,7 +127,7 @@ class Reader:
         try:
             if scratch is None:
                 scratch = np.empty(READ_BYTES, np.uint8)
-            if not self._stopped:
+            if not self._workers.stopped:
                 file.read_into([scratch[: read.size]], read.offset, read.size)
                 deliver(read, scratch, file)
         finally:

@@ -16,6 +16,7 @@ from paddle_ucx.checkpoint.boxes import Array, Shape
 from paddle_ucx.checkpoint.header import StoredTensor
 from paddle_ucx.checkpoint.index import Part
 from paddle_ucx.checkpoint.plan import Piece
+from paddle_ucx.checkpoint.quantised import is_step_count
 from paddle_ucx.errors import CheckpointError
 
 KeyFilter = str | Iterable[str] | Callable[[str], bool]
@@ -38,13 +39,13 @@ class Slice:
     fused: int | Sequence[int] = 1
 
     def __post_init__(self) -> None:
-        widths = tuple(self.fused) if isinstance(self.fused, Sequence) else (self.fused,)
+        widths = tuple(self.fused) if isinstance(self.fused, Iterable) else (self.fused,)
         whole = all(isinstance(number, Integral) for number in (self.axis, self.rank, self.ranks, *widths))
         if not (whole and 0 <= self.rank < self.ranks and widths and min(widths) > 0):
             raise CheckpointError(
                 self, "this is no slice", "Give integers, with 0 <= rank < ranks and fused above zero"
             )
-        if isinstance(self.fused, Sequence):
+        if isinstance(self.fused, Iterable):
             object.__setattr__(self, "fused", widths)
 
     @classmethod
@@ -147,14 +148,18 @@ def slices_by_key(slices: Mapping[str, Slice] | None, part: Part) -> dict[str, S
         return {}
     if not isinstance(slices, Mapping) or not all(isinstance(share, Slice) for share in slices.values()):
         raise CheckpointError("slices", "it is not a dict of Slice values", "Map key patterns to ucx.Slice")
-    names = dict.fromkeys(part.tensors)
-    # A parameter's slice also applies to its moments, so that one table serves every part.
-    parameter_of = {
-        key: key.rpartition("/")[0]
-        for key in (part.tensors if part.name == "optimizer" else ())
-        if "/" in key and "_pow_acc" not in key
-    }
-    names.update(dict.fromkeys(parameter_of.values()))
+    if part.name != "optimizer":
+        return _resolve(slices, part.tensors)
+    # A parameter's slice applies to its moments, so that one table serves every part.
+    parameter_of = {key: key.partition("/")[0] for key in part.tensors if not is_step_count(key)}
+    of_states = {pattern: share for pattern, share in slices.items() if "/" in str(pattern)}
+    of_parameters = {pattern: share for pattern, share in slices.items() if pattern not in of_states}
+    resolved = _resolve(of_parameters, set(parameter_of.values()))
+    inherited = {key: resolved[name] for key, name in parameter_of.items() if name in resolved}
+    return inherited | _resolve(of_states, parameter_of)
+
+
+def _resolve(slices: Mapping[str, Slice], names: Collection[str]) -> dict[str, Slice]:
     resolved: dict[str, Slice] = {}
     for pattern, share in slices.items():
         for name in _expand(pattern, names, "slices"):
@@ -163,8 +168,7 @@ def slices_by_key(slices: Mapping[str, Slice] | None, part: Part) -> dict[str, S
                 raise CheckpointError(
                     name, f"patterns give it both {resolved[name]} and {share}", "Make them match apart"
                 )
-    inherited = {key: resolved[name] for key, name in parameter_of.items() if name in resolved}
-    return inherited | resolved
+    return resolved
 
 
 def _expand(pattern: object, keys: Collection[str], argument: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
+from functools import cache
 
 import numpy as np
 
@@ -42,19 +43,19 @@ def refuse_overlaps(transfers: list[Transfer]) -> None:
         for position, (selection, memory) in enumerate(transfers)
         if memory.address
     )
-    open_extents: list[tuple[str, int, Transfer]] = []
+    layout_of = cache(lambda position: transfers[position].memory.array())
+    open_extents: list[tuple[str, int, int]] = []
     for device, low, high, position in extents:
-        transfer = transfers[position]
         open_extents = [extent for extent in open_extents if extent[0] == device and extent[1] > low]
         for _, _, other in open_extents:
             # Column views of one buffer interleave without touching.
-            if np.shares_memory(transfer.memory.array(), other.memory.array()):
+            if np.shares_memory(layout_of(position), layout_of(other)):
                 raise CheckpointError(
-                    transfer.selection.tensor.key,
-                    f"its target overlaps that of {other.selection.tensor.key!r} in memory",
+                    transfers[position].selection.tensor.key,
+                    f"its target overlaps that of {transfers[other].selection.tensor.key!r} in memory",
                     "Leave one of them out with keys=",
                 )
-        open_extents.append((device, high, transfer))
+        open_extents.append((device, high, position))
 
 
 def _extent(key: str, memory: Memory) -> tuple[int, int]:

@@ -16,7 +16,7 @@ from paddle_ucx.checkpoint.plan import plan_reads
 from paddle_ucx.checkpoint.reader import Reader
 from paddle_ucx.checkpoint.selection import Selection
 
-STAGING_BYTES = 32 << 20
+STAGING_BYTES = 24 << 20
 _ALIGNMENT = 64
 
 

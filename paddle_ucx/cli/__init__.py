@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from paddle_ucx import __version__
 from paddle_ucx.cli import bench, doctor, inspect, verify
-from paddle_ucx.cli.output import FAILED, print_error
+from paddle_ucx.cli.output import FAILED, print_error, print_line
 from paddle_ucx.errors import UcxError
 
 _COMMANDS = {"inspect": inspect, "verify": verify, "bench": bench, "doctor": doctor}
@@ -30,13 +30,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status: int = _COMMANDS[arguments.command].run(arguments)
-        sys.stdout.flush()
+        print(end="", flush=True)
     except UcxError as error:
         print_error(error, arguments.json)
         return FAILED
-    except BrokenPipeError:
-        # The reader, such as `head`, has had enough; Python would complain again on its last flush.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):  # there the reader, such as `head`, has had enough
+            print_line(f"paddle-ucx: {error}", sys.stderr)
+        # Python would complain again on its last flush.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return FAILED
     except KeyboardInterrupt:
         return _INTERRUPTED

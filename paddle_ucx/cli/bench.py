@@ -82,9 +82,10 @@ def run(arguments: argparse.Namespace) -> int:
         [("threads", "GB/s"), *((name, f"{speed / 1e9:.2f}") for name, speed in speeds.items())], "  "
     )
     if trial.nbytes < _TELLING_BYTES:
-        print_line(f"Runs of less than {size_text(_TELLING_BYTES)} say little about the storage.")
-    advice = (
-        "The default is as fast" if default_is_enough else f"Use it with: export {THREADS_VARIABLE}={best}"
-    )
+        advice = f"But runs of less than {size_text(_TELLING_BYTES)} say little about the storage"
+    elif default_is_enough:
+        advice = "The default is as fast"
+    else:
+        advice = f"Use it with: export {THREADS_VARIABLE}={best}"
     print_line(f"Best thread count: {best}. {advice}")
     return FINE

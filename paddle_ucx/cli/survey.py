@@ -25,7 +25,24 @@ def survey(arguments: argparse.Namespace) -> list[Finding]:
     """Damage is a finding. What says nothing about the checkpoint's health is raised."""
     path = existing_path(arguments.path)
     names = [arguments.part] if arguments.part else parts_at(path)
-    return [finding for name in names for finding in _examine(path, name, name)]
+    findings = [finding for name in names for finding in _examine(path, name, name)]
+    if path.is_dir() and not arguments.part:
+        _note_absent_parts(path, names, findings)
+    return findings
+
+
+def _note_absent_parts(folder: Path, names: list[str], findings: list[Finding]) -> None:
+    # Master weights alone will do: skip_save_model_weight leaves only them.
+    if names == ["optimizer"]:
+        remedy = "Copy the whole checkpoint again, or check one part with --part"
+        findings.append(Finding("model", CheckpointError(folder, "it has no model weights", remedy)))
+    parts = [outcome for _, outcome in findings if isinstance(outcome, Part)]
+    weights = [tensor for part in parts if part.name.endswith("model") for tensor in part.tensors.values()]
+    # PaddleFormers announces master weights even for float32 runs, which have none.
+    if "master_weights" not in names and any(str(one.loaded_dtype).endswith("float16") for one in weights):
+        for part in parts:
+            if part.announces_master_weights:
+                part.warnings.append(f"{folder}: the index announces master weights, but there are none")
 
 
 def _examine(path: Path, name: str, label: str) -> Iterator[Finding]:

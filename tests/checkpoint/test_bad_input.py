@@ -107,13 +107,20 @@ def test_an_entry_may_not_leave_the_folder(folder, name):
         ('{"weight_map": {"a": "x\\u0000"}}', "not a file name"),
         ('{"weight_map": {"a": "x", "a": "y"}}', "appears twice"),
         ('{"metadata": {}}', "no weight_map"),
+        ('{"weight_map": {}}', "lists no tensors"),
         ("[" * 100_000, "nested"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_malformed_index(folder, text, cause):
     (folder / INDEX).write_text(text)
     refused(folder, cause)
+
+
+def test_a_shard_that_the_index_omits_is_left_out_aloud(folder, caplog):
+    (folder / INDEX).write_text(json.dumps({"weight_map": {"b": LAST}}))
+    assert list(ucx.load(folder)) == ["b"]
+    assert "lists only 1 of 2 shards" in caplog.text
 
 
 def test_an_oversized_index_is_not_read(folder):
@@ -132,7 +139,7 @@ def test_a_stale_single_file_beside_an_index_is_not_guessed_at(folder):
     [
         ({"c": paddle.zeros([1])}, "the checkpoint lacks 'c'"),
         ({"b": paddle.zeros([2, 6])}, r"^b: .*holds it as \[6, 2\], but the target is \[2, 6\]"),
-        ({"b": paddle.zeros([6, 2], "int32")}, "^b: .*cast to the target's int32"),
+        ({"b": paddle.zeros([6, 2], "int32")}, "^b: .*cast of it to int32"),
         ({"b": np.zeros((6, 2), "f4")}, "^b: its target is a ndarray"),
         ({"b": paddle.zeros([2]).as_strided([6, 2], [0, 1])}, "^b: .*repeats elements"),
     ],
@@ -149,7 +156,7 @@ def test_a_target_that_does_not_fit(folder, target, cause):
         ({"keys": ["a", "bb"]}, "'bb' matches no key. The nearest key is 'b'"),
         ({"keys": 3}, "3 is not a key"),
         ({"threads": 0}, "not a number of threads"),
-        ({"transpose": True}, "does not say which"),
+        ({"transpose": True}, "needs a Layer"),
         ({"slices": {"z*": ucx.Slice.row(0, 2)}}, "matches no key"),
         ({"slices": {"b": ucx.Slice.row(0, 4)}}, "does not divide evenly"),
         ({"slices": {"b": ucx.Slice(2, 0, 2)}}, "no axis 2"),

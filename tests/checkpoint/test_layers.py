@@ -34,7 +34,13 @@ def with_transposed(*names):
 
 @pytest.mark.parametrize(
     ("layout", "transpose", "transposed"),
-    [("np", None, []), ("pt", None, ["linear", "fused"]), ("pt", False, []), ("np", "embed.*", ["embed"])],
+    [
+        ("np", None, []),
+        ("pt", None, ["linear", "fused"]),
+        ("pt", False, []),
+        ("np", True, ["linear", "fused"]),
+        ("np", "embed.*", ["embed"]),
+    ],
 )
 def test_metadata_and_type_decide_a_transpose(tmp_path, layout, transpose, transposed):
     model = Square()
@@ -88,12 +94,14 @@ def test_a_state_dict_of_copies_is_refused(tmp_path):
         ucx.load_into(Copying(2, 2), write_file(tmp_path / "w", {"weight": noise(2, 2), "bias": noise(2)}))
 
 
-def test_an_adapter_need_not_hold_the_base_but_must_hold_itself(tmp_path):
-    target = {key: paddle.zeros([2]) for key in ("q.weight", "q.lora_A", "q.lora_B")}
-    write_file(tmp_path / "peft_model.safetensors", {"q.lora_A": noise(2), "q.lora_B": noise(2)})
-    assert ucx.load_into(target, tmp_path, part="peft_model").loaded_keys == ["q.lora_A", "q.lora_B"]
-    with pytest.raises(ucx.CheckpointError, match=r"lacks 'k\.lora_A'\."):
-        ucx.load_into(target | {"k.lora_A": paddle.zeros([2])}, tmp_path, part="peft_model")
+@pytest.mark.parametrize("kind", ["lora", "lokr"])
+def test_an_adapter_need_not_hold_the_base_but_must_hold_itself(tmp_path, kind):
+    adapter = {f"q.{kind}_A": noise(2), f"q.{kind}_B": noise(2)}
+    target = {key: paddle.zeros([2]) for key in ("q.weight", *adapter)}
+    write_file(tmp_path / "peft_model.safetensors", adapter)
+    assert ucx.load_into(target, tmp_path, part="peft_model").loaded_keys == list(adapter)
+    with pytest.raises(ucx.CheckpointError, match=rf"lacks 'k\.{kind}_A'\."):
+        ucx.load_into(target | {f"k.{kind}_A": paddle.zeros([2])}, tmp_path, part="peft_model")
 
 
 def test_a_backward_pass_across_a_load_fails(tmp_path):

@@ -14,10 +14,26 @@ import pytest
 import paddle_ucx as ucx
 from paddle_ucx.checkpoint import pages, threads
 from paddle_ucx.checkpoint.plan import READ_BYTES
-from tests.processes import memory_mb, reset_peak_memory
+from tests.processes import memory_mb, python, reset_peak_memory
 from tests.samples import assert_same, entry, file_bytes, noise, write_file
 
 READS = 24
+INTERRUPTED_AT_RANDOM = """
+import logging, random, signal, sys
+import paddle_ucx as ucx
+
+logging.disable()
+random.seed(0)
+target = ucx.load(sys.argv[1])
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for _ in range(2000):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, random.uniform(0.0001, 0.004))
+        ucx.load_into(target, sys.argv[1], threads=4)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    except (KeyboardInterrupt, ucx.CheckpointError):
+        pass
+"""
 
 
 @pytest.fixture
@@ -144,6 +160,10 @@ def test_ctrl_c_stops_the_threads_after_the_reads_in_flight(embedding, before_da
     assert gc.isenabled()
     assert len(started) < READS / 2
     assert "partly written" in caplog.text
+
+
+def test_an_interrupt_at_any_moment_ends_the_load(tmp_path):
+    python("-c", INTERRUPTED_AT_RANDOM, write_file(tmp_path / "w", {"w": noise(2048, 2048)}), timeout=120)
 
 
 def test_column_slices_are_the_same_where_the_file_cannot_be_mapped(embedding, before_data_reads):

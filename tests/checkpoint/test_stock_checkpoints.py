@@ -46,6 +46,14 @@ def test_o1_moments_are_within_a_step_of_the_unquantised_run():
         assert np.abs(loaded - original).max() <= 0.51 * np.abs(original).max() / levels, key
 
 
+def test_a_cast_does_not_ruin_adams_state():
+    stored = reference(STOCK / "nlp-base", "optimizer")
+    expected = {key: array if "pow_acc" in key else array.astype("bfloat16") for key, array in stored.items()}
+    assert_same(ucx.load(STOCK / "nlp-base", "optimizer", dtype="bfloat16"), expected)
+    with pytest.raises(ucx.CheckpointError, match=r"moment2_0: .*float16 is not safe"):
+        ucx.load(STOCK / "nlp-base", "optimizer", dtype="float16")
+
+
 def test_o2_codes_have_their_worked_values(tmp_path):
     packed = np.zeros((64, 1), "i1")
     packed[0], packed[32] = 0x7F, -0x70  # codes (7, 15) and (-7, 0)
@@ -67,7 +75,11 @@ def test_o2_codes_have_their_worked_values(tmp_path):
 @pytest.mark.parametrize("name", ["nlp2-O1", "nlp2-O2", "nlp2-tp"])
 @pytest.mark.parametrize("rank", range(4))
 def test_a_parameters_slice_applies_to_its_moments(name, rank):
-    slices = {"*.up_proj.weight": ucx.Slice.column(rank, 4), "*.down_proj.weight": ucx.Slice.row(rank, 4)}
+    slices = {
+        "*.up_proj.*": ucx.Slice.column(rank, 4),
+        "*.down_proj.*": ucx.Slice.column(rank, 4),
+        "qwen2.layers.0.mlp.down_proj.weight": ucx.Slice.row(rank, 4),  # the exact name wins
+    }
     expected = {key: values(tensor) for key, tensor in ucx.load(STOCK / name, "optimizer").items()}
     for key in expected:
         if "moment" in key and ("up_proj" in key or "down_proj" in key):

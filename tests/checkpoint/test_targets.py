@@ -145,11 +145,11 @@ def test_a_cast_does_not_make_infinities(save, stored):
     assert ucx.load(save({"w": np.array([-np.inf], stored)}), dtype="float16")["w"].item() == -np.inf
 
 
-def test_integers_only_widen(save):
+def test_integers_only_widen_and_8_bit_floats_stay(save):
     target = {"n": zeros(1, dtype="int64")}
     ucx.load_into(target, save({"n": np.array([-3], "i1")}))
     assert target["n"].item() == -3
-    for stored, dtype in ("int64", "int32"), ("int8", "float32"):
+    for stored, dtype in ("int64", "int32"), ("int8", "float32"), ("float8_e4m3fn", "float32"):
         with pytest.raises(ucx.CheckpointError, match="is not safe"):
             ucx.load_into({"n": zeros(1, dtype=dtype)}, save({"n": np.array([1], stored)}))
 

@@ -1,11 +1,13 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
 from paddle_ucx.cli import main
-from tests.processes import python
+from tests.processes import environment, python
 from tests.samples import STOCK, noise, write_checkpoint, write_file
 
 
@@ -50,6 +52,20 @@ def test_damage_is_status_1_and_names_the_file(run, torn, command):
     run(command, torn, "--part", "model")
 
 
+def test_whole_parts_that_are_gone_are_noticed(run, tmp_path):
+    folder = shutil.copytree(STOCK / "nlp-bf16h", tmp_path / "copy")
+    for prefix, status, text in ("master", 0, "announces master weights"), ("model", 1, "no model weights"):
+        for file in folder.glob(f"{prefix}*"):
+            file.unlink()
+        assert text in run("verify", folder, status=status)
+
+
+def test_output_that_cannot_be_written_is_not_damage():
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "paddle_ucx", "verify", STOCK / "nlp-base"]
+        assert subprocess.run(command, stdout=full, env=environment(), timeout=60).returncode == 2
+
+
 def test_shards_without_their_index_are_damage(run, torn):
     (torn / "optimizer.safetensors.index.json").unlink()
     assert "the index is missing" in run("verify", torn, status=1)
@@ -64,7 +80,10 @@ def test_no_unified_checkpoint_is_status_2(run, command):
 def test_files_that_cannot_be_merged_are_verified_one_by_one(run, tmp_path):
     for rank in "tp00", "tp01":
         write_file(tmp_path / f"optimizer.{rank}.safetensors", {"w/moment1_0": noise(2)})
-    assert list(run("verify", "--json", tmp_path)["parts"]) == ["optimizer.tp00", "optimizer.tp01"]
+    assert list(run("verify", "--json", tmp_path, "--part", "optimizer")["parts"]) == [
+        "optimizer.tp00",
+        "optimizer.tp01",
+    ]
 
 
 def test_inspect_shows_tensors_as_they_load(run):

@@ -1,9 +1,6 @@
 // Collectives between ranks on this host. They run on streams, and a send waits for its receiver.
 #include <cstring>
-#include <map>
 #include <random>
-#include <tuple>
-#include <utility>
 
 #include "communicator.h"
 #include "device.h"
@@ -67,28 +64,6 @@ C_Status Collective(C_CCLComm comm, C_Stream stream, void* input, size_t bytes, 
   return C_SUCCESS;
 }
 
-// Within a group, transfers proceed side by side unless they share a peer and a direction.
-using Lane = std::tuple<C_CCLComm, size_t, bool>;
-using Lanes = std::map<Lane, std::vector<std::function<void()>>>;
-thread_local int group_depth = 0;
-thread_local std::map<C_Stream, Lanes> grouped;
-
-C_Status LaunchGroup() {
-  if (group_depth) return C_SUCCESS;
-  for (auto& [stream, own] : std::exchange(grouped, {})) {
-    Stream::Of(stream).Launch([lanes = own] {
-      std::vector<std::thread> threads;
-      for (auto& lane : lanes) {
-        threads.emplace_back([&transfers = lane.second] {
-          for (auto& transfer : transfers) transfer();
-        });
-      }
-      for (auto& thread : threads) thread.join();
-    });
-  }
-  return C_SUCCESS;
-}
-
 }  // namespace
 
 void AddCollectives(C_DeviceInterface* interface) {
@@ -108,24 +83,16 @@ void AddCollectives(C_DeviceInterface* interface) {
   // Queued work may still use it, so it lives until the process ends.
   interface->xccl_destroy_comm = [](C_CCLComm) { return C_SUCCESS; };
 
-  interface->xccl_group_start = [] {
-    ++group_depth;
-    return C_SUCCESS;
-  };
-  interface->xccl_group_end = [] {
-    --group_depth;
-    return LaunchGroup();
-  };
+  // There are no groups: Paddle 3.3.1 opens none on a custom device, even for batch_isend_irecv.
   interface->xccl_send = [](void* data, size_t count, C_DataType type, size_t peer, C_CCLComm comm,
                             C_Stream stream) {
-    grouped[stream][{comm, peer, true}].push_back([=] { Of(comm)->Send(OnHost(data), Bytes(count, type), peer); });
-    return LaunchGroup();
+    Stream::Of(stream).Launch([=] { Of(comm)->Send(OnHost(data), Bytes(count, type), peer); });
+    return C_SUCCESS;
   };
   interface->xccl_recv = [](void* data, size_t count, C_DataType type, size_t peer, C_CCLComm comm,
                             C_Stream stream) {
-    grouped[stream][{comm, peer, false}].push_back(
-        [=] { Of(comm)->Receive(OnHost(data), Bytes(count, type), peer); });
-    return LaunchGroup();
+    Stream::Of(stream).Launch([=] { Of(comm)->Receive(OnHost(data), Bytes(count, type), peer); });
+    return C_SUCCESS;
   };
 
   interface->xccl_broadcast = [](void* data, size_t count, C_DataType type, size_t root, C_CCLComm comm,

@@ -31,11 +31,13 @@ assert tensor.tolist() == [1, 5, 2, 3]
 dist.stream.reduce_scatter(tensor := paddle.empty([1]), own())
 assert tensor.tolist() == [[3], [8]][rank]
 
-# Both send first, which ends only because a group's transfers proceed side by side.
+dist.stream.alltoall_single(tensor := paddle.empty([2]), own())
+assert tensor.tolist() == [[1, 2], [5, 3]][rank]
+
+# One rank receives first: Paddle opens no group on a custom device, so two sends would wait for each other.
 sent, tensor = own(), paddle.empty([2])
-for task in dist.batch_isend_irecv(
-    [dist.P2POp(dist.isend, sent, 1 - rank), dist.P2POp(dist.irecv, tensor, 1 - rank)]
-):
+transfers = [dist.P2POp(dist.isend, sent, 1 - rank), dist.P2POp(dist.irecv, tensor, 1 - rank)]
+for task in dist.batch_isend_irecv(transfers[::-1] if rank else transfers):
     task.wait()
 paddle.device.synchronize()
 assert tensor.tolist() == [[2, 3], [1, 5]][rank]

@@ -92,6 +92,7 @@ def as_rank(monkeypatch):
         monkeypatch.setenv("PADDLE_CURRENT_ENDPOINT", f"127.0.0.1:{6170 + rank}")
         endpoints = ",".join(f"127.0.0.1:{6170 + one}" for one in range(world_size))
         monkeypatch.setenv("PADDLE_TRAINER_ENDPOINTS", endpoints)
+        monkeypatch.setattr(paddle.distributed.parallel, "_global_parallel_env", None)  # its cache of those
 
     return become
 

@@ -25,3 +25,14 @@ def test_a_torch_layout_loads_as_in_from_pretrained():
     ours = llama("pf2-dp")
     ucx.load_into(ours, STOCK / "pf2-dp")
     assert_same(ours.state_dict(), {key: values(tensor) for key, tensor in theirs.state_dict().items()})
+
+
+def test_what_save_pretrained_writes_by_default_loads_back(tmp_path):
+    config = LlamaConfig.from_pretrained(
+        str(STOCK / "pf-base"), intermediate_size=16, tie_word_embeddings=False
+    )
+    saved, loaded = LlamaForCausalLM(config), LlamaForCausalLM(config)
+    expected = {key: values(tensor) for key, tensor in saved.state_dict().items()}
+    saved.save_pretrained(str(tmp_path))
+    ucx.load_into(loaded, tmp_path)
+    assert_same(loaded.state_dict(), expected)

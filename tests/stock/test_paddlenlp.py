@@ -43,7 +43,7 @@ def test_bfloat16_and_master_weights_enter_a_float32_model(part):
 def test_lora_enters_the_wrapped_model():
     config = LoRAConfig(target_modules=[".*o_proj.*", ".*down_proj.*"], r=2, dtype="float32")
     lora = LoRAModel(qwen("nlp-lora"), config)
-    ucx.load_into(lora.model, STOCK / "nlp-lora", part="peft_model")
+    ucx.load_into(lora, STOCK / "nlp-lora", part="peft_model")
     adapter = {key: tensor for key, tensor in lora.model.state_dict().items() if "lora_" in key}
     assert_same(adapter, reference(STOCK / "nlp-lora", "peft_model"))
 
@@ -89,6 +89,11 @@ def test_slices_equal_paddlenlps_split_functions(tmp_path, options, share):
     weight = noise(8, 48)
     expected = get_tensor_parallel_split_func(4, 2)(weight, **options)
     assert_same(ucx.load(write_file(tmp_path / "w", {"w": weight}), slices={"w": share})["w"], expected)
+
+
+def test_two_pipeline_stages_each_take_their_keys(tmp_path):
+    launch(ROOT / "tests" / "stock" / "pipeline_rank.py", logs=tmp_path)
+    assert all("its share is equal" in (tmp_path / f"workerlog.{rank}").read_text() for rank in (0, 1))
 
 
 def test_two_tensor_parallel_ranks_hold_what_from_pretrained_gives_them(tmp_path):
