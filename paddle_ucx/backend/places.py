@@ -1,8 +1,8 @@
 """Devices, named as Paddle's users name them: "cpu", "gpu:0", "mlu:1"."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from typing import Any
 
 import paddle
@@ -43,13 +43,18 @@ def kind_of(device: str) -> str:
 
 def card_counts() -> dict[str, int]:
     """The visible cards of each kind, the CPU counting as one. No card is touched."""
-    counts = {HOST: 1}
+    counters = {
+        kind: partial(core.get_custom_device_count, kind) for kind in core.get_all_custom_device_type() or ()
+    }
     if core.is_compiled_with_cuda():
-        counts["gpu"] = core.get_cuda_device_count()
+        counters["gpu"] = core.get_cuda_device_count
     if core.is_compiled_with_xpu():
-        counts["xpu"] = core.get_xpu_device_count()
-    for kind in core.get_all_custom_device_type() or ():
-        counts[kind] = core.get_custom_device_count(kind)
+        counters["xpu"] = core.get_xpu_device_count
+    counts = {HOST: 1}
+    for kind, count in counters.items():
+        # A driver without a usable card raises, and Paddle itself then runs on the CPU.
+        with suppress(OSError, RuntimeError, SystemError):
+            counts[kind] = count()
     return {kind: count for kind, count in counts.items() if count}
 
 

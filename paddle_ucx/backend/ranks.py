@@ -1,5 +1,7 @@
 """This process's place among the ranks."""
 
+from typing import Any
+
 import paddle
 from paddle.distributed import fleet
 
@@ -16,18 +18,21 @@ def world_size() -> int:
 
 def topology() -> Topology:
     """Fleet's axes that have several ranks, outermost first. Without fleet all ranks are replicas."""
-    if groups := getattr(fleet.fleet, "_hcg", None):
+    groups: Any = getattr(fleet.fleet, "_hcg", None)
+    if hasattr(groups, "topology"):  # in static graph mode fleet keeps no grid
         grid = groups.topology()
-        axes = [(name, int(grid.get_dim(name))) for name in grid.get_hybrid_group_names()]
+        axes = {name: int(grid.get_dim(name)) for name in grid.get_hybrid_group_names()}
+        if hasattr(groups, "get_context_parallel_world_size"):  # the grid of expert parallelism omits it
+            axes.setdefault("context", int(groups.get_context_parallel_world_size()))
     else:
-        axes = [("data", world_size())]
-    return tuple((name, size) for name, size in axes if size > 1)
+        axes = {"data": world_size()}
+    return tuple((name, size) for name, size in axes.items() if size > 1)
 
 
-def first_of_tensor_parallel_group() -> int:
+def tensor_parallel_group() -> list[int]:
     if "model" not in dict(topology()):
-        return rank()
-    return int(fleet.get_hybrid_communicate_group().get_model_parallel_group_src_rank())
+        return [rank()]
+    return list(fleet.get_hybrid_communicate_group().get_model_parallel_group().ranks)
 
 
 def true_on_all(holds: bool) -> bool:

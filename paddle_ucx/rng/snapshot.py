@@ -50,6 +50,8 @@ def restore_or_reseed(obtain: Callable[[], RngState], reseed: int | None) -> boo
         return True
     if not isinstance(reseed, Integral):
         raise RngError("reseed", f"{reseed!r} is not a seed", "Give an integer, the same on every rank")
+    table = providers.table()
+    before = _get_all(table)
     cause = None
     try:
         _restore(obtain())
@@ -58,15 +60,19 @@ def restore_or_reseed(obtain: Callable[[], RngState], reseed: int | None) -> boo
     # If only some ranks reseeded, the streams that a tensor-parallel group shares would part.
     if ranks.true_on_all(cause is None):
         return True
+    # A restore may have added streams to the tracker, which the rank that failed does not have.
+    _put_back(table, before)
     warnings.warn(
         f"{cause or 'Another rank could not restore its RNG state'}. Reseeding from {reseed}: "
         "this run will not draw the numbers that the saved one would have.",
         RuntimeWarning,
         stacklevel=3,
     )
-    rank, group = ranks.rank(), ranks.first_of_tensor_parallel_group()
-    for name, provider in providers.table().items():
-        provider.seed(Seeds(f"{int(reseed)}/{name}", rank, group))
+    rank, group = ranks.rank(), min(ranks.tensor_parallel_group())
+    with _undone_on_error(table, before):
+        for name, provider in table.items():
+            with _blaming(name, "reseeded", "Unregister it, and seed it yourself"):
+                provider.seed(Seeds(f"{int(reseed)}/{name}", rank, group))
     return False
 
 
@@ -77,11 +83,17 @@ def _restore(state: RngState) -> None:
     before = _get_all(table)
     _check_job(state, before)
     _check_streams(state, table)
-    try:
+    with _undone_on_error(table, before):
         for name, provider in table.items():
             if state.streams.get(name) is not None:
                 with _blaming(name, "restored", RESEED):
                     provider.set(state.streams[name], False)
+
+
+@contextmanager
+def _undone_on_error(table: dict[str, Provider], before: dict[str, Any]) -> Iterator[None]:
+    try:
+        yield
     except BaseException:
         _put_back(table, before)
         raise
@@ -99,7 +111,7 @@ def _check_job(state: RngState, present: dict[str, Any]) -> None:
         cause = f"the topology changed from {_describe(state.topology)} to {_describe(topology)}"
     elif state.topology is None and _is_tensor_parallel(state.streams) != _is_tensor_parallel(present):
         then = "with" if _is_tensor_parallel(state.streams) else "without"
-        cause = f"the topology changed: it was saved {then} tensor parallelism"
+        cause = f"the topology changed: it was saved {then} tensor parallelism's stream in the tracker"
     else:
         return
     raise RngError(_SUBJECT, cause, RESEED)

@@ -4,10 +4,12 @@ import io
 import pickle
 import re
 import struct
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from paddle_ucx.backend import generators, places
+from paddle_ucx.backend.generators import GeneratorState
 from paddle_ucx.errors import RngError
 from paddle_ucx.rng.fileformat import DAMAGED, read_bytes
 from paddle_ucx.rng.providers import DEVICE_PREFIX, NUMPY, PYTHON, TRACKER, plain
@@ -71,6 +73,27 @@ class StockFile(NamedTuple):
             raise RngError(self.path, "it is damaged: a field is missing or malformed", DAMAGED) from None
 
 
+def require_same_group(file: StockFile, rank: int, group: list[int]) -> None:
+    """The trainers give each tensor-parallel group a global seed of its own, which tells who was in it."""
+    seeds = {one: _global_seed(saved) for one, saved in file.by_rank.items()}
+    for other in group:
+        path = file.path.with_name(f"rng_state_{other}.pth")
+        if other not in seeds and path.exists():
+            seeds[other] = _global_seed(read(path).by_rank.get(other))
+    then = sorted(one for one, seed in seeds.items() if seed == seeds[rank])
+    if len(group) > 1 and seeds[rank] is not None and then != sorted(seeds.keys() & group):
+        raise RngError(
+            file.path, f"the topology changed: ranks {group} were no tensor-parallel group", RESEED
+        )
+
+
+def _global_seed(saved: Any) -> Any:
+    try:
+        return saved[_TRACKER_KEY]["global_seed"][0].fields[1]
+    except (AttributeError, LookupError, TypeError):
+        return None
+
+
 def file_names(rank: int, world_size: int) -> list[str]:
     """The names under which this rank's state may be."""
     return [f"rng_state_{rank}.pth", "rng_state.pth" if world_size == 1 else f"rng_state_{world_size}.pth"]
@@ -98,7 +121,7 @@ def _translate(saved: dict[str, Any], rank: int, world_size: int) -> RngState:
     # "cuda" is the list for whichever kind was current.
     cards = _states(saved["cuda"])
     tracked = {name: _states(states) for name, states in saved.get(_TRACKER_KEY, {}).items()}
-    kind = places.HOST if cards == [host] else _accelerator_kind(saved["cuda"][0].fields[0])
+    kind = _kind(saved["cuda"][0].fields[0], cards, host)
     own_card = _own_card([cards, *tracked.values()], kind)
     streams = {
         PYTHON: plain(saved["python"]),
@@ -114,7 +137,7 @@ def _translate(saved: dict[str, Any], rank: int, world_size: int) -> RngState:
     return RngState(rank, world_size, kind, None, streams)
 
 
-def _states(pickled: list[_Inert]) -> list[generators.GeneratorState]:
+def _states(pickled: list[_Inert]) -> list[GeneratorState]:
     return [generators.from_fields(state.fields) for state in pickled]
 
 
@@ -131,27 +154,36 @@ def _numpy_state(name: str, key: _Inert, position: int, has_gauss: int, gauss: f
     }
 
 
-def _accelerator_kind(device_field: int) -> str:
+def _kind(device_field: int, cards: list[GeneratorState], host: GeneratorState) -> str:
     """The file tells only whether the generators knew their card, as those of GPUs and XPUs do."""
     current = places.kind_of(places.current_device())
-    built_in = device_field >= 0
-    if current != places.HOST and built_in == (current in ("gpu", "xpu")):
-        return current
-    return "gpu or xpu" if built_in else "a custom device"
+    if device_field >= 0:
+        return current if current in ("gpu", "xpu") else "gpu or xpu"
+    is_custom = current not in (places.HOST, "gpu", "xpu")
+    if cards != [host]:
+        return current if is_custom else "a custom device"
+    # One custom card looks like the CPU as long as neither has drawn.
+    return current if is_custom and not _has_drawn(host) else places.HOST
 
 
-def _own_card(streams: list[list[generators.GeneratorState]], kind: str) -> int:
+def _has_drawn(state: GeneratorState) -> bool:
+    return state != generators.seeded_state(state["seed"])
+
+
+def _own_card(streams: list[list[GeneratorState]], kind: str) -> int:
     """The file doesn't say which card was the rank's, but usually only that one has drawn."""
-    drawn = {
-        card
-        for states in streams
-        for card, state in enumerate(states)
-        if state != generators.seeded_state(state["seed"])
-    }
+    drawn = {card for states in streams for card, state in enumerate(states) if _has_drawn(state)}
     if len(drawn) == 1:
         return drawn.pop()
     if kind not in places.card_counts() or all(state == states[0] for states in streams for state in states):
         return 0
-    if places.card_counts()[kind] != len(streams[0]):
-        raise ValueError("the number of cards changed, and the file does not tell which one was the rank's")
-    return places.own_card(kind)
+    card = places.own_card(kind)
+    if places.card_counts()[kind] != len(streams[0]) or (drawn and card not in drawn):
+        raise ValueError("the cards have changed, and the file does not tell which one was the rank's")
+    warnings.warn(
+        f"The stock RNG file does not tell which card was the rank's, and {kind}:{card} is assumed. "
+        "The resume is exact only if the rank has not moved.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return card

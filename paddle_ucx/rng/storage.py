@@ -60,6 +60,7 @@ def _find_stock(folder: Path, names: list[str]) -> RngState:
     for name in [name for name in expected if name in names] or names[:1]:
         file = stock.read(folder / name)
         if file.world_size == world_size and rank in file.by_rank:
+            stock.require_same_group(file, rank, ranks.tensor_parallel_group())
             return file.state_of(rank)
     if file.world_size != world_size:
         raise world_size_error(file.path, file.world_size)

@@ -56,11 +56,11 @@ def test_fork_keeps_streams_on_their_cards_when_the_block_changes_device():
     assert ucx.rng.capture() == before
 
 
-def save_as_paddlenlp(folder):
+def save_as_paddlenlp(folder, cards=2):
     state = {
         "python": random.getstate(),
         "numpy": np.random.get_state(),
-        "cuda": paddle.get_rng_state(),
+        "cuda": paddle.get_rng_state()[:cards],
         "cpu": paddle.base.core.default_cpu_generator().get_state(),
     }
     paddle.save(state, str(folder / "rng_state.pth"))
@@ -77,4 +77,19 @@ def test_in_a_stock_file_the_card_that_has_drawn_is_the_ranks(tmp_path, resumed_
         ucx.rng.load(tmp_path)
         assert draws() == expected
     with made_current("cpu"), pytest.raises(ucx.RngError, match="another device kind: a custom device"):
+        ucx.rng.load(tmp_path)
+
+
+def test_a_stock_file_of_one_card_that_has_not_drawn_is_not_taken_for_the_cpus(tmp_path):
+    paddle.seed(3)
+    save_as_paddlenlp(tmp_path, cards=1)
+    expected = draws()
+    ucx.rng.load(tmp_path)
+    assert draws() == expected
+
+
+def test_a_guess_at_the_ranks_card_is_said_aloud(tmp_path):
+    on_every_device()
+    save_as_paddlenlp(tmp_path)
+    with pytest.warns(RuntimeWarning, match="mlu:0 is assumed"):
         ucx.rng.load(tmp_path)

@@ -35,6 +35,7 @@ tracker.add("local_seed", 200_000 + offset + rank)
 
 result = {"device": paddle.get_device()}
 if arguments.action == "save":
+    tracker.add("added_later", 300_000 + rank)
     for _ in range(1 + 2 * rank):
         draws()
     ucx.rng.save(arguments.folder)

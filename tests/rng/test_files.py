@@ -6,6 +6,7 @@ import pickle
 import random
 import resource
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
 import paddle_ucx as ucx
+from paddle_ucx.rng import stock
 from tests.rng.drawing import draws
 from tests.samples import STOCK
 
@@ -155,6 +157,35 @@ def test_a_stock_file_shows_a_change_of_tensor_parallelism(as_rank):
     add_tensor_parallel_streams()
     with pytest.raises(ucx.RngError, match="topology changed: it was saved without tensor"):
         ucx.rng.load(STOCK / "nlp2-dp")
+
+
+@pytest.mark.parametrize(
+    ("seeds", "one_file", "fits"),
+    [
+        ("aabb", True, True),
+        ("aabb", False, True),
+        ("abab", True, False),
+        ("abab", False, False),
+        ("aaaa", True, False),
+    ],
+)
+def test_the_stock_seeds_show_who_was_in_a_tensor_parallel_group(tmp_path, seeds, one_file, fits):
+    states = [
+        {
+            "world_size": 4,
+            "hybrid_parallel_rng_state_tracker": {"global_seed": [paddle.seed(ord(seed)).get_state()]},
+        }
+        for seed in seeds
+    ]
+    for number, content in [(4, states)] if one_file else enumerate(states):
+        (tmp_path / f"rng_state_{number}.pth").write_bytes(pickle.dumps(content, 4))
+    file = stock.read(tmp_path / f"rng_state_{4 if one_file else 1}.pth")
+    with (
+        nullcontext()
+        if fits
+        else pytest.raises(ucx.RngError, match=r"ranks \[0, 1\] were no tensor-parallel")
+    ):
+        stock.require_same_group(file, 1, [0, 1])
 
 
 def test_a_missing_stock_rank_is_named(as_rank, tmp_path):

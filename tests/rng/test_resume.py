@@ -105,6 +105,7 @@ def test_one_ranks_loss_reseeds_all_and_tensor_parallel_ranks_keep_what_they_sha
     assert (first["restored"], second["restored"]) == (False, False)
     assert "Another rank could not restore" in first["warnings"][0]
     assert "ucx_rng_1.json: this rank's RNG file is missing" in second["warnings"][0]
+    assert first["draws"][0].keys() == second["draws"][0].keys()
     shared = {name for name, drawn in first["draws"][0].items() if drawn == second["draws"][0][name]}
     assert shared == {"python", "numpy", "paddle", "global_seed"}
 
@@ -116,3 +117,12 @@ def test_reseeded_replicas_share_nothing_and_repeat_in_another_run(job, two_rank
     assert runs[0] == runs[1]
     first, second = (drawn[0] for drawn in runs[0])
     assert len({str(drawn) for drawn in [*first.values(), *second.values()]}) == 10
+
+
+def test_static_graph_fleet_can_capture_and_restore():
+    python(
+        "-c",
+        "import paddle, paddle_ucx as ucx; from paddle.distributed import fleet;"
+        "paddle.enable_static(); fleet.init(is_collective=True);"
+        "assert ucx.rng.restore(ucx.rng.capture())",
+    )
