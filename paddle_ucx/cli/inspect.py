@@ -65,7 +65,8 @@ def _print_part(label: str, part: Part, with_tensors: bool) -> None:
     print_table([(shard.path.name, size_text(shard.fingerprint.size)) for shard in part.shards], "  ")
     if with_tensors:
         print_table(
-            [(key, _dtype_text(one), str(list(one.shape))) for key, one in part.tensors.items()], "    "
+            [(key, _dtype_text(one), str(list(one.shape))) for key, one in sorted(part.tensors.items())],
+            "    ",
         )
 
 

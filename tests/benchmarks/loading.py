@@ -8,6 +8,7 @@ import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -87,6 +88,16 @@ class Bench:
     def cold(self):
         self.load_into(cold=True)
 
+    def ceiling(self):
+        """The two are closer than one load is to the next, so they get more rounds."""
+        settings = [{"threads": os.cpu_count(), "chunk_mb": mb} for mb in (4, 64)]
+        peers = {"paddle-ucx": UCX, "bare preadv": ("bare_preadv", settings)}
+        for cache_state, size in product(("warm", "cold"), ("2 GB", "1 GB")):
+            title = f"load_into against the ceiling, {cache_state}, {size}"
+            self.compare(
+                title, self.llama(size), peers, cold=cache_state == "cold", repeats=2 * self.repeats + 1
+            )
+
     def load(self):
         peers = {label: peer for label, peer in PEERS.items() if peer is not CEILING}
         for size in "2 GB", "1 GB":
@@ -130,7 +141,7 @@ def _print_results(title, checkpoint, results):
 
 
 def main():
-    cases = ["load_into", "cold", "load", "rank", "latency", "small", "memory"]
+    cases = ["load_into", "cold", "ceiling", "load", "rank", "latency", "small", "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=cases, default=cases)
     parser.add_argument("--repeats", type=int, default=5)
