@@ -89,12 +89,6 @@ def place_of(device: str) -> Any:
     return paddle.device._convert_to_place(device)
 
 
-def pinned_place_for(device: str) -> Any:
-    """Where to keep host buffers that `device` copies from. Paddle pins none for custom devices."""
-    pinned = {"gpu": "CUDAPinnedPlace", "xpu": "XPUPinnedPlace"}.get(kind_of(device), "CPUPlace")
-    return getattr(core, pinned)()
-
-
 def synchronize(device: str) -> None:
     """Wait for the work on all of the device's streams."""
     paddle.device.synchronize(device)

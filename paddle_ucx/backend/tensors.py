@@ -112,9 +112,13 @@ def allocate(shape: tuple[int, ...], dtype: str, device: str) -> Memory:
 
 
 def allocate_staging(nbytes: int, device: str) -> Array:
-    """Host bytes from which `device` copies fastest."""
-    tensor = _reinterpret(paddle.Tensor(), (nbytes,), "uint8", places.pinned_place_for(device))
-    return Memory(tensor, places.HOST, tensor.data_ptr(), "uint8", (nbytes,), None).array()
+    """Host bytes from which `device` copies fastest. Paddle pins none for custom devices."""
+    pinned = places.kind_of(device) in ("gpu", "xpu")
+    place = places.place_of(device if pinned else places.HOST)
+    memory = memory_of(paddle.empty([nbytes], "uint8", device=place, pin_memory=pinned))
+    if memory.device != places.HOST:
+        raise RuntimeError(f"Paddle put a staging buffer on {memory.device}, not on the host")
+    return memory.array()
 
 
 def materialise(parameter: Tensor, loaded: Tensor) -> None:
