@@ -1,8 +1,7 @@
 """One part of a checkpoint as a table of tensors, with its index and every header checked."""
 
 import re
-from collections import deque
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -134,14 +133,14 @@ def _header_or_error(path: Path) -> Header | CheckpointError:
 
 
 def _read_headers(paths: list[Path]) -> list[Header]:
-    pending = deque(paths)
+    pending = iter(paths)  # shared, so each path goes to one thread
     by_path: dict[Path, Header | CheckpointError] = {}
 
     def work() -> None:
-        with suppress(IndexError):
-            while not workers.stopped:
-                path = pending.popleft()
-                by_path[path] = _header_or_error(path)
+        for path in pending:
+            if workers.stopped:
+                return
+            by_path[path] = _header_or_error(path)
 
     with closing(Workers("ucx-header")) as workers:
         for _ in range(_HEADER_THREADS if len(paths) > _FEW_SHARDS else 0):

@@ -45,16 +45,16 @@ def fork() -> Iterator[None]:
 
 
 def restore_or_reseed(obtain: Callable[[], RngState], reseed: int | None) -> bool:
+    table = providers.table()
+    before = _get_all(table)
     if reseed is None or reseed is False:
-        _restore(obtain())
+        _restore(obtain(), table, before)
         return True
     if not isinstance(reseed, Integral):
         raise RngError("reseed", f"{reseed!r} is not a seed", "Give an integer, the same on every rank")
-    table = providers.table()
-    before = _get_all(table)
     cause = None
     try:
-        _restore(obtain())
+        _restore(obtain(), table, before)
     except RngError as error:
         cause = f"{error.subject}: {error.cause}"
     # If only some ranks reseeded, the streams that a tensor-parallel group shares would part.
@@ -76,13 +76,11 @@ def restore_or_reseed(obtain: Callable[[], RngState], reseed: int | None) -> boo
     return False
 
 
-def _restore(state: RngState) -> None:
+def _restore(state: RngState, table: dict[str, Provider], before: dict[str, Any]) -> None:
     if not isinstance(state, RngState):
         raise RngError("state", f"a {type(state).__name__} is no RNG state", "Pass the result of capture()")
-    table = providers.table()
-    before = _get_all(table)
     _check_job(state, before)
-    _check_streams(state, table)
+    _check_streams(state, before)
     with _undone_on_error(table, before):
         for name, provider in table.items():
             if state.streams.get(name) is not None:
@@ -129,13 +127,13 @@ def _is_tensor_parallel(streams: dict[str, Any]) -> bool:
     return TRACKER in streams and _TENSOR_PARALLEL_STREAM in streams[TRACKER]["names"]
 
 
-def _check_streams(state: RngState, table: dict[str, Provider]) -> None:
+def _check_streams(state: RngState, present: dict[str, Any]) -> None:
     # A kind of card that only one of the two hosts has, and that is not current, drew nothing for the job.
     used = {DEVICE_PREFIX + places.HOST, DEVICE_PREFIX + state.device_kind}
-    needed = [name for name in table if name in used or not name.startswith(DEVICE_PREFIX)]
+    needed = [name for name in present if name in used or not name.startswith(DEVICE_PREFIX)]
     if state.topology is None and TRACKER not in state.streams:
         needed.remove(TRACKER)
-        if names := list(table[TRACKER].get()["names"]):
+        if names := list(present[TRACKER]["names"]):
             warnings.warn(
                 f"The stock RNG file has no tracker, so its streams {some_of(names)} stay as they are. "
                 "The resume is exact only if the model does not draw from them.",
@@ -145,7 +143,7 @@ def _check_streams(state: RngState, table: dict[str, Provider]) -> None:
     if missing := [name for name in needed if state.streams.get(name) is None]:
         raise RngError(_SUBJECT, f"the state of {some_of(missing)} is missing", RESEED)
     if unclaimed := [
-        name for name in state.streams if name.startswith(REGISTERED_PREFIX) and name not in table
+        name for name in state.streams if name.startswith(REGISTERED_PREFIX) and name not in present
     ]:
         raise RngError(
             _SUBJECT,
