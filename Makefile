@@ -3,7 +3,7 @@ CORE := .venv/core
 NLP := .venv/paddlenlp
 FORMERS := .venv/paddleformers
 
-.PHONY: demo test lint test-core test-stock bench
+.PHONY: demo test lint test-core test-stock test-paddlenlp test-paddleformers bench bench-resume
 
 demo: $(CORE)/ready
 	$(CORE)/bin/python docs/examples/demo.py
@@ -17,14 +17,19 @@ lint: $(CORE)/ready
 	$(CORE)/bin/lint-imports
 
 test-core: $(CORE)/ready
-	$(CORE)/bin/pytest --ignore tests/stock
+	$(CORE)/bin/pytest --ignore tests/stock --ignore tests/trainers
 
 test-stock: $(NLP)/ready $(FORMERS)/ready
-	$(NLP)/bin/pytest tests/stock/test_paddlenlp.py
-	$(FORMERS)/bin/pytest tests/stock/test_paddleformers.py
+	$(MAKE) --jobs 2 --output-sync test-paddlenlp test-paddleformers
+
+test-paddlenlp test-paddleformers: test-%: .venv/%/ready
+	.venv/$*/bin/pytest tests/stock/test_$*.py tests/trainers
 
 bench: $(NLP)/ready
 	$(NLP)/bin/python -m tests.benchmarks.loading $(ARGS)
+
+bench-resume: $(NLP)/ready
+	$(NLP)/bin/python -m tests.benchmarks.resuming $(ARGS)
 
 # PaddleNLP and PaddleFormers cannot share an environment.
 .venv/%/ready: setup.cfg tests/requirements/%.txt

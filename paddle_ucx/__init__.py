@@ -1,4 +1,4 @@
-"""Threaded loading of unified checkpoints, and exact RNG state, for PaddlePaddle.
+"""Fast, crash-safe checkpoints and exact resumes for PaddlePaddle.
 
 Importing the package loads neither Paddle nor NumPy, and patches nothing.
 """
@@ -6,12 +6,17 @@ Importing the package loads neither Paddle nor NumPy, and patches nothing.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from paddle_ucx.errors import CheckpointError, PaddleMissingError, RngError, UcxError
+from paddle_ucx.errors import CheckpointError, PaddleMissingError, RngError, TrainerError, UcxError
 
 if TYPE_CHECKING:
     from paddle_ucx import rng
     from paddle_ucx.checkpoint.load import LoadReport, load, load_into
     from paddle_ucx.checkpoint.selection import Slice
+    from paddle_ucx.trainers.attach import attach
+    from paddle_ucx.trainers.pretrained import fast_loading
+    from paddle_ucx.training.latest import latest
+    from paddle_ucx.training.resume import resume
+    from paddle_ucx.training.save import save
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,17 +25,28 @@ __all__ = [
     "PaddleMissingError",
     "RngError",
     "Slice",
+    "TrainerError",
     "UcxError",
+    "attach",
+    "fast_loading",
+    "latest",
     "load",
     "load_into",
+    "resume",
     "rng",
+    "save",
 ]
 
 _LAZY_NAMES = {
     "LoadReport": "checkpoint.load",
     "Slice": "checkpoint.selection",
+    "attach": "trainers.attach",
+    "fast_loading": "trainers.pretrained",
+    "latest": "training.latest",
     "load": "checkpoint.load",
     "load_into": "checkpoint.load",
+    "resume": "training.resume",
+    "save": "training.save",
 }
 
 

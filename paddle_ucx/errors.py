@@ -25,7 +25,7 @@ class ExplainedError(UcxError):
 
 
 class CheckpointError(ExplainedError):
-    """A checkpoint cannot be loaded as asked."""
+    """A checkpoint cannot be saved or loaded as asked."""
 
 
 class UnavailableError(CheckpointError):
@@ -34,6 +34,14 @@ class UnavailableError(CheckpointError):
 
 class RngError(ExplainedError):
     """Random state cannot be saved or restored exactly."""
+
+
+class JobChangedError(RngError):
+    """The state is whole, but the job has other ranks or another kind of device now."""
+
+
+class TrainerError(ExplainedError):
+    """A trainer cannot be attached to."""
 
 
 def some_of(names: Sequence[str], shown: int = 5) -> str:

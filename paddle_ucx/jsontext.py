@@ -20,12 +20,16 @@ def as_utf8(text: bytes) -> bytes:
         raise ValueError("is not text in UTF-8 or UTF-16") from None
 
 
-def parse_object(utf8: bytes) -> dict[str, Any]:
-    """Parse one JSON object. The text of a ValueError completes the sentence "the header ..."."""
+def parse_object(utf8: bytes, infinite: bool = False) -> dict[str, Any]:
+    """Parse one JSON object. The text of a ValueError completes the sentence "the header ...".
+
+    `infinite` admits Infinity and NaN, which Python writes though JSON has neither.
+    """
     if _nested_too_deeply(utf8):
         raise ValueError(f"is nested more than {MAX_DEPTH} levels deep")
     try:
-        parsed = json.loads(utf8.decode(), object_pairs_hook=_without_repeats, parse_constant=_refuse)
+        constant = float if infinite else _refuse
+        parsed = json.loads(utf8.decode(), object_pairs_hook=_without_repeats, parse_constant=constant)
     except ValueError as error:
         raise ValueError(f"is not valid JSON ({error})") from None
     if not isinstance(parsed, dict):

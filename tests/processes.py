@@ -57,4 +57,5 @@ def launch(script, *arguments, logs, ranks=2, devices=None, env=None):
             output, _ = launcher.communicate(timeout=180)
         finally:
             launcher.terminate()  # it ends its ranks
-    assert launcher.returncode == 0, output
+    rank_logs = [path.read_text(errors="replace") for path in sorted(Path(logs).glob("workerlog.*"))]
+    assert launcher.returncode == 0, "\n".join(text[-3000:] for text in rank_logs or [output])

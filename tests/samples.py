@@ -35,7 +35,9 @@ def write_checkpoint(folder, *shards, part="model", layout="np"):
         name = f"{part}-{number:05}-of-{len(shards):05}.safetensors"
         write_file(folder / name, arrays, layout)
         weight_map.update(dict.fromkeys(arrays, name))
-    (folder / f"{part}.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    (folder / f"{part}.safetensors.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": weight_map})
+    )
     return folder
 
 

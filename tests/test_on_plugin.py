@@ -17,6 +17,8 @@ sys.exit(pytest.main(sys.argv[1:]))
     [
         "checkpoint/test_targets.py",
         "checkpoint/staging_cases.py",
+        "training/test_resume.py",
+        "training/card_cases.py",
         "rng/test_snapshot.py",
         "rng/card_cases.py",
         "plugin_device/stream_cases.py",

@@ -8,12 +8,15 @@ from typing import Any
 import paddle
 from paddle.distributed.fleet.meta_parallel import ColumnParallelLinear, PipelineLayer, RowParallelLinear
 from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage2 import GroupShardedStage2
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
 from paddle.distributed.fleet.utils.sequence_parallel_utils import (
     ColumnSequenceParallelLinear,
     RowSequenceParallelLinear,
 )
 from paddle.incubate.nn import FusedLinear
 
+from paddle_ucx.backend import ranks
 from paddle_ucx.backend.tensors import Tensor
 
 Layer = Any
@@ -34,11 +37,52 @@ def is_layer(value: object) -> bool:
 
 def unwrapped(model: Any) -> Any:
     """The layer whose keys a checkpoint has: inside data parallel, fleet's wrappers and PEFT models."""
+    model = without_parallelism(model)
+    return unwrapped(model.model) if is_adapter(model) else model
+
+
+def without_parallelism(model: Any) -> Any:
     if isinstance(model, paddle.DataParallel | MetaParallelBase):
-        return unwrapped(model._layers)
-    if is_layer(model) and hasattr(type(model), "get_trainable_state_dict") and "model" in model._sub_layers:
-        return unwrapped(model.model)
+        return without_parallelism(model._layers)
+    if isinstance(model, GroupShardedStage2 | GroupShardedStage3):
+        return without_parallelism(model._layer)
     return model
+
+
+def is_adapter(model: Any) -> bool:
+    model = without_parallelism(model)
+    return (
+        is_layer(model) and hasattr(type(model), "get_trainable_state_dict") and "model" in model._sub_layers
+    )
+
+
+def is_share(tensor: Tensor) -> bool:
+    """Whether Paddle marks it as this rank's part of something larger."""
+    if ranks.world_size() == 1:
+        return False
+    split = getattr(tensor, "is_distributed", False) and "model" in dict(ranks.topology())
+    return bool(split or getattr(tensor, "no_sync", False) or hasattr(tensor, "fw_storage"))
+
+
+def is_tensor_parallel(tensor: Tensor) -> bool:
+    """Whether it is certain to be cut along an axis. Experts are marked as distributed too, but are whole."""
+    expert = getattr(tensor, "mp_moe", False) or getattr(tensor, "no_sync", False)
+    return hasattr(tensor, "split_axis") and not expert and is_share(tensor)
+
+
+def with_stable_names(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Name a pipeline's layers by their place in the whole model, however it is cut into chunks."""
+    if not isinstance(model, PipelineLayer) or type(model).state_dict is not PipelineLayer.state_dict:
+        return state
+    shared = {id(tensor) for key, tensor in state.items() if key.startswith("shared_layers.")}
+    chunked = bool(getattr(model, "_model_chunks", None)) and not model.use_cudagraph
+    renamed = {}
+    for key, tensor in state.items():
+        if id(tensor) in shared and not key.startswith("shared_layers."):
+            continue
+        place = re.fullmatch(r"(\d+)\.(\d+)(\..*)", key) if chunked else None
+        renamed[f"{int(place[1]) + int(place[2])}{place[3]}" if place else key] = tensor
+    return renamed
 
 
 def is_one_stage_of_many(model: Any) -> bool:

@@ -35,11 +35,9 @@ def tensor_parallel_group() -> list[int]:
     return list(fleet.get_hybrid_communicate_group().get_model_parallel_group().ranks)
 
 
-def true_on_all(holds: bool) -> bool:
-    """A collective call, once the ranks have a process group."""
-    if world_size() == 1 or not paddle.distributed.is_initialized():
-        return holds
-    with paddle.base.dygraph.guard():
-        failures = paddle.to_tensor([0 if holds else 1], "int32")
-        paddle.distributed.all_reduce(failures)
-        return not failures.item()
+def pipeline_stage() -> int:
+    return int(fleet.get_hybrid_communicate_group().get_stage_id()) if "pipe" in dict(topology()) else 0
+
+
+def have_group() -> bool:
+    return world_size() > 1 and bool(paddle.distributed.is_initialized())

@@ -83,6 +83,15 @@ def is_lazy(tensor: Tensor) -> bool:
     return not tensor._is_initialized() and getattr(tensor, "_init_func", None) is not None
 
 
+def resident(tensor: Tensor) -> Tensor:
+    """What holds the values between steps: under sharding stage 3, the rank's flat share of the parameter."""
+    return getattr(tensor, "fw_storage", tensor)
+
+
+def is_gathered(tensor: Tensor) -> bool:
+    return hasattr(tensor, "fw_storage") and bool(tensor._is_initialized())
+
+
 def memory_of(tensor: Tensor) -> Memory:
     """Raises ValueError, saying what the tensor is, if it has no plain memory of its own."""
     if tensor.is_dist():

@@ -34,5 +34,8 @@ ELEMENT_TYPES = {
     "F4": ElementType(4, None),
 }
 
+# PaddleNLP reads bfloat16 only as U16.
+STORED_AS = {element.name: code for code, element in ELEMENT_TYPES.items()} | {"bfloat16": "U16"}
+
 # Those that are cast. 8-bit floats mean nothing without their scales, which a cast would ignore.
 FLOATS = ("bfloat16", "float16", "float32", "float64")

@@ -4,12 +4,17 @@ import errno
 import os
 import stat
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from paddle_ucx.checkpoint import checksums
+from paddle_ucx.checkpoint.checksums import CHUNK_BYTES, Checksums
 from paddle_ucx.errors import CheckpointError, UnavailableError
 
 COPY_AGAIN = "Copy or download the file again, or use an earlier checkpoint"
+MAX_BUFFERS = 1024  # IOV_MAX
+
+_ALTERED = f"{COPY_AGAIN}. If you changed it on purpose, delete ucx_manifest.json"
 
 
 class Fingerprint(NamedTuple):
@@ -19,10 +24,14 @@ class Fingerprint(NamedTuple):
 
 
 class OpenFile:
-    """A regular file, open for positional reads."""
+    """A regular file, open for positional reads. With checksums, every byte that is read is checked."""
 
-    def __init__(self, path: Path, expected: Fingerprint | None = None) -> None:
+    def __init__(
+        self, path: Path, expected: Fingerprint | None = None, listed: Checksums | None = None
+    ) -> None:
         self.path = path
+        self._listed: Checksums | None = None
+        self._kept_number, self._kept_chunk = -1, bytearray()
         try:
             # Without O_NONBLOCK, opening a named pipe would wait for ever.
             self.fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -33,6 +42,8 @@ class OpenFile:
             self.fingerprint = self._current_fingerprint()
             if expected not in (None, self.fingerprint):
                 raise self._changed()
+            if listed:
+                self.expect(listed)
         except BaseException:
             os.close(self.fd)
             raise
@@ -53,7 +64,48 @@ class OpenFile:
         return bytes(buffer)
 
     def read_into(self, buffers: Sequence[Any], offset: int, size: int) -> None:
-        """Fill flat byte buffers, `size` bytes in all, however few bytes each call returns."""
+        """Fill flat byte buffers, `size` bytes in all."""
+        self._fill(buffers, offset, size)
+        self.check(buffers, offset)
+
+    def expect(self, listed: Checksums) -> None:
+        size = self.fingerprint.size
+        if size != listed.size:
+            cause = "is truncated" if size < listed.size else "has grown"
+            raise CheckpointError(
+                self.path,
+                f"the file {cause}: it has {size:,} bytes, and {listed.size:,} were saved",
+                _ALTERED,
+            )
+        self._listed = listed
+
+    def check(self, buffers: Sequence[Any], offset: int) -> None:
+        """Hold the bytes that came from `offset` against the checksums, if there are any."""
+        if self._listed is None:
+            return
+        for start, views in checksums.by_chunk(buffers, offset):
+            number, within = divmod(start, CHUNK_BYTES)
+            length = min(CHUNK_BYTES, self._listed.size - number * CHUNK_BYTES)
+            if sum(map(len, views)) == length:
+                intact = checksums.digest(views) == self._listed.of_chunk(number)
+            else:
+                intact = self._keep(number, length, self._listed).startswith(b"".join(views), within)
+            if not intact:
+                raise mismatch(self.path, number)
+
+    def _keep(self, number: int, length: int, listed: Checksums) -> bytearray:
+        """A chunk that a read covers in part. It is kept, since the next read mostly needs it too."""
+        if number != self._kept_number:
+            self._kept_number = -1
+            if len(self._kept_chunk) != length:
+                self._kept_chunk = bytearray(length)
+            self._fill([self._kept_chunk], number * CHUNK_BYTES, length)
+            if checksums.digest([self._kept_chunk]) != listed.of_chunk(number):
+                raise mismatch(self.path, number)
+            self._kept_number = number
+        return self._kept_chunk
+
+    def _fill(self, buffers: Sequence[Any], offset: int, size: int) -> None:
         while size:
             try:
                 count = os.preadv(self.fd, buffers, offset)
@@ -64,7 +116,7 @@ class OpenFile:
             offset += count
             size -= count
             if size:
-                buffers = _after(buffers, count)
+                buffers = after(buffers, count)
 
     def _current_fingerprint(self) -> Fingerprint:
         try:
@@ -81,7 +133,19 @@ class OpenFile:
         )
 
 
-def _after(buffers: Sequence[Any], count: int) -> list[Any]:
+def mismatch(path: Path, chunk: int) -> CheckpointError:
+    cause = f"the file is damaged: the chunk from byte {chunk * CHUNK_BYTES:,} does not match its checksum"
+    return CheckpointError(path, cause, _ALTERED)
+
+
+def is_inside(name: str) -> bool:
+    """Judged by the name alone: in a hub cache every shard is a link that leaves the folder."""
+    relative = PurePosixPath(name)
+    return not relative.is_absolute() and ".." not in relative.parts
+
+
+def after(buffers: Sequence[Any], count: int) -> list[Any]:
+    """What is left of the buffers when a call has moved only `count` bytes."""
     filled = 0
     while count >= len(buffers[filled]):
         count -= len(buffers[filled])

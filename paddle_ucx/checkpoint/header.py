@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from paddle_ucx import jsontext
 from paddle_ucx.checkpoint import foreign
+from paddle_ucx.checkpoint.checksums import Checksums
 from paddle_ucx.checkpoint.dtypes import ELEMENT_TYPES
 from paddle_ucx.checkpoint.files import COPY_AGAIN, Fingerprint, OpenFile
 from paddle_ucx.errors import CheckpointError
@@ -25,6 +26,7 @@ class Shard:
     path: Path
     fingerprint: Fingerprint
     metadata: dict[str, str]
+    checksums: Checksums | None = None
 
 
 class Quantisation(NamedTuple):
@@ -52,13 +54,13 @@ class Header(NamedTuple):
     tensors: dict[str, StoredTensor]
 
 
-def read_header(path: Path) -> Header:
-    with OpenFile(path) as file:
+def read_header(path: Path, listed: Checksums | None = None) -> Header:
+    with OpenFile(path, listed=listed) as file:
         text = file.read(_LENGTH_BYTES, _header_length(file))
     data_start = _LENGTH_BYTES + len(text)
     try:
         entries = jsontext.parse_object(text)
-        shard = Shard(path, file.fingerprint, _metadata(entries.pop("__metadata__", None)))
+        shard = Shard(path, file.fingerprint, _metadata(entries.pop("__metadata__", None)), listed)
         tensors = {key: _tensor(key, entry, shard, data_start) for key, entry in entries.items()}
         data_end = _end_of_data(tensors, data_start)
     except ValueError as error:

@@ -1,17 +1,18 @@
 """One part of a checkpoint as a table of tensors, with its index and every header checked."""
 
 import re
-from contextlib import closing
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from paddle_ucx import jsontext
-from paddle_ucx.checkpoint import foreign
-from paddle_ucx.checkpoint.files import COPY_AGAIN, OpenFile
+from paddle_ucx.checkpoint import foreign, manifest
+from paddle_ucx.checkpoint.files import COPY_AGAIN, is_inside
 from paddle_ucx.checkpoint.header import Header, Shard, StoredTensor, read_header
 from paddle_ucx.checkpoint.locate import Location, require_every_rank, unmergeable
+from paddle_ucx.checkpoint.manifest import Manifest
 from paddle_ucx.checkpoint.quantised import with_scales_attached
-from paddle_ucx.checkpoint.workers import Workers
+from paddle_ucx.checkpoint.workers import run_all
 from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
 
 # Headers cost round trips, not bandwidth; for a few of them threads cost more than they save.
@@ -29,14 +30,19 @@ class Part(NamedTuple):
 
 
 def open_part(location: Location) -> Part:
+    return open_part_with(location, manifest.read(location.folder))
+
+
+def open_part_with(location: Location, listing: Manifest | None) -> Part:
+    """For a caller that has the folder's manifest already."""
     index = location.index_file
-    content = _read_json(index) if index else {}
+    content = _read_json(index, listing) if index else {}
     if index and (weight_map := _weight_map(content, index, location)) is not None:
-        listed = _open_listed(location, index, weight_map)
+        listed = _open_listed(location, index, weight_map, listing)
         return listed._replace(announces_master_weights=content.get("master_weights") is True)
     if location.files != [location.path]:
         require_every_rank(location)
-    headers = _read_headers(location.files)
+    headers = read_headers(location.files, listing)
     tensors: dict[str, StoredTensor] = {}
     for header in headers:
         own = with_scales_attached(header.tensors)
@@ -46,7 +52,19 @@ def open_part(location: Location) -> Part:
     return Part(location.part, location.path, [header.shard for header in headers], tensors, [])
 
 
-def _open_listed(location: Location, index: Path, weight_map: dict[str, str]) -> Part:
+def misses_master_weights(parts: list[Part]) -> bool:
+    weights = [tensor for part in parts if part.name.endswith("model") for tensor in part.tensors.values()]
+    # PaddleFormers announces master weights even for float32 runs, which have none.
+    return (
+        any(part.announces_master_weights for part in parts)
+        and not any(part.name == "master_weights" for part in parts)
+        and any(str(tensor.loaded_dtype).endswith("float16") for tensor in weights)
+    )
+
+
+def _open_listed(
+    location: Location, index: Path, weight_map: dict[str, str], listing: Manifest | None
+) -> Part:
     paths = {name: _path_inside(index, name) for name in sorted(set(weight_map.values()))}
     rivals = [file.name for file in location.files if file not in paths.values()]
     if rivals and location.path != index:
@@ -55,7 +73,7 @@ def _open_listed(location: Location, index: Path, weight_map: dict[str, str]) ->
             f"it holds two versions of its {location.part}: {index.name!r} and {some_of(rivals)}",
             "Name the index or the file that you mean, or remove the stale one",
         )
-    headers = _read_headers(list(dict.fromkeys(paths.values())))
+    headers = read_headers(list(dict.fromkeys(paths.values())), listing)
     held_at = {header.shard.path: with_scales_attached(header.tensors) for header in headers}
     held = {name: held_at[path] for name, path in paths.items()}
     if absent := [key for key, name in weight_map.items() if key not in held[name]]:
@@ -98,14 +116,8 @@ def _weight_map(content: dict[str, Any], index: Path, location: Location) -> dic
     return weight_map
 
 
-def _read_json(index: Path) -> dict[str, Any]:
-    with OpenFile(index) as file:
-        size = file.fingerprint.size
-        if size > jsontext.MAX_BYTES:
-            raise CheckpointError(
-                index, f"the index has {size:,} bytes, above the limit of {jsontext.MAX_BYTES:,}", COPY_AGAIN
-            )
-        raw = file.read(0, size)
+def _read_json(index: Path, listing: Manifest | None) -> dict[str, Any]:
+    raw = manifest.read_small_file(index, listing)
     foreign.refuse_foreign_content(index, raw[: foreign.SNIFFED_BYTES])
     try:
         return jsontext.parse_object(jsontext.as_utf8(raw))
@@ -114,9 +126,8 @@ def _read_json(index: Path) -> dict[str, Any]:
 
 
 def _path_inside(index: Path, name: str) -> Path:
-    # Judged by the name alone: in a hub cache every shard is a link that leaves the folder.
     relative = PurePosixPath(name)
-    if relative.is_absolute() or ".." in relative.parts:
+    if not is_inside(name):
         cause = "leaves the checkpoint's folder"
     elif not relative.parts or any(char == "\0" or "\ud800" <= char <= "\udfff" for char in name):
         cause = "is not a file name"
@@ -125,30 +136,17 @@ def _path_inside(index: Path, name: str) -> Path:
     raise CheckpointError(index, f"the entry {name!r} {cause}", "List only files that lie beside the index")
 
 
-def _header_or_error(path: Path) -> Header | CheckpointError:
+def _header_or_error(path: Path, listing: Manifest | None) -> Header | CheckpointError:
     try:
-        return read_header(path)
+        return read_header(path, manifest.checksums_of(path, listing))
     except CheckpointError as error:
         return error
 
 
-def _read_headers(paths: list[Path]) -> list[Header]:
-    pending = iter(paths)  # shared, so each path goes to one thread
-    by_path: dict[Path, Header | CheckpointError] = {}
-
-    def work() -> None:
-        for path in pending:
-            if workers.stopped:
-                return
-            by_path[path] = _header_or_error(path)
-
-    with closing(Workers("ucx-header")) as workers:
-        for _ in range(_HEADER_THREADS if len(paths) > _FEW_SHARDS else 0):
-            workers.add(work)
-        work()
-        while workers.running:
-            workers.wait()
-    outcomes = [by_path[path] for path in paths]
+def read_headers(paths: list[Path], listing: Manifest | None) -> list[Header]:
+    tasks = [partial(_header_or_error, path, listing) for path in paths]
+    few = len(paths) <= _FEW_SHARDS
+    outcomes = [task() for task in tasks] if few else run_all(tasks, _HEADER_THREADS, "ucx-header")
     errors = [outcome for outcome in outcomes if isinstance(outcome, CheckpointError)]
     if len(errors) > 1:
         first, others = errors[0], some_of([Path(error.subject).name for error in errors[1:]])

@@ -4,7 +4,7 @@ import gc
 import logging
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,11 +16,11 @@ from paddle_ucx.checkpoint.dtypes import FLOATS
 from paddle_ucx.checkpoint.header import StoredTensor
 from paddle_ucx.checkpoint.index import Part, open_part
 from paddle_ucx.checkpoint.locate import PathLike, locate
-from paddle_ucx.checkpoint.matching import match, require_castable, transposed_on_request
+from paddle_ucx.checkpoint.matching import Match, match, require_castable, transposed_on_request
 from paddle_ucx.checkpoint.quantised import is_step_count
 from paddle_ucx.checkpoint.reader import Reader
 from paddle_ucx.checkpoint.selection import KeyFilter, Slice, matching, select, slices_by_key
-from paddle_ucx.checkpoint.threads import thread_count
+from paddle_ucx.checkpoint.threads import ThreadCount, thread_count
 from paddle_ucx.checkpoint.transfer import Transfer, fill
 from paddle_ucx.errors import CheckpointError, some_of
 
@@ -48,7 +48,7 @@ class LoadReport:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """A plan is many small objects and no garbage, yet each full collection would walk all of Paddle's."""
     enabled = gc.isenabled()
     gc.disable()
@@ -59,7 +59,7 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@_collector_paused()
+@collector_paused()
 def load(
     path: PathLike,
     part: str = "model",
@@ -90,6 +90,19 @@ def load(
     source = _open(path, part)
     wanted = source.tensors if keys is None else matching(keys, source.tensors, "keys")
     shares, transposed = slices_by_key(slices, source), transposed_on_request(transpose, source)
+    return load_part(source, wanted, device, shares, transposed, count, cast, progress)
+
+
+def load_part(
+    source: Part,
+    wanted: Collection[str],
+    device: str,
+    shares: Mapping[str, Slice],
+    transposed: Collection[str],
+    count: ThreadCount,
+    cast: str | None = None,
+    progress: bool | None = None,
+) -> dict[str, Tensor]:
     selections = [
         select(tensor, shares.get(key), key in transposed)
         for key, tensor in source.tensors.items()
@@ -97,7 +110,7 @@ def load(
     ]
     dtypes = [_loaded_dtype(selection.tensor, cast) for selection in selections]
     transfers = [
-        Transfer(selection, _allocate(selection.shape, name, device))
+        Transfer(selection, allocate(selection.shape, name, device))
         for selection, name in zip(selections, dtypes, strict=True)
     ]
     with Reader(count) as reader, _progress_bar(reader, source, transfers, progress):
@@ -105,7 +118,7 @@ def load(
     return {selection.tensor.key: memory.tensor for selection, memory in transfers}
 
 
-@_collector_paused()
+@collector_paused()
 def load_into(
     model: Any,
     path: PathLike,
@@ -135,6 +148,15 @@ def load_into(
     matched = match(model, source, strict, keys, slices, transpose)
     if matched.unexpected and not matched.loaded:
         _log.warning("%s: nothing is loaded, as the target has none of its keys", source.path)
+    reader = write_matched(matched, source, count, progress)
+    seconds = time.perf_counter() - started
+    return LoadReport(
+        matched.loaded, matched.missing, matched.unexpected, reader.bytes_read, seconds, reader.threads
+    )
+
+
+def write_matched(matched: Match, source: Part, count: ThreadCount, progress: bool | None) -> Reader:
+    """Fill the targets. The closed reader has the figures."""
     with Reader(count) as reader:
         for twins in matched.twins:
             ties.require_equal(*twins, reader)
@@ -146,10 +168,7 @@ def load_into(
     for target, filled in zip(matched.transfers, transfers, strict=True):
         if filled is not target:
             tensors.materialise(target.memory.tensor, filled.memory.tensor)
-    seconds = time.perf_counter() - started
-    return LoadReport(
-        matched.loaded, matched.missing, matched.unexpected, reader.bytes_read, seconds, reader.threads
-    )
+    return reader
 
 
 def _open(path: PathLike, part: str) -> Part:
@@ -185,7 +204,7 @@ def _loaded_dtype(tensor: StoredTensor, cast: str | None) -> str:
     return cast
 
 
-def _allocate(shape: tuple[int, ...], dtype: str, device: str) -> Memory:
+def allocate(shape: tuple[int, ...], dtype: str, device: str) -> Memory:
     memory = tensors.allocate(shape, dtype, device)
     if device == places.HOST:
         pages.prefer_huge_pages(memory.address, memory.nbytes)
@@ -197,7 +216,7 @@ def _with_memory(transfer: Transfer) -> Transfer:
     selection, memory = transfer
     if not tensors.is_lazy(memory.tensor) or not memory.nbytes:
         return transfer
-    return Transfer(selection, _allocate(memory.shape, memory.dtype, memory.device))
+    return Transfer(selection, allocate(memory.shape, memory.dtype, memory.device))
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from paddle_ucx.checkpoint.files import COPY_AGAIN, access_error
 from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
 
 PARTS = ("model", "optimizer", "master_weights", "peft_model")
+STEP_FOLDER = re.compile(r"checkpoint-(\d+)")
 
 PathLike = str | os.PathLike[str]
 
@@ -26,6 +27,10 @@ class Location(NamedTuple):
     part: str
     index_file: Path | None
     files: list[Path]  # those that hold the part when no index lists them
+
+    @property
+    def folder(self) -> Path:
+        return (self.index_file or self.files[0]).parent
 
 
 class UnmergeableError(UnavailableError):
@@ -56,8 +61,8 @@ def parts_at(path: Path) -> list[str]:
     """The parts that the path holds, whole or not; at least one."""
     if not path.is_dir():
         return [part_of(path.name) or "model"]
-    names = _list(path)
-    return _parts_among(names) or _explain_absence(path, "model", names)
+    names = names_in(path)
+    return parts_among(names) or _explain_absence(path, "model", names)
 
 
 def locate(path: PathLike, part: str) -> Location:
@@ -68,9 +73,11 @@ def locate(path: PathLike, part: str) -> Location:
     path = existing_path(path)
     if not path.is_dir():
         return _locate_file(path, part)
-    names = _list(path)
-    index = path / _index_name(part) if _index_name(part) in names else None
+    names = names_in(path)
+    index = path / index_name(part) if index_name(part) in names else None
     files = [path / name for name in names if _is_unlisted_file(name, part)]
+    if not index and not files:
+        files = [path / name for name in names if _is_own_file(name, part)]
     if not index and not files:
         _explain_absence(path, part, names)
     return Location(path, part, index, files)
@@ -78,6 +85,12 @@ def locate(path: PathLike, part: str) -> Location:
 
 def require_every_rank(location: Location) -> None:
     """Hold the names of an unmerged part's files against the grid of ranks that must have written them."""
+    if _is_own_file(location.files[0].name, location.part):
+        raise UnmergeableError(
+            location.path,
+            f"each rank saved its own share of the {location.part} tensors",
+            f"Use ucx.resume at the saved layout, or name one file, such as {location.files[0].name!r}",
+        )
     ranks = [{axis: int(number) for axis, number in _RANK.findall(file.name)} for file in location.files]
     if len({tuple(rank) for rank in ranks}) > 1:
         raise CheckpointError(
@@ -122,21 +135,30 @@ def _locate_file(path: Path, part: str) -> Location:
     part = named or part
     if path.suffix.lower() != ".json":
         return Location(path, part, None, [path])
-    siblings = _list(path.parent) if named and os.access(path.parent, os.R_OK) else []
+    siblings = names_in(path.parent) if named and os.access(path.parent, os.R_OK) else []
     return Location(
         path, part, path, [path.parent / name for name in siblings if _is_unlisted_file(name, part)]
     )
 
 
-def _list(folder: Path) -> list[str]:
+def names_in(folder: Path) -> list[str]:
     try:
         return sorted(os.listdir(folder))
     except OSError as error:
         raise access_error(folder, error) from None
 
 
-def _index_name(part: str) -> str:
+def index_name(part: str) -> str:
     return f"{part}.safetensors.index.json"
+
+
+def own_file_name(part: str, rank: int) -> str:
+    """For tensors that `save` found to differ between ranks. No index lists such a file."""
+    return f"{part}.rank{rank:05}.safetensors"
+
+
+def _is_own_file(name: str, part: str) -> bool:
+    return bool(re.fullmatch(rf"{part}\.rank\d+\.safetensors", name))
 
 
 def _is_unlisted_file(name: str, part: str) -> bool:
@@ -147,20 +169,24 @@ def _is_numbered_file(name: str, part: str) -> bool:
     return name.startswith(f"{part}-") and bool(_NUMBERED.fullmatch(name))
 
 
-def _parts_among(names: list[str]) -> list[str]:
+def parts_among(names: list[str]) -> list[str]:
     return [
         part
         for part in PARTS
-        if _index_name(part) in names
-        or any(_is_unlisted_file(name, part) or _is_numbered_file(name, part) for name in names)
+        if index_name(part) in names
+        or any(
+            test(name, part)
+            for name in names
+            for test in (_is_unlisted_file, _is_numbered_file, _is_own_file)
+        )
     ]
 
 
 def _explain_absence(folder: Path, part: str, names: list[str]) -> NoReturn:
-    present = _parts_among(names)
+    present = parts_among(names)
     if part in present:
         raise CheckpointError(
-            folder / _index_name(part),
+            folder / index_name(part),
             "the index is missing though shards are there, so the save or the copy did not finish",
             COPY_AGAIN,
         )
@@ -170,7 +196,7 @@ def _explain_absence(folder: Path, part: str, names: list[str]) -> NoReturn:
         raise UnavailableError(folder, f"it has no part {part!r}", f"Set part= to one of {some_of(present)}")
     if loose := [name for name in names if name.endswith((".safetensors", ".safetensors.index.json"))]:
         raise UnavailableError(folder, "no file in it has a standard name", f"Name one of {some_of(loose)}")
-    if steps := [name for name in names if re.fullmatch(r"checkpoint-\d+", name)]:
+    if steps := list(filter(STEP_FOLDER.fullmatch, names)):
         raise UnavailableError(folder, "it is a folder of checkpoints", f"Name one of {some_of(steps)}")
     foreign.refuse_foreign_names(folder, names)
     raise UnavailableError(folder, "it holds no safetensors files", "Name the folder that the trainer saved")

@@ -32,7 +32,7 @@ def match(
 ) -> Match:
     """Check everything that can be checked without reading tensor data."""
     model = layers.unwrapped(model)
-    state = _state_of(model)
+    state = state_of_target(model)
     known = {*state, *part.tensors}
     wanted = known if keys is None else matching(keys, known, "keys")
     memories = {key: _memory_of(key, value) for key, value in state.items() if key in wanted}
@@ -51,7 +51,7 @@ def match(
     if transpose is True and layers.is_layer(model):
         transposed: Collection[str] = layers.stored_transposed(model, state)
     elif transpose is None:
-        transposed = _transposed_by_type(model, state, part, present)
+        transposed = transposed_by_type(model, state, part, present)
     else:
         transposed = transposed_on_request(transpose, part)
     transfers = {
@@ -82,7 +82,9 @@ def _adapter_keys(keys: list[str], part: Part) -> list[str]:
     return [key for key in keys if "lora_" in key or key.rpartition(".")[2] in own_names]
 
 
-def _transposed_by_type(model: Any, state: dict[str, Tensor], part: Part, keys: list[str]) -> Collection[str]:
+def transposed_by_type(
+    model: Any, state: Mapping[str, Tensor], part: Part, keys: list[str]
+) -> Collection[str]:
     layouts = {
         key: part.tensors[key].shard.metadata.get("format")
         for key in keys
@@ -105,7 +107,7 @@ def _transposed_by_type(model: Any, state: dict[str, Tensor], part: Part, keys: 
     return ()
 
 
-def _state_of(model: Any) -> dict[str, Tensor]:
+def state_of_target(model: Any) -> dict[str, Tensor]:
     if isinstance(model, Mapping):
         return dict(model)
     if not layers.is_layer(model):

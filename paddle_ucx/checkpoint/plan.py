@@ -11,6 +11,7 @@ import numpy as np
 from paddle_ucx.checkpoint import boxes
 from paddle_ucx.checkpoint.boxes import Array, Shape
 from paddle_ucx.checkpoint.dtypes import ELEMENT_TYPES
+from paddle_ucx.checkpoint.files import MAX_BUFFERS
 from paddle_ucx.checkpoint.header import Shard, StoredTensor
 
 # Large enough to hide the cost of a call; small enough to share out evenly and to stop between.
@@ -21,7 +22,6 @@ SPARSE_BYTES = 16 << 20
 _SKIPPED_GAP_BYTES = 64 << 10
 # Dequantising makes several float32 arrays for each stored byte.
 _QUANTISED_EXPANSION = 8
-_MAX_BUFFERS = 1024  # IOV_MAX
 
 STORED_DTYPES = {code: np.dtype(element.name) for code, element in ELEMENT_TYPES.items() if element.name}
 
@@ -113,8 +113,10 @@ def _is_one_run(target: Array, stored_strides: Shape) -> bool:
 
 def _direct_reads(shard: Shard, offset: int, target: Array, limit: int) -> Iterator[Read]:
     flat = boxes.as_bytes(target)
-    for start in range(0, len(flat), limit):
-        buffer = flat[start : start + limit]
+    # Cut at round offsets of the file, so that no two reads share a chunk with one checksum.
+    for edge in range(-(offset % limit), len(flat), limit):
+        start = max(edge, 0)
+        buffer = flat[start : edge + limit]
         yield Read(shard, offset + start, len(buffer), len(buffer), [buffer], [])
 
 
@@ -133,7 +135,7 @@ def _merged(reads: list[Read], limit: int, sparse_limit: int) -> Iterator[Read]:
         end = current.offset + current.size
         size = max(end, read.offset + read.size) - current.offset
         if read.buffers:
-            joins = read.offset == end and 0 < len(current.buffers) < _MAX_BUFFERS
+            joins = read.offset == end and 0 < len(current.buffers) < MAX_BUFFERS and read.offset % limit > 0
         else:
             joins = read.offset <= end and not current.buffers
         if joins and size <= (sparse_limit if current.has_gaps and read.has_gaps else limit):

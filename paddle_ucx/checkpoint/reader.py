@@ -85,7 +85,7 @@ class Reader:
     def _work(self, lane: deque[Read]) -> None:
         for shard, reads in groupby(self._drain(lane), attrgetter("shard")):
             # A descriptor for each thread, since the kernel tracks readahead by descriptor.
-            with OpenFile(shard.path, shard.fingerprint) as file:
+            with OpenFile(shard.path, shard.fingerprint, shard.checksums) as file:
                 for read in reads:
                     self._perform(read, file)
                     with self._lock:
@@ -118,6 +118,7 @@ class Reader:
         with self._windows, pages.mapped(file.fd, read.offset, read.size) as window:
             found = window is not None
             if window is not None and not self._workers.stopped:
+                file.check([window], read.offset)
                 deliver(read, window, file)
             del window  # unmaps it
         return found

@@ -41,6 +41,12 @@ def thread_count(requested: int | None) -> ThreadCount:
     return adaptive_thread_count()
 
 
+def streaming_threads(requested: int | None) -> int:
+    """For whole files, written or checked: enough that some compute while others wait for the storage."""
+    count = adaptive_thread_count() if requested is None else _fixed(requested, "threads")
+    return min(count.limit, 2 * count.start)
+
+
 def adaptive_thread_count() -> ThreadCount:
     ranks = _ranks_on_host()
     # A rank that is pinned to some cores has already been given its share.

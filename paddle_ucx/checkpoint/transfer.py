@@ -1,4 +1,4 @@
-"""Filling tensors from their selections: in place on the host, through two staging buffers elsewhere."""
+"""Moving bytes to and from tensors: in place on the host, through bounded buffers elsewhere."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ import numpy as np
 from paddle_ucx.backend import places, tensors
 from paddle_ucx.backend.tensors import Memory
 from paddle_ucx.checkpoint import boxes
-from paddle_ucx.checkpoint.boxes import Array, Box
+from paddle_ucx.checkpoint.boxes import Array, Box, Shape
 from paddle_ucx.checkpoint.plan import plan_reads
 from paddle_ucx.checkpoint.reader import Reader
 from paddle_ucx.checkpoint.selection import Selection
@@ -96,11 +96,34 @@ def _upload(block: _Block) -> None:
         tensors.upload(memory, origin, boxes.as_bytes(staged))
         return
     # The gaps of a strided view belong to other tensors, so they make the round trip unchanged.
-    backward = [
-        size - 1 if stride < 0 else 0 for size, stride in zip(staged.shape, memory.strides, strict=True)
-    ]
-    lowest = tuple(start + steps for start, steps in zip(origin, backward, strict=True))
-    around = tensors.download(memory, lowest, boxes.span(staged.shape, memory.strides, staged.itemsize))
-    offset = -boxes.distance(backward, memory.strides)
-    np.copyto(np.ndarray(staged.shape, staged.dtype, around, offset, memory.strides), staged)
+    lowest, around, values = _download_around(memory, origin, staged.shape)
+    np.copyto(values, staged)
     tensors.upload(memory, lowest, around)
+
+
+def _download_around(memory: Memory, origin: Shape, shape: Shape) -> tuple[Shape, Array, Array]:
+    """A box of a device tensor: the index at its lowest address, the bytes from there on, and its values."""
+    layout = memory.array()
+    backward = [size - 1 if stride < 0 else 0 for size, stride in zip(shape, layout.strides, strict=True)]
+    lowest = tuple(start + steps for start, steps in zip(origin, backward, strict=True))
+    around = tensors.download(memory, lowest, boxes.span(shape, layout.strides, layout.itemsize))
+    offset = -boxes.distance(backward, layout.strides)
+    return lowest, around, np.ndarray(shape, layout.dtype, around, offset, layout.strides)
+
+
+def stream_bytes(memory: Memory, limit: int) -> Iterator[Array]:
+    """The elements in order, as flat host bytes: a view where that will do, else copies within `limit`."""
+    if not memory.nbytes:
+        return
+    layout = memory.array()
+    if memory.device == places.HOST and memory.strides is None:
+        yield boxes.as_bytes(layout)
+        return
+    for box in boxes.split(
+        layout.shape, boxes.dense_strides(layout.shape, layout.itemsize), layout.itemsize, limit
+    ):
+        if memory.device == places.HOST:
+            values = boxes.view(layout, box)
+        else:
+            values = _download_around(memory, boxes.origin_of(box), boxes.shape_of(box))[2]
+        yield boxes.as_bytes(np.ascontiguousarray(values))

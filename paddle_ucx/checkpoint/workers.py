@@ -4,8 +4,11 @@
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from queue import Empty, SimpleQueue
+from typing import TypeVar
+
+Result = TypeVar("Result")
 
 
 class Workers:
@@ -52,3 +55,42 @@ class Workers:
             self._outcomes.put(error)
         else:
             self._outcomes.put(None)
+
+
+def run_all(tasks: Iterable[Callable[[], Result]], threads: int, name: str) -> list[Result]:
+    """The results, in order. Tasks are made on the calling thread, and only a few ahead of the workers."""
+    pending: SimpleQueue[tuple[int, Callable[[], Result]] | None] = SimpleQueue()
+    finished: SimpleQueue[BaseException | None] = SimpleQueue()
+    results: dict[int, Result] = {}
+
+    def work() -> None:
+        while (numbered := pending.get()) and not workers.stopped:
+            try:
+                results[numbered[0]] = numbered[1]()
+            except BaseException as error:
+                finished.put(error)
+            else:
+                finished.put(None)
+
+    def wait_for_one() -> None:
+        if error := finished.get():
+            raise error
+
+    workers, in_flight = Workers(name), 0
+    try:
+        for numbered in enumerate(tasks):
+            pending.put(numbered)
+            in_flight += 1
+            if workers.running < threads:
+                workers.add(work)
+            if in_flight == 2 * threads:
+                wait_for_one()
+                in_flight -= 1
+        for _ in range(in_flight):
+            wait_for_one()
+    finally:
+        workers.stopped = True
+        for _ in range(threads):
+            pending.put(None)
+        workers.close()
+    return [results[number] for number in range(len(results))]

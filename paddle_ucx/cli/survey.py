@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from paddle_ucx.checkpoint.index import Part, open_part
+from paddle_ucx.checkpoint.index import Part, misses_master_weights, open_part
 from paddle_ucx.checkpoint.locate import PARTS, UnmergeableError, existing_path, locate, parts_at
 from paddle_ucx.cli.output import FINE, FOUND, counted, size_text
 from paddle_ucx.errors import CheckpointError, UnavailableError
@@ -37,9 +37,7 @@ def _note_absent_parts(folder: Path, names: list[str], findings: list[Finding]) 
         remedy = "Copy the whole checkpoint again, or check one part with --part"
         findings.append(Finding("model", CheckpointError(folder, "it has no model weights", remedy)))
     parts = [outcome for _, outcome in findings if isinstance(outcome, Part)]
-    weights = [tensor for part in parts if part.name.endswith("model") for tensor in part.tensors.values()]
-    # PaddleFormers announces master weights even for float32 runs, which have none.
-    if "master_weights" not in names and any(str(one.loaded_dtype).endswith("float16") for one in weights):
+    if "master_weights" not in names and misses_master_weights(parts):
         for part in parts:
             if part.announces_master_weights:
                 part.warnings.append(f"{folder}: the index announces master weights, but there are none")

@@ -1,17 +1,56 @@
-"""Check a checkpoint's indexes, headers and file sizes, without reading tensor data."""
+"""Check a checkpoint's indexes, headers and file sizes, and its checksums if it has a manifest."""
 
 import argparse
+from pathlib import Path
+from typing import Any
 
+from paddle_ucx.checkpoint import audit, manifest
 from paddle_ucx.checkpoint.index import Part
+from paddle_ucx.checkpoint.locate import existing_path
 from paddle_ucx.cli import survey
-from paddle_ucx.cli.output import FINE, error_fields, print_json, print_line
+from paddle_ucx.cli.output import FINE, FOUND, counted, error_fields, print_json, print_line
+from paddle_ucx.errors import CheckpointError, UnavailableError
 
-add_arguments = survey.add_arguments
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    survey.add_arguments(parser)
+    parser.add_argument("--quick", action="store_true", help="do not read tensor data for its checksums")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    path = existing_path(arguments.path)
+    try:
+        listing = manifest.read(path if path.is_dir() else path.parent)
+    except UnavailableError:
+        raise
+    except CheckpointError as error:
+        return _report(arguments, [], {"files": 0, "errors": [error]})
     findings = survey.survey(arguments)
-    status = survey.exit_status(findings)
+    return _report(arguments, findings, listing and _audit(listing, path, findings, arguments))
+
+
+def _audit(
+    listing: manifest.Manifest, path: Path, findings: list[survey.Finding], arguments: argparse.Namespace
+) -> dict[str, Any]:
+    names = list(listing.files)
+    if arguments.part or not path.is_dir():
+        shards = {shard.path for _, part in findings if isinstance(part, Part) for shard in part.shards}
+        names = [name for name in names if listing.folder / name in shards]
+    errors = []
+    for name in names:
+        try:
+            (audit.check_sizes if arguments.quick else audit.check)(listing, [name])
+        except UnavailableError:
+            raise
+        except CheckpointError as error:
+            errors.append(error)
+    return {"files": len(names), "errors": errors}
+
+
+def _report(
+    arguments: argparse.Namespace, findings: list[survey.Finding], audited: dict[str, Any] | None
+) -> int:
+    status = FOUND if audited and audited["errors"] else survey.exit_status(findings)
     if arguments.json:
         parts = {
             label: {"ok": True, "warnings": outcome.warnings}
@@ -19,7 +58,8 @@ def run(arguments: argparse.Namespace) -> int:
             else {"ok": False, "error": error_fields(outcome)}
             for label, outcome in findings
         }
-        print_json({"path": arguments.path, "ok": status == FINE, "parts": parts})
+        listed = audited and audited | {"errors": list(map(error_fields, audited["errors"]))}
+        print_json({"path": arguments.path, "ok": status == FINE, "parts": parts, "manifest": listed})
         return status
     for label, outcome in findings:
         if isinstance(outcome, Part):
@@ -28,6 +68,11 @@ def run(arguments: argparse.Namespace) -> int:
                 print_line(f"  warning: {warning}")
         else:
             print_line(f"{label}: DAMAGED: {outcome}")
-    if status == FINE:
+    for error in audited["errors"] if audited else ():
+        print_line(f"manifest: DAMAGED: {error}")
+    if status == FINE and audited and audited["files"]:
+        checked = "sizes" if arguments.quick else "sizes and checksums"
+        print_line(f"The structure is sound, and the {checked} of {counted(audited['files'], 'file')} match.")
+    elif status == FINE:
         print_line("The structure is sound. Tensor values were not checked: the files carry no checksums.")
     return status

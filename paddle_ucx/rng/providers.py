@@ -107,7 +107,7 @@ def register(name: str, generator: object) -> None:
     """
     if not isinstance(name, str) or not name:
         raise RngError("name", f"{name!r} is not a name", "Call register(name, generator)")
-    _registered[name] = _provider_for(name, generator)
+    _registered[name] = provider_for(name, generator)
 
 
 def unregister(name: str) -> None:
@@ -115,7 +115,12 @@ def unregister(name: str) -> None:
         raise RngError(name, "no generator is registered under this name", "Check its spelling")
 
 
-def _provider_for(name: str, generator: object) -> Provider:
+def is_host_generator(value: object) -> bool:
+    kinds = random.Random | np.random.RandomState | np.random.Generator | np.random.BitGenerator
+    return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
+
+
+def provider_for(name: str, generator: object) -> Provider:
     if isinstance(generator, random.Random) and not isinstance(generator, random.SystemRandom):
         return _PythonProvider(generator)
     if isinstance(generator, np.random.RandomState):
@@ -139,5 +144,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: plain(member) for key, member in value.items()}
     if isinstance(value, tuple | list):
+        if set(map(type, value)) == {int}:  # a generator's words, which are read for every batch
+            return list(value)
         return list(map(plain, value))
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
 
-from paddle_ucx.backend import places, ranks
-from paddle_ucx.errors import RngError, some_of
+from paddle_ucx.backend import places, ranks, rendezvous
+from paddle_ucx.errors import JobChangedError, RngError, some_of
 from paddle_ucx.rng import providers
 from paddle_ucx.rng.providers import DEVICE_PREFIX, REGISTERED_PREFIX, TRACKER, Provider
 from paddle_ucx.rng.seeds import Seeds
@@ -50,30 +50,38 @@ def restore_or_reseed(obtain: Callable[[], RngState], reseed: int | None) -> boo
     if reseed is None or reseed is False:
         _restore(obtain(), table, before)
         return True
-    if not isinstance(reseed, Integral):
-        raise RngError("reseed", f"{reseed!r} is not a seed", "Give an integer, the same on every rank")
+    require_seed(reseed)
     cause = None
     try:
         _restore(obtain(), table, before)
     except RngError as error:
         cause = f"{error.subject}: {error.cause}"
     # If only some ranks reseeded, the streams that a tensor-parallel group shares would part.
-    if ranks.true_on_all(cause is None):
+    if rendezvous.true_on_all(cause is None):
         return True
     # A restore may have added streams to the tracker, which the rank that failed does not have.
     _put_back(table, before)
+    reseed_all(int(reseed), cause or "Another rank could not restore its RNG state")
+    return False
+
+
+def reseed_all(seed: int, cause: str) -> None:
     warnings.warn(
-        f"{cause or 'Another rank could not restore its RNG state'}. Reseeding from {reseed}: "
-        "this run will not draw the numbers that the saved one would have.",
+        f"{cause}. Reseeding from {seed}: this run will not draw the numbers that the saved one would have.",
         RuntimeWarning,
-        stacklevel=3,
+        stacklevel=4,
     )
+    table = providers.table()
     rank, group = ranks.rank(), min(ranks.tensor_parallel_group())
-    with _undone_on_error(table, before):
+    with _undone_on_error(table, _get_all(table)):
         for name, provider in table.items():
             with _blaming(name, "reseeded", "Unregister it, and seed it yourself"):
-                provider.seed(Seeds(f"{int(reseed)}/{name}", rank, group))
-    return False
+                provider.seed(Seeds(f"{seed}/{name}", rank, group))
+
+
+def require_seed(reseed: object) -> None:
+    if not isinstance(reseed, Integral):
+        raise RngError("reseed", f"{reseed!r} is not a seed", "Give an integer, the same on every rank")
 
 
 def _restore(state: RngState, table: dict[str, Provider], before: dict[str, Any]) -> None:
@@ -103,23 +111,26 @@ def _check_job(state: RngState, present: dict[str, Any]) -> None:
         raise world_size_error(_SUBJECT, state.world_size)
     if state.rank != ranks.rank():
         cause = f"it belongs to rank {state.rank}, and this is rank {ranks.rank()}"
-    elif state.device_kind != kind:
+        raise RngError(_SUBJECT, cause, RESEED)
+    if state.device_kind != kind:
         cause = f"it was saved on another device kind: {state.device_kind}, and the current one is {kind}"
     elif state.topology not in (None, topology):
-        cause = f"the topology changed from {_describe(state.topology)} to {_describe(topology)}"
+        cause = (
+            f"the topology changed from {describe_topology(state.topology)} to {describe_topology(topology)}"
+        )
     elif state.topology is None and _is_tensor_parallel(state.streams) != _is_tensor_parallel(present):
         then = "with" if _is_tensor_parallel(state.streams) else "without"
         cause = f"the topology changed: it was saved {then} tensor parallelism's stream in the tracker"
     else:
         return
-    raise RngError(_SUBJECT, cause, RESEED)
+    raise JobChangedError(_SUBJECT, cause, RESEED)
 
 
 def world_size_error(subject: object, saved: int) -> RngError:
-    return RngError(subject, f"the world size changed from {saved} to {ranks.world_size()}", RESEED)
+    return JobChangedError(subject, f"the world size changed from {saved} to {ranks.world_size()}", RESEED)
 
 
-def _describe(topology: Any) -> str:
+def describe_topology(topology: Any) -> str:
     return " x ".join(f"{name} {size}" for name, size in topology) or "one rank"
 
 

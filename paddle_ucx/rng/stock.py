@@ -1,17 +1,17 @@
 """The pickled RNG files of PaddleNLP and PaddleFormers, read without running anything that they name."""
 
-import io
-import pickle
 import re
 import struct
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from paddle_ucx import pickles
 from paddle_ucx.backend import generators, places
 from paddle_ucx.backend.generators import GeneratorState
-from paddle_ucx.errors import RngError
-from paddle_ucx.rng.fileformat import DAMAGED, read_bytes
+from paddle_ucx.errors import JobChangedError, RngError
+from paddle_ucx.pickles import Inert
+from paddle_ucx.rng.fileformat import DAMAGED, FORMAT
 from paddle_ucx.rng.providers import DEVICE_PREFIX, NUMPY, PYTHON, TRACKER, plain
 from paddle_ucx.rng.state import RESEED, RngState
 
@@ -23,19 +23,7 @@ _TRACKER_KEY = "hybrid_parallel_rng_state_tracker"
 _MT_WORDS = 624
 
 
-class _Inert:
-    """Stands in for a class or function that the pickle names, and only keeps what it is given."""
-
-    fields: Any
-
-    def __init__(self, *_: object) -> None:
-        pass
-
-    def __setstate__(self, fields: Any) -> None:
-        self.fields = fields
-
-
-class _InertGeneratorState(_Inert):
+class _InertGeneratorState(Inert):
     def __setstate__(self, fields: Any) -> None:
         self.fields = (*fields[:3], *(bytes(iter(engine)) for engine in fields[3:]))
         # As a list of integers an engine takes eight times the memory, and the unpickler keeps it.
@@ -43,20 +31,7 @@ class _InertGeneratorState(_Inert):
             engine.clear()
 
 
-_ADMITTED = {
-    ("numpy", "dtype"): _Inert,
-    ("numpy", "ndarray"): _Inert,
-    ("numpy.core.multiarray", "_reconstruct"): _Inert,
-    ("numpy._core.multiarray", "_reconstruct"): _Inert,
-    ("paddle.base.libpaddle", "GeneratorState"): _InertGeneratorState,
-}
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) not in _ADMITTED:
-            raise pickle.UnpicklingError(f"it names {module}.{name}, which no RNG file contains")
-        return _ADMITTED[module, name]
+_ADMITTED = pickles.NUMPY_NAMES | {("paddle.base.libpaddle", "GeneratorState"): _InertGeneratorState}
 
 
 class StockFile(NamedTuple):
@@ -70,7 +45,7 @@ class StockFile(NamedTuple):
         except ValueError as error:
             raise RngError(self.path, f"it cannot be restored exactly: {error}", RESEED) from None
         except (AttributeError, LookupError, TypeError, OverflowError, RecursionError, struct.error):
-            raise RngError(self.path, "it is damaged: a field is missing or malformed", DAMAGED) from None
+            raise FORMAT.malformed(self.path) from None
 
 
 def require_same_group(file: StockFile, rank: int, group: list[int]) -> None:
@@ -82,7 +57,7 @@ def require_same_group(file: StockFile, rank: int, group: list[int]) -> None:
             seeds[other] = _global_seed(read(path).by_rank.get(other))
     then = sorted(one for one, seed in seeds.items() if seed == seeds[rank])
     if len(group) > 1 and seeds[rank] is not None and then != sorted(seeds.keys() & group):
-        raise RngError(
+        raise JobChangedError(
             file.path, f"the topology changed: ranks {group} were no tensor-parallel group", RESEED
         )
 
@@ -101,9 +76,9 @@ def file_names(rank: int, world_size: int) -> list[str]:
 
 def read(path: Path) -> StockFile:
     """The number in the name is a world size if the file holds a list, and a rank if it holds a dict."""
-    raw = read_bytes(path, MAX_BYTES)
+    raw = FORMAT.read_bytes(path, MAX_BYTES)
     try:
-        content = _Unpickler(io.BytesIO(raw)).load()
+        content = pickles.load(raw, _ADMITTED)
     except Exception as error:  # a damaged pickle can raise almost anything
         raise RngError(path, f"it is damaged or no RNG file ({error})", DAMAGED) from None
     number = path.stem.removeprefix("rng_state").lstrip("_")
@@ -137,11 +112,11 @@ def _translate(saved: dict[str, Any], rank: int, world_size: int) -> RngState:
     return RngState(rank, world_size, kind, None, streams)
 
 
-def _states(pickled: list[_Inert]) -> list[GeneratorState]:
+def _states(pickled: list[Inert]) -> list[GeneratorState]:
     return [generators.from_fields(state.fields) for state in pickled]
 
 
-def _numpy_state(name: str, key: _Inert, position: int, has_gauss: int, gauss: float) -> dict[str, Any]:
+def _numpy_state(name: str, key: Inert, position: int, has_gauss: int, gauss: float) -> dict[str, Any]:
     _, _, dtype, _, raw = key.fields
     if not 0 <= position <= _MT_WORDS:
         raise ValueError("NumPy's position lies outside its state")

@@ -20,7 +20,7 @@ def save(directory: str | os.PathLike[str]) -> Path:
 def load(directory: str | os.PathLike[str], *, reseed: int | None = None) -> bool:
     """Restore this rank's state from what `save`, PaddleNLP or PaddleFormers wrote. See `restore`."""
     folder = _folder(directory)
-    return restore_or_reseed(lambda: _find(folder), reseed)
+    return restore_or_reseed(lambda: find(folder), reseed)
 
 
 def _folder(directory: str | os.PathLike[str]) -> Path:
@@ -29,7 +29,8 @@ def _folder(directory: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(directory))
 
 
-def _find(folder: Path) -> RngState:
+def find(folder: Path) -> RngState:
+    """This rank's state."""
     try:
         names = sorted(os.listdir(folder))
     except OSError as error:

@@ -74,9 +74,10 @@ def plan_for(tensor, share=None):
     return plan_reads(selection.pieces(np.empty(selection.shape, "u1")))
 
 
-def test_one_huge_tensor_becomes_equal_reads_straight_into_the_target(tmp_path):
+def test_one_huge_tensor_becomes_aligned_reads_straight_into_the_target(tmp_path):
     reads = plan_for(stored(tmp_path, w=np.zeros((10, READ_BYTES), "u1"))["w"])
-    assert [(read.size, len(read.buffers)) for read in reads] == [(READ_BYTES, 1)] * 10
+    assert [len(read.buffers) for read in reads] == [1] * 11
+    assert [read.offset for read in reads[1:]] == [READ_BYTES * number for number in range(1, 11)]
 
 
 def test_small_neighbours_share_a_call(tmp_path):

@@ -1,5 +1,7 @@
-// Random kernels that draw from the card's generator. Paddle runs every other operator on the CPU.
+// Random kernels that draw from the card's generator, and the two that Paddle calls on gradients with no
+// fallback. It runs every other operator on the CPU.
 #include <random>
+#include <vector>
 
 #include "device.h"
 #include "paddle/phi/capi/all.h"
@@ -37,7 +39,43 @@ void Gaussian(const capi::DeviceContext& context, const capi::IntArray&, float m
   Fill<T>(context, out, std::mt19937_64(counter), std::normal_distribution<T>(mean, deviation));
 }
 
+template <typename T>
+void Full(const capi::DeviceContext& context, const capi::IntArray& shape, const capi::Scalar& value, PD_DataType,
+          capi::DenseTensor* out) {
+  out->Resize(shape.GetData());
+  Fill<T>(context, out, std::mt19937_64(), [constant = value.to<T>()](auto&) { return constant; });
+}
+
+// Where the element `at` of a result of `shape` lies in an operand that is broadcast to it.
+size_t Broadcast(size_t at, const std::vector<int64_t>& shape, const std::vector<int64_t>& operand) {
+  size_t position = 0, stride = 1;
+  for (auto size = shape.rbegin(), own = operand.rbegin(); own != operand.rend(); ++size, ++own) {
+    position += at % *size % *own * stride;
+    at /= *size;
+    stride *= *own;
+  }
+  return position;
+}
+
+template <typename T>
+void Add(const capi::DeviceContext& context, const capi::DenseTensor& x, const capi::DenseTensor& y,
+         capi::DenseTensor* out) {
+  size_t count = out->numel();
+  T* sums = reinterpret_cast<T*>(OnHost(context.Alloc<T>(out)));
+  if (!count) return;
+  T* left = reinterpret_cast<T*>(OnHost(x.data<T>()));
+  T* right = reinterpret_cast<T*>(OnHost(y.data<T>()));
+  Stream::Of(static_cast<C_Stream>(context.stream()))
+      .Launch([=, shape = out->dims(), left_shape = x.dims(), right_shape = y.dims()] {
+        for (size_t at = 0; at < count; ++at) {
+          sums[at] = left[Broadcast(at, shape, left_shape)] + right[Broadcast(at, shape, right_shape)];
+        }
+      });
+}
+
 }  // namespace emulated
 
+PD_BUILD_PHI_KERNEL(full, mlu, ALL_LAYOUT, emulated::Full, float) {}
+PD_BUILD_PHI_KERNEL(add, mlu, ALL_LAYOUT, emulated::Add, float) {}
 PD_BUILD_PHI_KERNEL(uniform, mlu, ALL_LAYOUT, emulated::Uniform, float) {}
 PD_BUILD_PHI_KERNEL(gaussian, mlu, ALL_LAYOUT, emulated::Gaussian, float) {}

@@ -1,0 +1,95 @@
+"""Reading whole files, to make their checksums or to hold them against a manifest."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from threading import local
+
+import numpy as np
+
+from paddle_ucx import jsontext
+from paddle_ucx.checkpoint import checksums, manifest
+from paddle_ucx.checkpoint.checksums import CHUNK_BYTES, Checksums
+from paddle_ucx.checkpoint.files import OpenFile, mismatch
+from paddle_ucx.checkpoint.manifest import Manifest
+from paddle_ucx.checkpoint.threads import streaming_threads
+from paddle_ucx.checkpoint.workers import run_all
+
+_STRETCH_BYTES = 64 * CHUNK_BYTES
+
+
+def measure(folder: Path, names: Iterable[str], threads: int | None = None) -> dict[str, Checksums]:
+    sizes = {name: _size(folder / name) for name in names}
+    scratch = local()
+
+    def measure_stretch(name: str, start: int) -> tuple[str, str]:
+        if not hasattr(scratch, "chunk"):
+            scratch.chunk = np.empty(CHUNK_BYTES, np.uint8)
+        digests = []
+        with OpenFile(folder / name) as file:
+            for offset in range(start, min(start + _STRETCH_BYTES, sizes[name]), CHUNK_BYTES):
+                chunk = scratch.chunk[: sizes[name] - offset]
+                file.read_into([chunk], offset, len(chunk))
+                digests.append(checksums.digest([chunk]))
+        return name, "".join(digests)
+
+    tasks = (
+        partial(measure_stretch, name, start)
+        for name, size in sizes.items()
+        for start in range(0, size, _STRETCH_BYTES)
+    )
+    chunks: dict[str, list[str]] = {name: [] for name in sizes}
+    for name, digests in run_all(tasks, streaming_threads(threads), "ucx-check"):
+        chunks[name].append(digests)
+    return {
+        name: Checksums(size, "".join(chunks[name]), _values(folder / name, size))
+        for name, size in sizes.items()
+    }
+
+
+def check_sizes(listing: Manifest, names: Iterable[str]) -> None:
+    """Enough to tell a torn or half-copied checkpoint, without reading tensor data."""
+    for name in names:
+        path, listed = listing.folder / name, listing.files[name]
+        with OpenFile(path) as file:
+            if file.fingerprint.size != listed.size and listed.values:
+                manifest.read_small_file(path, listing)
+            else:
+                file.expect(listed)
+
+
+def check(listing: Manifest, names: Collection[str], threads: int | None = None) -> None:
+    check_sizes(listing, names)
+    for name, found in measure(listing.folder, names, threads).items():
+        listed = listing.files[name]
+        if found.chunks != listed.chunks and not (listed.values and found.size != listed.size):
+            chunks = range(len(listed.chunks))
+            number = next(one for one in chunks if found.of_chunk(one) != listed.of_chunk(one))
+            raise mismatch(listing.folder / name, number)
+
+
+def share_out(sizes: Mapping[str, int], ranks: int) -> list[list[str]]:
+    """The files for each rank to read, about equal in bytes."""
+    by_size = sorted(sizes, key=lambda name: (-sizes[name], name))
+    return [by_size[rank::ranks] for rank in range(ranks)]
+
+
+def files_in(folder: Path) -> Iterator[str]:
+    """What a manifest lists. Hidden files are signals and temporary files."""
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        for path in (Path(parent, name) for name in names if not name.startswith(".")):
+            if path.name not in (manifest.NAME, manifest.UNFINISHED) and path.is_file():
+                yield path.relative_to(folder).as_posix()
+
+
+def _size(path: Path) -> int:
+    with OpenFile(path) as file:
+        return file.fingerprint.size
+
+
+def _values(path: Path, size: int) -> str | None:
+    if path.suffix != ".json" or size > jsontext.MAX_BYTES:
+        return None
+    return manifest.values_checksum(manifest.read_small_file(path, None))

@@ -1,0 +1,47 @@
+"""A file's checksums: one for each chunk, so that a part of it can be checked without the rest."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from xxhash import xxh3_64
+
+CHUNK_BYTES = 1 << 20
+DIGITS = 16
+
+
+class Checksums(NamedTuple):
+    size: int
+    chunks: str  # the digests, end to end
+    values: str | None = None  # of a JSON file's values, which outlast another layout of the text
+
+    def of_chunk(self, number: int) -> str:
+        return self.chunks[number * DIGITS : (number + 1) * DIGITS]
+
+
+def digest(buffers: Iterable[Any]) -> str:
+    # Unlike the one-call functions, `update` releases the GIL.
+    state = xxh3_64()
+    for buffer in buffers:
+        state.update(buffer)
+    return state.hexdigest()
+
+
+def by_chunk(buffers: Sequence[Any], offset: int) -> Iterator[tuple[int, list[memoryview]]]:
+    """Cut buffers that lie end to end from `offset` at the chunks' edges. Yields where each run starts."""
+    start, views = offset, []
+    for buffer in buffers:
+        rest = memoryview(buffer)
+        while len(rest):
+            view = rest[: CHUNK_BYTES - offset % CHUNK_BYTES]
+            views.append(view)
+            rest, offset = rest[len(view) :], offset + len(view)
+            if not offset % CHUNK_BYTES:
+                yield start, views
+                start, views = offset, []
+    if views:
+        yield start, views
+
+
+def digests(buffers: Sequence[Any]) -> str:
+    """Of a range that starts at a chunk's edge, and ends at one or with the file."""
+    return "".join(digest(views) for _, views in by_chunk(buffers, 0))

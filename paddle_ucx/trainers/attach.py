@@ -1,0 +1,125 @@
+"""`attach`."""
+
+import inspect
+import logging
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+from paddle_ucx import patching
+from paddle_ucx.rng.snapshot import require_seed
+from paddle_ucx.trainers import choosing
+from paddle_ucx.trainers.loading import Loading
+from paddle_ucx.trainers.progress import Progress
+from paddle_ucx.trainers.saving import Saving
+from paddle_ucx.trainers.seams import Library, library_of, parameter_names
+from paddle_ucx.training import randomness
+from paddle_ucx.training.agreement import on_each, require_same, together
+from paddle_ucx.training.resume import open_together
+
+Trainer = TypeVar("Trainer")
+
+_RESUME = "resume_from_checkpoint"
+_log = logging.getLogger("paddle_ucx")
+
+
+def attach(trainer: Trainer, *, reseed: int | None = None) -> Trainer:
+    """Make a PaddleNLP or PaddleFormers Trainer save safely and resume exactly. Call it before `train`.
+
+    Only this object changes, and it is returned.
+
+    Args:
+        reseed: A seed with which to go on if the RNG state is unusable, or the data does not repeat.
+    """
+    library = library_of(trainer)
+    if reseed is not None:
+        require_seed(reseed)
+    fields = vars(trainer)
+    train: Any = fields.setdefault("_train_without_ucx", trainer.train)  # type: ignore[attr-defined]
+
+    def attached(stock: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        return _Run(trainer, library, reseed).train(stock, arguments, named)
+
+    fields["train"] = patching.around(train, attached)
+    return trainer
+
+
+class _Run:
+    """One call of `train`, after which the trainer is as it was."""
+
+    def __init__(self, trainer: Any, library: Library, reseed: int | None) -> None:
+        self._trainer, self._library, self._reseed = trainer, library, reseed
+        overrides = type(trainer)._load_rng_state is not library.base._load_rng_state  # type: ignore[attr-defined]
+        self._progress = Progress(trainer, overrides, reseed)
+        self._saving = Saving(trainer, self._progress)
+        self._loading = Loading(trainer, library, lambda: self._saving.finish(wait=True))
+        self._checkpoint: str | None = None
+
+    def train(self, stock: Callable[..., Any], arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        trainer = self._trainer
+        if why := self._why_stock():
+            _log.warning("Saving and resuming stay on the stock path, with its faults: %s.", why)
+            return stock(*arguments, **named)
+        if position := _position_of(_RESUME, stock, arguments):
+            arguments = (
+                *arguments[: position - 1],
+                self._resolve(arguments[position - 1]),
+                *arguments[position:],
+            )
+        elif _RESUME in named:
+            named = named | {_RESUME: self._resolve(named[_RESUME])}
+        else:
+            self._resolve(None)
+        with ExitStack() as stack:
+            stack.enter_context(self._progress.following())
+            stack.enter_context(self._loading.in_place_of_stock())
+            stack.enter_context(self._saving.sealing())
+            stack.enter_context(patching.wrapped(trainer, _inner_training_loop=self._loop))
+            return stock(*arguments, **named)
+
+    def _why_stock(self) -> str | None:
+        args = self._trainer.args
+        if option := self._library.particulars.saves_elsewhere(args):
+            return f"{option} is on"
+        for option in "save_on_each_node", "pdc_download_ckpt":
+            if getattr(args, option, False):
+                return f"{option} is on"
+        return None if choosing.is_shared(args.output_dir) else "the ranks do not share output_dir"
+
+    def _resolve(self, wish: Any) -> str | None:
+        """A collective call."""
+        kind = "True" if wish is True else "a path" if wish else "None"
+        together("train", lambda: kind, lambda kinds: require_same(_RESUME, kinds))
+        if not wish:
+            return None
+        args = self._trainer.args
+        source = choosing.newest_whole(args.output_dir) if wish is True else open_together(wish)
+        choosing.require_resumable(source, self._library.state_file, args, self._reseed is not None)
+        self._loading.use(source, checked=wish is True)
+        if not args.ignore_load_lr_and_optim:
+            decided = randomness.decide(source, self._reseed)
+            on_each("train", lambda: self._progress.resume_from(source, decided))
+        self._checkpoint = os.fspath(source.folder)
+        return self._checkpoint
+
+    def _loop(self, stock: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        order = parameter_names(self._library, "_inner_training_loop")
+        loop = dict(zip(order, arguments, strict=False)) | named
+        if loop[_RESUME] and loop[_RESUME] != self._checkpoint:
+            self._resolve(loop[_RESUME])  # a subclass has chosen it inside its own `train`
+        self._loading.finish()
+        changed = self._progress.enter_loop(loop)
+        arguments = (
+            *(changed.get(name, value) for name, value in zip(order, arguments, strict=False)),
+            *arguments[len(order) :],
+        )
+        return stock(*arguments, **{name: changed.get(name, value) for name, value in named.items()})
+
+
+def _position_of(name: str, method: Callable[..., Any], arguments: tuple[Any, ...]) -> int:
+    """Counted from 1, if it is among the positional arguments. A subclass that takes *args has it first."""
+    parameters = list(inspect.signature(method).parameters)
+    position = parameters.index(name) + 1 if name in parameters else 1
+    takes_it = name in parameters or inspect.getfullargspec(method).varargs
+    return position if takes_it and position <= len(arguments) else 0

@@ -1,0 +1,78 @@
+"""The files that the stock trainers write in other processes, under async_save and use_async_save."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from paddle_ucx import patching
+from paddle_ucx.errors import CheckpointError
+from paddle_ucx.trainers.seams import bound
+
+_FLAGS = {
+    "model_weight": "_shared_save_model_flag",
+    "master_weight": "_shared_save_master_weight_flag",
+    "optimizer_weight": "_shared_save_optimizer_flag",
+}
+
+
+class BackgroundWrites:
+    """Those of one save on this rank."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.paths: list[Path] = []
+        self._trainer = trainer
+        self._probes: list[Callable[[], bool]] = []
+
+    @contextmanager
+    def noted(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if handler := getattr(self._trainer, "unified_checkpoint_handler", None):
+                stack.enter_context(
+                    patching.wrapped(handler.async_handler, _file_save_async_or_sync=self._note_shard)
+                )
+            if saver := getattr(self._trainer, "_async_optimizer_saver", None):
+                stack.enter_context(patching.wrapped(saver, run=self._note_pickle))
+            yield
+
+    def are_done(self) -> bool:
+        """Raises if a writer has failed."""
+        return all(probe() for probe in self._probes)
+
+    def _note_shard(self, stock: Callable[..., Any], *arguments: Any, **named: Any) -> None:
+        call = bound(stock, arguments, named)
+        in_background = not call["is_sync"] and len(call["state_dict"]) > 0
+        stock(*arguments, **named)
+        if not in_background:
+            return
+        writer, kind = self._trainer.unified_checkpoint_handler.async_handler, call["state_dict_type"]
+        busy, process = getattr(writer, _FLAGS[kind]), getattr(writer, f"_process_{kind}")
+
+        def is_done() -> bool:
+            alive = process.is_alive()
+            if busy[0] > 0 and not alive:
+                raise _failed(call["path"])
+            return bool(busy[0] <= 0)
+
+        self._add(is_done, call["path"])
+
+    def _note_pickle(self, stock: Callable[..., Any], *arguments: Any, **named: Any) -> None:
+        call = bound(stock, arguments, named)
+        stock(*arguments, **named)
+        result = self._trainer._async_optimizer_saver.result
+
+        def is_done() -> bool:
+            if result.ready() and not result.successful():
+                raise _failed(call["path"])
+            return bool(result.ready())
+
+        self._add(is_done, call["path"], call["saved_signal_path"])
+
+    def _add(self, probe: Callable[[], bool], *paths: str) -> None:
+        self._probes.append(probe)
+        self.paths += [Path(os.path.realpath(path)) for path in paths]
+
+
+def _failed(path: str) -> CheckpointError:
+    return CheckpointError(path, "the process that was writing it failed", "Check its log and the free space")

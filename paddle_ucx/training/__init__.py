@@ -1,0 +1,1 @@
+"""Saving and resuming a whole training state: this joins `checkpoint` and `rng`."""

@@ -1,0 +1,42 @@
+"""The names under which a model's tensors and their optimizer state are stored."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from paddle_ucx.backend import layers, optimizers, tensors
+from paddle_ucx.backend.optimizers import Optimizer
+from paddle_ucx.backend.tensors import Tensor
+from paddle_ucx.checkpoint.matching import state_of_target
+from paddle_ucx.errors import CheckpointError, some_of
+
+
+def weights_of(model: Any) -> dict[str, Tensor]:
+    inner = layers.unwrapped(model)
+    return layers.with_stable_names(inner, state_of_target(inner))
+
+
+def checked_optimizer(optimizer: Optimizer) -> Optimizer:
+    try:
+        return optimizers.innermost(optimizer)
+    except ValueError as error:
+        raise CheckpointError(
+            "optimizer", str(error), "Leave it out, and keep its state_dict() yourself"
+        ) from None
+
+
+def keys_by_parameter(weights: Mapping[str, Tensor], parameters: Iterable[str]) -> dict[str, list[str]]:
+    """The keys for each of the optimizer's generated names. A tied parameter has several."""
+    keys = defaultdict(list)
+    for key, tensor in weights.items():
+        if tensors.is_tensor(tensor):
+            keys[tensors.resident(tensor).name].append(key)
+    wanted = list(parameters)
+    if strangers := [name for name in wanted if name not in keys]:
+        raise CheckpointError(
+            "optimizer",
+            f"it updates {some_of(strangers)}, which the model does not hold",
+            "Pass the model that the optimizer was made for, or a dict with all of its parameters; "
+            "turn off sharding's tensor_fusion and comm_overlap, which fuse them",
+        )
+    return {name: keys[name] for name in wanted}

@@ -1,0 +1,55 @@
+"""What becomes of the random state at a resume, decided by all ranks before anything changes."""
+
+import warnings
+from typing import NamedTuple
+
+from paddle_ucx import rng
+from paddle_ucx.backend import ranks
+from paddle_ucx.checkpoint import audit, checksums
+from paddle_ucx.errors import CheckpointError, JobChangedError, RngError
+from paddle_ucx.rng import RngState, fileformat, snapshot, storage
+from paddle_ucx.training.agreement import together
+from paddle_ucx.training.source import Source
+
+
+class Randomness(NamedTuple):
+    state: RngState | None  # None if all ranks reseed
+    seed: int
+    cause: str
+
+    def apply(self) -> None:
+        if self.state:
+            rng.restore(self.state)
+        else:
+            snapshot.reseed_all(self.seed, self.cause)
+
+
+def decide(source: Source, reseed: int | None) -> Randomness:
+    """A collective call. On other ranks or devices no state can be exact, so that alone is no error."""
+    found = []
+
+    def look() -> str:
+        if reseed is not None:
+            snapshot.require_seed(reseed)
+        try:
+            name = fileformat.file_name(ranks.rank())
+            if source.listing and name in source.listing.files:
+                audit.check(source.listing, [name])
+            state = storage.find(source.folder)
+            with rng.fork(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                rng.restore(state)
+        except (RngError, CheckpointError) as error:
+            if reseed is None and not isinstance(error, JobChangedError):
+                raise
+            return f"{error.subject}: {error.cause}"
+        found.append(state)
+        return ""
+
+    def first_cause(causes: list[str]) -> tuple[str, int]:
+        # From the folder's name, so that each checkpoint of a job goes on with other numbers.
+        own_seed = int(checksums.digest([ascii(source.folder.name).encode()]), 16) % 2**31
+        return next(filter(None, causes), ""), own_seed if reseed is None else int(reseed)
+
+    cause, seed = together("reading the RNG state", look, first_cause)
+    return Randomness(None if cause else found[0], seed, cause)

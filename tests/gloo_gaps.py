@@ -1,0 +1,51 @@
+"""What fleet's kinds of parallelism need and the CPU lacks, made from gloo's own collectives."""
+
+import paddle
+from paddle.distributed.fleet.layers.mpu import mp_ops
+from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer import (
+    DygraphShardingOptimizerV2,
+)
+from paddle.distributed.fleet.meta_parallel import tensor_parallel
+from paddle.distributed.fleet.utils import tensor_fusion_helper
+
+
+class GatherColumns(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(context, share, group):
+        context.group, shares = group, []
+        paddle.distributed.all_gather(shares, share.contiguous(), group=group)
+        return paddle.concat(shares, axis=-1)
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient.chunk(context.group.nranks, axis=-1)[context.group.rank].contiguous()
+
+
+def fill():
+    def all_reduce(group, tensor, op=paddle.base.core.ReduceOp.SUM):
+        return group.all_reduce(tensor, op, True)
+
+    def gather_columns(share, group=None):
+        return GatherColumns.apply(share, group)
+
+    paddle.base.core.ProcessGroup.all_reduce_on_calc_stream = all_reduce
+    paddle.base.core.ProcessGroup.send_on_calc_stream = lambda group, tensor, peer: group.send(
+        tensor, peer, True
+    )
+    paddle.base.core.ProcessGroup.recv_on_calc_stream = lambda group, tensor, peer: group.recv(
+        tensor, peer, True
+    )
+    paddle._C_ops.c_identity = lambda tensor, *options: tensor.clone()
+    mp_ops._c_concat = paddle.distributed.collective._c_concat = gather_columns
+    # The rank's share is a view of the whole, so reducing all of it will do.
+    paddle.distributed.reduce_scatter = lambda share, whole, **options: paddle.distributed.all_reduce(
+        whole, **options
+    )
+    tensor_fusion_helper.get_current_device_type = lambda: "gpu"
+    # On the CPU, clear_gradient lets the next backward pass replace the view of sharding's buffer.
+    DygraphShardingOptimizerV2.clear_grad = lambda optimizer, set_to_zero=True: [
+        one.grad.zero_() for one in optimizer._parameter_list
+    ]
+    # The ranks read the same batches already.
+    tensor_parallel.broadcast_input_data = lambda groups, *inputs, **named: (inputs, named)
+    paddle.distributed.ParallelEnv._device_id = 0

@@ -1,0 +1,136 @@
+"""One of two ranks. Fleet starts once in a process, so a launch runs all the cases of one layout."""
+
+import sys
+import warnings
+from pathlib import Path
+
+import paddle
+import pytest
+from paddle.distributed import fleet
+
+import paddle_ucx as ucx
+from tests import gloo_gaps
+from tests.samples import STOCK, assert_same
+from tests.trainers import runs
+from tests.trainers.runs import (
+    FORMERS,
+    Job,
+    Samples,
+    Stream,
+    assert_continues,
+    assert_resumes_from_every_checkpoint,
+)
+from tests.training.jobs import flip_bit, weights
+
+LAYOUTS = {
+    "data": {},
+    "sharding": {
+        "sharding": "stage1",
+        "sharding_parallel_size" if FORMERS else "sharding_parallel_degree": 2,
+    },
+    "tensor": {"tensor_parallel_degree": 2},
+}
+gloo_gaps.fill()
+layout, output = sys.argv[1], Path(sys.argv[2])
+rank, arguments = paddle.distributed.get_rank(), LAYOUTS[layout]
+# Each run starts with the tracker's streams as a new process has them.
+Job(arguments).trainer(output)
+runs.FRESH_STATE.append(ucx.rng.capture())
+# Four batches an epoch.
+count = 8 if layout == "tensor" else 16
+
+
+def on_rank_0(action):
+    paddle.distributed.barrier()
+    if not rank:
+        action()
+    paddle.distributed.barrier()
+
+
+def exact_resumes():
+    jobs = {
+        "plain": Job(arguments, lambda: Samples(count, "global")),
+        "accumulation": Job(
+            arguments | {"gradient_accumulation_steps": 3}, lambda: Samples(2 * count, "global")
+        ),
+        "lora": Job(arguments, lambda: Samples(count), {"lora": True}),
+        "iterable": Job(arguments, lambda: Stream(Samples(count, "global"))),
+        "unmerged": Job(
+            arguments | {"unified_checkpoint_config": "ignore_merge_optimizer"}, lambda: Samples(count)
+        ),
+    }
+    if FORMERS:
+        formats = dict.fromkeys(["save_checkpoint_format", "load_checkpoint_format"], "flex_checkpoint")
+        paddle.Tensor.cuda = lambda tensor: tensor  # its loader wants a GPU
+        jobs["flex"] = Job(arguments | formats, lambda: Samples(count))
+    for name, job in jobs.items():
+        print("CASE", name, flush=True)
+        assert_resumes_from_every_checkpoint(job, output / name, [2, 4, 7])
+
+
+def true_takes_the_same_whole_checkpoint_on_both():
+    job, folder = Job(arguments | {"max_steps": 4}, lambda: Samples(count)), output / "newest"
+    whole = job.ours(folder)
+    # Only one rank reads this file through.
+    on_rank_0(lambda: flip_bit(max((folder / "checkpoint-4").glob("optimizer*.safetensors")), 100_000))
+    with pytest.raises(ucx.CheckpointError, match="checksum"):
+        job.ours(folder, folder / "checkpoint-4")
+    with pytest.raises(ucx.CheckpointError, match="rank 0 has 'checkpoint-1"):
+        job.ours(folder, folder / f"checkpoint-{rank + 1}")
+    assert_continues(job.ours(folder, True), whole, 3)
+
+
+def async_saves_are_sealed_before_rotation():
+    options = {"max_steps": 4, "save_total_limit": 1, "unified_checkpoint_config": "async_save"}
+    job, folder, unsealed = Job(arguments | options, lambda: Samples(count)), output / "async", []
+
+    class Watching(runs.library.TrainerCallback):
+        def on_save(self, args, state, control, **others):
+            unsealed.append((folder / f"checkpoint-{state.global_step}" / "ucx_unfinished").exists())
+            assert state.global_step == 1 or ucx.latest(folder).name == f"checkpoint-{state.global_step - 1}"
+            if state.global_step == 3:
+                control.should_training_stop = True
+
+    whole = Job(arguments, lambda: Samples(count)).ours(output / "sync", max_steps=4)
+    job.run(lambda trainer: ucx.attach(trainer).add_callback(Watching()), folder)
+    assert unsealed == [True] * 3
+    assert [path.name for path in folder.glob("*checkpoint*")] == ["checkpoint-3"]
+    assert_continues(job.ours(folder, True), whole, 3)
+
+
+def a_change_of_layout_warns_about_the_rng():
+    job = Job({"max_steps": 4}, lambda: Samples(64))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        stock = job.stock(output / "stock", STOCK / "nlp2-tp")
+    assert not [warning for warning in caught if "RNG" in str(warning.message)]
+    with pytest.warns(RuntimeWarning, match="the topology changed"):
+        assert_same(job.ours(output / "ours", STOCK / "nlp2-tp").first_weights, stock.first_weights)
+
+
+def the_models_own_mappings_serve_resume_and_from_pretrained():
+    share = fleet.get_hybrid_communicate_group().get_model_parallel_rank()
+    options = {"tensor_parallel_degree": 2, "tensor_parallel_rank": share}
+    expected = runs.models.Qwen2ForCausalLM.from_pretrained(str(STOCK / "nlp2-tp"), **options)
+    with ucx.fast_loading():
+        assert_same(
+            type(expected).from_pretrained(str(STOCK / "nlp2-tp"), **options).state_dict(), weights(expected)
+        )
+    model = type(expected)(expected.config)
+    ucx.resume(STOCK / "nlp2-tp", model)
+    assert_same(model.state_dict(), weights(expected))
+    fused = Job(arguments, model={"fuse_attention_ffn": True, "fuse_attention_qkv": True})
+    assert_resumes_from_every_checkpoint(fused, output / "fused", [2, 4])
+
+
+exact_resumes()
+print("CASE true", flush=True)
+true_takes_the_same_whole_checkpoint_on_both()
+print("CASE async", flush=True)
+async_saves_are_sealed_before_rotation()
+print("CASE rest", flush=True)
+if layout == "data" and not FORMERS:
+    a_change_of_layout_warns_about_the_rng()
+if layout == "tensor":
+    the_models_own_mappings_serve_resume_and_from_pretrained()
+print("every case passed")

@@ -1,0 +1,171 @@
+"""Real trainers on a tiny model with dropout, in whichever of the two libraries is installed."""
+
+import random
+from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.util import find_spec
+
+import numpy as np
+import paddle
+
+import paddle_ucx as ucx
+from tests.samples import assert_same
+from tests.training.jobs import weights
+
+LIBRARY = "paddlenlp" if find_spec("paddlenlp") else "paddleformers"
+FORMERS = LIBRARY == "paddleformers"
+library = import_module(f"{LIBRARY}.trainer")
+models = import_module(f"{LIBRARY}.transformers")
+import_module(f"{LIBRARY}.utils.log").logger.set_level("ERROR")
+
+SHAPE = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
+SHAPE |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 16}
+ARGUMENTS = {"device": "cpu", "per_device_train_batch_size": 2, "learning_rate": 0.01, "seed": 7}
+ARGUMENTS |= {"max_steps": 9, "save_steps": 1, "unified_checkpoint": True, "remove_unused_columns": False}
+ARGUMENTS |= {"report_to": [], "disable_tqdm": True, "do_train": True}
+FRESH_STATE = []
+if FORMERS:
+    SHAPE |= {"fuse_rms_norm": False, "fuse_swiglu": False, "apply_rope_fusion": False}
+    SHAPE |= {"tie_word_embeddings": False, "_attn_implementation": "eager"}
+    ARGUMENTS |= dict.fromkeys(["save_checkpoint_format", "load_checkpoint_format"], "unified_checkpoint")
+    ARGUMENTS |= {"amp_master_grad": False, "split_param": False, "max_grad_norm": 0, "sharding": ""}
+    paddle.device.synchronize = lambda device=None: (
+        None
+    )  # it calls this when accumulating, and the CPU refuses
+
+
+class Samples(paddle.io.Dataset):
+    """`noisy` names the generator that replaces one token of each sample."""
+
+    def __init__(self, count=8, noisy=None):
+        self.tokens = np.random.RandomState(0).randint(3, 64, (count, 9)).astype("int64")
+        self.noisy, self.generator = noisy, np.random.default_rng(1)
+
+    def __len__(self):
+        return len(self.tokens)
+
+    def __getitem__(self, index):
+        tokens = self.tokens[index].copy()
+        if self.noisy == "global":
+            tokens[np.random.randint(8)] = random.randrange(64)
+        elif self.noisy == "own":
+            tokens[self.generator.integers(8)] = 3
+        return {"input_ids": tokens[:-1], "labels": tokens[1:]}
+
+
+class Stream(paddle.io.IterableDataset):
+    """Through a shuffle buffer, in an order that depends on the epochs before."""
+
+    def __init__(self, samples):
+        self.samples, self.epochs = samples, 0
+
+    def __iter__(self):
+        self.epochs += 1
+        waiting = []
+        for index in np.roll(range(len(self.samples)), self.epochs):
+            waiting.append(self.samples[index])
+            if len(waiting) > 2:
+                yield waiting.pop(np.random.randint(3) if self.samples.noisy else 0)
+        yield from waiting
+
+
+def collate(samples):
+    return {key: np.stack([sample[key] for sample in samples]) for key in samples[0]}
+
+
+class Recording(library.Trainer):
+    """A subclass, as users have them."""
+
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.losses, self.first_weights = [], None
+
+    def training_step(self, model, inputs):
+        self.first_weights = self.first_weights or weights(self.model)
+        loss = super().training_step(model, inputs)
+        self.losses.append((self.state.global_step, loss.item()))
+        return loss
+
+
+def build_model(args=None, seed=7, lora=False, **shape):
+    # PaddleNLP's Llama has no dropout, and PaddleFormers' Qwen2 needs paddlefleet.
+    family = "Llama" if FORMERS else "Qwen2"
+    config = getattr(models, f"{family}Config")(**SHAPE | shape, attention_dropout=0.3, use_cache=False)
+    if args and not FORMERS and args.tensor_parallel_degree > 1:
+        config.tensor_parallel_degree, config.tensor_parallel_rank = 2, args.tensor_parallel_rank
+        config.tensor_parallel_output = False
+    library.set_seed(7 if lora else seed)  # an adapter's checkpoint has no base weights
+    model = getattr(models, f"{family}ForCausalLM")(config)
+    if lora:
+        peft = import_module(f"{LIBRARY}.peft")
+        targets, degree = [".*o_proj.*", ".*up.*proj.*"], getattr(config, "tensor_parallel_degree", -1)
+        options = {} if FORMERS else {"tensor_parallel_degree": degree}
+        paddle.seed(seed)
+        model = peft.LoRAModel(
+            model, peft.LoRAConfig(target_modules=targets, r=2, lora_dropout=0.2, dtype="float32", **options)
+        )
+        model.mark_only_lora_as_trainable()
+    return model
+
+
+@dataclass
+class Job:
+    arguments: dict = field(default_factory=dict)
+    data: object = Samples
+    model: dict = field(default_factory=dict)
+    kind: type = Recording
+
+    def trainer(self, output, seed=7, **arguments):
+        args = library.TrainingArguments(output_dir=str(output), **ARGUMENTS | self.arguments | arguments)
+        return self.kind(
+            model=build_model(args, seed, **self.model),
+            args=args,
+            train_dataset=self.data(),
+            eval_dataset=Samples(2, "global"),
+            data_collator=collate,
+        )
+
+    def stock(self, output, resume=None, **arguments):
+        return self.run(
+            lambda trainer: None, output, resume if resume in (None, True) else str(resume), **arguments
+        )
+
+    def ours(self, output, resume=None, reseed=None, **arguments):
+        return self.run(lambda trainer: ucx.attach(trainer, reseed=reseed), output, resume, **arguments)
+
+    def run(self, prepare, output, resume=None, **arguments):
+        # Paddle's generated names start anew, as in a new process. A resumed model starts with other weights.
+        for state in FRESH_STATE:
+            ucx.rng.restore(state)
+        with paddle.utils.unique_name.guard():
+            trainer = self.trainer(output, 8 if resume else 7, **arguments)
+            prepare(trainer)
+            trainer.train(resume_from_checkpoint=resume)
+        return trainer
+
+
+def continues(resumed, whole, step):
+    return resumed.losses == [(at, loss) for at, loss in whole.losses if at >= step]
+
+
+def assert_continues(resumed, whole, step):
+    assert resumed.losses == [(at, loss) for at, loss in whole.losses if at >= step], f"from step {step}"
+    assert_same(resumed.model.state_dict(), weights(whole.model))
+
+
+def assert_resumes_from_every_checkpoint(job, output, steps=None):
+    whole = job.ours(output / "whole")
+    saved = sorted(int(folder.name.split("-")[1]) for folder in (output / "whole").glob("checkpoint-*"))
+    assert len(saved) > 1
+    for step in steps or saved:
+        resumed = job.ours(output / f"from{step}", output / "whole" / f"checkpoint-{step}")
+        assert_continues(resumed, whole, step)
+        assert resumed.state.global_step == whole.state.global_step
+        if resumed.losses:
+            assert resumed.state.epoch == whole.state.epoch or not hasattr(resumed.train_dataset, "tokens")
+    # And from what a resumed run saved.
+    first, later = (steps or saved)[:2]
+    assert_continues(
+        job.ours(output / "twice", output / f"from{first}" / f"checkpoint-{later}"), whole, later
+    )
+    return whole

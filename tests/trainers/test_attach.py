@@ -1,0 +1,194 @@
+"""What else `attach` promises: whole saves, safe rotation, and saying what it does not cover."""
+
+import os
+import shutil
+import time
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_ucx as ucx
+from paddle_ucx.cli import main
+from tests.samples import assert_same
+from tests.trainers.runs import (
+    FORMERS,
+    Job,
+    Recording,
+    Samples,
+    Stream,
+    assert_continues,
+    build_model,
+    library,
+    models,
+)
+from tests.training.jobs import weights
+from tests.training.test_commit import room_for
+
+SHORT = Job({"max_steps": 3})
+
+
+def checkpoints(output):
+    return sorted(name for name in os.listdir(output) if "checkpoint" in name)
+
+
+def test_a_save_gains_a_manifest_and_stays_readable_without_us(tmp_path):
+    whole = SHORT.ours(tmp_path / "ours")
+    SHORT.stock(tmp_path / "stock")
+    ours, stock = (set(os.listdir(tmp_path / name / "checkpoint-2")) for name in ("ours", "stock"))
+    assert ours == stock | {"ucx_manifest.json", "ucx_rng_0.json", "ucx_data_0.json"}
+    assert main(["verify", str(tmp_path / "ours" / "checkpoint-2")]) == 0
+    assert_continues(SHORT.stock(tmp_path / "resumed", tmp_path / "ours" / "checkpoint-2"), whole, 2)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_from_pretrained_reads_what_save_wrote(tmp_path, dtype):
+    model = build_model().to(dtype=dtype)
+    ucx.save(tmp_path / "c", model)
+    options = {"load_checkpoint_format": "unified_checkpoint", "convert_from_hf": False} if FORMERS else {}
+    loaded = type(model).from_pretrained(str(tmp_path / "c"), dtype=dtype, **options)
+    assert_same(loaded.state_dict(), weights(model))
+
+
+def test_the_stock_trainer_reads_the_optimizer_that_save_wrote(tmp_path):
+    job = Job({"max_steps": 3, **({"convert_from_hf": False} if FORMERS else {})})
+    whole = job.ours(tmp_path)
+    trainer = job.trainer(tmp_path / "plain")
+    trainer.create_optimizer_and_scheduler(3)
+    ucx.resume(tmp_path / "checkpoint-2", trainer.model, trainer.optimizer)
+    ucx.save(tmp_path / "ours", trainer.model, trainer.optimizer)
+    for pattern in "trainer_state.*", "rng_state*":
+        shutil.copy(next((tmp_path / "checkpoint-2").glob(pattern)), tmp_path / "ours")
+    assert_continues(job.stock(tmp_path / "stock", tmp_path / "ours"), whole, 2)
+
+
+def test_rotation_deletes_torn_checkpoints_first_and_never_the_new_one(tmp_path):
+    job = Job({"max_steps": 2, "save_total_limit": 2})
+    (tmp_path / "checkpoint-50").mkdir()
+    os.utime(tmp_path / "checkpoint-50", (time.time() + 1000,) * 2)
+
+    def rotate_as_under_launch(trainer):
+        save = trainer._save_checkpoint
+
+        def save_and_rotate(*arguments, **named):
+            save(*arguments, **named)
+            trainer._rotate_checkpoints(use_mtime=True, output_dir=trainer.args.output_dir)
+
+        trainer._save_checkpoint = save_and_rotate
+
+    job.run(rotate_as_under_launch, tmp_path, save_total_limit=1)
+    assert checkpoints(tmp_path) == ["checkpoint-50"]
+    job.run(lambda trainer: rotate_as_under_launch(ucx.attach(trainer)), tmp_path)
+    assert checkpoints(tmp_path) == ["checkpoint-1", "checkpoint-2"]
+
+
+def test_a_failed_save_over_a_checkpoint_leaves_it_whole(tmp_path):
+    whole = SHORT.ours(tmp_path)
+    with pytest.raises(Exception, match=r"(?i)too large|free space"), room_for(35_000 - 10_000 * FORMERS):
+        SHORT.ours(tmp_path, tmp_path / "checkpoint-1")
+    assert checkpoints(tmp_path) == ["checkpoint-1", "checkpoint-2", "checkpoint-3"]
+    assert_continues(SHORT.ours(tmp_path, tmp_path / "checkpoint-2"), whole, 2)
+
+
+def test_the_best_model_is_loaded_at_the_end(tmp_path):
+    best = {"evaluation_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
+    trainer = SHORT.ours(tmp_path, metric_for_best_model="loss", greater_is_better=True, **best)
+    expected = build_model()
+    ucx.load_into(expected, trainer.state.best_model_checkpoint)
+    assert_same(trainer.model.state_dict(), weights(expected))
+
+
+def test_weights_alone_start_a_new_run(tmp_path):
+    model = build_model(seed=3)
+    ucx.save(tmp_path / "c", model)
+    trainer = SHORT.ours(tmp_path / "run", tmp_path / "c", ignore_load_lr_and_optim=True)
+    assert_same(trainer.first_weights, weights(model))
+    assert len(trainer.losses) == 3
+
+
+def test_true_without_a_checkpoint_says_what_to_do(tmp_path):
+    with pytest.raises(ucx.CheckpointError, match=r"no whole checkpoint.*ucx\.latest"):
+        SHORT.ours(tmp_path, True)
+
+
+def test_data_that_does_not_repeat_is_an_error_unless_a_seed_is_given(tmp_path, caplog):
+    def unseeded():
+        samples = Samples(8)
+        np.random.default_rng().shuffle(samples.tokens, axis=1)
+        return Stream(samples)
+
+    job = Job({"max_steps": 3}, unseeded)
+    job.ours(tmp_path)
+    with pytest.raises(ucx.RngError, match="the data does not repeat"):
+        job.ours(tmp_path / "again", tmp_path / "checkpoint-2")
+    assert len(job.ours(tmp_path / "again", tmp_path / "checkpoint-2", reseed=1).losses) == 1
+    assert "Going on, though the data does not repeat" in caplog.text
+
+
+def test_another_batch_size_resumes_with_a_warning(tmp_path, caplog):
+    SHORT.ours(tmp_path)
+    resumed = SHORT.ours(tmp_path / "again", tmp_path / "checkpoint-1", per_device_train_batch_size=4)
+    assert [step for step, _ in resumed.losses] == [1, 2]
+    assert "the batch size" in caplog.text
+
+
+class OwnLoader(paddle.io.DataLoader):
+    def __iter__(self):
+        return super().__iter__()
+
+
+class WithEverythingOverridden(Recording):
+    calls = 0
+
+    def train(self, checkpoint=None, resume_from_checkpoint=None):
+        return super().train(getattr(self, "chosen", None))
+
+    def get_train_dataloader(self):
+        return OwnLoader(self.train_dataset, batch_size=2, collate_fn=self.data_collator)
+
+    def _load_rng_state(self, checkpoint):
+        self.calls += 1
+        super()._load_rng_state(checkpoint)
+
+
+@pytest.mark.parametrize("step", [2, 4])
+def test_a_subclass_with_its_own_train_loader_and_rng_loading(tmp_path, caplog, step):
+    job = Job({"max_steps": 6}, kind=WithEverythingOverridden)
+    whole = job.ours(tmp_path)
+    assert caplog.text.count("OwnLoader keeps the stock path") == 1
+
+    def choose(trainer):
+        ucx.attach(trainer).chosen = str(tmp_path / f"checkpoint-{step}")
+
+    resumed = job.run(choose, tmp_path / "again")
+    assert_continues(resumed, whole, step)
+    assert resumed.calls == 1
+
+
+def test_a_mode_that_is_left_to_stock_says_so_once(tmp_path, caplog):
+    SHORT.ours(tmp_path, save_on_each_node=True)
+    assert caplog.text.count("stock path") == 1
+    assert not list(tmp_path.glob("*/ucx_*"))
+
+
+def test_only_train_is_changed_and_attaching_twice_is_attaching_once(tmp_path):
+    trainer = SHORT.trainer(tmp_path)
+    ucx.attach(ucx.attach(trainer)).train()
+    assert [name for name in vars(trainer) if hasattr(library.Trainer, name)] == ["train"]
+    assert ucx.latest(tmp_path) == tmp_path / "checkpoint-3"
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [("_load_rng_state", lambda self, folder, strict: None), ("_save_checkpoint", lambda self, model: None)],
+)
+def test_a_seam_that_has_moved_fails_at_attach(tmp_path, monkeypatch, name, method):
+    trainer = SHORT.trainer(tmp_path)
+    monkeypatch.setattr(library.Trainer, name, method)
+    with pytest.raises(ucx.TrainerError, match=f"Trainer.{name} is not as in"):
+        ucx.attach(trainer)
+
+
+def test_what_is_no_trainer_is_refused():
+    with pytest.raises(ucx.TrainerError, match="a LlamaConfig is no Trainer"):
+        ucx.attach(models.LlamaConfig())

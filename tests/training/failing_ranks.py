@@ -1,0 +1,43 @@
+"""One of two ranks, of which one fails in each of several ways. Both must raise, and both go on."""
+
+import os
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import paddle
+import pytest
+
+import paddle_ucx as ucx
+from tests.training.jobs import flip_bit
+from tests.training.test_commit import room_for
+
+paddle.distributed.init_parallel_env()
+rank, output = paddle.distributed.get_rank(), Path(sys.argv[1])
+folder, state = output / "c", {f"w{rank}": paddle.ones([1_000_000])}
+
+
+def refused(cause):
+    return pytest.raises(ucx.UcxError, match=cause)
+
+
+ucx.save(folder, state, extra="old")
+for failing in 0, 1:
+    with refused("free space"), room_for(10_000) if rank == failing else nullcontext():
+        ucx.save(folder, state, extra="new")
+    with refused("cannot keep a set"):
+        ucx.save(folder, state, extra={1} if rank == failing else None)
+with refused("rank 0 has 'c0' and rank 1 has 'c1'"):
+    ucx.save(output / f"c{rank}", state)
+with refused("do not see the same folder"):
+    ucx.save(output / f"host{rank}" / "c", state)
+with refused("rank 1 is at 'resume'"):
+    (ucx.resume if rank else ucx.save)(folder, state)
+assert ucx.resume(folder, state) == "old"
+assert sorted(os.listdir(output)) == ["c", "host0"]
+
+if rank:
+    flip_bit(folder / "model-00002-of-00002.safetensors", 30_000_000)
+with refused("model-00002-of-00002.*checksum"):
+    ucx.resume(folder, state)
+print("every failure was raised")

@@ -1,0 +1,97 @@
+import os
+import resource
+from contextlib import contextmanager
+
+import paddle
+import pytest
+
+import paddle_ucx as ucx
+from paddle_ucx.checkpoint import commit
+from tests.processes import ROOT, python
+from tests.samples import assert_same
+from tests.training.jobs import adamw, build, train, weights
+
+
+@contextmanager
+def room_for(nbytes):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize("swap", ["exchange", "renames"])
+def test_a_hundred_kills_never_leave_latest_at_a_torn_checkpoint(tmp_path, swap):
+    script = ROOT / "tests" / "training" / "killed_saves.py"
+    assert "100 kills" in python(script, tmp_path, 100, swap, env={"OMP_NUM_THREADS": "1"}).stdout
+
+
+@pytest.mark.parametrize("room", [0, 3_000, 5_000_000])
+def test_a_write_that_fails_leaves_the_previous_checkpoint_whole(tmp_path, room):
+    ucx.save(tmp_path / "c", {"w": paddle.ones([2_000_000])}, extra="old")
+    state = {"w": paddle.zeros([2_000_000])}
+    with pytest.raises(ucx.CheckpointError, match="free space"), room_for(room):
+        ucx.save(tmp_path / "c", state, extra="new")
+    assert os.listdir(tmp_path) == ["c"]
+    assert ucx.resume(tmp_path / "c", state) == "old"
+    assert state["w"].all()
+
+
+def test_every_file_and_folder_is_synced_before_the_checkpoint_has_its_name(tmp_path, monkeypatch):
+    synced, fsync = {}, os.fsync
+
+    def note(descriptor):
+        fsync(descriptor)
+        synced[os.fstat(descriptor).st_ino] = (tmp_path / "c").exists()
+
+    monkeypatch.setattr(os, "fsync", note)
+    model = build(1)
+    optimizer = adamw(model)
+    train(model, optimizer, 1)
+    ucx.save(tmp_path / "c", model, optimizer)
+    for path in tmp_path / "c", *(tmp_path / "c").iterdir():
+        assert synced[path.stat().st_ino] is False
+    assert synced[tmp_path.stat().st_ino] is True
+
+
+def test_saving_again_drops_the_old_state_and_keeps_other_files(tmp_path):
+    model, folder = build(1), tmp_path / "c"
+    optimizer = adamw(model)
+    train(model, optimizer, 1)
+    ucx.save(folder, model, optimizer)
+    (folder / "notes").mkdir()
+    (folder / "notes" / "a.txt").write_text("mine")
+    (folder / "tokenizer.json").write_text("{}")
+    (tmp_path / "link").symlink_to("c")
+    ucx.save(tmp_path / "link", model)
+    assert (tmp_path / "link").is_symlink()
+    assert (folder / "notes" / "a.txt").read_text() == "mine"
+    assert (folder / "tokenizer.json").exists()
+    assert not [*folder.glob("optimizer*"), *folder.glob("scheduler*")]
+
+
+def test_a_checkpoint_that_was_moved_aside_is_found_and_put_back(tmp_path, caplog):
+    model, folder = build(1), tmp_path / "checkpoint-3"
+    ucx.save(folder, model, extra="old")
+    commit.begin_in_place(folder)
+    (folder / "model.safetensors").touch()
+    with pytest.raises(ucx.CheckpointError, match="has not finished"):
+        ucx.load(folder)
+    resumed = build(2)
+    assert ucx.resume(ucx.latest(tmp_path), resumed) == ucx.resume(folder, resumed) == "old"
+    assert_same(resumed.state_dict(), weights(model))
+    assert "cut short" in caplog.text
+    ucx.save(folder, model, extra="new")
+    assert os.listdir(tmp_path) == ["checkpoint-3"]
+
+
+def test_a_folder_that_cannot_be_replaced_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "file").write_text("mine")
+    with pytest.raises(ucx.CheckpointError, match="it is a file"):
+        ucx.save(tmp_path / "file", build(1))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ucx.CheckpointError, match="working directory"):
+        ucx.save(".", build(1))
+    assert os.listdir(tmp_path) == ["file"]
