@@ -1,12 +1,10 @@
 """Loading, side by side with its peers. Run with `make bench`; docs/benchmarks.md gives the method."""
 
 import argparse
-import multiprocessing
 import os
 import shutil
 import tempfile
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -14,6 +12,7 @@ from statistics import median
 from typing import NamedTuple
 
 from tests.benchmarks.checkpoints import Checkpoint, llama_shapes, small_shapes
+from tests.processes import in_new_process
 
 # Layers and shards.
 LLAMAS = {"2 GB": (17, 4), "1 GB": (7, 4), "10 GB": (95, 20)}
@@ -38,11 +37,6 @@ class Result(NamedTuple):
     slowest: float
     extra_mb: float
     options: dict
-
-
-def _in_new_process(*arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(_measure, *arguments).result()
 
 
 def _measure(*arguments):
@@ -71,7 +65,7 @@ class Bench:
         # Round 0 checks every loaded byte, and is not counted.
         for turn in range((repeats or self.repeats) + 1):
             for (_, name, options), own in zip(entries, runs, strict=True):
-                own.append(_in_new_process(name, options, checkpoint, into, cold, turn == 0))
+                own.append(in_new_process(_measure, name, options, checkpoint, into, cold, turn == 0))
         results = {}
         for (label, _, options), own in zip(entries, runs, strict=True):
             times, extras = zip(*own[1:], strict=True)
