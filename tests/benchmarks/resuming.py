@@ -122,7 +122,8 @@ def compare(title, function, contenders, repeats):
         *timings, peaks, _ = zip(*own[1:], strict=True)
         firsts = firsts or list(map(median, timings))
         cells = [
-            f"{median(times) * 1e3:.0f} ms ({min(times) * 1e3:.0f}-{max(times) * 1e3:.0f}) {median(times) / first:.2f}x"
+            f"{median(times) * 1e3:.0f} ms ({min(times) * 1e3:.0f}-{max(times) * 1e3:.0f}) "
+            f"{median(times) / first:.2f}x"
             for times, first in zip(timings, firsts, strict=True)
         ]
         print(f"{label:20}{cells[0]:>28}{cells[1]:>28}{median(peaks):15.0f}", flush=True)
