@@ -1,9 +1,18 @@
-"""Writes that survive a power cut."""
+"""Paths, the errors of storage, and writes that survive a power cut."""
 
 import errno
 import os
 import secrets
 from pathlib import Path
+
+
+def is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike) and bool(os.fspath(value)) and "\0" not in str(value)
+
+
+def is_damage(error: OSError) -> bool:
+    """Other errors, such as a lost mount or no permission, say nothing about the file."""
+    return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EIO, errno.EBADMSG)
 
 
 def replace(path: Path, content: bytes) -> None:

@@ -38,9 +38,9 @@ class RecordFormat(NamedTuple):
             if document["format"] != self.name:
                 raise ValueError("is of another format")
             if document["version"] > self.version:
-                # It is not damaged, and `latest` must not take it to be.
-                kind = UnavailableError if self.error is CheckpointError else self.error
-                raise kind(path, f"it has format version {document['version']}", "Upgrade paddle-ucx")
+                raise self._unavailable(
+                    path, f"it has format version {document['version']}", "Upgrade paddle-ucx"
+                )
             if document["version"] != self.version or document["sha256"] != checksum(document["state"]):
                 raise ValueError("does not match its checksum")
             return dict(document["state"])
@@ -60,7 +60,14 @@ class RecordFormat(NamedTuple):
                 )
             return path.read_bytes()
         except OSError as error:
-            raise self.error(path, f"reading failed ({error.strerror})", self.if_damaged) from None
+            cause = f"reading failed ({error.strerror})"
+            if disk.is_damage(error):
+                raise self.error(path, cause, self.if_damaged) from None
+            raise self._unavailable(path, cause, "Check this user's access to it, and the storage") from None
+
+    def _unavailable(self, path: Path, cause: str, remedy: str) -> ExplainedError:
+        """For what is not damage, which `latest` must not pass over."""
+        return (UnavailableError if self.error is CheckpointError else self.error)(path, cause, remedy)
 
 
 def checksum(values: Any) -> str:

@@ -65,4 +65,4 @@ def launch(script, *arguments, logs, ranks=2, devices=None, env=None):
         finally:
             launcher.terminate()  # it ends its ranks
     rank_logs = [path.read_text(errors="replace") for path in sorted(Path(logs).glob("workerlog.*"))]
-    assert launcher.returncode == 0, "\n".join(text[-3000:] for text in rank_logs or [output])
+    assert launcher.returncode == 0, "\n".join(text[-3000:] for text in [*rank_logs, output])

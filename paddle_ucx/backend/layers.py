@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import paddle
@@ -50,10 +50,13 @@ def without_parallelism(model: Any) -> Any:
 
 
 def is_adapter(model: Any) -> bool:
+    """Whether it is a PEFT model that holds all of its tensors in the model that it wraps."""
     model = without_parallelism(model)
-    return (
+    if not (
         is_layer(model) and hasattr(type(model), "get_trainable_state_dict") and "model" in model._sub_layers
-    )
+    ):
+        return False
+    return set(map(id, state_of(model).values())) <= set(map(id, state_of(model.model).values()))
 
 
 def is_share(tensor: Tensor) -> bool:
@@ -142,4 +145,9 @@ def _with_declarations(layer: Layer, declared: list[str] | None) -> Iterator[tup
 def _is_transposed(key: str, owner: Layer, declared: list[str] | None) -> bool:
     if declared is None:
         return isinstance(owner, _LINEARS) and not getattr(owner, "transpose_weight", False)
+    return is_declared(key, declared)
+
+
+def is_declared(key: str, declared: Iterable[str]) -> bool:
+    """Whether it is among a PaddleFormers model's transpose_weight_keys."""
     return "lora" not in key and any(re.search(rf"(^|\.)({name})\.weight$", key) for name in declared)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from copy import copy
 from typing import Any
 
@@ -42,11 +43,20 @@ def draw_worker_seed() -> None:
     np.random.randint(0, sys.maxsize)
 
 
-def with_iteration(loader: Loader, iterate: Callable[[], Iterator[Any]]) -> Loader:
-    """A copy that is still a DataLoader, with the same sampler, which is what the trainers look at."""
-    changed = copy(loader)
-    changed.__class__ = type(type(loader).__name__, (type(loader),), {"__iter__": lambda _: iterate()})
-    return changed
+@contextmanager
+def iterating(loader: Loader, iterate: Callable[[], Iterator[Any]]) -> Iterator[None]:
+    """The loader stays the object that the trainer and its callbacks look at, and may change."""
+    kind = type(loader)
+    loader.__class__ = type(kind.__name__, (kind,), {"__iter__": lambda _: iterate()})
+    try:
+        yield
+    finally:
+        loader.__class__ = kind
+
+
+def stock_iteration(loader: Loader) -> Iterator[Any]:
+    batches: Iterator[Any] = DataLoader.__iter__(loader)
+    return batches
 
 
 def with_source(loader: Loader, dataset: Any, sampler: Iterable[Any]) -> Loader:
@@ -72,12 +82,5 @@ def on_this_thread(loader: Loader, index_batches: Iterable[Any] | None = None) -
         yield _restore_batch([paddle.to_tensor(field, place=loader.places[0]) for field in fields], structure)
 
 
-def contents(batch: Any) -> Iterator[bytes]:
-    """The values in a batch. Fields that are neither tensors nor plain values are left out."""
-    if isinstance(batch, paddle.Tensor):
-        yield batch.numpy().tobytes()
-    elif isinstance(batch, dict | list | tuple):
-        for member in batch.values() if isinstance(batch, dict) else batch:
-            yield from contents(member)
-    elif isinstance(batch, str | bytes | int | float):
-        yield ascii(batch).encode()
+def tensors_in(batch: Any) -> list[Any]:
+    return list(_flatten_batch(batch)[0])

@@ -58,11 +58,10 @@ def splits_parameters(optimizer: Optimizer) -> bool:
     return any(isinstance(one, DygraphShardingOptimizerV2) for one in _chain(optimizer))
 
 
-def parameters(optimizer: Optimizer) -> dict[str, Tensor]:
-    """Those that this rank updates or has state for, by their generated names."""
-    with_state = state_of(optimizer)
-    held = ((one, tensors.resident(one)) for one, _ in _with_groups(optimizer))
-    return {share.name: share for one, share in held if not one.stop_gradient or share.name in with_state}
+def parameters(optimizer: Optimizer, frozen_too: bool = False) -> dict[str, Tensor]:
+    """Those that this rank updates, by their generated names."""
+    held = (one for one, _ in _with_groups(optimizer) if frozen_too or not one.stop_gradient)
+    return {share.name: share for share in map(tensors.resident, held)}
 
 
 def _with_groups(optimizer: Optimizer) -> Iterator[tuple[Tensor, dict[str, Any] | None]]:

@@ -11,6 +11,7 @@ import socket
 import time
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from itertools import count
 from typing import Any
@@ -31,7 +32,7 @@ _rounds = count(1)
 def exchange(message: Any, combine: Callable[[list[Any]], Any], seconds: float) -> Any:
     """Rank 0 combines every rank's JSON message into the answer for all.
 
-    Raises TimeoutError for a rank that does not come, and ConnectionError if the store has gone.
+    Raises TimeoutError for a rank that does not come, and ConnectionError for one that has left.
     """
     size = ranks.world_size()
     if size == 1:
@@ -39,14 +40,20 @@ def exchange(message: Any, combine: Callable[[list[Any]], Any], seconds: float) 
     store, number = _Store(seconds), next(_rounds)
     if ranks.rank():
         store.post(f"from/{ranks.rank()}", number, message)
-        answer = store.collect("answer", number, 0)
-        store.post(f"read/{ranks.rank()}", number, None)
-        return answer
-    answer = combine([message, *(store.collect(f"from/{rank}", number, rank) for rank in range(1, size))])
+        try:
+            return store.collect("answer", number, 0)
+        finally:
+            with suppress(ConnectionError):
+                store.post(f"read/{ranks.rank()}", number, None)
+    try:
+        answer = combine([message, *(store.collect(f"from/{rank}", number, rank) for rank in range(1, size))])
+    except BaseException:
+        store.post("answer", number, None, stamp=0)  # frees the others
+        raise
     store.post("answer", number, answer)
     # The store lives in this process, which may exit next.
     for rank in range(1, size):
-        store.collect(f"read/{rank}", number, rank)
+        store.wait(f"read/{rank}", number, rank)
     return answer
 
 
@@ -78,12 +85,20 @@ class _Store:
         self._seconds = seconds
         self._store = _connected_store()
 
-    def post(self, key: str, number: int, value: Any) -> None:
+    def post(self, key: str, number: int, value: Any, stamp: int | None = None) -> None:
+        stamped = number if stamp is None else stamp, value
         # Hexadecimal, because the store takes only text.
-        self._call("set", key, zlib.compress(json.dumps(value).encode(), 1).hex())
+        self._call("set", key, zlib.compress(json.dumps(stamped).encode(), 1).hex())
         self._call("add", f"{key}/round", number - self._call("add", f"{key}/round", 0))
 
     def collect(self, key: str, number: int, sender: int) -> Any:
+        self.wait(key, number, sender)
+        stamp, value = json.loads(zlib.decompress(bytes.fromhex(self._call("get", key).decode())))
+        if stamp != number:
+            raise ConnectionError(f"rank {sender} has given up on this call")
+        return value
+
+    def wait(self, key: str, number: int, sender: int) -> None:
         started, warned = time.monotonic(), False
         while self._call("add", f"{key}/round", 0) < number:
             waited = time.monotonic() - started
@@ -93,7 +108,6 @@ class _Store:
                 _log.warning("Waiting for rank %d. Every rank must make the same checkpoint calls.", sender)
                 warned = True
             time.sleep(min(_LONGEST_PAUSE, 1e-4 + waited / 10))
-        return json.loads(zlib.decompress(bytes.fromhex(self._call("get", key).decode())))
 
     def _call(self, method: str, key: str, *arguments: Any) -> Any:
         try:

@@ -88,6 +88,10 @@ def resident(tensor: Tensor) -> Tensor:
     return getattr(tensor, "fw_storage", tensor)
 
 
+def has_gradient(tensor: Tensor) -> bool:
+    return not tensor.stop_gradient and tensor.is_leaf and tensor._grad_ivar() is not None
+
+
 def is_gathered(tensor: Tensor) -> bool:
     return hasattr(tensor, "fw_storage") and bool(tensor._is_initialized())
 

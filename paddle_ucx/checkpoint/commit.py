@@ -4,22 +4,23 @@ Hidden folders lie beside the checkpoint, and their names end with its own.
 """
 
 import ctypes
+import fcntl
 import os
 import re
 import secrets
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from paddle_ucx import disk
 from paddle_ucx.checkpoint import manifest
-from paddle_ucx.checkpoint.locate import PARTS, STEP_FOLDER
+from paddle_ucx.checkpoint.locate import STEP_FOLDER, is_part_file
 from paddle_ucx.errors import CheckpointError
 
 PREVIOUS_PREFIX = ".ucx-previous."
 
 _SCRATCH = re.compile(r"\.ucx-scratch\.[0-9a-f]{8}\.(.*)", re.DOTALL)
-_WEIGHTS = re.compile(rf"({'|'.join(PARTS)})([.-].*)?\.safetensors(\.index\.json|_shard_\d+)?")
 _OTHER_STATE = re.compile(
     r"ucx_(manifest|(state|rng|data)_\d+)\.json|ucx_unfinished|rng_state(_\d+)?\.pth"
     r"|(scheduler|scaler)\.pdparams|trainer_state\.(json|bin)|training_args\.bin"
@@ -38,34 +39,41 @@ def surviving(folder: Path) -> Path:
     return previous_of(real) if _is_unfinished(real) and os.path.isdir(previous_of(real)) else folder
 
 
-def stage(folder: Path) -> Path:
-    """A new, empty folder to write in, for `publish`."""
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A new, empty folder to write in, for `publish`. It is locked, so that no other save clears it away."""
     _prepare(folder)
-    if folder.exists() and (os.path.ismount(folder) or Path.cwd().is_relative_to(folder)):
+    if Path.cwd().is_relative_to(folder) or any(os.path.ismount(inner) for inner, _, _ in os.walk(folder)):
         raise CheckpointError(
             folder,
-            "a save replaces its folder, and this one is a mount point or holds the working directory",
+            "a save replaces its folder, and this one holds a mount point or the working directory",
             "Save to a folder inside it, such as checkpoint-100",
         )
     staging = _scratch_for(folder)
     staging.mkdir()
-    return staging
+    try:
+        with _locked(staging):
+            yield staging
+    finally:
+        discard(staging)
 
 
 def publish(staging: Path, folder: Path) -> None:
-    if folder.exists():
-        _carry_over(folder, staging)
-        shutil.copymode(folder, staging)
-    disk.sync_folder(staging)
     if not folder.exists():
+        disk.sync_folder(staging)
         staging.rename(folder)
-    elif not _exchange(staging, folder):
+        disk.sync_folder(folder.parent)
+        return
+    _carry_over(folder, staging)
+    shutil.copymode(folder, staging)
+    old = staging
+    if not _exchange(staging, folder):
         # NFS and its like cannot exchange. Between the two renames, `surviving` finds the old one.
-        folder.rename(previous_of(folder))
+        old = folder.rename(previous_of(folder))
         staging.rename(folder)
     disk.sync_folder(folder.parent)
-    discard(staging)
-    discard(previous_of(folder))
+    _carry_over(old, folder)  # what others have added meanwhile
+    discard(old)
 
 
 def begin_in_place(folder: Path) -> None:
@@ -123,7 +131,23 @@ def _prepare(folder: Path) -> None:
         if (left := _SCRATCH.fullmatch(name)) and (
             left[1] == folder.name or (STEP_FOLDER.fullmatch(left[1]) and STEP_FOLDER.fullmatch(folder.name))
         ):
-            discard(folder.parent / name)
+            with suppress(OSError), _locked(folder.parent / name):
+                discard(folder.parent / name)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Raises BlockingIOError if a live save holds it. Some network filesystems have no locks."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if isinstance(error, BlockingIOError):
+                raise
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _is_unfinished(folder: Path) -> bool:
@@ -138,24 +162,30 @@ def _scratch_for(folder: Path) -> Path:
 def _carry_over(old: Path, new: Path) -> None:
     """Keep what is not the old checkpoint's state, such as a tokenizer."""
     names = os.listdir(old)
-    held_checkpoint = manifest.UNFINISHED in names or any(map(_WEIGHTS.fullmatch, names))
-    for name in names:
-        source, target = old / name, new / name
-        if os.path.lexists(target) or (
-            held_checkpoint and (_WEIGHTS.fullmatch(name) or _OTHER_STATE.fullmatch(name))
-        ):
-            continue
+    if manifest.UNFINISHED in names or any(map(is_part_file, names)):
+        names = [name for name in names if not is_part_file(name) and not _OTHER_STATE.fullmatch(name)]
+    _link_absent(old, new, names)
+
+
+def _link_absent(old: Path, new: Path, names: list[str]) -> None:
+    for source, target in ((old / name, new / name) for name in names):
         if source.is_dir() and not source.is_symlink():
-            shutil.copytree(source, target, symlinks=True, copy_function=_link_or_copy)
-        else:
-            _link_or_copy(str(source), str(target))
+            if not os.path.lexists(target):
+                target.mkdir()
+                _link_absent(source, target, os.listdir(source))
+                shutil.copystat(source, target)
+        elif not os.path.lexists(target):
+            _link_or_copy(source, target)
+    disk.sync_folder(new)
 
 
-def _link_or_copy(source: str, target: str) -> None:
+def _link_or_copy(source: Path, target: Path) -> None:
     try:
         os.link(source, target, follow_symlinks=False)
     except OSError:
         shutil.copy2(source, target, follow_symlinks=False)
+        if not target.is_symlink():
+            disk.sync(target)
 
 
 def _exchange(one: Path, other: Path) -> bool:

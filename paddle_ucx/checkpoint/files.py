@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from paddle_ucx import disk
 from paddle_ucx.checkpoint import checksums
 from paddle_ucx.checkpoint.checksums import CHUNK_BYTES, Checksums
 from paddle_ucx.errors import CheckpointError, UnavailableError
@@ -164,4 +165,5 @@ def access_error(path: Path, error: OSError) -> CheckpointError:
         return CheckpointError(path, "the file is missing", COPY_AGAIN)
     if isinstance(error, PermissionError):
         return UnavailableError(path, "permission to read it is denied", "Give this user read access")
-    return CheckpointError(path, f"reading failed ({error.strerror})", "Check the storage and its mount")
+    kind = CheckpointError if disk.is_damage(error) else UnavailableError
+    return kind(path, f"reading failed ({error.strerror})", "Check the storage and its mount")

@@ -7,6 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
+from paddle_ucx import disk
 from paddle_ucx.checkpoint import foreign
 from paddle_ucx.checkpoint.files import COPY_AGAIN, access_error
 from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
@@ -37,10 +38,14 @@ class UnmergeableError(UnavailableError):
     """Each rank wrote its own piece of the same tensors, and the files don't say how the pieces join."""
 
 
+def as_path(path: PathLike) -> Path:
+    if not disk.is_path(path):
+        raise UnavailableError("path", f"{path!r} is not a path", "Give a str or a Path")
+    return Path(os.path.expanduser(path))
+
+
 def existing_path(path: PathLike) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
-        raise UnavailableError("path", f"{path!r} is not a path", "Name a folder, an index or a file")
-    expanded = Path(os.path.expanduser(path))
+    expanded = as_path(path)
     try:
         expanded.stat()
     except OSError as error:
@@ -167,6 +172,12 @@ def _is_unlisted_file(name: str, part: str) -> bool:
 
 def _is_numbered_file(name: str, part: str) -> bool:
     return name.startswith(f"{part}-") and bool(_NUMBERED.fullmatch(name))
+
+
+def is_part_file(name: str) -> bool:
+    """Whether the name is one that a checkpoint's index or shard has."""
+    part, name = part_of(name), re.sub(r"_shard_\d+$", "", name)
+    return part is not None and part in parts_among([name])
 
 
 def parts_among(names: list[str]) -> list[str]:

@@ -67,11 +67,17 @@ def read_small_file(path: Path, manifest: Manifest | None, limit: int = jsontext
         if size > limit:
             raise CheckpointError(path, f"it has {size:,} bytes, above the limit of {limit:,}", COPY_AGAIN)
         raw = file.read(0, size)
-        # A flipped bit keeps the size, and other line ends or indents don't.
-        if listed and not (size != listed.size and listed.values and listed.values == values_checksum(raw)):
+        # A flipped bit keeps the size, and an editor seldom does.
+        if listed and not (size != listed.size and _is_harmless_edit(path, raw, listed)):
             file.expect(listed)
             file.check([raw], 0)
     return raw
+
+
+def _is_harmless_edit(path: Path, text: bytes, listed: Checksums) -> bool:
+    """Another layout of the same values, or a new configuration, such as save_pretrained writes."""
+    values = listed.values and values_checksum(text)
+    return bool(values) and (values == listed.values or path.name.endswith("config.json"))
 
 
 def values_checksum(text: bytes) -> str | None:

@@ -118,8 +118,8 @@ def state_of_target(model: Any) -> dict[str, Tensor]:
     if copies := layers.copies_in(model, state):
         raise CheckpointError(
             "model",
-            f"its state_dict() returns copies for {some_of(copies)}, so loading would not reach the model",
-            "Pass dict(model.named_parameters()), or use ucx.load and model.set_state_dict",
+            f"its state_dict() returns copies for {some_of(copies)}, which no load can reach",
+            "Pass dict(model.named_parameters()) instead; to load, ucx.load and set_state_dict also do",
         )
     return state
 

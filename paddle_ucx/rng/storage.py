@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from paddle_ucx import disk
 from paddle_ucx.backend import ranks
 from paddle_ucx.errors import RngError
 from paddle_ucx.rng import fileformat, stock
@@ -24,7 +25,7 @@ def load(directory: str | os.PathLike[str], *, reseed: int | None = None) -> boo
 
 
 def _folder(directory: str | os.PathLike[str]) -> Path:
-    if not isinstance(directory, str | os.PathLike) or not os.fspath(directory) or "\0" in str(directory):
+    if not disk.is_path(directory):
         raise RngError("directory", f"{directory!r} is not a path", "Name the checkpoint's folder")
     return Path(os.path.expanduser(directory))
 

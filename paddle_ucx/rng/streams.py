@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from paddle_ucx import records
 from paddle_ucx.backend import generators, places
 from paddle_ucx.rng import providers
 from paddle_ucx.rng.cards import CardsProvider, TrackerProvider
@@ -64,9 +65,13 @@ class Branch:
         try:
             return draw()
         finally:
-            self._states = _get(self._table)
+            before, self._states = self._states, _get(self._table)
             for name, state in parted.items():
-                self._table[name].set(state, True)
+                if self._states[name] == before[name]:
+                    self._table[name].set(state, True)
+                else:
+                    # Both sides draw from it. Left alone, one would get the other's numbers again.
+                    self._table[name].seed(Seeds(records.checksum([state, self._states[name]]), 0, 0))
 
 
 def _get(table: Mapping[str, Provider]) -> States:

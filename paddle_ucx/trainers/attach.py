@@ -20,7 +20,7 @@ from paddle_ucx.training.resume import open_together
 
 Trainer = TypeVar("Trainer")
 
-_RESUME = "resume_from_checkpoint"
+_RESUME, _STEPS = "resume_from_checkpoint", "num_update_steps_per_epoch"
 _log = logging.getLogger("paddle_ucx")
 
 
@@ -50,8 +50,7 @@ class _Run:
 
     def __init__(self, trainer: Any, library: Library, reseed: int | None) -> None:
         self._trainer, self._library, self._reseed = trainer, library, reseed
-        overrides = type(trainer)._load_rng_state is not library.base._load_rng_state  # type: ignore[attr-defined]
-        self._progress = Progress(trainer, overrides, reseed)
+        self._progress = Progress(trainer)
         self._saving = Saving(trainer, self._progress)
         self._loading = Loading(trainer, library, lambda: self._saving.finish(wait=True))
         self._checkpoint: str | None = None
@@ -99,7 +98,11 @@ class _Run:
         self._loading.use(source, checked=wish is True)
         if not args.ignore_load_lr_and_optim:
             decided = randomness.decide(source, self._reseed)
-            on_each("train", lambda: self._progress.resume_from(source, decided))
+            overridden = type(self._trainer)._load_rng_state is not self._library.base._load_rng_state
+            on_each(
+                "train",
+                lambda: self._progress.resume_from(source, decided, overridden, self._reseed is not None),
+            )
         self._checkpoint = os.fspath(source.folder)
         return self._checkpoint
 
@@ -109,12 +112,11 @@ class _Run:
         if loop[_RESUME] and loop[_RESUME] != self._checkpoint:
             self._resolve(loop[_RESUME])  # a subclass has chosen it inside its own `train`
         self._loading.finish()
-        changed = self._progress.enter_loop(loop)
-        arguments = (
-            *(changed.get(name, value) for name, value in zip(order, arguments, strict=False)),
-            *arguments[len(order) :],
-        )
-        return stock(*arguments, **{name: changed.get(name, value) for name, value in named.items()})
+        with self._progress.in_loop(loop) as steps_per_epoch:
+            if _STEPS in named:
+                return stock(*arguments, **named | {_STEPS: steps_per_epoch})
+            position = order.index(_STEPS)
+            return stock(*arguments[:position], steps_per_epoch, *arguments[position + 1 :], **named)
 
 
 def _position_of(name: str, method: Callable[..., Any], arguments: tuple[Any, ...]) -> int:

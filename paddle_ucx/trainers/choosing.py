@@ -6,6 +6,7 @@ from typing import Any
 
 from paddle_ucx.backend import ranks
 from paddle_ucx.checkpoint import audit
+from paddle_ucx.checkpoint.locate import as_path
 from paddle_ucx.errors import CheckpointError, RngError, UnavailableError
 from paddle_ucx.rng import fileformat, stock
 from paddle_ucx.training import folders
@@ -21,7 +22,7 @@ def is_shared(output_dir: str) -> bool:
     """A collective call: whether every rank sees what rank 0 writes there."""
     if ranks.world_size() == 1:
         return True
-    folder = folders.as_path(output_dir)
+    folder = as_path(output_dir)
 
     def make_probe(_: object) -> str:
         folder.mkdir(parents=True, exist_ok=True)
@@ -40,7 +41,7 @@ def is_shared(output_dir: str) -> bool:
 def newest_whole(output_dir: str) -> Source:
     """A collective call, in which the ranks share the reading."""
     for name in together(_TASK, lambda: None, lambda _: [folder.name for folder in candidates(output_dir)]):
-        folder = folders.as_path(output_dir) / name
+        folder = as_path(output_dir) / name
         try:
             return _read_through(folder)
         except RankLostError:

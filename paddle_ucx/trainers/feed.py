@@ -4,22 +4,29 @@ Paddle's loader reads ahead on a thread that shares the global generators with t
 its workers once. Neither can be put back, so here each batch has a state that can.
 """
 
+import logging
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import islice
-from types import ModuleType
+from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
-from paddle_ucx.backend import layers, loaders
+from paddle_ucx.backend import loaders, tensors
 from paddle_ucx.backend.loaders import Loader
 from paddle_ucx.checkpoint import checksums
+from paddle_ucx.checkpoint.transfer import stream_bytes
+from paddle_ucx.errors import some_of
 from paddle_ucx.rng import providers
 from paddle_ucx.rng.streams import Branch, States, Streams
+from paddle_ucx.trainers.search import generators_in
+from paddle_ucx.trainers.seeding import seeded_loader
 
 _SAMPLER_FIELDS = ("epoch", "consumed_samples")
-_SEARCH_DEPTH = 4
+_DIGESTED_BYTES = 64 << 10  # of each tensor in a batch
+_SLOW_SECONDS, _SLOW_SHARE = 10.0, 0.1
 _END = object()
+_log = logging.getLogger("paddle_ucx")
 
 
 @dataclass(frozen=True)
@@ -36,33 +43,53 @@ class Replay(NamedTuple):
     place: Place
     arrive: Callable[[], None]  # called when the place is reached
     diverged: Callable[[], None]  # called before that, if other batches lead there
+    ends_epoch: bool = False
 
 
 class Feed:
     def __init__(self, loader: Loader, accumulation: int) -> None:
-        self.streams = Streams(_generators_in(loader))
-        self.epoch = 0
+        self._generators = generators_in(loader)
+        self.streams = Streams(self._generators)
+        self.epoch = -1
+        self.in_epoch = 0
         self.place = Place()
         self.replay: Replay | None = None
-        self.exhausted = False
+        self.at_the_end = False  # of the epoch, as far as is known
         self._loader, self._accumulation = loader, accumulation
-        self._in_epoch = 0
         self._last_step: tuple[Place, States] | None = None
+        self._created, self._waited, self._has_hinted = time.monotonic(), 0.0, False
 
     def batches(self) -> Iterator[Any]:
         """One epoch."""
-        self.exhausted, self._in_epoch, self._last_step = False, 0, None
+        self.at_the_end, self.in_epoch, self._last_step = False, 0, None
+        asked = time.monotonic()
         for batch in self._read():
-            self._in_epoch += 1
+            self._note_wait(time.monotonic() - asked)
+            self.in_epoch += 1
             if batch is not _END:
                 yield batch
-            if not self._in_epoch % self._accumulation and self._may_end_within_a_step():
-                self._last_step = self.place, self.streams.get()
-        self.exhausted = True
+            self._note_step()
+            asked = time.monotonic()
+        self.at_the_end = True
+        if self.replay and not self.in_epoch:  # the trainer gives up on an empty epoch
+            self.replay.diverged()
 
     def before_leftovers(self) -> tuple[Place, States] | None:
         """The last step's end, if batches followed it: their gradients go on into the next epoch."""
-        return self._last_step if self._in_epoch % self._accumulation else None
+        return self._last_step if self.in_epoch % self._accumulation else None
+
+    def own_states(self) -> States:
+        found = generators_in(self._loader)
+        known = set(map(id, self._generators.values()))
+        if late := [
+            path for path, one in found.items() if path not in self._generators and id(one) not in known
+        ]:
+            _log.warning(
+                "%s did not exist when training began, so a resume may not be exact. Create them earlier.",
+                some_of(late),
+            )
+            self._generators |= found
+        return self.streams.get_own()
 
     def sampler_fields(self) -> dict[str, int]:
         fields = getattr(self._loader.batch_sampler, "__dict__", {})
@@ -75,14 +102,24 @@ class Feed:
     def _read(self) -> Iterator[Any]:
         raise NotImplementedError
 
-    def _may_end_within_a_step(self) -> bool:
-        raise NotImplementedError
+    def _note_step(self) -> None:
+        if self._accumulation > 1 and not self.replay and not self.in_epoch % self._accumulation:
+            self._last_step = self.place, self.streams.get()
+
+    def _note_wait(self, seconds: float) -> None:
+        if self._loader.num_workers or self.replay or self._has_hinted:
+            return
+        self._waited += seconds
+        if self._waited > max(_SLOW_SECONDS, _SLOW_SHARE * (time.monotonic() - self._created)):
+            self._has_hinted = True
+            _log.warning("Training waits for its data, which is not read ahead. Set dataloader_num_workers.")
 
     def _arrive(self, replay: Replay) -> None:
         self.replay = None
         if replay.place.last not in (None, self.place.last):
             replay.diverged()
         replay.arrive()
+        self._note_step()
 
 
 class StreamFeed(Feed):
@@ -96,30 +133,26 @@ class StreamFeed(Feed):
             if self.replay and self.replay.place.start:
                 self.streams.set(self.replay.place.start)
             self.place, self._branch = Place(start=self.streams.get()), self.streams.branch()
-            self._arrive_if_there()
+            if self.replay and not self.replay.place.taken:
+                self._arrive(self.replay)
         loader, branch = self._loader, self._branch
-        source = branch.run(lambda: iter(loader) if loader.num_workers else loaders.on_this_thread(loader))
+        source = branch.run(
+            lambda: (loaders.stock_iteration if loader.num_workers else loaders.on_this_thread)(loader)
+        )
         while (batch := branch.run(lambda: next(source, _END))) is not _END:
-            self.place = replace(
-                self.place, taken=self.place.taken + 1, last=checksums.digest(loaders.contents(batch))
-            )
+            self.place = replace(self.place, taken=self.place.taken + 1, last=_batch_digest(batch))
             yield _END if self._is_hidden() else batch
-            self._arrive_if_there()
+            if (replay := self.replay) and replay.place.taken == self.place.taken:
+                self._arrive(replay)
+                if replay.ends_epoch:
+                    return
 
     def _is_hidden(self) -> bool:
         """The trainer skips whole steps, so the odd batches go unseen. An epoch must show its first."""
-        hide = bool(
-            self.replay and self._in_epoch and self._hidden < self.replay.place.taken % self._accumulation
-        )
+        odd = self.replay.place.taken % self._accumulation if self.replay else 0
+        hide = self.in_epoch > 0 and self._hidden < odd
         self._hidden += hide
         return hide
-
-    def _arrive_if_there(self) -> None:
-        if self.replay and self.replay.place.taken == self.place.taken:
-            self._arrive(self.replay)
-
-    def _may_end_within_a_step(self) -> bool:
-        return self._accumulation > 1 and not self.replay
 
 
 class SampledFeed(Feed):
@@ -127,54 +160,61 @@ class SampledFeed(Feed):
 
     def __init__(self, loader: Loader, accumulation: int, seed: int) -> None:
         super().__init__(loader, accumulation)
-        self.length, self._seed = len(loader), seed
-        self._digests: deque[str] = deque()
+        self._seed = seed
+        self._digests: deque[str] = deque()  # of the batches that are sampled and not yet taken
         self._before_workers: States | None = None
-        self._with_workers = loaders.with_source(
-            loader, _SeededDataset(loader.dataset, self.streams), _Sampler(self._seeded_indices, self.length)
-        )
+        self._with_workers: Loader | None = None
 
     def _read(self) -> Iterator[Any]:
         self._digests.clear()
-        if not self._loader.num_workers:
-            source = loaders.on_this_thread(self._loader, self._indices())
-        else:
-            # Workers that last draw their seed in the first epoch only, and so must those of a resumed job.
-            if self.epoch and loaders.keeps_workers(self._loader):
-                self._before_workers = self.streams.get()
-            source = iter(self._with_workers)
+        source = self._from_workers() if self._loader.num_workers else self._from_this_thread()
+        # Only now is the sampler as far ahead as it was at the save.
+        if self.replay:
+            self._arrive(self.replay)
         for batch in source:
             self.place = replace(self.place, taken=self.place.taken + 1, last=self._digests.popleft())
+            # A sampler's length may be an estimate.
+            self.at_the_end = not self._digests
             yield batch
 
-    def _may_end_within_a_step(self) -> bool:
-        return 0 < self.length - self.place.taken < self._accumulation
+    def _from_this_thread(self) -> Iterator[Any]:
+        indices = self._indices()
+        one_behind = pairwise(chain([next(indices, _END)], indices, [_END]))
+        return loaders.on_this_thread(self._loader, (one for one, _ in one_behind if one is not _END))
+
+    def _from_workers(self) -> Iterator[Any]:
+        lasting = loaders.keeps_workers(self._loader)
+        # Workers that last draw their seed in the first epoch only, and so must those of a resumed job.
+        if lasting and self.epoch:
+            self._before_workers = self.streams.get()
+        if self._with_workers is None or not lasting:
+            self._with_workers = seeded_loader(self._loader, self.streams, self._seeded_indices)
+        return loaders.stock_iteration(self._with_workers)
+
+    def _seeded_indices(self) -> Iterator[tuple[str, Any]]:
+        number = None
+        for indices in self._indices():
+            number = self.place.taken if number is None else number + 1
+            # Not by rank: tensor-parallel ranks read the same samples, and must get the same batch.
+            yield f"{self._seed}/{self.epoch}/{number}/{self._digests[-1]}", indices
 
     def _indices(self) -> Iterator[Any]:
-        replay, sampler = self.replay, self._loader.batch_sampler
         if self._before_workers:
             self.streams.set(self._before_workers, same_process=True)
             self._before_workers = None
-        if replay:
-            self._rewind(replay.place)
+        taken = self.replay.place.taken if self.replay else 0
+        if self.replay:
+            self._rewind(self.replay.place)
         self.place = Place(start=self.streams.get(), sampler=self.sampler_fields())
-        skipped = self._jump(replay.place.taken - 1) if replay else 0
-        branch = self.streams.branch()
-        source = branch.run(lambda: iter(sampler))
-        if replay and replay.place.taken:
-            last = branch.run(lambda: next(islice(source, replay.place.taken - 1 - skipped, None), None))
-            self.set_sampler_fields(
-                {"consumed_samples": self.place.sampler["consumed_samples"]} if skipped else {}
-            )
-            self.place = replace(self.place, taken=replay.place.taken, last=_digest(last))
-            self._in_epoch = self.place.taken
-            self._arrive(replay)
-            if self._may_end_within_a_step():
-                self._last_step = self.place, self.streams.get()
+        jumped, branch = self._jump(taken - 1), self.streams.branch()
+        source = branch.run(lambda: iter(self._loader.batch_sampler))
+        if taken:
+            last = branch.run(lambda: next(islice(source, taken - 1 - jumped, None), None))
+            self.place, self.in_epoch = replace(self.place, taken=taken, last=_index_digest(last)), taken
+        if jumped:
+            self.set_sampler_fields({"consumed_samples": self.place.sampler["consumed_samples"]})
         while (indices := branch.run(lambda: next(source, _END))) is not _END:
-            if self.replay:  # the epoch starts anew, and its shuffle must not move the restored state
-                self._arrive(self.replay)
-            self._digests.append(_digest(indices))
+            self._digests.append(_index_digest(indices))
             yield indices
 
     def _rewind(self, place: Place) -> None:
@@ -193,80 +233,18 @@ class SampledFeed(Feed):
         """The libraries' sampler for pretraining counts through every rank's samples, but can start late."""
         sampler = self._loader.batch_sampler
         iterate = type(sampler).__iter__
-        if batches < 1 or not f"{iterate.__module__}.{iterate.__qualname__}".endswith(
-            ".utils.batch_sampler.DistributedBatchSampler.__iter__"
-        ):
+        name = f"{getattr(iterate, '__module__', '')}.{iterate.__qualname__}"
+        if batches < 1 or not name.endswith(".utils.batch_sampler.DistributedBatchSampler.__iter__"):
             return 0
         sampler.consumed_samples += batches * sampler.batch_size * sampler.nranks
         return batches
 
-    def _seeded_indices(self) -> Iterator[list[Any]]:
-        number = None
-        for first, *rest in self._indices():
-            number = self.place.taken if number is None else number + 1
-            # Not by rank: tensor-parallel ranks read the same samples, and must get the same batch.
-            yield [_FirstOfBatch(first, f"{self._seed}/{self.epoch}/{number}/{self._digests[-1]}"), *rest]
 
-
-class _FirstOfBatch(NamedTuple):
-    sample: Any
-    seed: str
-
-
-class _SeededDataset:
-    def __init__(self, dataset: Any, streams: Streams) -> None:
-        self._dataset, self._streams = dataset, streams
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, _FirstOfBatch):
-            self._streams.seed_host(index.seed)
-            index = index.sample
-        return self._dataset[index]
-
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    def __getattr__(self, name: str) -> Any:
-        """For a worker_init_fn, which reaches the dataset through get_worker_info."""
-        if name == "_dataset":
-            raise AttributeError(name)
-        return getattr(self._dataset, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("_dataset", "_streams") and name not in vars(self):
-            vars(self)[name] = value
-        else:
-            setattr(self._dataset, name, value)
-
-
-class _Sampler:
-    def __init__(self, iterate: Callable[[], Iterator[Any]], length: int) -> None:
-        self._iterate, self._length = iterate, length
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._iterate()
-
-    def __len__(self) -> int:
-        return self._length
-
-
-def _digest(indices: Any) -> str:
+def _index_digest(indices: Any) -> str:
     return checksums.digest([ascii(providers.plain(indices)).encode()])
 
 
-def _generators_in(loader: Loader) -> dict[str, object]:
-    """Those that the dataset, the sampler and the collator hold as attributes, or their attributes do."""
-    level = {"dataset": loader.dataset, "sampler": loader.batch_sampler, "collator": loader.collate_fn}
-    found, seen = {}, set()
-    for _ in range(_SEARCH_DEPTH):
-        members: dict[str, Any] = {}
-        for path, owner in level.items():
-            if id(owner) in seen or isinstance(owner, type | ModuleType) or layers.is_layer(owner):
-                continue
-            seen.add(id(owner))
-            if providers.is_host_generator(owner):
-                found[path] = owner
-            else:
-                members |= {f"{path}.{name}": one for name, one in getattr(owner, "__dict__", {}).items()}
-        level = members
-    return found
+def _batch_digest(batch: Any) -> str:
+    """Of its tensors alone: other fields may hold a time or an id."""
+    streams = (stream_bytes(tensors.memory_of(one), _DIGESTED_BYTES) for one in loaders.tensors_in(batch))
+    return checksums.digest(next(stream, b"")[:_DIGESTED_BYTES] for stream in streams)

@@ -14,8 +14,8 @@ from paddle_ucx.checkpoint.threads import thread_count
 from paddle_ucx.errors import CheckpointError, some_of
 from paddle_ucx.trainers.seams import Library, bound
 from paddle_ucx.training import folders, names
-from paddle_ucx.training.agreement import among_distinct, on_each, together
-from paddle_ucx.training.restore import Filling, Restorer, claimed_by_none
+from paddle_ucx.training.agreement import first_given, on_each, together
+from paddle_ucx.training.restore import Filling, Restorer, unclaimed_anywhere
 from paddle_ucx.training.resume import open_together, warn_of_unclaimed_state
 from paddle_ucx.training.source import Source
 from paddle_ucx.training.splits import UnknownSplitError
@@ -66,6 +66,7 @@ class Loading:
             )
         weights_only = self._trainer.args.ignore_load_lr_and_optim
         self._check(lambda part: not weights_only or part in _WEIGHT_PARTS)
+        self._source = None  # this run may save over it
 
     def _weights(self, stock: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         call = bound(stock, arguments, named)
@@ -79,7 +80,7 @@ class Loading:
                 source, _WEIGHT_PARTS if set(_WEIGHT_PARTS) & set(source.parts) else ("master_weights",), call
             )
             return stock(**call)
-        if unexpected := among_distinct(_TASK, filling.unclaimed, claimed_by_none)[0]:
+        if unexpected := unclaimed_anywhere(filling):
             _log.warning("%s has weights that the model lacks: %s.", source.folder, some_of(unexpected))
         self._run(filling)
         return None
@@ -113,7 +114,7 @@ class Loading:
                         Restorer(source, model).optimizer_state(optimizer, from_weights)
                     ),
                 )
-                warn_of_unclaimed_state(source, filling.unclaimed)
+                warn_of_unclaimed_state(source, filling)
                 self._run(filling)
         except _NeedsStockError:
             self._prepare_stock(source, _OPTIMIZER_PARTS, call)
@@ -178,11 +179,8 @@ class Loading:
                 return f"{error.subject}: {error.cause}"
             return None
 
-        def first(reasons: list[str | None]) -> str | None:
-            return next(filter(None, reasons), None)
-
         with collector_paused():
-            if reason := together(_TASK, lambda: why, first) or together(_TASK, attempt, first):
+            if reason := together(_TASK, lambda: why, first_given) or together(_TASK, attempt, first_given):
                 _log.warning("The %s will load on the stock path: %s.", what, reason)
                 raise _NeedsStockError
         return matched[0]

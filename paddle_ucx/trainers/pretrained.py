@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from paddle_ucx import patching
-from paddle_ucx.backend import places
+from paddle_ucx.backend import layers, places
 from paddle_ucx.checkpoint.index import open_part
 from paddle_ucx.checkpoint.load import load_part
 from paddle_ucx.checkpoint.locate import locate
@@ -111,14 +110,9 @@ def _read(call: dict[str, Any]) -> dict[str, Any]:
         raise UnknownSplitError(part.path, "it is in PyTorch's layout", "")
     # The file's own word outranks the argument, whose default transposes Paddle's layout too.
     from_torch = layout == "pt" or (layout != "np" and call.get("convert_from_hf"))
-    linears = "|".join(call.get("transpose_weight_keys") or ()) if from_torch else ""
+    linears = (call.get("transpose_weight_keys") or ()) if from_torch else ()
     transposed = {
-        key
-        for key in keys
-        if linears
-        and "lora" not in key
-        and len(part.tensors[key].shape) == 2
-        and re.search(rf"(^|\.)({linears})\.weight$", key)
+        key for key in keys if len(part.tensors[key].shape) == 2 and layers.is_declared(key, linears)
     }
     slices = slices_of({key: actions[key] for key in keys if key in actions})
     device = places.HOST if call["device"] == "cpu" else places.current_device()

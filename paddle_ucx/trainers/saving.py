@@ -176,7 +176,9 @@ class Saving:
             try:
                 require_whole(folder, checksums=False)
             except (CheckpointError, RngError) as error:
-                return int(isinstance(error, UnavailableError))
+                if not isinstance(error, UnavailableError):
+                    _log.warning("Rotation takes %s first. %s: %s.", folder, error.subject, error.cause)
+                    return 0
             return 1
 
         return sorted(stock(*arguments, **named), key=worth)

@@ -68,7 +68,7 @@ _SEAMS = {
 
 class Library(NamedTuple):
     particulars: ModuleType
-    base: type  # its Trainer
+    base: Any  # its Trainer
 
     def module(self, name: str) -> Any:
         return import_module(f"{self.particulars.PACKAGE}.{name}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import wraps
 from typing import Any, TypeVar
 
 from paddle_ucx import errors, records
@@ -31,10 +32,11 @@ def together(
     `has_collectives` fails: the others may be stuck in one, from which only this rank's exit frees them.
     """
     own_errors: list[BaseException] = []
+    step = f"{work.__qualname__} {combine.__qualname__}"
 
     def attempt(action: Callable[[], Any]) -> dict[str, Any]:
         try:
-            return {"task": task, "result": action()}
+            return {"task": task, "step": step, "result": action()}
         except OSError as error:
             own_errors.append(_explained(task, error))
             own_errors[-1].__cause__ = error
@@ -72,7 +74,7 @@ def together(
 def on_each(task: str, work: Callable[[], Result]) -> Result:
     """For work whose result stays on its rank."""
     kept: list[Result] = []
-    together(task, lambda: kept.append(work()))
+    together(task, wraps(work)(lambda: kept.append(work())))
     return kept[0]
 
 
@@ -95,6 +97,10 @@ def among_distinct(task: str, value: Any, combine: Callable[[dict[int, Any]], An
     return answer, first
 
 
+def first_given(reasons: list[str | None]) -> str | None:
+    return next(filter(None, reasons), None)
+
+
 def require_same(subject: str, values: list[Any]) -> Any:
     for rank, value in enumerate(values):
         if value != values[0]:
@@ -106,9 +112,10 @@ def require_same(subject: str, values: list[Any]) -> Any:
 
 def _results(task: str, messages: list[Any]) -> list[Any]:
     for rank, message in enumerate(messages):
-        if message["task"] != task:
+        if (message["task"], message["step"]) != (task, messages[0]["step"]):
+            other = "another step of it" if message["task"] == task else repr(message["task"])
             raise CheckpointError(
-                task, f"rank {rank} is at {message['task']!r} instead", "Make the same calls on every rank"
+                task, f"rank {rank} is at {other} instead", "Make the same calls on every rank"
             )
     return [message["result"] for message in messages]
 

@@ -4,17 +4,10 @@ import os
 import time
 from pathlib import Path
 
-from paddle_ucx.checkpoint.locate import PathLike
-from paddle_ucx.errors import UnavailableError
+from paddle_ucx.checkpoint.locate import PathLike, as_path
 
 # A network filesystem may remember for a while that a name did not exist.
 _PATIENCE_SECONDS = 5
-
-
-def as_path(path: PathLike) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
-        raise UnavailableError("path", f"{path!r} is not a path", "Name a folder")
-    return Path(os.path.expanduser(path))
 
 
 def real(path: PathLike) -> Path:

@@ -5,9 +5,8 @@ import os
 from pathlib import Path
 
 from paddle_ucx.checkpoint import audit, commit, manifest
-from paddle_ucx.checkpoint.locate import STEP_FOLDER, PathLike, names_in
+from paddle_ucx.checkpoint.locate import STEP_FOLDER, PathLike, as_path, names_in
 from paddle_ucx.errors import CheckpointError, RngError, UnavailableError
-from paddle_ucx.training import folders
 from paddle_ucx.training.unlisted import require_finished
 
 _log = logging.getLogger("paddle_ucx")
@@ -31,7 +30,7 @@ def latest(output_dir: PathLike, *, checksums: bool = True) -> Path | None:
 
 def candidates(output_dir: PathLike) -> list[Path]:
     """The newest first. The previous content of a checkpoint follows it, if a save over it was cut short."""
-    parent = folders.as_path(output_dir)
+    parent = as_path(output_dir)
     if not os.path.lexists(parent):
         return []
     if parent.is_file():

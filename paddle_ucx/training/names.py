@@ -25,18 +25,17 @@ def checked_optimizer(optimizer: Optimizer) -> Optimizer:
         ) from None
 
 
-def keys_by_parameter(weights: Mapping[str, Tensor], parameters: Iterable[str]) -> dict[str, list[str]]:
-    """The keys for each of the optimizer's generated names. A tied parameter has several."""
+def keys_by_parameter(weights: Mapping[str, Tensor], required: Iterable[str]) -> dict[str, list[str]]:
+    """The keys for each of Paddle's generated names. A tied parameter has several."""
     keys = defaultdict(list)
     for key, tensor in weights.items():
         if tensors.is_tensor(tensor):
             keys[tensors.resident(tensor).name].append(key)
-    wanted = list(parameters)
-    if strangers := [name for name in wanted if name not in keys]:
+    if strangers := [name for name in required if name not in keys]:
         raise CheckpointError(
             "optimizer",
             f"it updates {some_of(strangers)}, which the model does not hold",
             "Pass the model that the optimizer was made for, or a dict with all of its parameters; "
             "turn off sharding's tensor_fusion and comm_overlap, which fuse them",
         )
-    return {name: keys[name] for name in wanted}
+    return dict(keys)

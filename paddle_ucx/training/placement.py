@@ -7,14 +7,15 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-SHARE, TRAINED, OTHER = "share", "trained", "other"
+# A tensor is a share of a larger one, or whole: trained on this rank, trainable but idle there, or neither.
+SHARE, TRAINED, IDLE, OTHER = "share", "trained", "idle", "other"
 
 
 class Holding(NamedTuple):
     """What one rank has under one key."""
 
     digest: str  # empty if no other rank has the key
-    role: str  # a SHARE of a larger tensor, a whole one that is TRAINED, or any OTHER
+    role: str
     stage: int
     nbytes: int
 
@@ -33,25 +34,34 @@ def place(holdings: Mapping[int, Mapping[str, Holding]]) -> dict[str, Any]:
 
     A rank's own keys are those for which the index has nothing, or has another rank's value.
     """
-    whole = _are_whole(holdings)
-    index: dict[str, int] = {}
     writers: dict[tuple[str, str], int] = {}
-    own: dict[str, dict[str, int]] = {}
+    chosen: dict[str, Holding] = {}
     for rank in sorted(holdings):
-        own[str(rank)] = {}
         for key, holding in holdings[rank].items():
-            writer = writers.setdefault((key, holding.digest), rank)
-            if not whole or index.setdefault(key, writer) != writer:
-                own[str(rank)][key] = writer
-    total = sum(holdings[rank][key].nbytes for key, rank in index.items())
+            writers.setdefault((key, holding.digest), rank)
+            # Stages that share a layer keep only its tied weights equal. The rest counts where it is used.
+            if key not in chosen or (holding.role == TRAINED and chosen[key].role != TRAINED):
+                chosen[key] = holding
+    whole = _are_whole(holdings)
+    own = {
+        str(rank): {
+            key: writers[key, holding.digest]
+            for key, holding in held.items()
+            if not whole or holding.digest != chosen[key].digest
+        }
+        for rank, held in holdings.items()
+    }
+    index = {key: writers[key, holding.digest] for key, holding in chosen.items()}
+    total = sum(holding.nbytes for holding in chosen.values())
     return {"index": index if whole else None, "total_size": total, "own": own}
 
 
 def _are_whole(holdings: Mapping[int, Mapping[str, Holding]]) -> bool:
-    # Batch statistics differ between replicas, and so does the unused rest of a layer that stages share.
-    digests: dict[tuple[str, int], str] = {}
-    return not any(
-        role == SHARE or (role == TRAINED and digests.setdefault((key, stage), digest) != digest)
-        for held in holdings.values()
-        for key, (digest, role, stage, _) in held.items()
-    )
+    """Whether one rank's values can stand for all, as batch statistics can and trained weights cannot."""
+    digests: dict[tuple[str, int | None], str] = {}
+    for held in holdings.values():
+        for key, (digest, role, stage, _) in held.items():
+            among = key, (None if role == TRAINED else stage)
+            if role == SHARE or (role != OTHER and digests.setdefault(among, digest) != digest):
+                return False
+    return True

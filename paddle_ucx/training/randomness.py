@@ -8,7 +8,7 @@ from paddle_ucx.backend import ranks
 from paddle_ucx.checkpoint import audit, checksums
 from paddle_ucx.errors import CheckpointError, JobChangedError, RngError
 from paddle_ucx.rng import RngState, fileformat, snapshot, storage
-from paddle_ucx.training.agreement import together
+from paddle_ucx.training.agreement import first_given, together
 from paddle_ucx.training.source import Source
 
 
@@ -46,10 +46,10 @@ def decide(source: Source, reseed: int | None) -> Randomness:
         found.append(state)
         return ""
 
-    def first_cause(causes: list[str]) -> tuple[str, int]:
+    def first_cause(causes: list[str | None]) -> tuple[str, int]:
         # From the folder's name, so that each checkpoint of a job goes on with other numbers.
         own_seed = int(checksums.digest([ascii(source.folder.name).encode()]), 16) % 2**31
-        return next(filter(None, causes), ""), own_seed if reseed is None else int(reseed)
+        return first_given(causes) or "", own_seed if reseed is None else int(reseed)
 
     cause, seed = together("reading the RNG state", look, first_cause)
     return Randomness(None if cause else found[0], seed, cause)

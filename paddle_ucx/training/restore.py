@@ -20,6 +20,7 @@ from paddle_ucx.checkpoint.selection import Slice, slices_by_key
 from paddle_ucx.checkpoint.threads import ThreadCount
 from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
 from paddle_ucx.training import names, splits
+from paddle_ucx.training.agreement import among_distinct
 from paddle_ucx.training.source import Source
 
 _log = logging.getLogger("paddle_ucx")
@@ -30,6 +31,7 @@ class Filling(NamedTuple):
 
     matches: list[tuple[Match, Part]]
     unclaimed: list[str]  # stored keys for which this rank has no tensor
+    of_shares: bool  # whether it sees only the keys that it saved itself
     afterwards: list[Callable[[], None]]
 
     def run(self, count: ThreadCount) -> None:
@@ -66,7 +68,12 @@ class Restorer:
         transposed = set(transposed_by_type(inner, targets, part, present))
         resident = {key: tensors.resident(one) for key, one in targets.items()}
         matched = self._match(resident, {key: key for key in present}, part, transposed)
-        return Filling([matched], [key for key in part.tensors if key not in targets], [])
+        return Filling(
+            [matched],
+            [key for key in part.tensors if key not in targets],
+            self._source.has_shares(part.name),
+            [],
+        )
 
     @contextmanager
     def optimizer_state(self, optimizer: Optimizer, weights_as_masters: bool = False) -> Iterator[Filling]:
@@ -77,8 +84,13 @@ class Restorer:
         stored: dict[str, dict[str, str]] = defaultdict(dict)
         for key in part.tensors:
             stored[key.rpartition("/")[0]][key.rpartition("/")[2]] = key
-        existing, parameters = optimizers.state_of(optimizer), optimizers.parameters(optimizer)
-        keys = names.keys_by_parameter(self._weights, parameters)
+        existing, trained = optimizers.state_of(optimizer), optimizers.parameters(optimizer)
+        keys = names.keys_by_parameter(self._weights, trained)
+        # A job may unfreeze a parameter only once it knows the step.
+        parameters = {
+            name: one for name, one in optimizers.parameters(optimizer, True).items() if name in keys
+        }
+        self._check_kind(optimizer, bool(stored))
         saved = {*stored, *(masters.tensors if masters else ())}
         key_of = {name: key for name in parameters for key in reversed(keys[name]) if key in saved}
         shapes = {
@@ -86,7 +98,7 @@ class Restorer:
         }
         if optimizers.splits_parameters(optimizer):
             shapes = self._flat_shapes(key_of, stored, part, masters)
-        elif fresh := [keys[name][0] for name in parameters if name not in key_of]:
+        elif fresh := [keys[name][0] for name in trained if name not in key_of]:
             self._note_fresh(fresh, optimizer, part)
         with optimizers.slots_for(optimizer, shapes, allocate) as slots:
             afterwards = [
@@ -96,7 +108,8 @@ class Restorer:
             matches = [self._match_accumulators(found, stored, part, optimizer)]
             matches += self._match_masters(found, masters, weights_as_masters, afterwards)
             claimed = {key for name in key_of for key in keys[name]}
-            yield Filling(matches, [key for key in stored if key not in claimed], afterwards)
+            unclaimed = [key for key in stored if key not in claimed]
+            yield Filling(matches, unclaimed, self._source.has_shares(part.name), afterwards)
 
     def _flat_shapes(
         self,
@@ -119,7 +132,6 @@ class Restorer:
         return shapes
 
     def _note_fresh(self, keys: list[str], optimizer: Optimizer, part: Part) -> None:
-        any_stored = bool(part.tensors)
         if not self._source.listing and any("-of-" not in shard.path.name for shard in part.shards):
             # Nothing else tells that the last ranks' files of an unmerged optimizer are absent.
             raise CheckpointError(
@@ -127,14 +139,17 @@ class Restorer:
                 f"its unmerged optimizer has no state for {some_of(keys)}",
                 "Gather the files of all ranks in this folder",
             )
-        kind = type(optimizers.innermost(optimizer)).__name__
-        saved_kind = self._source.state and self._source.state["optimizer"]
-        if not any_stored and saved_kind not in (None, kind):
-            raise _other_optimizer(self._source, f"it was saved with {saved_kind}, not {kind}")
-        if any_stored or (saved_kind is None and kind != "SGD"):
+        if part.tensors or (not self._source.state and _kind(optimizer) != "SGD"):
             _log.warning(
                 "%s has no optimizer state for %s, which start anew.", self._source.folder, some_of(keys)
             )
+
+    def _check_kind(self, optimizer: Optimizer, any_stored: bool) -> None:
+        saved, kind = self._source.state and self._source.state["optimizer"], _kind(optimizer)
+        if saved and saved != kind:
+            if not any_stored:
+                raise _other_optimizer(self._source, f"it was saved with {saved}, not {kind}")
+            _log.warning("%s was saved with %s, and goes on with %s.", self._source.folder, saved, kind)
 
     def _match_accumulators(
         self,
@@ -149,7 +164,7 @@ class Restorer:
                 raise _other_optimizer(
                     self._source,
                     f"it holds {sorted(stored.get(key, ()))} for {key!r}, and "
-                    f"{type(optimizers.innermost(optimizer)).__name__} keeps {sorted(accumulators)}",
+                    f"{_kind(optimizer)} keeps {sorted(accumulators)}",
                 )
             for slot, tensor in accumulators.items():
                 targets[stored[key][slot]] = tensor
@@ -249,6 +264,15 @@ def _other_optimizer(source: Source, cause: str) -> CheckpointError:
     return CheckpointError(source.folder, cause, "Resume with the saved kind of optimizer, or without one")
 
 
-def claimed_by_none(unclaimed_by_rank: Mapping[int, list[str]]) -> list[str]:
-    first, *others = unclaimed_by_rank.values()
-    return sorted(set(first).intersection(*others))
+def _kind(optimizer: Optimizer) -> str:
+    return type(optimizers.innermost(optimizer)).__name__
+
+
+def unclaimed_anywhere(filling: Filling) -> list[str]:
+    """A collective call: the stored keys that no rank takes."""
+
+    def combine(by_rank: Mapping[int, list[str]]) -> list[str]:
+        first, *others = by_rank.values()
+        return sorted(set(first).union(*others) if filling.of_shares else set(first).intersection(*others))
+
+    return list(among_distinct("matching keys", filling.unclaimed, combine)[0])

@@ -10,13 +10,13 @@ from paddle_ucx import records
 from paddle_ucx.backend.optimizers import Optimizer
 from paddle_ucx.checkpoint import commit
 from paddle_ucx.checkpoint.load import collector_paused
-from paddle_ucx.checkpoint.locate import PathLike, existing_path
+from paddle_ucx.checkpoint.locate import PathLike, as_path, existing_path
 from paddle_ucx.checkpoint.selection import Slice
 from paddle_ucx.checkpoint.threads import thread_count
 from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
 from paddle_ucx.training import folders, randomness, schedule
-from paddle_ucx.training.agreement import among_distinct, on_each, require_same, together
-from paddle_ucx.training.restore import Filling, Restorer, claimed_by_none
+from paddle_ucx.training.agreement import on_each, require_same, together
+from paddle_ucx.training.restore import Filling, Restorer, unclaimed_anywhere
 from paddle_ucx.training.source import Source
 
 _TASK = "resume"
@@ -65,13 +65,15 @@ def resume(
             return fillings, [*restorers, _scaler_restorer(source, scaler)]
 
         fillings, restorers = on_each(_TASK, prepare)
-        if unexpected := among_distinct(_TASK, fillings[0].unclaimed, claimed_by_none)[0]:
+        if unexpected := unclaimed_anywhere(fillings[0]):
             raise CheckpointError(
                 source.folder,
                 f"the model lacks {some_of(unexpected)}",
                 "Check that its configuration is the saved one; to load only some weights, use load_into",
             )
-        warn_of_unclaimed_state(source, fillings[1].unclaimed if optimizer is not None else [])
+        if together(_TASK, lambda: optimizer is not None, lambda given: require_same("an optimizer", given)):
+            warn_of_unclaimed_state(source, fillings[1])
+        _warn_of_casts(fillings[0])
         random_state = randomness.decide(source, reseed)
 
         def fill() -> None:
@@ -88,6 +90,8 @@ def resume(
 def open_together(path: PathLike) -> Source:
     """A collective call, which also makes sure that all ranks mean one checkpoint."""
     source = on_each(_TASK, lambda: Source(_folder(path)))
+    if not source.listing and source.names & {"ucx_state_0.json", "ucx_data_0.json"}:
+        _log.warning("%s has lost its manifest, so it is read unchecked.", source.folder)
     # Hosts may mount the folder in different places.
     identity = records.checksum(source.listing.files) if source.listing else ""
     named = f"{folders.real(source.folder).name} {identity[:8]}".strip()
@@ -95,12 +99,20 @@ def open_together(path: PathLike) -> Source:
     return source
 
 
-def warn_of_unclaimed_state(source: Source, unclaimed: list[str]) -> None:
+def warn_of_unclaimed_state(source: Source, filling: Filling) -> None:
     """A collective call."""
-    if dropped := among_distinct(_TASK, unclaimed, claimed_by_none)[0]:
+    if dropped := unclaimed_anywhere(filling):
         _log.warning(
-            "%s has optimizer state for %s, which are not trained now.", source.folder, some_of(dropped)
+            "%s has optimizer state for %s, which the optimizer does not hold.",
+            source.folder,
+            some_of(dropped),
         )
+
+
+def _warn_of_casts(weights: Filling) -> None:
+    transfers = [transfer for matched, _ in weights.matches for transfer in matched.transfers]
+    if cast := [one.tensor.key for one, memory in transfers if one.tensor.loaded_dtype != memory.dtype]:
+        _log.warning("%s were saved in another dtype, and are cast.", some_of(cast))
 
 
 def _folder(path: PathLike) -> Path:
@@ -108,7 +120,7 @@ def _folder(path: PathLike) -> Path:
         raise UnavailableError(
             "path", "it is None", "ucx.latest gives None if there is nothing to resume from"
         )
-    named = folders.as_path(path)
+    named = as_path(path)
     folder = existing_path(commit.surviving(named))
     if folder != named:
         _log.warning("A save over %s was cut short. Resuming from what it held before.", named)
@@ -150,9 +162,7 @@ def _extra(source: Source) -> Any:
         return None
     if not source.same_layout:
         if differing := source.state["differing"]:
-            _log.warning(
-                "The ranks saved different values of %s; the first one's are used.", some_of(differing)
-            )
+            _log.warning("The ranks saved different values of %s; one rank's are used.", some_of(differing))
         if not source.state["same_extra"]:
             _log.warning("The ranks saved different values of extra; that of rank 0 is returned.")
     return source.state["extra"]

@@ -3,6 +3,7 @@
 import json
 import pickle
 from collections import defaultdict
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,15 +57,27 @@ def save(
 
     folder, parts, state = on_each(_TASK, collect)
     plans = _plan(parts)
-    staging, same_extra = _stage(folder, list(parts), state["extra"])
+    with ExitStack() as stack:
+        staging, same_extra = _stage(folder, list(parts), state["extra"], stack)
+        _write(staging, folder, parts, plans, state | {"same_extra": same_extra}, model, threads)
 
+
+def _write(
+    staging: Path,
+    folder: Path,
+    parts: _Parts,
+    plans: dict[str, Any],
+    state: dict[str, Any],
+    model: Any,
+    threads: int | None,
+) -> None:
     def write() -> dict[str, Checksums]:
         if not folders.appears(staging):
             raise CheckpointError(
                 folder, "the ranks do not see the same folder", "Save to storage that all hosts share"
             )
         sums = writer.write_files(staging, _files_to_write(parts, plans), threads)
-        job = {"world_size": ranks.world_size(), "topology": ranks.topology(), "same_extra": same_extra}
+        job = {"world_size": ranks.world_size(), "topology": ranks.topology()}
         record = statefile.file_name(ranks.rank())
         statefile.FORMAT.write(staging / record, state | job | _placed(plans))
         return sums | audit.measure(staging, [record, rng.save(staging).name])
@@ -75,21 +88,19 @@ def save(
         rest = [name for name in audit.files_in(staging) if name not in sums]
         for name in rest:
             disk.sync(staging / name)
+        # Where there are no locks, a save beside this one may have cleared the folder.
+        audit.check_sizes(manifest.Manifest(staging, sums), sums)
         manifest.write(staging, sums | audit.measure(staging, rest))
         commit.publish(staging, folder)
 
-    try:
-        together(_TASK, write, publish)
-    finally:
-        if not ranks.rank():
-            commit.discard(staging)
+    together(f"saving {folder.name}", write, publish)
 
 
 def _tensors(model: Any, optimizer: Optimizer | None) -> _Parts:
     weights = names.weights_of(model)
     if not weights and ranks.world_size() == 1:
         raise CheckpointError("model", "it has no tensors", "Pass a Layer or a dict of tensors")
-    parts = {"model": {key: _held(key, tensor, tensor) for key, tensor in weights.items()}}
+    parts: _Parts = {"model": {key: _held(key, tensor, tensor) for key, tensor in weights.items()}}
     if optimizer is not None:
         names.checked_optimizer(optimizer)
         state, split = optimizers.state_of(optimizer), optimizers.splits_parameters(optimizer)
@@ -97,16 +108,20 @@ def _tensors(model: Any, optimizer: Optimizer | None) -> _Parts:
         parts |= {"optimizer": {}, "master_weights": {}}
         for name, slots in state.items():
             key = keys[name][0]
+            for tied in keys[name]:
+                parts["model"][tied] = _held(tied, weights[tied], weights[tied], updated=True)
             for slot, tensor in slots.accumulators.items():
-                parts["optimizer"][f"{key}/{slot}"] = _held(f"{key}/{slot}", tensor, weights[key], split)
+                parts["optimizer"][f"{key}/{slot}"] = _held(
+                    f"{key}/{slot}", tensor, weights[key], split, True
+                )
             if slots.master is not None:
-                parts["master_weights"][key] = _held(key, slots.master, weights[key], split)
+                parts["master_weights"][key] = _held(key, slots.master, weights[key], split, True)
     for device in {held.memory.device for part in parts.values() for held in part.values()} - {places.HOST}:
         places.synchronize(device)
     return parts
 
 
-def _held(key: str, tensor: Tensor, parameter: Tensor, split: bool = False) -> _Held:
+def _held(key: str, tensor: Tensor, parameter: Tensor, split: bool = False, updated: bool = False) -> _Held:
     if not isinstance(key, str) or not tensors.is_tensor(tensor):
         raise CheckpointError(
             key, f"it is a {type(tensor).__name__}", "Pass only Paddle tensors, under string keys; see extra="
@@ -122,7 +137,9 @@ def _held(key: str, tensor: Tensor, parameter: Tensor, split: bool = False) -> _
     writer.require_storable(key, memory)
     if split or layers.is_share(parameter):
         return _Held(memory, placement.SHARE)
-    return _Held(memory, placement.OTHER if parameter.stop_gradient else placement.TRAINED)
+    if updated or tensors.has_gradient(parameter):
+        return _Held(memory, placement.TRAINED)
+    return _Held(memory, placement.OTHER if parameter.stop_gradient else placement.IDLE)
 
 
 def _small_state(optimizer: Optimizer | None, extra: Any, scaler: Any) -> dict[str, Any]:
@@ -185,11 +202,11 @@ def _placed(plans: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _stage(folder: Path, parts: list[str], extra: Any) -> tuple[Path, bool]:
+def _stage(folder: Path, parts: list[str], extra: Any, stack: ExitStack) -> tuple[Path, bool]:
     def make(calls: list[Any]) -> tuple[str, bool]:
         require_same("path", [name for name, _, _ in calls])
         require_same("the parts to save", [held for _, held, _ in calls])
-        return commit.stage(folder).name, len({digest for _, _, digest in calls}) == 1
+        return stack.enter_context(commit.staged(folder)).name, len({digest for _, _, digest in calls}) == 1
 
     name, same_extra = together(_TASK, lambda: (folder.name, parts, records.checksum(extra)), make)
     return folder.parent / name, same_extra

@@ -22,6 +22,10 @@ def capture(optimizer: Optimizer) -> dict[str, Any]:
     scheduler = optimizers.schedule_of(optimizer)
     if scheduler is None:
         return {"rate": optimizers.innermost(optimizer).get_lr()}
+    return state_of(scheduler) | {"kind": type(scheduler).__name__}
+
+
+def state_of(scheduler: Any) -> dict[str, Any]:
     return {"state": scheduler.state_dict(), "undeclared": undeclared_state(scheduler)}
 
 
@@ -45,23 +49,21 @@ def restorer(optimizer: Optimizer, saved: dict[str, Any]) -> Callable[[], None]:
     for outer, inner in pairwise(trials):
         outer.learning_rate = inner
     try:
-        _set_state(trials[0], saved["state"])
+        set_state(trials[0], saved)
     except (KeyError, RuntimeError, TypeError):
         raise _misfit(f"the saved one has only {list(saved['state'])}", scheduler) from None
-
-    def restore() -> None:
-        _set_state(scheduler, saved["state"])
-        set_undeclared_state(scheduler, saved.get("undeclared", []))
-
-    return restore
+    if saved.get("kind") not in (None, kind := type(scheduler).__name__):
+        _log.warning("The LR schedule was saved from a %s, and goes on as a %s.", saved["kind"], kind)
+    return lambda: set_state(scheduler, saved)
 
 
-def _set_state(scheduler: Any, state: dict[str, Any]) -> None:
+def set_state(scheduler: Any, saved: dict[str, Any]) -> None:
     with warnings.catch_warnings():
         if len(_nested(scheduler)) > 1:
             # A warm-up says this of its own inner schedule's state.
             warnings.filterwarnings("ignore", "There are some unused values")
-        scheduler.set_state_dict(state)
+        scheduler.set_state_dict(saved["state"])
+    set_undeclared_state(scheduler, saved.get("undeclared", []))
 
 
 def _nested(scheduler: Any) -> list[Any]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from paddle_ucx import jsontext
+from paddle_ucx.backend import tensors
 from paddle_ucx.checkpoint.files import COPY_AGAIN
 from paddle_ucx.errors import CheckpointError
 from paddle_ucx.records import RecordFormat
@@ -30,6 +31,8 @@ def as_json(value: Any, subject: str, depth: int = 0) -> Any:
         return {key: as_json(member, f"{subject}[{key!r}]", depth + 1) for key, member in value.items()}
     if isinstance(value, list | tuple):
         return [as_json(member, f"{subject}[{index}]", depth + 1) for index, member in enumerate(value)]
+    if tensors.is_tensor(value) and tensors.dtype_name(value.dtype).startswith(("bfloat", "float8")):
+        value = value.astype("float32")  # or tolist would give its bits
     if hasattr(value, "tolist"):
         return as_json(value.tolist(), subject, depth + 1)
     raise CheckpointError(

@@ -1,5 +1,6 @@
 """What else `attach` promises: whole saves, safe rotation, and saying what it does not cover."""
 
+import json
 import os
 import shutil
 import time
@@ -10,7 +11,7 @@ import pytest
 
 import paddle_ucx as ucx
 from paddle_ucx.cli import main
-from tests.samples import assert_same
+from tests.samples import STOCK, assert_same
 from tests.trainers.runs import (
     FORMERS,
     Job,
@@ -92,7 +93,10 @@ def test_a_failed_save_over_a_checkpoint_leaves_it_whole(tmp_path):
 
 def test_the_best_model_is_loaded_at_the_end(tmp_path):
     best = {"evaluation_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
-    trainer = SHORT.ours(tmp_path, metric_for_best_model="loss", greater_is_better=True, **best)
+    # It starts from a checkpoint that it then saves over.
+    SHORT.ours(tmp_path)
+    warm = {"ignore_load_lr_and_optim": True, "max_steps": 1}
+    trainer = SHORT.ours(tmp_path, tmp_path / "checkpoint-1", metric_for_best_model="loss", **best | warm)
     expected = build_model()
     ucx.load_into(expected, trainer.state.best_model_checkpoint)
     assert_same(trainer.model.state_dict(), weights(expected))
@@ -192,3 +196,38 @@ def test_a_seam_that_has_moved_fails_at_attach(tmp_path, monkeypatch, name, meth
 def test_what_is_no_trainer_is_refused():
     with pytest.raises(ucx.TrainerError, match="a LlamaConfig is no Trainer"):
         ucx.attach(models.LlamaConfig())
+
+
+def test_a_stream_that_runs_dry_before_the_saved_step_is_an_error(tmp_path):
+    Job({"max_steps": 3}, lambda: Stream(Samples(8))).ours(tmp_path)
+    with pytest.raises(ucx.RngError, match="too few"):
+        Job({"max_steps": 3}, lambda: Stream(Samples(0))).ours(tmp_path, tmp_path / "checkpoint-2")
+
+
+def test_a_generator_that_appears_late_gets_one_warning(tmp_path, caplog):
+    class Late(Samples):
+        def __getitem__(self, index):
+            self.late = getattr(self, "late", None) or np.random.default_rng(0)
+            return super().__getitem__(index)
+
+    Job({"max_steps": 3}, Late).ours(tmp_path)
+    assert caplog.text.count("'dataset.late' did not exist") == 1
+
+
+def test_a_rewritten_config_does_not_make_a_checkpoint_torn(tmp_path):
+    SHORT.ours(tmp_path)
+    build_model(intermediate_size=1024).config.save_pretrained(str(tmp_path / "checkpoint-3"))
+    assert ucx.latest(tmp_path) == tmp_path / "checkpoint-3"
+    os.truncate(tmp_path / "checkpoint-3" / "config.json", 100)
+    assert ucx.latest(tmp_path) == tmp_path / "checkpoint-2"
+
+
+if not FORMERS:
+
+    def test_version_1_of_the_formats_still_resumes(tmp_path, caplog):
+        folder = STOCK.parent / "trainers" / "v1"
+        resumed = Job(data=lambda: Samples(8, "global")).ours(tmp_path, ucx.latest(folder))
+        np.testing.assert_allclose(
+            resumed.losses, json.loads((folder / "next_losses.json").read_text()), 1e-4
+        )
+        assert not caplog.text

@@ -1,7 +1,9 @@
 """One of two ranks, of which one fails in each of several ways. Both must raise, and both go on."""
 
 import os
+import signal
 import sys
+import time
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -9,12 +11,17 @@ import paddle
 import pytest
 
 import paddle_ucx as ucx
+from paddle_ucx.checkpoint import commit
 from tests.training.jobs import flip_bit
 from tests.training.test_commit import room_for
 
 paddle.distributed.init_parallel_env()
 rank, output = paddle.distributed.get_rank(), Path(sys.argv[1])
 folder, state = output / "c", {f"w{rank}": paddle.ones([1_000_000])}
+
+
+def interrupt(*signalled):
+    raise KeyboardInterrupt
 
 
 def refused(cause):
@@ -33,6 +40,13 @@ with refused("do not see the same folder"):
     ucx.save(output / f"host{rank}" / "c", state)
 with refused("rank 1 is at 'resume'"):
     (ucx.resume if rank else ucx.save)(folder, state)
+# Rank 1 is interrupted while it waits, and rank 0 while it publishes.
+publish, commit.publish = commit.publish, lambda *folders: time.sleep(2) or interrupt()
+signal.signal(signal.SIGALRM, interrupt)
+signal.alarm(rank)
+with pytest.raises(KeyboardInterrupt):
+    ucx.save(folder, state, extra="new")
+commit.publish = publish
 assert ucx.resume(folder, state) == "old"
 assert sorted(os.listdir(output)) == ["c", "host0"]
 

@@ -1,12 +1,13 @@
+import fcntl
 import os
 import resource
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import paddle
 import pytest
 
 import paddle_ucx as ucx
-from paddle_ucx.checkpoint import commit
+from paddle_ucx.checkpoint import commit, writer
 from tests.processes import ROOT, python
 from tests.samples import assert_same
 from tests.training.jobs import adamw, build, train, weights
@@ -63,12 +64,14 @@ def test_saving_again_drops_the_old_state_and_keeps_other_files(tmp_path):
     ucx.save(folder, model, optimizer)
     (folder / "notes").mkdir()
     (folder / "notes" / "a.txt").write_text("mine")
-    (folder / "tokenizer.json").write_text("{}")
+    for name in "tokenizer.json", "model-ema.safetensors":
+        (folder / name).write_text("{}")
     (tmp_path / "link").symlink_to("c")
     ucx.save(tmp_path / "link", model)
     assert (tmp_path / "link").is_symlink()
     assert (folder / "notes" / "a.txt").read_text() == "mine"
     assert (folder / "tokenizer.json").exists()
+    assert (folder / "model-ema.safetensors").exists()
     assert not [*folder.glob("optimizer*"), *folder.glob("scheduler*")]
 
 
@@ -95,3 +98,22 @@ def test_a_folder_that_cannot_be_replaced_is_refused(tmp_path, monkeypatch):
     with pytest.raises(ucx.CheckpointError, match="working directory"):
         ucx.save(".", build(1))
     assert os.listdir(tmp_path) == ["file"]
+
+
+@pytest.mark.parametrize("has_locks", [True, False])
+def test_a_save_beside_one_in_progress_never_leaves_it_hollow(tmp_path, monkeypatch, has_locks):
+    ucx.save(tmp_path / "checkpoint-1", build(1), extra="old")
+    write_files = writer.write_files
+
+    def save_another_meanwhile(*arguments):
+        sums = write_files(*arguments)
+        monkeypatch.setattr(writer, "write_files", write_files)
+        ucx.save(tmp_path / "checkpoint-2", build(2))
+        return sums
+
+    monkeypatch.setattr(writer, "write_files", save_another_meanwhile)
+    if not has_locks:
+        monkeypatch.setattr(fcntl, "flock", lambda *arguments: os.close(-1))
+    with nullcontext() if has_locks else pytest.raises(ucx.CheckpointError, match="missing"):
+        ucx.save(tmp_path / "checkpoint-1", build(1), extra="new")
+    assert ucx.resume(tmp_path / "checkpoint-1", build(3)) == ("new" if has_locks else "old")

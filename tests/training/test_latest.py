@@ -1,7 +1,9 @@
+import errno
 import json
 import os
 import pickle
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -72,4 +74,16 @@ def test_a_later_format_is_not_taken_for_damage(tmp_path):
     path = save(tmp_path / "checkpoint-2") / "ucx_manifest.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
     with pytest.raises(ucx.CheckpointError, match="Upgrade paddle-ucx"):
+        ucx.latest(tmp_path)
+
+
+@pytest.mark.parametrize("code", [errno.ESTALE, errno.EACCES])
+@pytest.mark.parametrize("reader", [(os, "preadv"), (Path, "read_bytes")])
+def test_a_checkpoint_that_merely_cannot_be_read_is_not_passed_over(tmp_path, monkeypatch, code, reader):
+    def fail(*arguments):
+        raise OSError(code, os.strerror(code))
+
+    save(tmp_path / "checkpoint-1")
+    monkeypatch.setattr(*reader, fail)
+    with pytest.raises(ucx.CheckpointError, match=r"(?i)stale|permission"):
         ucx.latest(tmp_path)

@@ -295,3 +295,56 @@ def test_a_stock_schedule_that_names_code_is_refused(tmp_path):
     state = {key: paddle.create_parameter(array.shape, "float32") for key, array in reference(folder).items()}
     with pytest.raises(ucx.CheckpointError, match=r"it names os\.getcwd"):
         ucx.resume(folder, state, paddle.optimizer.AdamW(0.1, parameters=list(state.values())))
+
+
+def test_a_parameter_that_is_unfrozen_after_the_resume_has_its_state(tmp_path):
+    model, resumed = build(1), build(2)
+    optimizer = adamw(model)
+    train(model, optimizer, 3)
+    ucx.save(tmp_path / "c", model, optimizer)
+    expected = train(model, optimizer, 3)
+    resumed[0].weight.stop_gradient = True
+    ucx.resume(tmp_path / "c", resumed, optimizer := adamw(resumed))
+    resumed[0].weight.stop_gradient = False
+    assert train(resumed, optimizer, 3) == expected
+
+
+def test_a_wrapper_with_weights_of_its_own_is_saved_whole(tmp_path):
+    class WithHead(nn.LayerDict):
+        def get_trainable_state_dict(self):
+            return self.state_dict()
+
+    model = WithHead({"model": build(1), "head": nn.Linear(4, 1)})
+    ucx.save(tmp_path / "c", model)
+    assert_same(model.state_dict(), reference(tmp_path / "c"))
+
+
+def test_a_bfloat16_tensor_in_extra_comes_back_as_its_value(tmp_path):
+    ucx.save(tmp_path / "c", build(1), extra=paddle.to_tensor(1.5).astype("bfloat16"))
+    assert ucx.resume(tmp_path / "c", build(1)) == 1.5
+
+
+def test_what_fits_but_is_not_the_same_gets_a_warning(saved, caplog):
+    (saved / "ucx_manifest.json").unlink()
+    model = build(2, "float64")
+    ucx.resume(saved, model, paddle.optimizer.Adam(lr.LinearLR(0.1, 5), parameters=model.parameters()))
+    for words in (
+        "with AdamW, and goes on with Adam",
+        "goes on as a LinearLR",
+        "another dtype",
+        "lost its manifest",
+    ):
+        assert words in caplog.text
+
+
+def test_version_1_of_the_formats_still_resumes():
+    folder = STOCK.parent / "training" / "v1"
+    model = build(2)
+    optimizer = adamw(model)
+    extra = ucx.resume(ucx.latest(folder), model, optimizer)
+    assert extra == {"step": 3}
+    assert_same(model.state_dict(), reference(folder / "checkpoint-3"))
+    if paddle.get_device() == "cpu":
+        np.testing.assert_allclose(
+            train(model, optimizer, 3), json.loads((folder / "next_losses.json").read_text()), 1e-5
+        )
