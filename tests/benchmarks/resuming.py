@@ -28,7 +28,7 @@ def _clock():
 
     class Clock(library.TrainerCallback):
         def __init__(self):
-            self.steps_begun, self.updates = [], []
+            self.steps_begun, self.updates, self.peaks = [], [], []
 
         def on_step_begin(self, *arguments, **named):
             self.steps_begun.append(time.perf_counter())
@@ -38,6 +38,7 @@ def _clock():
 
         def on_optimizer_end(self, *arguments, **named):
             self.updates[-1] += time.perf_counter()
+            self.peaks.append(memory_mb("VmHWM"))
 
     return Clock()
 
@@ -70,10 +71,9 @@ def resume(output, cold, threads=None, newest=False):
                 pass
     before, started = reset_peak_memory(), time.perf_counter()
     trainer.train(resume_from_checkpoint=newest or str(output / STEP))
-    peak = memory_mb("VmHWM")
     result = [array.tobytes()[:4096] for array in weights(trainer.model).values()]
     ready = clock.steps_begun[0] - started
-    return ready, ready + clock.updates[0] - clock.updates[1], peak - before, result
+    return ready, ready + clock.updates[0] - clock.updates[1], [peak - before for peak in clock.peaks], result
 
 
 def save(output, peer):
@@ -105,7 +105,7 @@ def save(output, peer):
         ucx.save(folder, trainer.model, trainer.optimizer)
     seconds, extra = time.perf_counter() - started, memory_mb("VmHWM") - before
     shutil.rmtree(folder)
-    return seconds, seconds, extra, None
+    return seconds, seconds, [extra], None
 
 
 def compare(title, function, contenders, repeats):
@@ -116,7 +116,7 @@ def compare(title, function, contenders, repeats):
             runs[label].append(in_new_process(function, *arguments))
     results = [result for own in runs.values() for *_, result in own]
     assert all(result == results[0] for result in results), "the contenders ended with different weights"
-    print(f"\n{title}\n{'':20}{'until it goes on':>28}{'in all':>28}{'extra peak MB':>15}")
+    print(f"\n{title}\n{'':20}{'until it goes on':>28}{'in all':>28}{'extra peak MB, by step':>24}")
     firsts = None
     for label, own in runs.items():
         *timings, peaks, _ = zip(*own[1:], strict=True)
@@ -126,7 +126,8 @@ def compare(title, function, contenders, repeats):
             f"{median(times) / first:.2f}x"
             for times, first in zip(timings, firsts, strict=True)
         ]
-        print(f"{label:20}{cells[0]:>28}{cells[1]:>28}{median(peaks):15.0f}", flush=True)
+        memory = ", ".join(f"{median(step):.0f}" for step in zip(*peaks, strict=True))
+        print(f"{label:20}{cells[0]:>28}{cells[1]:>28}{memory:>24}", flush=True)
 
 
 def main():
