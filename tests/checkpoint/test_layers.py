@@ -90,7 +90,7 @@ def test_a_state_dict_of_copies_is_refused(tmp_path):
         def state_dict(self):
             return {"weight": self.weight.clone(), "bias": self.bias.detach()}
 
-    with pytest.raises(ucx.CheckpointError, match="returns copies for 'weight', so"):
+    with pytest.raises(ucx.CheckpointError, match="returns copies for 'weight', which no load"):
         ucx.load_into(Copying(2, 2), write_file(tmp_path / "w", {"weight": noise(2, 2), "bias": noise(2)}))
 
 
