@@ -6,8 +6,6 @@ from functools import partial
 from pathlib import Path
 from threading import local
 
-import numpy as np
-
 from paddle_ucx import jsontext
 from paddle_ucx.checkpoint import checksums, manifest
 from paddle_ucx.checkpoint.checksums import CHUNK_BYTES, Checksums
@@ -25,7 +23,7 @@ def measure(folder: Path, names: Iterable[str], threads: int | None = None) -> d
 
     def measure_stretch(name: str, start: int) -> tuple[str, str]:
         if not hasattr(scratch, "chunk"):
-            scratch.chunk = np.empty(CHUNK_BYTES, np.uint8)
+            scratch.chunk = memoryview(bytearray(CHUNK_BYTES))
         digests = []
         with OpenFile(folder / name) as file:
             for offset in range(start, min(start + _STRETCH_BYTES, sizes[name]), CHUNK_BYTES):

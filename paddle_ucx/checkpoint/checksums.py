@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from xxhash import xxh3_64
-
 CHUNK_BYTES = 1 << 20
 DIGITS = 16
 
@@ -19,6 +17,8 @@ class Checksums(NamedTuple):
 
 
 def digest(buffers: Iterable[Any]) -> str:
+    from xxhash import xxh3_64  # here, so that `doctor` starts in a broken environment
+
     # Unlike the one-call functions, `update` releases the GIL.
     state = xxh3_64()
     for buffer in buffers:

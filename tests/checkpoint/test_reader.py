@@ -38,7 +38,8 @@ for _ in range(2000):
 
 @pytest.fixture
 def embedding(tmp_path):
-    array = np.arange(READS * READ_BYTES // 4, dtype="i4").reshape(-1, 1024)
+    # One row less leaves room for the header in the first read.
+    array = np.arange(READS * READ_BYTES // 4 - 1024, dtype="i4").reshape(-1, 1024)
     return (
         write_file(tmp_path / "model.safetensors", {"w": array}),
         {"w": paddle.zeros(array.shape, "int32")},

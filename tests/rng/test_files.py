@@ -207,7 +207,7 @@ def test_a_pickle_cannot_run_anything(tmp_path):
             return os.mkdir, (str(tmp_path / "made"),)
 
     (tmp_path / "rng_state.pth").write_bytes(pickle.dumps({"python": MakesAFolder()}))
-    with pytest.raises(ucx.RngError, match=r"names posix\.mkdir, which no RNG file contains"):
+    with pytest.raises(ucx.RngError, match=r"names posix\.mkdir, which no such file contains"):
         ucx.rng.load(tmp_path)
     assert not (tmp_path / "made").exists()
 
