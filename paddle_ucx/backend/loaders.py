@@ -1,6 +1,7 @@
 """The inside of Paddle's DataLoader."""
 
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -56,7 +57,20 @@ def iterating(loader: Loader, iterate: Callable[[], Iterator[Any]]) -> Iterator[
 
 def stock_iteration(loader: Loader) -> Iterator[Any]:
     batches: Iterator[Any] = DataLoader.__iter__(loader)
-    return batches
+    return _without_overrun(batches) if is_stream(loader) and keeps_workers(loader) else batches
+
+
+def _without_overrun(batches: Any) -> Iterator[Any]:
+    """With lasting workers, Paddle waits for ever if it is asked for a batch just before the data ends."""
+    while True:
+        while batches._batches_outstanding > 0 and not (
+            batches._structure_infos or batches._thread_done_event.is_set()
+        ):
+            time.sleep(0.0005)
+        try:
+            yield next(batches)
+        except StopIteration:
+            return
 
 
 def with_source(loader: Loader, dataset: Any, sampler: Iterable[Any]) -> Loader:

@@ -172,7 +172,8 @@ def test_a_resume_is_exact(tmp_path, name):
         JOBS["iterable and random"],
         JOBS["accumulation with batches left over"],
         Job(WORKERS, lambda: Samples(4)),
-        JOBS["iterable in workers"],
+        # Under the stock PaddleFormers, whose workers last, this one can hang at an epoch's end.
+        *([JOBS["iterable in workers"]] if LIBRARY == "paddlenlp" else []),
         Job(kind=with_callback(on_epoch_begin=swap_the_collator)),
     ],
 )
