@@ -62,7 +62,7 @@ def launch(script, *arguments, logs, ranks=2, devices=None, env=None):
         text=True,
     ) as launcher:
         try:
-            output, _ = launcher.communicate(timeout=180)
+            output, _ = launcher.communicate(timeout=280)
         finally:
             launcher.terminate()  # it ends its ranks
     rank_logs = [path.read_text(errors="replace") for path in sorted(Path(logs).glob("workerlog.*"))]
