@@ -17,7 +17,7 @@ from paddle_ucx.checkpoint.workers import run_all
 _STRETCH_BYTES = 64 * CHUNK_BYTES
 
 
-def measure(folder: Path, names: Iterable[str], threads: int | None = None) -> dict[str, Checksums]:
+def measure(folder: Path, names: Iterable[str]) -> dict[str, Checksums]:
     sizes = {name: _size(folder / name) for name in names}
     scratch = local()
 
@@ -38,7 +38,7 @@ def measure(folder: Path, names: Iterable[str], threads: int | None = None) -> d
         for start in range(0, size, _STRETCH_BYTES)
     )
     chunks: dict[str, list[str]] = {name: [] for name in sizes}
-    for name, digests in run_all(tasks, streaming_threads(threads), "ucx-check"):
+    for name, digests in run_all(tasks, streaming_threads(None), "ucx-check"):
         chunks[name].append(digests)
     return {
         name: Checksums(size, "".join(chunks[name]), _values(folder / name, size))
@@ -57,9 +57,9 @@ def check_sizes(listing: Manifest, names: Iterable[str]) -> None:
                 file.expect(listed)
 
 
-def check(listing: Manifest, names: Collection[str], threads: int | None = None) -> None:
+def check(listing: Manifest, names: Collection[str]) -> None:
     check_sizes(listing, names)
-    for name, found in measure(listing.folder, names, threads).items():
+    for name, found in measure(listing.folder, names).items():
         listed = listing.files[name]
         if found.chunks != listed.chunks and not (listed.values and found.size != listed.size):
             chunks = range(len(listed.chunks))
