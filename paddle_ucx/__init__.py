@@ -1,4 +1,4 @@
-"""Fast, crash-safe checkpoints and exact resumes for PaddlePaddle.
+"""Fast, crash-safe checkpoints, exact resumes and DualPipeV for PaddlePaddle.
 
 Importing the package loads neither Paddle nor NumPy, and patches nothing.
 """
@@ -6,10 +6,10 @@ Importing the package loads neither Paddle nor NumPy, and patches nothing.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from paddle_ucx.errors import CheckpointError, PaddleMissingError, RngError, TrainerError, UcxError
+from paddle_ucx.errors import CheckpointError, PaddleMissingError, PipelineError, RngError, TrainerError, UcxError
 
 if TYPE_CHECKING:
-    from paddle_ucx import rng
+    from paddle_ucx import pipeline, rng
     from paddle_ucx.checkpoint.load import LoadReport, load, load_into
     from paddle_ucx.checkpoint.selection import Slice
     from paddle_ucx.trainers.attach import attach
@@ -23,6 +23,7 @@ __all__ = [
     "CheckpointError",
     "LoadReport",
     "PaddleMissingError",
+    "PipelineError",
     "RngError",
     "Slice",
     "TrainerError",
@@ -32,6 +33,7 @@ __all__ = [
     "latest",
     "load",
     "load_into",
+    "pipeline",
     "resume",
     "rng",
     "save",
@@ -51,8 +53,8 @@ _LAZY_NAMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "rng":
-        return import_module(f"{__name__}.rng")
+    if name in ("pipeline", "rng"):
+        return import_module(f"{__name__}.{name}")
     if name not in _LAZY_NAMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_LAZY_NAMES[name]}"), name)

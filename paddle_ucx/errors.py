@@ -40,6 +40,10 @@ class JobChangedError(RngError):
     """The state is whole, but the job has other ranks or another kind of device now."""
 
 
+class PipelineError(ExplainedError):
+    """A pipeline cannot be set up as asked, or has lost a rank."""
+
+
 class TrainerError(ExplainedError):
     """A trainer cannot be attached to."""
 

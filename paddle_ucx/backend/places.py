@@ -92,3 +92,9 @@ def place_of(device: str) -> Any:
 def synchronize(device: str) -> None:
     """Wait for the work on all of the device's streams."""
     paddle.device.synchronize(device)
+
+
+def finish_computing() -> None:
+    """Wait for the current stream alone: transfers on the others may wait for their peers."""
+    if current_device() != HOST:
+        paddle.device.current_stream().synchronize()

@@ -3,11 +3,8 @@
 Collectives will not do around disk work: gloo gives up after 30 seconds, and NCCL needs a card to be current.
 """
 
-import ctypes
 import json
 import logging
-import os
-import socket
 import time
 import zlib
 from collections.abc import Callable
@@ -18,7 +15,7 @@ from typing import Any
 
 from paddle.base import core
 
-from paddle_ucx.backend import ranks
+from paddle_ucx.backend import network, ranks
 
 TIMEOUT_SECONDS = 3600.0
 
@@ -63,18 +60,9 @@ def true_on_all(holds: bool) -> bool:
 
 
 @cache
-def _connected_store() -> Any:
-    """Paddle's client sends a request in pieces with Nagle's algorithm on, which costs 40 ms a call."""
+def connected_store() -> Any:
     store = core.create_or_get_global_tcp_store()
-    master = os.environ.get("PADDLE_MASTER") or os.environ.get("PADDLE_TRAINER_ENDPOINTS", "").split(",")[0]
-    # Through libc, because wrapping a descriptor in a socket object can make it non-blocking.
-    libc, address = ctypes.CDLL(None), ctypes.create_string_buffer(128)
-    for descriptor in map(int, os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else ()):
-        connected = not libc.getpeername(descriptor, address, ctypes.byref(ctypes.c_uint(len(address))))
-        if connected and master.endswith(f":{int.from_bytes(address.raw[2:4], 'big')}"):
-            libc.setsockopt(
-                descriptor, socket.IPPROTO_TCP, socket.TCP_NODELAY, ctypes.byref(ctypes.c_int(1)), 4
-            )
+    network.send_without_delay(network.master()[1])
     return store
 
 
@@ -83,7 +71,7 @@ class _Store:
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self._store = _connected_store()
+        self._store = connected_store()
 
     def post(self, key: str, number: int, value: Any, stamp: int | None = None) -> None:
         stamped = number if stamp is None else stamp, value
@@ -105,7 +93,7 @@ class _Store:
             if waited > self._seconds:
                 raise TimeoutError(f"rank {sender} has not answered in {self._seconds:g} s")
             if waited > _WARNING_SECONDS and not warned:
-                _log.warning("Waiting for rank %d. Every rank must make the same checkpoint calls.", sender)
+                _log.warning("Waiting for rank %d. Every rank must make the same calls.", sender)
                 warned = True
             time.sleep(min(_LONGEST_PAUSE, 1e-4 + waited / 10))
 

@@ -163,6 +163,18 @@ def download(memory: Memory, first: tuple[int, ...], nbytes: int) -> Array:
     return data
 
 
+def dense_on(tensor: Tensor, device: str) -> Tensor:
+    """The tensor's values in one piece of the device's memory, copied only if they are not."""
+    dense = tensor.detach().contiguous()
+    is_there = places.device_of(dense.place) == device
+    return dense if is_there else dense._copy_to(places.place_of(device), True)
+
+
+def as_bytes(memory: Memory) -> Tensor:
+    """A view of contiguous memory."""
+    return _byte_window(memory, (0,) * len(memory.shape), memory.nbytes)
+
+
 def _byte_window(memory: Memory, first: tuple[int, ...], nbytes: int) -> Tensor:
     # No operators: a device plugin that lacks the kernel would quietly run them on a host copy.
     position = sum(index * stride for index, stride in zip(first, memory.array().strides, strict=True))

@@ -15,7 +15,7 @@ from paddle_ucx.trainers.progress import Progress
 from paddle_ucx.trainers.saving import Saving
 from paddle_ucx.trainers.seams import Library, library_of, parameter_names
 from paddle_ucx.training import randomness
-from paddle_ucx.training.agreement import on_each, require_same, together
+from paddle_ucx.agreement import on_each, require_same, together
 from paddle_ucx.training.resume import open_together
 
 Trainer = TypeVar("Trainer")

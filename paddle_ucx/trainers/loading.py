@@ -14,7 +14,7 @@ from paddle_ucx.checkpoint.threads import thread_count
 from paddle_ucx.errors import CheckpointError, some_of
 from paddle_ucx.trainers.seams import Library, bound
 from paddle_ucx.training import folders, names
-from paddle_ucx.training.agreement import first_given, on_each, together
+from paddle_ucx.agreement import first_given, on_each, together
 from paddle_ucx.training.restore import Filling, Restorer, unclaimed_anywhere
 from paddle_ucx.training.resume import open_together, warn_of_unclaimed_state
 from paddle_ucx.training.source import Source

@@ -18,7 +18,7 @@ from paddle_ucx.errors import CheckpointError, RngError, UcxError, UnavailableEr
 from paddle_ucx.trainers.background import BackgroundWrites
 from paddle_ucx.trainers.progress import Progress
 from paddle_ucx.training import folders
-from paddle_ucx.training.agreement import on_each, require_same, together
+from paddle_ucx.agreement import on_each, require_same, together
 from paddle_ucx.training.latest import require_whole
 
 _TASK = "saving"

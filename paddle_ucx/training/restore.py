@@ -20,7 +20,7 @@ from paddle_ucx.checkpoint.selection import Slice, slices_by_key
 from paddle_ucx.checkpoint.threads import ThreadCount
 from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
 from paddle_ucx.training import names, splits
-from paddle_ucx.training.agreement import among_distinct
+from paddle_ucx.agreement import among_distinct
 from paddle_ucx.training.source import Source
 
 _log = logging.getLogger("paddle_ucx")

@@ -15,7 +15,7 @@ from paddle_ucx.checkpoint.selection import Slice
 from paddle_ucx.checkpoint.threads import thread_count
 from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
 from paddle_ucx.training import folders, randomness, schedule
-from paddle_ucx.training.agreement import on_each, require_same, together
+from paddle_ucx.agreement import on_each, require_same, together
 from paddle_ucx.training.restore import Filling, Restorer, unclaimed_anywhere
 from paddle_ucx.training.source import Source
 

@@ -17,7 +17,7 @@ from paddle_ucx.checkpoint.locate import PathLike, index_name, own_file_name
 from paddle_ucx.checkpoint.threads import streaming_threads
 from paddle_ucx.errors import CheckpointError
 from paddle_ucx.training import folders, names, placement, schedule, statefile
-from paddle_ucx.training.agreement import among_distinct, on_each, require_same, together
+from paddle_ucx.agreement import among_distinct, on_each, require_same, together
 from paddle_ucx.training.placement import Holding
 
 _TASK = "save"

@@ -14,7 +14,7 @@ from paddle_ucx.errors import CheckpointError, UnavailableError
 from paddle_ucx.rng import fileformat
 from paddle_ucx.rng.snapshot import describe_topology
 from paddle_ucx.training import statefile
-from paddle_ucx.training.agreement import together
+from paddle_ucx.agreement import together
 
 _MAX_PICKLE_BYTES = 10_000_000
 

@@ -37,6 +37,8 @@ void MoveAll(Call call, int fd, Byte* data, size_t bytes) {
   while (bytes) {
     ssize_t moved = call(fd, data, bytes, MSG_NOSIGNAL);
     if (moved < 0 && errno == EINTR) continue;
+    // As with NCCL, nothing tells the rank that its peer has gone.
+    if (!moved || (moved < 0 && errno != EAGAIN)) sleep(kTimeoutSeconds);
     if (moved <= 0) Fail("a peer has gone or does not answer");
     data += moved;
     bytes -= moved;

@@ -1,8 +1,9 @@
-// Random kernels that draw from the card's generator, and the two that Paddle calls on gradients with no
-// fallback. It runs every other operator on the CPU.
+// Random kernels that draw from the card's generator, those that Paddle calls with no fallback, and the
+// half-precision product that the CPU lacks. Paddle runs every other operator on the CPU.
 #include <random>
 #include <vector>
 
+#include "communicator.h"
 #include "device.h"
 #include "paddle/phi/capi/all.h"
 
@@ -73,9 +74,64 @@ void Add(const capi::DeviceContext& context, const capi::DenseTensor& x, const c
       });
 }
 
+template <typename T>
+void Contiguous(const capi::DeviceContext& context, const capi::DenseTensor& x, capi::DenseTensor* out) {
+  std::vector<int64_t> shape = x.dims(), packed(shape.size(), 1);
+  for (size_t axis = shape.size(); axis-- > 1;) packed[axis - 1] = packed[axis] * shape[axis];
+  out->set_strides(packed);
+  out->set_offset(0);
+  size_t count = out->numel();
+  T* values = reinterpret_cast<T*>(OnHost(context.Alloc<T>(out)));
+  if (!count) return;
+  T* source = reinterpret_cast<T*>(OnHost(x.data<T>()));
+  Stream::Of(static_cast<C_Stream>(context.stream())).Launch([=, strides = x.strides()] {
+    for (size_t at = 0; at < count; ++at) {
+      size_t position = 0;
+      for (size_t axis = 0; axis < shape.size(); ++axis) position += at / packed[axis] % shape[axis] * strides[axis];
+      values[at] = source[position];
+    }
+  });
+}
+
+// All axes but an operand's last count as its rows, which is enough for linear layers.
+template <typename T>
+void Matmul(const capi::DeviceContext& context, const capi::DenseTensor& x, const capi::DenseTensor& y,
+            bool transpose_x, bool transpose_y, capi::DenseTensor* out) {
+  size_t x_width = x.dims().back(), y_width = y.dims().back(), columns = out->dims().back();
+  size_t count = out->numel(), depth = transpose_x ? x.numel() / x_width : x_width;
+  T* products = reinterpret_cast<T*>(OnHost(context.Alloc<T>(out)));
+  T* left = reinterpret_cast<T*>(OnHost(x.data<T>()));
+  T* right = reinterpret_cast<T*>(OnHost(y.data<T>()));
+  Stream::Of(static_cast<C_Stream>(context.stream())).Launch([=] {
+    for (size_t at = 0; at < count; ++at) {
+      size_t row = at / columns, column = at % columns;
+      float sum = 0;
+      for (size_t k = 0; k < depth; ++k) {
+        sum += float(left[transpose_x ? k * x_width + row : row * x_width + k]) *
+               float(right[transpose_y ? column * y_width + k : k * y_width + column]);
+      }
+      products[at] = T(sum);
+    }
+  });
+}
+
+template <typename T>
+void MatmulGrad(const capi::DeviceContext& context, const capi::DenseTensor& x, const capi::DenseTensor& y,
+                const capi::DenseTensor& gradient, bool transpose_x, bool transpose_y, capi::DenseTensor* of_x,
+                capi::DenseTensor* of_y) {
+  if (transpose_x || transpose_y) Fail("the gradient of a transposed product is not emulated");
+  if (of_x->raw_data()) Matmul<T>(context, gradient, y, false, true, of_x);
+  if (of_y->raw_data()) Matmul<T>(context, x, gradient, true, false, of_y);
+}
+
 }  // namespace emulated
 
+using phi::dtype::float16;
+
+PD_BUILD_PHI_KERNEL(contiguous, mlu, ALL_LAYOUT, emulated::Contiguous, float, float16, int64_t, bool) {}
+PD_BUILD_PHI_KERNEL(matmul, mlu, ALL_LAYOUT, emulated::Matmul, float16) {}
+PD_BUILD_PHI_KERNEL(matmul_grad, mlu, ALL_LAYOUT, emulated::MatmulGrad, float16) {}
 PD_BUILD_PHI_KERNEL(full, mlu, ALL_LAYOUT, emulated::Full, float) {}
-PD_BUILD_PHI_KERNEL(add, mlu, ALL_LAYOUT, emulated::Add, float) {}
+PD_BUILD_PHI_KERNEL(add, mlu, ALL_LAYOUT, emulated::Add, float, float16) {}
 PD_BUILD_PHI_KERNEL(uniform, mlu, ALL_LAYOUT, emulated::Uniform, float) {}
 PD_BUILD_PHI_KERNEL(gaussian, mlu, ALL_LAYOUT, emulated::Gaussian, float) {}

@@ -1,0 +1,74 @@
+"""Process groups."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import paddle
+from paddle.base import core
+from paddle.distributed import collective
+
+from paddle_ucx.backend import network, ranks, rendezvous, tensors
+from paddle_ucx.patching import around
+
+_STORE_SECONDS = 900
+_PORT_TRIES = 5
+
+
+def is_gloo() -> bool:
+    return bool(collective._default_backend == "gloo")
+
+
+class OneWay:
+    """A group of two ranks that carries bytes from one to the other. Every rank of the job must make it."""
+
+    def __init__(self, sender: int, receiver: int) -> None:
+        self._group = paddle.distributed.new_group([sender, receiver])
+        self.is_sender = ranks.rank() == sender
+        self.peer = receiver if self.is_sender else sender
+        self._peer_in_group = int(self.peer > ranks.rank())
+
+    def post(self, memory: tensors.Memory) -> Any:
+        """Send or receive. On gloo this blocks. On a card it returns the task, queued on the group's stream."""
+        group = self._group.process_group
+        # As bytes, because each backend lacks some dtypes, and gloo then ends the process.
+        return (group.send if self.is_sender else group.recv)(
+            tensors.as_bytes(memory), self._peer_in_group, False
+        )
+
+
+@cache
+def give_gloo_groups_own_stores() -> None:
+    """They all meet under the same keys, so in one store a rank can read the last group's addresses."""
+    collective._new_process_group_impl = around(collective._new_process_group_impl, _with_own_store)
+
+
+def _with_own_store(
+    create: Callable[..., Any], backend: str, store: Any, rank: int, size: int, name: str, *more: Any, **named: Any
+) -> Any:
+    if backend != "gloo":
+        return create(backend, store, rank, size, name, *more, **named)
+    key, server = f"paddle_ucx/store/{name}", None
+    if rank == 0:
+        server, port = _serve()
+        rendezvous.connected_store().set(key, f"{network.own_host()}:{port}")
+    host, _, port_text = rendezvous.connected_store().get(key).decode().rpartition(":")
+    client = core.TCPStore(host, int(port_text), False, 0, _STORE_SECONDS)
+    network.send_without_delay(int(port_text))
+    group = create(backend, client, rank, size, name, *more, **named)
+    # All have met now. A server that lived on could abort its process at exit, when a client hangs up.
+    group.barrier()
+    del server
+    return group
+
+
+def _serve(tries: int = _PORT_TRIES) -> tuple[Any, int]:
+    """The store cannot tell which port it got, so it is given one that was free a moment ago."""
+    with network.listen() as probe:
+        port = probe.getsockname()[1]
+    try:
+        return core.TCPStore("127.0.0.1", port, True, 0, _STORE_SECONDS), port
+    except (OSError, RuntimeError, ValueError):
+        if tries == 1:
+            raise
+        return _serve(tries - 1)

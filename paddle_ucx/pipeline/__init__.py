@@ -1,0 +1,15 @@
+"""DualPipeV for fleet's PipelineLayer. Planning a schedule needs no Paddle, so the runtime loads on use."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from paddle_ucx.pipeline.startup import distributed_model, init
+
+__all__ = ["distributed_model", "init"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.startup"), name)

@@ -1,0 +1,56 @@
+"""What one stage hands to the next: tensors, in any nest of tuples, lists and dicts."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from paddle_ucx.backend import tensors
+from paddle_ucx.backend.tensors import Tensor
+from paddle_ucx.errors import PipelineError
+
+_CONTAINERS: dict[str, type] = {"tuple": tuple, "list": list, "dict": dict}
+
+
+class Parcel(NamedTuple):
+    nest: Any  # in JSON's types; it says which tensors want a gradient
+    tensors: list[Tensor]
+
+
+def pack(value: Any) -> Parcel:
+    """The parcel's tensors are the value's own."""
+    found: list[Tensor] = []
+
+    def describe(part: Any) -> Any:
+        if tensors.is_tensor(part):
+            found.append(part)
+            return ["tensor", wants_gradient(part)]
+        if part is None or isinstance(part, bool | int | float | str):
+            return ["plain", part]
+        for name, container in _CONTAINERS.items():
+            if isinstance(part, container):
+                return [name, list(map(describe, part.items() if name == "dict" else part))]  # type: ignore[attr-defined, arg-type]
+        raise PipelineError(
+            "a stage's output",
+            f"a {type(part).__name__} cannot be handed to another stage",
+            "Return tensors, numbers, strings or None, in tuples, lists or dicts",
+        )
+
+    return Parcel(describe(value), found)
+
+
+def unpack(parcel: Parcel) -> Any:
+    """The value, with tensors at which a backward pass ends."""
+
+    def build(nest: Any, left: Iterator[Tensor]) -> Any:
+        kind, content = nest
+        if kind == "tensor":
+            leaf = next(left).detach()
+            leaf.stop_gradient = not content
+            return leaf
+        return content if kind == "plain" else _CONTAINERS[kind](build(part, left) for part in content)
+
+    return build(parcel.nest, iter(parcel.tensors))
+
+
+def wants_gradient(tensor: Tensor) -> bool:
+    # Recompute marks its integer outputs too.
+    return not tensor.stop_gradient and (tensor.is_floating_point() or tensor.is_complex())
