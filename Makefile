@@ -3,7 +3,7 @@ CORE := .venv/core
 NLP := .venv/paddlenlp
 FORMERS := .venv/paddleformers
 
-.PHONY: demo test lint test-core test-stock test-paddlenlp test-paddleformers bench bench-resume
+.PHONY: demo test lint test-core test-stock test-paddlenlp test-paddleformers bench bench-resume bench-pipeline soak
 
 demo: $(CORE)/ready
 	$(CORE)/bin/python docs/examples/demo.py
@@ -30,6 +30,12 @@ bench: $(NLP)/ready
 
 bench-resume: $(NLP)/ready
 	$(NLP)/bin/python -m tests.benchmarks.resuming $(ARGS)
+
+bench-pipeline: $(CORE)/ready
+	$(CORE)/bin/python -m tests.benchmarks.pipelines $(ARGS)
+
+soak: $(CORE)/ready
+	$(CORE)/bin/python -m tests.pipeline.soak $(ARGS)
 
 # PaddleNLP and PaddleFormers cannot share an environment.
 .venv/%/ready: setup.cfg tests/requirements/%.txt

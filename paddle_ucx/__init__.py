@@ -6,7 +6,14 @@ Importing the package loads neither Paddle nor NumPy, and patches nothing.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from paddle_ucx.errors import CheckpointError, PaddleMissingError, PipelineError, RngError, TrainerError, UcxError
+from paddle_ucx.errors import (
+    CheckpointError,
+    PaddleMissingError,
+    PipelineError,
+    RngError,
+    TrainerError,
+    UcxError,
+)
 
 if TYPE_CHECKING:
     from paddle_ucx import pipeline, rng

@@ -1,11 +1,14 @@
 """What fleet's kinds of parallelism need and the CPU lacks, made from gloo's own collectives."""
 
+from contextlib import nullcontext
+
 import paddle
 from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer import (
     DygraphShardingOptimizerV2,
 )
 from paddle.distributed.fleet.meta_parallel import tensor_parallel
+from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_storage
 from paddle.distributed.fleet.utils import tensor_fusion_helper
 
 
@@ -42,6 +45,7 @@ def fill():
         whole, **options
     )
     tensor_fusion_helper.get_current_device_type = lambda: "gpu"
+    group_sharded_storage.device_guard = lambda *device: nullcontext()
     # On the CPU, clear_gradient lets the next backward pass replace the view of sharding's buffer.
     DygraphShardingOptimizerV2.clear_grad = lambda optimizer, set_to_zero=True: [
         one.grad.zero_() for one in optimizer._parameter_list

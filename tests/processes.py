@@ -45,7 +45,7 @@ def reset_peak_memory():
     return memory_mb("VmRSS")
 
 
-def launch(script, *arguments, logs, ranks=2, devices=None, env=None):
+def launch(script, *arguments, logs, ranks=2, devices=None, env=None, timeout=280):
     """Run a script under paddle.distributed.launch on loopback. Rank N's output goes to logs/workerlog.N."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -62,7 +62,7 @@ def launch(script, *arguments, logs, ranks=2, devices=None, env=None):
         text=True,
     ) as launcher:
         try:
-            output, _ = launcher.communicate(timeout=280)
+            output, _ = launcher.communicate(timeout=timeout)
         finally:
             launcher.terminate()  # it ends its ranks
     rank_logs = [path.read_text(errors="replace") for path in sorted(Path(logs).glob("workerlog.*"))]

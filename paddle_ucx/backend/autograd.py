@@ -72,7 +72,9 @@ class _Start(PyLayer):  # type: ignore[misc]
 
 class _Tap(PyLayer):  # type: ignore[misc]
     @staticmethod
-    def forward(context: Any, output: Tensor, kept: Tensor, report: Callable[[Tensor, Tensor], None]) -> Tensor:
+    def forward(
+        context: Any, output: Tensor, kept: Tensor, report: Callable[[Tensor, Tensor], None]
+    ) -> Tensor:
         context.save_for_backward(kept)
         context.report = report
         alias = paddle.Tensor()  # Paddle takes a returned input for a change in place

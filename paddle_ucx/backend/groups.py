@@ -29,7 +29,7 @@ class OneWay:
         self._peer_in_group = int(self.peer > ranks.rank())
 
     def post(self, memory: tensors.Memory) -> Any:
-        """Send or receive. On gloo this blocks. On a card it returns the task, queued on the group's stream."""
+        """Send or receive. On gloo this blocks. On a card it returns a task on the group's stream."""
         group = self._group.process_group
         # As bytes, because each backend lacks some dtypes, and gloo then ends the process.
         return (group.send if self.is_sender else group.recv)(
@@ -44,7 +44,14 @@ def give_gloo_groups_own_stores() -> None:
 
 
 def _with_own_store(
-    create: Callable[..., Any], backend: str, store: Any, rank: int, size: int, name: str, *more: Any, **named: Any
+    create: Callable[..., Any],
+    backend: str,
+    store: Any,
+    rank: int,
+    size: int,
+    name: str,
+    *more: Any,
+    **named: Any,
 ) -> Any:
     if backend != "gloo":
         return create(backend, store, rank, size, name, *more, **named)

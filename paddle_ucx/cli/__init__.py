@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 
 from paddle_ucx import __version__
-from paddle_ucx.cli import bench, doctor, inspect, verify
+from paddle_ucx.cli import bench, doctor, inspect, plan, verify
 from paddle_ucx.cli.output import FAILED, print_error, print_line
 from paddle_ucx.errors import UcxError
 
-_COMMANDS = {"inspect": inspect, "verify": verify, "bench": bench, "doctor": doctor}
+_COMMANDS = {"inspect": inspect, "verify": verify, "bench": bench, "plan": plan, "doctor": doctor}
 _INTERRUPTED = 130
 
 

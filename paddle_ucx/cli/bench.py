@@ -7,7 +7,7 @@ from statistics import median
 from paddle_ucx.checkpoint.index import open_part
 from paddle_ucx.checkpoint.locate import PARTS, existing_path, locate, parts_at
 from paddle_ucx.checkpoint.threads import MAX_THREADS, THREADS_VARIABLE, adaptive_thread_count, thread_count
-from paddle_ucx.cli.output import FINE, print_json, print_line, print_table, size_text
+from paddle_ucx.cli.output import FINE, positive, print_json, print_line, print_table, size_text
 from paddle_ucx.errors import CheckpointError
 
 # Runs differ by about this much, so a smaller lead says nothing.
@@ -15,14 +15,8 @@ _AS_GOOD = 0.95
 _TELLING_BYTES = 256_000_000
 
 
-def _positive(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
-    return int(text)
-
-
 def _counts(text: str) -> list[int]:
-    return sorted(set(map(_positive, text.split(","))))
+    return sorted(set(map(positive, text.split(","))))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,9 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N,N",
         help=f"the counts to try, up to {MAX_THREADS} (default: %(default)s)",
     )
-    parser.add_argument("--repeats", type=_positive, default=3, help="runs of each (default: %(default)s)")
+    parser.add_argument("--repeats", type=positive, default=3, help="runs of each (default: %(default)s)")
     parser.add_argument(
-        "--max-mb", type=_positive, default=2000, help="MB read in a run (default: %(default)s)"
+        "--max-mb", type=positive, default=2000, help="MB read in a run (default: %(default)s)"
     )
     parser.add_argument("--warm", action="store_true", help="read from the page cache, not from the storage")
 

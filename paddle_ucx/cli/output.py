@@ -1,5 +1,6 @@
-"""What the commands print, and their exit statuses."""
+"""What the commands share: their output, their exit statuses and the reading of a count."""
 
+import argparse
 import json
 import sys
 from collections.abc import Sequence
@@ -8,6 +9,12 @@ from typing import Any, TextIO
 from paddle_ucx.errors import ExplainedError, UcxError
 
 FINE, FOUND, FAILED = 0, 1, 2
+
+
+def positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
+    return int(text)
 
 
 def print_line(text: str, file: TextIO | None = None) -> None:

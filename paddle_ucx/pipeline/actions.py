@@ -71,6 +71,9 @@ class Schedule(NamedTuple):
     rank_of_stage: Sequence[int]
     actions: Sequence[Sequence[Action]]  # of each rank, in order
 
+    def without_traffic(self) -> "Schedule":
+        return self._replace(actions=[list(filter(passes_of, own)) for own in self.actions])
+
     def lane_of(self, message: Message) -> Lane:
         ranks = self.rank_of_stage
         return Lane(ranks[message.from_stage], ranks[message.to_stage], message.is_gradient)

@@ -34,8 +34,8 @@ def one_f_one_b(ranks: int, micro_batches: int) -> Schedule:
 
 
 def can_interleave(ranks: int, micro_batches: int) -> bool:
-    """Otherwise fleet runs variants that are not modelled here."""
-    return micro_batches >= 2 * ranks and micro_batches % ranks == 0
+    """Otherwise fleet refuses, or runs variants that are not modelled here."""
+    return ranks > 2 and micro_batches >= 2 * ranks and micro_batches % ranks == 0
 
 
 def interleaved(ranks: int, micro_batches: int) -> Schedule:

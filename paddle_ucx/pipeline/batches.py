@@ -12,7 +12,9 @@ _FORMS = "Pass [inputs, labels], or an iterator that gives one such pair for eac
 def check_sizes(count: Any, size: Any) -> None:
     for name, value in ("accumulate_steps", count), ("micro_batch_size", size):
         if not isinstance(value, int) or value < 1:
-            raise PipelineError(name, f"it is {value!r}", "Give a whole number above zero in pipeline_configs")
+            raise PipelineError(
+                name, f"it is {value!r}", "Give a whole number above zero in pipeline_configs"
+            )
 
 
 def micro_batches(data: Any, count: int, size: int) -> Iterator[tuple[Any, Any]]:
@@ -30,7 +32,9 @@ def _counted(data: Iterable[Any], count: int) -> Iterator[tuple[Any, Any]]:
     for item in data:
         given += 1
         yield _pair(item)
-    raise PipelineError("data", f"it ended after {given} of {count} micro-batches", "Give accumulate_steps of them")
+    raise PipelineError(
+        "data", f"it ended after {given} of {count} micro-batches", "Give accumulate_steps of them"
+    )
 
 
 def _pair(data: Any) -> tuple[Any, Any]:

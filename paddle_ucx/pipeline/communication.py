@@ -47,7 +47,9 @@ def _with_sends(order: Schedule, computes: Sequence[Action]) -> Iterator[Action]
         yield from (Traffic("send", message) for message in order.made_by(action))
 
 
-def _with_receives(order: Schedule, own: list[Action], incoming: list[Message], turns: _Turns) -> Iterator[Action]:
+def _with_receives(
+    order: Schedule, own: list[Action], incoming: list[Message], turns: _Turns
+) -> Iterator[Action]:
     """Post each receive as early as the common order and the room on its lane allow."""
     due = deque(sorted(incoming, key=turns.__getitem__))
     send_turns = deque([*map(turns.__getitem__, _sent_in(own)), (inf, 0)])

@@ -15,6 +15,8 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 SILENT_HOST_SECONDS = 10
@@ -30,7 +32,7 @@ class LinkError(Exception):
 
 def neighbours(rank: int, pipelines: Sequence[Sequence[int]]) -> tuple[int | None, list[int]]:
     """A rank's parent and children in the tree."""
-    parents = {later: earlier for one in pipelines for earlier, later in zip(one, one[1:], strict=False)}
+    parents = {later: earlier for one in pipelines for earlier, later in pairwise(one)}
     parents |= {one[0]: pipelines[(number - 1) // 2][0] for number, one in enumerate(pipelines) if number}
     return parents.get(rank), [child for child, parent in parents.items() if parent == rank]
 
@@ -74,7 +76,7 @@ class Links:
         for peer, connection in connections.items():
             _keep_alive(connection)
             # A data loader's worker would keep it open after this process has died.
-            os.register_at_fork(after_in_child=lambda one=connection: os.close(one.detach()))  # type: ignore[misc]
+            os.register_at_fork(after_in_child=partial(_close_copy, connection))
             threading.Thread(target=self._read, args=(peer,), name=f"ucx-link-{peer}", daemon=True).start()
 
     def tell(self, peer: int, topic: str, value: Any = None) -> None:
@@ -156,11 +158,19 @@ class Links:
         except (ConnectionError, ValueError):
             pass  # it died with something unread, or half written
         except OSError:
-            is_in_step, cause = True, f"cannot be reached: its host has been silent for {SILENT_HOST_SECONDS} s"
+            is_in_step, cause = (
+                True,
+                f"cannot be reached: its host has been silent for {SILENT_HOST_SECONDS} s",
+            )
         if is_in_step:
             self.fail(f"rank {peer} {cause}")
         self._gone.add(peer)
         self.wake()
+
+
+def _close_copy(connection: socket.socket) -> None:
+    with suppress(OSError):  # a worker's own child has none
+        os.close(connection.detach())
 
 
 def _keep_alive(connection: socket.socket) -> None:

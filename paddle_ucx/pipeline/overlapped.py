@@ -1,4 +1,4 @@
-"""Stages of a model that runs a forward and a backward pass at once, by stock's `overlapped_forward_backward`."""
+"""Stages of a model that runs two passes at once, by stock's `overlapped_forward_backward`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -73,9 +73,9 @@ class OverlappedStages(Stages):
         return outputs, loss
 
 
-def _of_leaves(visit: Visit, found: Any) -> tuple[Any, ...]:
+def _of_leaves(visit: Visit, returned: Any) -> tuple[Any, ...]:
     """Nodes return an entry for each input that wants a gradient, or for each input of any kind."""
-    found = tuple(found) if isinstance(found, list | tuple) else (found,)
+    found = tuple(returned) if isinstance(returned, list | tuple) else (returned,)
     if len(found) == len(visit.leaves):
         return found
     given = visit.inputs if isinstance(visit.inputs, list | tuple) else ()

@@ -31,7 +31,13 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
     """The pipeline's first rank holds the first and the last stage, so it alone reads the data."""
 
     def __init__(
-        self, layers: Layer, team: Team, *, early_send: bool, split_linears: bool, trace: str | os.PathLike[str] | None
+        self,
+        layers: Layer,
+        team: Team,
+        *,
+        early_send: bool,
+        split_linears: bool,
+        trace: str | os.PathLike[str] | None,
     ) -> None:
         super().__init__(layers)
         self.trace = trace
@@ -57,7 +63,9 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
             self.update()
         return loss
 
-    def forward_backward_pipeline(self, data: Any, scaler: Any = None, *, return_micro_batch_loss: bool = False) -> Any:
+    def forward_backward_pipeline(
+        self, data: Any, scaler: Any = None, *, return_micro_batch_loss: bool = False
+    ) -> Any:
         """Add a step's gradients to the parameters', and leave the update to the caller."""
         with self._watched():
             return self._find_gradients(data, scaler, return_micro_batch_loss)
@@ -131,7 +139,9 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
             if recorded:
                 recorded.add_action(action, start, time.time())
 
-    def _communicate(self, action: Traffic, schedule: Schedule, stages: Stages, recorded: trace.Trace | None) -> None:
+    def _communicate(
+        self, action: Traffic, schedule: Schedule, stages: Stages, recorded: trace.Trace | None
+    ) -> None:
         verb, message = action
         if verb == "send":
             self._transport.send(message, schedule.lane_of(message), stages.at_hand.pop(message))
@@ -146,13 +156,15 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
 
     def _as_tensors(self, losses: list[list[float]], for_each_micro_batch: bool) -> Any:
         mean_factor = self.loss_divisor / self.accumulate_steps
-        values = [list(one) if for_each_micro_batch else sum(one) * mean_factor for one in zip(*losses, strict=True)]
+        values = [
+            list(one) if for_each_micro_batch else sum(one) * mean_factor for one in zip(*losses, strict=True)
+        ]
         found = [paddle.to_tensor(one, "float32") for one in values]
         return found[0] if len(found) == 1 else found
 
     @contextmanager
     def _watched(self) -> Iterator[None]:
-        """A failure on any rank ends the step on all, and the pipeline for good: its gradients are partial."""
+        """A failure on any rank stops all, and for good: the step's gradients are partial."""
         links = self._team.links
         self._doing = "the start of the step"
         with links.in_step():
@@ -165,7 +177,9 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
                 # In one of fleet's own collectives, a dead peer shows as an error that does not name it.
                 if isinstance(error, RuntimeError | OSError) and links.has_failed_within(_CAUSE_SECONDS):
                     raise self._stopped() from error
-                links.fail(f"rank {ranks.rank()} failed at '{self._doing}' with {type(error).__name__}: {error}")
+                links.fail(
+                    f"rank {ranks.rank()} failed at '{self._doing}' with {type(error).__name__}: {error}"
+                )
                 raise
             finally:
                 self.set_virtual_pipeline_rank(0)
@@ -179,7 +193,9 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
 
 
 @lru_cache(maxsize=16)
-def _schedule(position: int, size: int, count: int, training: bool, early_send: bool, paired: bool) -> Schedule:
+def _schedule(
+    position: int, size: int, count: int, training: bool, early_send: bool, paired: bool
+) -> Schedule:
     """With the actions of one rank only."""
     order = dualpipev(size, count, early_send=early_send, paired=paired)
     whole = add_communication(order if training else forward_only(order))

@@ -10,7 +10,18 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from paddle_ucx.errors import PipelineError
-from paddle_ucx.pipeline.actions import Action, Compute, Lane, Message, Schedule, Traffic, Verb, input_of, output_of, passes_of
+from paddle_ucx.pipeline.actions import (
+    Action,
+    Compute,
+    Lane,
+    Message,
+    Schedule,
+    Traffic,
+    Verb,
+    input_of,
+    output_of,
+    passes_of,
+)
 
 
 class Costs(NamedTuple):

@@ -76,7 +76,9 @@ class Stages:
 
     def _backward(self, compute: Compute, visit: Visit) -> None:
         if compute.stage == self._last:
-            paddle.autograd.backward(self._task.scaler.scale(visit.graph) if self._task.scaler else visit.graph)
+            paddle.autograd.backward(
+                self._task.scaler.scale(visit.graph) if self._task.scaler else visit.graph
+            )
         else:
             pairs = zip(visit.graph, visit.output_gradients, strict=True)
             autograd.backward_from([(root, one.detach) for root, one in pairs if one is not None])
@@ -129,8 +131,12 @@ class Stages:
 
 def scalar(loss: Any) -> Tensor:
     if not tensors.is_tensor(loss) or any(size != 1 for size in loss.shape):
-        got = f"a tensor of shape {list(loss.shape)}" if tensors.is_tensor(loss) else f"a {type(loss).__name__}"
-        raise PipelineError("loss_fn", f"it returned {got}", "Return one number as a tensor, such as the mean")
+        got = (
+            f"a tensor of shape {list(loss.shape)}" if tensors.is_tensor(loss) else f"a {type(loss).__name__}"
+        )
+        raise PipelineError(
+            "loss_fn", f"it returned {got}", "Return one number as a tensor, such as the mean"
+        )
     return loss
 
 

@@ -37,7 +37,7 @@ def distributed_model(
     timeout: float = 1800.0,
     trace: str | os.PathLike[str] | None = None,
 ) -> DualPipeV:
-    """In place of `fleet.distributed_model`, for a `PipelineLayer(use_dualpipev=True)`. Every rank must call it.
+    """In place of `fleet.distributed_model`, for a `PipelineLayer(use_dualpipev=True)`. All ranks call it.
 
     `early_send` sends a stage's input gradient before its weight gradients are computed. `split_linears`
     makes the linear layers put theirs off. `timeout` is how many seconds a rank waits for a living peer.
@@ -70,9 +70,13 @@ def _require_same_settings(of_ranks: list[dict[str, Any]]) -> None:
 
 def _grid(strategy: Any) -> dict[str, Any]:
     if not isinstance(strategy, fleet.DistributedStrategy):
-        raise PipelineError("strategy", f"it is a {type(strategy).__name__}", "Pass a fleet.DistributedStrategy")
+        raise PipelineError(
+            "strategy", f"it is a {type(strategy).__name__}", "Pass a fleet.DistributedStrategy"
+        )
     if not paddle.in_dynamic_mode():
-        raise PipelineError("pipeline.init", "Paddle is in static graph mode", "Call paddle.disable_static first")
+        raise PipelineError(
+            "pipeline.init", "Paddle is in static graph mode", "Call paddle.disable_static first"
+        )
     degrees = {name: strategy.hybrid_configs[name] for name in _DEGREES}
     needed = 1
     for name, degree in degrees.items():
@@ -101,13 +105,15 @@ def _layout(layers: Layer) -> dict[str, Any]:
         raise PipelineError("distributed_model", "fleet is not set up", "Call ucx.pipeline.init first")
     if not v_layers.is_v(layers):
         raise PipelineError(
-            type(layers).__name__, "it is not cut for DualPipeV", "Build a PipelineLayer with use_dualpipev=True"
+            type(layers).__name__,
+            "it is not cut for DualPipeV",
+            "Build a PipelineLayer with use_dualpipev=True",
         )
-    size = len(fleet_pipeline.pipeline_ranks())
-    if v_layers.rank_count(layers) != size or size == 1 < ranks.world_size():
+    size, cut = len(fleet_pipeline.pipeline_ranks()), v_layers.rank_count(layers)
+    if cut != size or size == 1 < ranks.world_size():
         raise PipelineError(
             "pp_degree",
-            f"it is {size}, and the model is cut for {v_layers.rank_count(layers)} of {ranks.world_size()} ranks",
+            f"it is {size}, and the model is cut for {cut} of {ranks.world_size()} ranks",
             "Set it to 2 or more, and give the PipelineLayer fleet's topology",
         )
     if size > 1 and groups.is_gloo() != (places.current_device() == places.HOST):
@@ -131,7 +137,7 @@ def _check_shared_weights(layers: Layer, strategy: Any) -> None:
         raise PipelineError(
             some_of(names),
             "the ranks that share this weight would train it apart",
-            "Share it with SharedLayerDesc between two ranks at most, or cut the stages so that one rank holds it",
+            "Keep it on one rank, or share it between two with SharedLayerDesc",
         )
     pipeline, sharding = (strategy.hybrid_configs[name] for name in ("pp_configs", "sharding_configs"))
     counts_gradients = pipeline.dp_comm_overlap or pipeline.sharding_comm_overlap or sharding.comm_overlap

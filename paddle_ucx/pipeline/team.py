@@ -26,7 +26,10 @@ class Team:
             secret, everyone = together("connecting", lambda: own, lambda all_: [secrets.token_hex(16), all_])
             self.pipelines = [one[0] for rank, one in enumerate(everyone) if one[0][0] == rank]
             self._parent, self._children = neighbours(ranks.rank(), self.pipelines)
-            parent = None if self._parent is None else (self._parent, *everyone[self._parent][1:])
+            parent = None
+            if self._parent is not None:
+                _, host, port = everyone[self._parent]
+                parent = self._parent, host, port
             try:
                 return connect(ranks.rank(), listener, parent, self._children, secret)
             except OSError as error:
@@ -53,7 +56,7 @@ class Team:
         return values
 
     def wait_for_other_pipelines(self) -> None:
-        """For first ranks. Gloo's collectives would not wait for a slow replica, nor a card's notice a dead one."""
+        """For first ranks. Gloo would not wait for a slow replica, nor a card notice a dead one."""
         others = [child for child in self._children if child not in self.ranks]
         for child in others:
             self.links.take(child, "arrived")

@@ -15,7 +15,9 @@ _log = logging.getLogger("paddle_ucx")
 class Trace:
     def __init__(self) -> None:
         name = {"name": f"rank {ranks.rank()}"}
-        self.events: list[dict[str, Any]] = [{"ph": "M", "name": "process_name", "pid": ranks.rank(), "args": name}]
+        self.events: list[dict[str, Any]] = [
+            {"ph": "M", "name": "process_name", "pid": ranks.rank(), "args": name}
+        ]
 
     def add_action(self, action: Action, start: float, end: float) -> None:
         details: dict[str, Any]

@@ -1,4 +1,4 @@
-"""Moving parcels between ranks. Their description goes over the links, and their bytes over process groups."""
+"""Moving parcels between ranks. Labels go over the links, and bytes over process groups."""
 
 import threading
 import time
@@ -86,7 +86,9 @@ class Transport(ABC):
         else:
             transfer.label = self._links.take(route.peer, transfer.topic, timed=timed)
             entries = transfer.label[1]
-            transfer.buffers = [tensors.allocate(tuple(shape), dtype, self._device) for shape, dtype, _ in entries]
+            transfer.buffers = [
+                tensors.allocate(tuple(shape), dtype, self._device) for shape, dtype, _ in entries
+            ]
         transfer.started = time.time()
         transfer.tasks = [route.post(buffer) for buffer in transfer.buffers if buffer.nbytes]
 
@@ -133,7 +135,7 @@ class ThreadTransport(Transport):
 
 
 class StreamTransport(Transport):
-    """For cards. Each group has a stream, which events order after the computation and before the next use."""
+    """For cards. Each group has a stream, which events put between a tensor's making and its use."""
 
     def __init__(self, team: Team) -> None:
         super().__init__(team)
@@ -145,7 +147,9 @@ class StreamTransport(Transport):
 
     def attend(self) -> None:
         """Post the receives whose shapes have come, in their order."""
-        while self._unannounced and self._links.has(self._unannounced[0].route.peer, self._unannounced[0].topic):
+        while self._unannounced and self._links.has(
+            self._unannounced[0].route.peer, self._unannounced[0].topic
+        ):
             self._announce_and_post(self._unannounced.popleft())
 
     def _start(self, transfer: Transfer) -> None:

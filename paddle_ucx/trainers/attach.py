@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from paddle_ucx import patching
+from paddle_ucx.agreement import on_each, require_same, together
 from paddle_ucx.rng.snapshot import require_seed
 from paddle_ucx.trainers import choosing
 from paddle_ucx.trainers.loading import Loading
@@ -15,7 +16,6 @@ from paddle_ucx.trainers.progress import Progress
 from paddle_ucx.trainers.saving import Saving
 from paddle_ucx.trainers.seams import Library, library_of, parameter_names
 from paddle_ucx.training import randomness
-from paddle_ucx.agreement import on_each, require_same, together
 from paddle_ucx.training.resume import open_together
 
 Trainer = TypeVar("Trainer")

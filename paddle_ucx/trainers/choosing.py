@@ -4,13 +4,13 @@ import secrets
 from pathlib import Path
 from typing import Any
 
+from paddle_ucx.agreement import RankLostError, together
 from paddle_ucx.backend import ranks
 from paddle_ucx.checkpoint import audit
 from paddle_ucx.checkpoint.locate import as_path
 from paddle_ucx.errors import CheckpointError, RngError, UnavailableError
 from paddle_ucx.rng import fileformat, stock
 from paddle_ucx.training import folders
-from paddle_ucx.agreement import RankLostError, together
 from paddle_ucx.training.latest import candidates, pass_over, require_whole
 from paddle_ucx.training.resume import open_together
 from paddle_ucx.training.source import Source

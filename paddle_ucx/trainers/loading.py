@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from paddle_ucx import jsontext, patching
+from paddle_ucx.agreement import first_given, on_each, together
 from paddle_ucx.backend import layers, optimizers, ranks
 from paddle_ucx.checkpoint import manifest
 from paddle_ucx.checkpoint.load import collector_paused
@@ -14,7 +15,6 @@ from paddle_ucx.checkpoint.threads import thread_count
 from paddle_ucx.errors import CheckpointError, some_of
 from paddle_ucx.trainers.seams import Library, bound
 from paddle_ucx.training import folders, names
-from paddle_ucx.agreement import first_given, on_each, together
 from paddle_ucx.training.restore import Filling, Restorer, unclaimed_anywhere
 from paddle_ucx.training.resume import open_together, warn_of_unclaimed_state
 from paddle_ucx.training.source import Source

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from paddle_ucx import disk, patching
+from paddle_ucx.agreement import on_each, require_same, together
 from paddle_ucx.backend import ranks
 from paddle_ucx.checkpoint import audit, commit, manifest
 from paddle_ucx.checkpoint.checksums import Checksums
@@ -18,7 +19,6 @@ from paddle_ucx.errors import CheckpointError, RngError, UcxError, UnavailableEr
 from paddle_ucx.trainers.background import BackgroundWrites
 from paddle_ucx.trainers.progress import Progress
 from paddle_ucx.training import folders
-from paddle_ucx.agreement import on_each, require_same, together
 from paddle_ucx.training.latest import require_whole
 
 _TASK = "saving"

@@ -4,11 +4,11 @@ import warnings
 from typing import NamedTuple
 
 from paddle_ucx import rng
+from paddle_ucx.agreement import first_given, together
 from paddle_ucx.backend import ranks
 from paddle_ucx.checkpoint import audit, checksums
 from paddle_ucx.errors import CheckpointError, JobChangedError, RngError
 from paddle_ucx.rng import RngState, fileformat, snapshot, storage
-from paddle_ucx.agreement import first_given, together
 from paddle_ucx.training.source import Source
 
 

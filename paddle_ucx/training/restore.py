@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from paddle_ucx.agreement import among_distinct
 from paddle_ucx.backend import layers, optimizers, tensors
 from paddle_ucx.backend.optimizers import Optimizer, Slots
 from paddle_ucx.backend.tensors import Tensor
@@ -20,7 +21,6 @@ from paddle_ucx.checkpoint.selection import Slice, slices_by_key
 from paddle_ucx.checkpoint.threads import ThreadCount
 from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
 from paddle_ucx.training import names, splits
-from paddle_ucx.agreement import among_distinct
 from paddle_ucx.training.source import Source
 
 _log = logging.getLogger("paddle_ucx")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from paddle_ucx import records
+from paddle_ucx.agreement import on_each, require_same, together
 from paddle_ucx.backend.optimizers import Optimizer
 from paddle_ucx.checkpoint import commit
 from paddle_ucx.checkpoint.load import collector_paused
@@ -15,7 +16,6 @@ from paddle_ucx.checkpoint.selection import Slice
 from paddle_ucx.checkpoint.threads import thread_count
 from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
 from paddle_ucx.training import folders, randomness, schedule
-from paddle_ucx.agreement import on_each, require_same, together
 from paddle_ucx.training.restore import Filling, Restorer, unclaimed_anywhere
 from paddle_ucx.training.source import Source
 

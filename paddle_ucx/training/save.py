@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from paddle_ucx import disk, records, rng
+from paddle_ucx.agreement import among_distinct, on_each, require_same, together
 from paddle_ucx.backend import layers, optimizers, places, ranks, tensors
 from paddle_ucx.backend.optimizers import Optimizer
 from paddle_ucx.backend.tensors import Memory, Tensor
@@ -17,7 +18,6 @@ from paddle_ucx.checkpoint.locate import PathLike, index_name, own_file_name
 from paddle_ucx.checkpoint.threads import streaming_threads
 from paddle_ucx.errors import CheckpointError
 from paddle_ucx.training import folders, names, placement, schedule, statefile
-from paddle_ucx.agreement import among_distinct, on_each, require_same, together
 from paddle_ucx.training.placement import Holding
 
 _TASK = "save"

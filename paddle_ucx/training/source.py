@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from paddle_ucx import pickles
+from paddle_ucx.agreement import together
 from paddle_ucx.backend import ranks
 from paddle_ucx.checkpoint import audit, manifest
 from paddle_ucx.checkpoint.files import COPY_AGAIN
@@ -14,7 +15,6 @@ from paddle_ucx.errors import CheckpointError, UnavailableError
 from paddle_ucx.rng import fileformat
 from paddle_ucx.rng.snapshot import describe_topology
 from paddle_ucx.training import statefile
-from paddle_ucx.agreement import together
 
 _MAX_PICKLE_BYTES = 10_000_000
 

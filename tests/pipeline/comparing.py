@@ -32,7 +32,9 @@ def stage_count():
 
 
 def folded(descriptions, loss_fn, layer_class=PipelineLayer, **options):
-    return layer_class(descriptions, topology=grid().topology(), loss_fn=loss_fn, use_dualpipev=True, **options)
+    return layer_class(
+        descriptions, topology=grid().topology(), loss_fn=loss_fn, use_dualpipev=True, **options
+    )
 
 
 def own_layers(layers):
@@ -83,9 +85,14 @@ def assert_close(got, expected, what, tolerance=TOLERANCE):
 
 
 class Comparison:
-    def __init__(self, descriptions, loss_fn, data, *, prepare=None, layer_options=None, whole=None, **options):
+    def __init__(
+        self, descriptions, loss_fn, data, *, prepare=None, layer_options=None, whole=None, **options
+    ):
         self.loss_fn, self.data, self.steps = loss_fn, data, 0
-        self.layers, self.whole = folded(descriptions, loss_fn, **layer_options or {}), whole or Whole(descriptions)
+        self.layers, self.whole = (
+            folded(descriptions, loss_fn, **layer_options or {}),
+            whole or Whole(descriptions),
+        )
         self.pairs = [
             pair
             for index, own in own_layers(self.layers).items()
@@ -95,10 +102,15 @@ class Comparison:
         if prepare:
             prepare(self)
         self.model = ucx.pipeline.distributed_model(self.layers, timeout=120, **options)
-        self.inner, self.plain = RecordingAdamW(self.layers.parameters()), RecordingAdamW(self.whole.parameters())
+        self.inner, self.plain = (
+            RecordingAdamW(self.layers.parameters()),
+            RecordingAdamW(self.whole.parameters()),
+        )
         self.optimizer = fleet.distributed_optimizer(self.inner)
 
-    def step(self, count, *, context=nullcontext, scaler=None, share=lambda own, whole: whole, gradients=True):
+    def step(
+        self, count, *, context=nullcontext, scaler=None, share=lambda own, whole: whole, gradients=True
+    ):
         """`share` cuts the part that this rank holds out of a whole weight."""
         self.steps += 1
         replicas = grid().get_data_parallel_world_size() * grid().get_sharding_parallel_world_size()
@@ -112,7 +124,9 @@ class Comparison:
         self.plain.step()
         self.plain.clear_grad(set_to_zero=False)
         assert_close(loss, expected, "loss")
-        assert sum((one**2).sum() for one in self.plain.gradients.values()) > CLIP_NORM**2, "nothing is clipped"
+        assert sum((one**2).sum() for one in self.plain.gradients.values()) > CLIP_NORM**2, (
+            "nothing is clipped"
+        )
         for own, plain in self.pairs:
             what = f"{own.name} at step {self.steps}"
             if gradients and id(plain) in self.plain.gradients:

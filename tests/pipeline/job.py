@@ -10,13 +10,10 @@ from pathlib import Path
 
 import paddle
 
-from tests import gloo_gaps
 from tests.pipeline import comparing, failure_cases, training_cases
 
 folder, degrees, *names = sys.argv[1:]
 degrees, rank = json.loads(degrees), paddle.distributed.get_rank()
-if "mp_degree" in degrees or "data_parallel_overlap" in names:
-    gloo_gaps.fill()
 comparing.start(**degrees)
 for name in names:
     print("case", name, flush=True)

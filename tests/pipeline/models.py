@@ -1,4 +1,6 @@
-"""Models as lists of layer descriptions, with their data. All are ordinary Paddle, unaware of our pipeline."""
+"""Models as lists of layer descriptions, with their data. All are ordinary Paddle."""
+
+from itertools import pairwise
 
 import numpy as np
 import paddle
@@ -24,6 +26,15 @@ class Embedding(nn.Layer):
         return self.words(words) + self.places(positions), mask, positions
 
 
+class Dropout(nn.Dropout):
+    """The emulated card has no kernel for it, and recompute does not rewind the CPU's generator there."""
+
+    def forward(self, x):
+        if x.place.is_cpu_place() or not (self.training and self.p):
+            return super().forward(x)
+        return x * (paddle.rand(x.shape) >= self.p).astype(x.dtype) / (1 - self.p)
+
+
 class Block(nn.Layer):
     """Attention and an MLP. It needs the mask and the positions, so both must cross every boundary."""
 
@@ -31,7 +42,7 @@ class Block(nn.Layer):
         super().__init__()
         self.norms = nn.LayerList([nn.LayerNorm(width), nn.LayerNorm(width)])
         self.attention = nn.MultiHeadAttention(width, HEADS)
-        self.mlp = nn.Sequential(nn.Linear(width, 24), nn.GELU(), nn.Dropout(dropout), nn.Linear(24, width))
+        self.mlp = nn.Sequential(nn.Linear(width, 24), nn.GELU(), Dropout(dropout), nn.Linear(24, width))
         self.resize = nn.Identity() if next_width == width else nn.Linear(width, next_width, bias_attr=False)
         self.recompute = recompute
 
@@ -40,7 +51,8 @@ class Block(nn.Layer):
         hidden, mask, positions = inputs
         assert (mask.dtype, positions.dtype) == (paddle.bool, paddle.int64)
         compute = self.recompute(self.compute) if self.recompute else self.compute
-        return compute(hidden, mask, positions), mask, positions
+        # Copies, because recompute_interval takes a returned input for a change in place.
+        return compute(hidden, mask, positions), mask.clone(), positions.clone()
 
     def compute(self, hidden, mask, positions):
         causal = (positions.unsqueeze(1) >= positions.unsqueeze(0)).astype("float32")
@@ -84,7 +96,7 @@ def tied(layer_class=Embedding, forward=None):
 def transformer(stages, head=None, **options):
     """One block for each inner stage. The first widens, so that the boundaries differ in shape."""
     widths = [WIDTH, *[WIDTH + 4] * (max(stages - 2, 2) - 1), WIDTH]
-    blocks = [LayerDesc(Block, *pair, **options) for pair in zip(widths, widths[1:], strict=False)]
+    blocks = [LayerDesc(Block, *pair, **options) for pair in pairwise(widths)]
     return [tied(), *blocks, head or tied(forward=logits)]
 
 

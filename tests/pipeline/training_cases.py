@@ -10,13 +10,13 @@ import paddle
 from paddle import nn
 from paddle.autograd import PyLayer
 from paddle.distributed import fleet
-from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer
+from paddle.distributed.fleet.meta_parallel import PipelineLayer
 from paddle.distributed.fleet.meta_parallel.pp_utils.forward_backward_overlap_utils import ScheduleNode
 from paddle.distributed.fleet.meta_parallel.zero_bubble_utils import SplitBWLinear, WeightGradStore
 from paddle.distributed.fleet.utils import mix_precision_utils, recompute
 
 import paddle_ucx as ucx
-from tests import plugin_device
+from tests import gloo_gaps, plugin_device
 from tests.pipeline import models
 from tests.pipeline.comparing import (
     Comparison,
@@ -83,13 +83,14 @@ class Hoarder(nn.Layer):
             assert given["on host"].place.is_cpu_place()
         else:
             hidden = skip = self.linear(given)
-        hidden = paddle.tanh(self.linear(hidden) + skip) + self.linear(hidden[:0]).sum()
+        empty = self.linear(paddle.zeros([0, WIDTH]) * hidden.mean())  # as an expert that got no tokens
+        hidden = paddle.tanh(self.linear(hidden) + skip) + empty.sum()
         paddle.assign(hidden.detach() / 2, self.scratch)
         return {
             "hidden": hidden.T,
             "nest": [skip, self.unused(hidden), None],
             "scratch": self.scratch,
-            "empty": hidden[:0],
+            "empty": empty,
             "kinds": {name: paddle.to_tensor(3).astype(name) for name in ("int16", "bfloat16", "float64")},
             "on host": paddle.ones([2]).cpu(),
             7: ("text", 1.5, True),
@@ -107,7 +108,10 @@ def awkward_values(folder):
 
 def frozen_first_stages(folder):
     def freeze(compared):
-        for part in compared.whole.parts[:2], [one for at, one in own_layers(compared.layers).items() if at < 2]:
+        for part in (
+            compared.whole.parts[:2],
+            [one for at, one in own_layers(compared.layers).items() if at < 2],
+        ):
             for layer in part:
                 layer.linear.weight.trainable = layer.linear.bias.trainable = False
 
@@ -125,7 +129,7 @@ class SharedGradient(PyLayer):
 
 
 class Tricky(nn.Layer):
-    """One linear used twice, a result changed in place, a gradient that is added to, and a computed weight."""
+    """A linear used twice, a result changed in place, a gradient that is added to, a computed weight."""
 
     def __init__(self):
         super().__init__()
@@ -256,7 +260,7 @@ def amp_with_a_scaler(folder):
         return paddle.amp.auto_cast(dtype="float16")
 
     compared = Comparison(models.dense(stage_count()), squared_error, vectors)
-    scaler = paddle.amp.GradScaler(init_loss_scaling=1024.0, decr_every_n_nan_or_inf=1)
+    scaler = paddle.amp.GradScaler(init_loss_scaling=1024.0, decr_every_n_nan_or_inf=2)
     for _ in range(2):
         compared.step(5, context=half, scaler=scaler)
 
@@ -267,7 +271,7 @@ def amp_with_a_scaler(folder):
     with half():
         compared.model.train_batch(vectors(0, 5), compared.optimizer, scaler=scaler)
     assert all((own.numpy() == old).all() for (own, _), old in zip(compared.pairs, before, strict=True))
-    assert scaler._scale.item() == 512
+    assert scaler.state_dict()["decr_count"] == 1
 
 
 class Synchronising(Dense):
@@ -332,7 +336,10 @@ def fleet_hooks_and_files(folder):
 
     saved = [one.numpy() for one in layers.parameters()]
     for save, load in (
-        (lambda: layers.save_state_dict(str(folder / "stock")), lambda: layers.set_state_dir(str(folder / "stock"))),
+        (
+            lambda: layers.save_state_dict(str(folder / "stock")),
+            lambda: layers.set_state_dir(str(folder / "stock")),
+        ),
         (lambda: ucx.save(folder / "ours", model), lambda: ucx.resume(folder / "ours", model)),
     ):
         save()
@@ -349,7 +356,9 @@ def order_of_send_and_weight_gradients(folder):
         for stage, layer in own_layers(layers).items():
             moments = ready.setdefault(stage, [])
             # Long enough for a thread to wake, so that the order is no matter of luck.
-            layer.linear.weight.register_hook(lambda _, to=moments: time.sleep(0.03) or to.append(1e6 * time.time()))
+            layer.linear.weight.register_hook(
+                lambda _, to=moments: time.sleep(0.03) or to.append(1e6 * time.time())
+            )
         path = folder / f"trace-{early_send}.json"
         model = ucx.pipeline.distributed_model(layers, early_send, trace=path)
         model.accumulate_steps = stage_count() + 2
@@ -358,22 +367,32 @@ def order_of_send_and_weight_gradients(folder):
 
         events = json.loads(path.read_text())["traceEvents"]
         own = [one for one in events if one["pid"] == paddle.distributed.get_rank() and one["ph"] in "Xb"]
-        sends = [one for one in own if one["cat"] == "send" and one["args"]["to_stage"] < one["args"]["from_stage"]]
+        sends = [
+            one for one in own if one["cat"] == "send" and one["args"]["to_stage"] < one["args"]["from_stage"]
+        ]
         assert len(sends) >= model.accumulate_steps
         is_early = [one["ts"] < ready[one["args"]["from_stage"]][one["args"]["micro_batch"]] for one in sends]
         if early_send:
             assert all(is_early)
             for send in sends:
-                key = {"kind": "dW", "stage": send["args"]["from_stage"], "micro_batch": send["args"]["micro_batch"]}
+                key = {
+                    "kind": "dW",
+                    "stage": send["args"]["from_stage"],
+                    "micro_batch": send["args"]["micro_batch"],
+                }
                 (weights,) = (one for one in own if one["args"] == key)
                 assert send["ts"] + send["dur"] <= weights["ts"] + 1
             on_the_wire = [one for one in own if one["name"].startswith("sending gradients")]
-            assert any(one["ts"] < ready[one["args"]["from_stage"]][one["args"]["micro_batch"]] for one in on_the_wire)
+            assert any(
+                one["ts"] < ready[one["args"]["from_stage"]][one["args"]["micro_batch"]]
+                for one in on_the_wire
+            )
         else:
             assert sum(is_early) <= len(sends) / 2
 
 
 def data_parallel_overlap(folder):
+    gloo_gaps.fill()
     with with_setting("dp_comm_overlap", True):
         compared = Comparison(models.dense(stage_count()), squared_error, vectors)
         compared.step(4)
@@ -384,7 +403,10 @@ class ParallelMlp(nn.Layer):
         super().__init__()
         column = partial(fleet.meta_parallel.ColumnParallelLinear, has_bias=True, gather_output=False)
         row = partial(fleet.meta_parallel.RowParallelLinear, input_is_parallel=True)
-        self.up, self.down = (column if parallel else nn.Linear)(WIDTH, 24), (row if parallel else nn.Linear)(24, WIDTH)
+        self.up, self.down = (
+            (column if parallel else nn.Linear)(WIDTH, 24),
+            (row if parallel else nn.Linear)(24, WIDTH),
+        )
 
     def forward(self, x):
         return x + self.down(paddle.tanh(self.up(x)))
@@ -392,12 +414,17 @@ class ParallelMlp(nn.Layer):
 
 def tensor_parallel(folder):
     def share(own, whole):
-        return np.split(whole, 2, own.split_axis)[grid().get_model_parallel_rank()] if own.is_distributed else whole
+        return (
+            np.split(whole, 2, own.split_axis)[grid().get_model_parallel_rank()]
+            if own.is_distributed
+            else whole
+        )
 
     def copy_weights(compared):
         for own, plain in compared.pairs:
             own.set_value(share(own, plain.numpy()))
 
+    gloo_gaps.fill()
     plain, parallel = (models.dense(stage_count(), ParallelMlp, parallel=one) for one in (False, True))
     compared = Comparison(parallel, squared_error, vectors, whole=Whole(plain), prepare=copy_weights)
     last, order = own_layers(compared.layers)[stage_count() - 1 - grid().get_stage_id()], []

@@ -1,5 +1,6 @@
 // Random kernels that draw from the card's generator, those that Paddle calls with no fallback, and the
 // half-precision product that the CPU lacks. Paddle runs every other operator on the CPU.
+#include <algorithm>
 #include <random>
 #include <vector>
 
@@ -78,8 +79,6 @@ template <typename T>
 void Contiguous(const capi::DeviceContext& context, const capi::DenseTensor& x, capi::DenseTensor* out) {
   std::vector<int64_t> shape = x.dims(), packed(shape.size(), 1);
   for (size_t axis = shape.size(); axis-- > 1;) packed[axis - 1] = packed[axis] * shape[axis];
-  out->set_strides(packed);
-  out->set_offset(0);
   size_t count = out->numel();
   T* values = reinterpret_cast<T*>(OnHost(context.Alloc<T>(out)));
   if (!count) return;
@@ -89,6 +88,22 @@ void Contiguous(const capi::DeviceContext& context, const capi::DenseTensor& x, 
       size_t position = 0;
       for (size_t axis = 0; axis < shape.size(); ++axis) position += at / packed[axis] % shape[axis] * strides[axis];
       values[at] = source[position];
+    }
+  });
+}
+
+// Its fallback leaves the result on the host, where Paddle then adds a tied head's gradient to it.
+template <typename T>
+void EmbeddingGrad(const capi::DeviceContext& context, const capi::DenseTensor& ids, const capi::DenseTensor& table,
+                   const capi::DenseTensor& gradient, int64_t padding, capi::DenseTensor* out) {
+  size_t count = out->numel(), rows = ids.numel(), width = table.dims().back();
+  T* sums = reinterpret_cast<T*>(OnHost(context.Alloc<T>(out)));
+  T* parts = reinterpret_cast<T*>(OnHost(gradient.data<T>()));
+  auto* id = reinterpret_cast<int64_t*>(OnHost(ids.data<int64_t>()));
+  Stream::Of(static_cast<C_Stream>(context.stream())).Launch([=] {
+    std::fill_n(sums, count, T{});
+    for (size_t at = 0; at < rows * width; ++at) {
+      if (id[at / width] != padding) sums[id[at / width] * width + at % width] += parts[at];
     }
   });
 }
@@ -120,8 +135,8 @@ void MatmulGrad(const capi::DeviceContext& context, const capi::DenseTensor& x, 
                 const capi::DenseTensor& gradient, bool transpose_x, bool transpose_y, capi::DenseTensor* of_x,
                 capi::DenseTensor* of_y) {
   if (transpose_x || transpose_y) Fail("the gradient of a transposed product is not emulated");
-  if (of_x->raw_data()) Matmul<T>(context, gradient, y, false, true, of_x);
-  if (of_y->raw_data()) Matmul<T>(context, x, gradient, true, false, of_y);
+  if (of_x) Matmul<T>(context, gradient, y, false, true, of_x);
+  if (of_y) Matmul<T>(context, x, gradient, true, false, of_y);
 }
 
 }  // namespace emulated
@@ -129,6 +144,7 @@ void MatmulGrad(const capi::DeviceContext& context, const capi::DenseTensor& x, 
 using phi::dtype::float16;
 
 PD_BUILD_PHI_KERNEL(contiguous, mlu, ALL_LAYOUT, emulated::Contiguous, float, float16, int64_t, bool) {}
+PD_BUILD_PHI_KERNEL(embedding_grad, mlu, ALL_LAYOUT, emulated::EmbeddingGrad, float) {}
 PD_BUILD_PHI_KERNEL(matmul, mlu, ALL_LAYOUT, emulated::Matmul, float16) {}
 PD_BUILD_PHI_KERNEL(matmul_grad, mlu, ALL_LAYOUT, emulated::MatmulGrad, float16) {}
 PD_BUILD_PHI_KERNEL(full, mlu, ALL_LAYOUT, emulated::Full, float) {}

@@ -1,0 +1,173 @@
+"""One rank of the pipeline benchmarks. Usage: pipeline_rank.py sleeping|computing REPEATS RESULT_FILE"""
+
+import json
+import sys
+import threading
+import time
+from collections import defaultdict
+from contextlib import nullcontext
+from pathlib import Path
+
+import paddle
+from paddle import nn
+from paddle.base import core
+from paddle.distributed import fleet
+from paddle.distributed.fleet import meta_parallel
+from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer
+from paddle.distributed.fleet.meta_parallel.zero_bubble_utils import WeightGradStore
+
+import paddle_ucx as ucx
+from paddle_ucx.pipeline.simulate import Costs
+from tests.benchmarks import stock_on_gloo
+from tests.benchmarks.pipelines import COMPUTING, LINKS, SLEEPING
+
+
+class Link:
+    """Both ends of every send sleep once the bytes have crossed, in every contender alike."""
+
+    costs = Costs(0, 0, 0, 0)
+    turns = defaultdict(threading.Lock)  # noqa: RUF012
+
+    @classmethod
+    def install(cls):
+        ranks_of = {}
+
+        def slowed(verb, move):
+            def call(group, *arguments):
+                task = move(group, *arguments)
+                if cls.costs.transfer:
+                    if id(group) not in ranks_of:
+                        known = paddle.distributed.collective._group_map.values()
+                        ranks_of[id(group)] = next(tuple(one.ranks) for one in known if one._pg is group)
+                    with cls.turns[verb, ranks_of[id(group)]] if cls.costs.shared_link else nullcontext():
+                        time.sleep(cls.costs.transfer / 1000)
+                return task
+
+            return call
+
+        for verb in "send", "recv":
+            setattr(core.ProcessGroup, verb, slowed(verb, getattr(core.ProcessGroup, verb)))
+
+
+def nap():
+    time.sleep(SLEEPING["pass_ms"] / 1000)
+
+
+class Sleep(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(context, x):
+        nap()
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        nap()
+        WeightGradStore.put(nap) if WeightGradStore.enabled else nap()
+        return gradient
+
+
+def alone(given):
+    """Stock DualPipeV puts a stage's input in a list."""
+    return given[0] if isinstance(given, list) else given
+
+
+class SleepingStage(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(16, 16)
+
+    def forward(self, x):
+        return Sleep.apply(self.linear(alone(x)))
+
+
+class ComputingStage(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        width = COMPUTING["width"]
+        self.block = nn.TransformerEncoderLayer(width, 8, 4 * width, dropout=0, normalize_before=True)
+
+    def forward(self, x):
+        return self.block(x)
+
+
+def squared_error(outputs, targets):
+    return ((alone(outputs) - targets) ** 2).mean()
+
+
+def contenders(strategy, stage_class, names):
+    grid = fleet.get_hybrid_communicate_group()
+    interleaved = {"num_virtual_pipeline_stages": 2, "seg_method": f"layer:{stage_class.__name__}"}
+    folded = {"use_dualpipev": True}
+
+    def stock(schedule):
+        return lambda layers: schedule(layers, grid, strategy)
+
+    kinds = {
+        "stock 1F1B": ({}, stock(meta_parallel.PipelineParallel)),
+        "stock interleaved": (interleaved, stock(meta_parallel.PipelineParallelWithInterleave)),
+        "stock DualPipeV": (folded, stock(meta_parallel.DualPipeVParallel)),
+        "ours, no early send": (folded, lambda layers: ucx.pipeline.distributed_model(layers, False)),
+        "ours": (folded, ucx.pipeline.distributed_model),
+    }
+    for name in names or kinds:
+        stages = [LayerDesc(stage_class) for _ in range(2 * grid.get_pipe_parallel_world_size())]
+        layers = PipelineLayer(stages, topology=grid.topology(), loss_fn=squared_error, **kinds[name][0])
+        optimizer = paddle.optimizer.SGD(1e-3, parameters=layers.parameters())
+        yield name, (kinds[name][1](layers), fleet.distributed_optimizer(optimizer))
+
+
+def allocated():
+    return core.host_memory_stat_current_value("Allocated", 0)
+
+
+def measured_step(model, optimizer, data):
+    paddle.distributed.barrier()
+    core.host_memory_stat_reset_peak_value("Allocated", 0)
+    at_rest, started = allocated(), time.perf_counter()
+    loss = model.train_batch(data, optimizer)
+    paddle.distributed.barrier()
+    milliseconds = 1000 * (time.perf_counter() - started)
+    return {
+        "ms": milliseconds,
+        "loss": loss.item(),
+        "bytes": core.host_memory_stat_peak_value("Allocated", 0) - at_rest,
+    }
+
+
+def bytes_of_one_stage(inputs):
+    """What a forward pass of one stage keeps for its backward pass in plain Paddle, input included."""
+    stage, before = ComputingStage(), allocated()
+    x = inputs.clone()
+    x.stop_gradient = False
+    outputs = stage(x)
+    return allocated() - before - outputs.size * outputs.element_size()
+
+
+def main(kind, repeats, result_file):
+    settings = SLEEPING if kind == "sleeping" else COMPUTING
+    strategy = fleet.DistributedStrategy()
+    strategy.hybrid_configs = {"dp_degree": 1, "pp_degree": settings["ranks"]}
+    strategy.pipeline_configs = {"accumulate_steps": settings["micro_batches"], "micro_batch_size": 2}
+    ucx.pipeline.init(strategy, log_level="ERROR")
+    stock_on_gloo.install(fleet.get_hybrid_communicate_group().get_pipe_parallel_group())
+    paddle.seed(0)
+    data = [paddle.randn([2 * settings["micro_batches"], *settings["sample"]]) for _ in range(2)]
+    if kind == "sleeping":
+        Link.install()
+        models, links = dict(contenders(strategy, SleepingStage, None)), LINKS
+    else:
+        names = "stock 1F1B", "ours"
+        models, links = dict(contenders(strategy, ComputingStage, names)), {"loopback": Link.costs}
+
+    for model in models.values():
+        measured_step(*model, data)
+    steps = defaultdict(lambda: defaultdict(list))
+    for _ in range(int(repeats)):  # in rounds, so that a slow spell does not fall on one contender
+        for link, Link.costs in links.items():
+            for name, model in models.items():
+                steps[name][link].append(measured_step(*model, data))
+    result = {"steps": steps, "stage_bytes": kind == "computing" and bytes_of_one_stage(data[0][:2])}
+    Path(f"{result_file}.{paddle.distributed.get_rank()}").write_text(json.dumps(result))
+
+
+main(*sys.argv[1:])

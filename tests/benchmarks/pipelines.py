@@ -1,0 +1,88 @@
+"""Our DualPipeV against fleet's schedules: with simulated costs on 4 ranks, and real ones on 2."""
+
+import argparse
+import json
+import tempfile
+from math import isclose
+from pathlib import Path
+from statistics import median
+
+from paddle_ucx.cli.output import print_table
+from paddle_ucx.pipeline import baselines
+from paddle_ucx.pipeline.communication import add_communication
+from paddle_ucx.pipeline.schedule import dualpipev
+from paddle_ucx.pipeline.simulate import Costs, peak_activations, simulate
+from tests.pipeline.stock_order import stock_dualpipev
+from tests.processes import launch
+
+SLEEPING = {"ranks": 4, "micro_batches": 16, "sample": [16], "pass_ms": 10}
+COMPUTING = {"ranks": 2, "micro_batches": 8, "sample": [128, 512], "width": 512}
+LINKS = {f"{transfer} ms": Costs(*[SLEEPING["pass_ms"]] * 3, transfer) for transfer in (0, 10, 20)}
+LINKS["20 ms, shared"] = LINKS["20 ms"]._replace(shared_link=True)
+
+
+def schedules(settings):
+    size = settings["ranks"], settings["micro_batches"]
+    return {
+        "stock 1F1B": baselines.one_f_one_b(*size),
+        "stock interleaved": baselines.interleaved(*size),
+        "stock DualPipeV": stock_dualpipev(*size),
+        "ours, no early send": add_communication(dualpipev(*size, early_send=False)),
+        "ours": add_communication(dualpipev(*size)),
+    }
+
+
+def measure(kind, settings, repeats):
+    """Each rank's results. The contenders must have trained alike."""
+    with tempfile.TemporaryDirectory() as folder:
+        script, result = Path(__file__).with_name("pipeline_rank.py"), Path(folder, "result")
+        options = {"logs": Path(folder, "logs"), "ranks": settings["ranks"], "env": {"OMP_NUM_THREADS": "1"}}
+        launch(script, kind, repeats, result, **options, timeout=120 * repeats)
+        results = [json.loads(Path(f"{result}.{rank}").read_text()) for rank in range(settings["ranks"])]
+    losses = [list(by_link.values())[-1][-1]["loss"] for by_link in results[0]["steps"].values()]
+    assert all(isclose(one, losses[0], rel_tol=1e-4) for one in losses), f"the losses differ: {losses}"
+    return results
+
+
+def milliseconds(steps):
+    return median(step["ms"] for step in steps)
+
+
+def sleeping(repeats):
+    steps = measure("sleeping", SLEEPING, repeats)[0]["steps"]
+    rows = [("ms a step (against ours; simulator's error)", *LINKS)]
+    for name, schedule in schedules(SLEEPING).items():
+        cells = []
+        for link, costs in LINKS.items():
+            took = milliseconds(steps[name][link])
+            predicted = simulate(schedule, costs._replace(shared_link=True) if "stock" in name else costs)
+            ratio = took / milliseconds(steps["ours"][link])
+            cells.append(f"{took:.0f} ({ratio:.2f}x; {predicted.duration / took - 1:+.1%})")
+        rows.append((name, *cells))
+    print_table(rows)
+
+
+def computing(repeats):
+    results, planned = measure("computing", COMPUTING, repeats), schedules(COMPUTING)
+    times = {name: milliseconds(by_link["loopback"]) for name, by_link in results[0]["steps"].items()}
+    rows = [("", "ms a step", "against ours", "peak of each rank, in stages", "the schedule's bound")]
+    for name, took in times.items():
+        peaks = [
+            max(step["bytes"] for step in one["steps"][name]["loopback"]) / one["stage_bytes"]
+            for one in results
+        ]
+        bounds = map(peak_activations, planned[name].actions)
+        cells = ", ".join(f"{one:.2f}" for one in peaks), ", ".join(map(str, bounds))
+        rows.append((name, f"{took:.0f}", f"{took / times['ours']:.2f}x", *cells))
+    print_table(rows)
+    print(f"One stage's activations: {results[0]['stage_bytes'] / 1e6:.1f} MB")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["sleeping", "computing"])
+    parser.add_argument("--repeats", type=int, default=5)
+    arguments = parser.parse_args()
+    for benchmark in sleeping, computing:
+        if arguments.only in (None, benchmark.__name__):
+            benchmark(arguments.repeats)
