@@ -50,12 +50,11 @@ def stock_weight_grads_put_off(enabled: bool, into: list[Callable[[], None]]) ->
     WeightGradStore.enabled = enabled
     try:
         yield
-        WeightGradStore.flush()
-        while not WeightGradStore.funcs_queue.empty():
-            into.extend(WeightGradStore.funcs_queue.get())
     finally:
-        WeightGradStore.enabled = False
-        WeightGradStore.clear()
+        while not WeightGradStore.funcs_queue.empty():
+            into += WeightGradStore.funcs_queue.get()
+        into += WeightGradStore.cache
+        WeightGradStore.enabled, WeightGradStore.cache = False, []
         EventStore.set(None)
 
 
@@ -63,7 +62,7 @@ class _Start(PyLayer):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, _: Tensor, take_supply: Callable[[], Callable[[], Tensor]]) -> Tensor:
         context.take_supply = take_supply
-        return paddle.empty([1], "float32")
+        return paddle._C_ops.empty([1], paddle.float32, paddle.framework._current_expected_place())
 
     @staticmethod
     def backward(context: Any, _: Tensor) -> Tensor:

@@ -90,7 +90,7 @@ class FleetPipeline(pipeline_parallel.PipelineParallel):  # type: ignore[misc]
     def micro_step(self, direction: str, chunk: int, facts: dict[str, Any]) -> Iterator[None]:
         """Run the user's hooks around a FORWARD or BACKWARD pass. The pass adds its results to `facts`."""
         places = pipeline_parallel.PipelineParallelMicroStepLocations
-        self.set_virtual_pipeline_rank(chunk)
+        self.__dict__["_virtual_pp_rank"] = chunk  # a Layer's __setattr__ is slow
         if self.user_hooks_enabled:
             (self.forward_hooks if direction == "FORWARD" else self.backward_hooks).run_hook()
         self.callbacks.on_location(places[f"{direction}_BEGIN"], **facts)

@@ -13,6 +13,8 @@ from paddle_ucx.patching import around
 
 _STORE_SECONDS = 900
 _PORT_TRIES = 5
+# Each backend lacks some of the others, and gloo then ends the process.
+_SENT_AS_THEY_ARE = {"bfloat16", "float16", "float32", "int32", "int64"}
 
 
 def is_gloo() -> bool:
@@ -31,10 +33,8 @@ class OneWay:
     def post(self, memory: tensors.Memory) -> Any:
         """Send or receive. On gloo this blocks. On a card it returns a task on the group's stream."""
         group = self._group.process_group
-        # As bytes, because each backend lacks some dtypes, and gloo then ends the process.
-        return (group.send if self.is_sender else group.recv)(
-            tensors.as_bytes(memory), self._peer_in_group, False
-        )
+        tensor = memory.tensor if memory.dtype in _SENT_AS_THEY_ARE else tensors.as_bytes(memory)
+        return (group.send if self.is_sender else group.recv)(tensor, self._peer_in_group, False)
 
 
 @cache

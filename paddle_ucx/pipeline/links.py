@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import pairwise
+from math import inf
 from typing import Any
 
 SILENT_HOST_SECONDS = 10
@@ -66,10 +67,14 @@ def _greeting(secret: str, rank: int) -> bytes:
 
 
 class Links:
-    def __init__(self, connections: dict[int, socket.socket], timeout: float) -> None:
+    def __init__(self, connections: dict[int, socket.socket]) -> None:
         self.failure: str | None = None
-        self._connections, self._timeout = connections, timeout
-        self._changed = threading.Condition()
+        self._connections, self._timeout = connections, inf
+        self._lock, self._failed = threading.RLock(), threading.Event()
+        # One for each topic: every thread that wakes in vain takes the GIL from the one that computes.
+        self._signals: dict[tuple[int, str], threading.Condition] = defaultdict(
+            lambda: threading.Condition(self._lock)
+        )
         self._writing = threading.Lock()
         self._inbox: dict[tuple[int, str], deque[Any]] = defaultdict(deque)
         self._gone: set[int] = set()
@@ -85,53 +90,62 @@ class Links:
             self._connections[peer].sendall(json.dumps([topic, value]).encode() + b"\n")
 
     def has(self, peer: int, topic: str) -> bool:
-        return bool(self._inbox[peer, topic])
+        return bool(self._inbox.get((peer, topic)))
 
     def take(self, peer: int, topic: str, *, timed: bool = True) -> Any:
-        self.wait_until(lambda: self.has(peer, topic), peer, timed=timed)
+        self._wait(partial(self.has, peer, topic), peer, topic, self._timeout if timed else inf)
         return self._inbox[peer, topic].popleft()
 
-    def wait_until(
-        self, is_ready: Callable[[], object], peer: int, *, timed: bool = True, pause: float | None = None
+    def wait_until(self, is_ready: Callable[[], object], peer: int, pause: float = inf) -> None:
+        """`is_ready` is asked again at `wake`, and after each `pause`."""
+        self._wait(is_ready, peer, "", self._timeout, pause)
+
+    def wake(self, peer: int, topic: str = "") -> None:
+        with self._lock:
+            self._signals[peer, topic].notify_all()
+
+    def _wait(
+        self, is_ready: Callable[[], object], peer: int, topic: str, seconds: float, pause: float = inf
     ) -> None:
-        """`is_ready` is asked again at any news, at `wake`, and after each `pause`."""
-        deadline = time.monotonic() + self._timeout
-        with self._changed:
+        deadline = time.monotonic() + seconds
+        with self._lock:
             while not is_ready():
+                left = deadline - time.monotonic()
                 if peer in self._gone:
                     self.fail(f"rank {peer} has ended")
-                elif timed and time.monotonic() >= deadline:
-                    self.fail(f"rank {peer} has not answered in {self._timeout:g} s")
+                elif left <= 0:
+                    self.fail(f"rank {peer} has not answered in {seconds:g} s")
                 self.check()
-                self._changed.wait(pause or (deadline - time.monotonic() if timed else None))
+                self._signals[peer, topic].wait(min(left, pause, threading.TIMEOUT_MAX))
 
-    def wake(self) -> None:
-        with self._changed:
-            self._changed.notify_all()
+    def _wake_all(self) -> None:
+        with self._lock:
+            for signal in self._signals.values():
+                signal.notify_all()
 
     def check(self) -> None:
         if self.failure:
             raise LinkError(self.failure)
 
     def has_failed_within(self, seconds: float) -> bool:
-        with self._changed:
-            return bool(self._changed.wait_for(lambda: self.failure, seconds if self._connections else 0))
+        return self._failed.wait(seconds if self._connections else 0)
 
     def fail(self, cause: str) -> None:
         """Stop this rank and all others. The first cause stands."""
-        with self._changed:
+        with self._lock:
             if self.failure:
                 return
+            self._tell_all("failure", cause)  # before any thread sees it, and perhaps ends the process
             self.failure = cause
-            # Before any thread wakes, and perhaps ends the process.
-            self._tell_all("failure", cause)
-            self._changed.notify_all()
+            self._failed.set()
+            self._wake_all()
         # The training thread may be stuck in a collective, and never get to raise.
         _log.error("The pipeline has stopped: %s", cause)
 
     @contextmanager
-    def in_step(self) -> Iterator[None]:
+    def in_step(self, timeout: float) -> Iterator[None]:
         """A rank that ends in a step has failed. Between steps it has, only if another needs it again."""
+        self._timeout = timeout
         self._tell_all("in step", True)
         try:
             yield
@@ -152,9 +166,9 @@ class Links:
                 elif topic == "failure":
                     self.fail(value)
                 else:
-                    with self._changed:
+                    with self._lock:
                         self._inbox[peer, topic].append(value)
-                        self._changed.notify_all()
+                        self.wake(peer, topic)
         except (ConnectionError, ValueError):
             pass  # it died with something unread, or half written
         except OSError:
@@ -165,7 +179,7 @@ class Links:
         if is_in_step:
             self.fail(f"rank {peer} {cause}")
         self._gone.add(peer)
-        self.wake()
+        self._wake_all()
 
 
 def _close_copy(connection: socket.socket) -> None:

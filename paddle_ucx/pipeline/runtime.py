@@ -1,28 +1,22 @@
-"""The model that `distributed_model` returns: it runs a rank's list of actions for each step."""
+"""The model that `distributed_model` returns."""
 
 import os
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import paddle
 
-from paddle_ucx.backend import fleet_pipeline, places, ranks, v_layers
+from paddle_ucx.backend import fleet_pipeline, ranks, v_layers
 from paddle_ucx.backend.layers import Layer
 from paddle_ucx.errors import PipelineError
 from paddle_ucx.pipeline import trace
-from paddle_ucx.pipeline.actions import Pair, Schedule, Traffic
 from paddle_ucx.pipeline.batches import check_sizes, micro_batches
-from paddle_ucx.pipeline.communication import add_communication
 from paddle_ucx.pipeline.links import LinkError
 from paddle_ucx.pipeline.overlapped import OverlappedStages
-from paddle_ucx.pipeline.schedule import dualpipev, forward_only
 from paddle_ucx.pipeline.stage import Stages, Task
-from paddle_ucx.pipeline.team import Team
-from paddle_ucx.pipeline.transport import transport_for
+from paddle_ucx.pipeline.step import Runner, Shape
 
 _CAUSE_SECONDS = 0.3
 
@@ -33,17 +27,17 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
     def __init__(
         self,
         layers: Layer,
-        team: Team,
+        runner: Runner,
         *,
         early_send: bool,
         split_linears: bool,
+        timeout: float,
         trace: str | os.PathLike[str] | None,
     ) -> None:
         super().__init__(layers)
         self.trace = trace
         self._early_send, self._split_linears = early_send, split_linears
-        self._team, self._transport = team, transport_for(team)
-        self._doing: object = None
+        self._runner, self._team, self._timeout = runner, runner.team, timeout
 
     def train_batch(
         self,
@@ -59,7 +53,7 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
             self.prepare_update(optimizer, lr_scheduler)
             self.loss_fn_idx = loss_fn_idx
             loss = self._find_gradients(data, scaler, return_micro_batch_loss)
-            self._doing = "the optimizer's step"
+            self._runner.doing = "the optimizer's step"
             self.update()
         return loss
 
@@ -85,7 +79,7 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
             raise PipelineError("training", "gradients are turned off", "Call it outside paddle.no_grad")
         self.scaler = fleet_pipeline.decides_for_all_ranks(scaler)
         losses, _ = self._step(Task(True, self.loss_fn_idx, self.scaler), data)
-        self._doing = "the reduction of gradients"
+        self._runner.doing = "the reduction of gradients"
         self.finish_gradients()
         return self._as_tensors(losses, for_each_micro_batch)
 
@@ -96,13 +90,13 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
         batches = iter(()) if team.position else micro_batches(data, count, self.micro_batch_size)
         recorded = trace.Trace() if self._begin(task) else None
         paired = task.training and v_layers.overlaps_itself(self.pipeline_layer)
-        schedule = _schedule(team.position, len(team.ranks), count, task.training, self._early_send, paired)
+        shape = Shape(team.position, len(team.ranks), count, task.training, self._early_send, paired)
         stages = (OverlappedStages if paired else Stages)(self, task, batches)
         splits = task.training and self._split_linears
         with stages.splitter.applied_to(self.pipeline_layer) if splits else nullcontext():
-            self._run(schedule, stages, recorded)
+            self._runner.run(shape, stages, recorded)
 
-        self._doing = "the end of the step"
+        self._runner.doing = "the end of the step"
         events = team.to_first(recorded.events if recorded else [])
         if task.training and not team.position:
             team.wait_for_other_pipelines()
@@ -125,35 +119,6 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
         self.begin_step(task.training)
         return bool(is_traced)
 
-    def _run(self, schedule: Schedule, stages: Stages, recorded: trace.Trace | None) -> None:
-        for action in schedule.actions[0]:
-            self._doing, start = action, time.time()
-            self._team.links.check()
-            self._transport.attend()
-            if isinstance(action, Traffic):
-                self._communicate(action, schedule, stages, recorded)
-            else:
-                stages.run_pair(action) if isinstance(action, Pair) else stages.run(action)  # type: ignore[attr-defined]
-                if recorded:
-                    places.finish_computing()
-            if recorded:
-                recorded.add_action(action, start, time.time())
-
-    def _communicate(
-        self, action: Traffic, schedule: Schedule, stages: Stages, recorded: trace.Trace | None
-    ) -> None:
-        verb, message = action
-        if verb == "send":
-            self._transport.send(message, schedule.lane_of(message), stages.at_hand.pop(message))
-        elif verb == "receive":
-            self._transport.receive(message, schedule.lane_of(message))
-        else:
-            transfer = self._transport.wait(message)
-            if not transfer.route.is_sender:
-                stages.at_hand[message] = transfer.parcel()
-            if recorded:
-                recorded.add_transfer(transfer)
-
     def _as_tensors(self, losses: list[list[float]], for_each_micro_batch: bool) -> Any:
         mean_factor = self.loss_divisor / self.accumulate_steps
         values = [
@@ -166,8 +131,8 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
     def _watched(self) -> Iterator[None]:
         """A failure on any rank stops all, and for good: the step's gradients are partial."""
         links = self._team.links
-        self._doing = "the start of the step"
-        with links.in_step():
+        self._runner.doing = "the start of the step"
+        with links.in_step(self._timeout):
             try:
                 links.check()
                 yield
@@ -177,29 +142,18 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
                 # In one of fleet's own collectives, a dead peer shows as an error that does not name it.
                 if isinstance(error, RuntimeError | OSError) and links.has_failed_within(_CAUSE_SECONDS):
                     raise self._stopped() from error
-                links.fail(
-                    f"rank {ranks.rank()} failed at '{self._doing}' with {type(error).__name__}: {error}"
-                )
+                cause = f"{type(error).__name__}: {error}"
+                links.fail(f"rank {ranks.rank()} failed at '{self._runner.doing}' with {cause}")
                 raise
             finally:
                 self.set_virtual_pipeline_rank(0)
 
     def _stopped(self) -> PipelineError:
         return PipelineError(
-            f"rank {ranks.rank()} at '{self._doing}'",
+            f"rank {ranks.rank()} at '{self._runner.doing}'",
             str(self._team.links.failure).rstrip("."),
             "See that rank's log, and restart the job from its last checkpoint",
         )
-
-
-@lru_cache(maxsize=16)
-def _schedule(
-    position: int, size: int, count: int, training: bool, early_send: bool, paired: bool
-) -> Schedule:
-    """With the actions of one rank only."""
-    order = dualpipev(size, count, early_send=early_send, paired=paired)
-    whole = add_communication(order if training else forward_only(order))
-    return whole._replace(actions=[whole.actions[position]])
 
 
 def _check_loss(functions: list[Any], index: int | None) -> None:

@@ -15,7 +15,7 @@ from paddle_ucx.backend.layers import Layer
 from paddle_ucx.errors import CheckpointError, PipelineError, some_of
 from paddle_ucx.pipeline.batches import check_sizes
 from paddle_ucx.pipeline.runtime import DualPipeV
-from paddle_ucx.pipeline.team import Team
+from paddle_ucx.pipeline.step import shared_runner
 
 _DEGREES = ("dp_degree", "pp_degree", "mp_degree", "sharding_degree", "sep_degree")
 
@@ -51,8 +51,10 @@ def distributed_model(
     with _as_pipeline_error():
         together("pipeline.distributed_model", settings, _require_same_settings)
         groups.give_gloo_groups_own_stores()
-        team = Team(timeout)
-    return DualPipeV(layers, team, early_send=early_send, split_linears=split_linears, trace=trace)
+        runner = shared_runner()
+    return DualPipeV(
+        layers, runner, early_send=early_send, split_linears=split_linears, timeout=timeout, trace=trace
+    )
 
 
 @contextmanager

@@ -10,14 +10,14 @@ from paddle_ucx.pipeline.links import Links, connect, neighbours
 
 
 class Team:
-    def __init__(self, timeout: float) -> None:
+    def __init__(self) -> None:
         """Every rank of the job must make its team at once."""
         self.ranks = fleet_pipeline.pipeline_ranks()
         self.position = self.ranks.index(ranks.rank())
         self.pipelines = [self.ranks]
         self._parent: int | None = None
         self._children: list[int] = []
-        self.links = Links(self._connect() if ranks.world_size() > 1 else {}, timeout)
+        self.links = Links(self._connect() if ranks.world_size() > 1 else {})
         self._next = self.ranks[self.position + 1 : self.position + 2]
 
     def _connect(self) -> dict[int, Any]:

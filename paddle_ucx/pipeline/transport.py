@@ -79,11 +79,13 @@ class Transport(ABC):
     @abstractmethod
     def _finish(self, transfer: Transfer) -> None: ...
 
-    def _announce_and_post(self, transfer: Transfer, *, timed: bool = True) -> None:
+    def _announce(self, transfer: Transfer) -> None:
+        self._links.tell(transfer.route.peer, transfer.topic, transfer.label)
+
+    def _post(self, transfer: Transfer, *, timed: bool = True) -> None:
+        """A receive first waits for its label."""
         route = transfer.route
-        if route.is_sender:
-            self._links.tell(route.peer, transfer.topic, transfer.label)
-        else:
+        if not route.is_sender:
             transfer.label = self._links.take(route.peer, transfer.topic, timed=timed)
             entries = transfer.label[1]
             transfer.buffers = [
@@ -106,6 +108,8 @@ class ThreadTransport(Transport):
         """The threads need no help."""
 
     def _start(self, transfer: Transfer) -> None:
+        if transfer.route.is_sender:
+            self._announce(transfer)
         self._queues[transfer.route].put(transfer)
 
     def _finish(self, transfer: Transfer) -> None:
@@ -122,7 +126,7 @@ class ThreadTransport(Transport):
                 self._links.take(peer, ready, timed=False)
             else:
                 self._links.tell(peer, ready)
-            self._announce_and_post(transfer, timed=False)
+            self._post(transfer, timed=False)
         except LinkError:
             return
         except Exception as error:
@@ -131,7 +135,7 @@ class ThreadTransport(Transport):
                 self._links.fail(f"rank {ranks.rank()} cannot exchange tensors with rank {peer} ({error})")
             return
         transfer.tasks, transfer.ended = [], time.time()
-        self._links.wake()
+        self._links.wake(peer)
 
 
 class StreamTransport(Transport):
@@ -150,13 +154,17 @@ class StreamTransport(Transport):
         while self._unannounced and self._links.has(
             self._unannounced[0].route.peer, self._unannounced[0].topic
         ):
-            self._announce_and_post(self._unannounced.popleft())
+            self._post(self._unannounced.popleft())
 
     def _start(self, transfer: Transfer) -> None:
-        self._unannounced.append(transfer)
+        if not transfer.route.is_sender:
+            self._unannounced.append(transfer)
+            return
         # A send may not overtake the receives before it: that order is what rules out a deadlock.
-        while transfer.route.is_sender and self._unannounced:
-            self._announce_and_post(self._unannounced.popleft())
+        while self._unannounced:
+            self._post(self._unannounced.popleft())
+        self._announce(transfer)
+        self._post(transfer)
 
     def _finish(self, transfer: Transfer) -> None:
         def is_done() -> bool:
@@ -165,7 +173,7 @@ class StreamTransport(Transport):
 
         # The host waits too, while the card works off what is queued. If only the stream did, a dead peer
         # would leave the host stuck in a later call to the card, where no error can reach it.
-        self._links.wait_until(is_done, transfer.route.peer, pause=_POLL_SECONDS)
+        self._links.wait_until(is_done, transfer.route.peer, _POLL_SECONDS)
         for task in transfer.tasks:
             task.wait()
         transfer.ended = time.time()

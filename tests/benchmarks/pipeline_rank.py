@@ -8,6 +8,7 @@ from collections import defaultdict
 from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import paddle
 from paddle import nn
 from paddle.base import core
@@ -143,6 +144,27 @@ def bytes_of_one_stage(inputs):
     return allocated() - before - outputs.size * outputs.element_size()
 
 
+def real_costs(link):
+    """What a stage in plain Paddle and a lone message take here, on all ranks at once, with no schedule."""
+    stage, x, rank = SleepingStage(), paddle.ones([2, 16]), paddle.distributed.get_rank()
+    group, moments = fleet.get_hybrid_communicate_group().get_pipe_parallel_group().process_group, []
+    Link.costs, WeightGradStore.enabled = link, True
+    for _ in range(20):
+        moments.append([time.perf_counter()])
+        outputs = stage(x)
+        moments[-1].append(time.perf_counter())
+        paddle.autograd.backward(outputs, x)
+        moments[-1].append(time.perf_counter())
+        WeightGradStore.cache.pop()()
+        moments[-1].append(time.perf_counter())
+        for verb in ("send", "recv") if rank % 2 else ("recv", "send"):
+            getattr(group, verb)(x, rank ^ 1).wait()
+        moments[-1].append(time.perf_counter())
+    WeightGradStore.enabled = False
+    *passes, there_and_back = 1000 * np.median(np.diff(moments), axis=0)
+    return [*passes, there_and_back / 2]
+
+
 def main(kind, repeats, result_file):
     settings = SLEEPING if kind == "sleeping" else COMPUTING
     strategy = fleet.DistributedStrategy()
@@ -166,7 +188,11 @@ def main(kind, repeats, result_file):
         for link, Link.costs in links.items():
             for name, model in models.items():
                 steps[name][link].append(measured_step(*model, data))
-    result = {"steps": steps, "stage_bytes": kind == "computing" and bytes_of_one_stage(data[0][:2])}
+    result = {"steps": steps}
+    if kind == "sleeping":
+        result["costs"] = {name: real_costs(link) for name, link in links.items()}
+    else:
+        result["stage_bytes"] = bytes_of_one_stage(data[0][:2])
     Path(f"{result_file}.{paddle.distributed.get_rank()}").write_text(json.dumps(result))
 
 

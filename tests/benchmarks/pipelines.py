@@ -49,17 +49,29 @@ def milliseconds(steps):
 
 
 def sleeping(repeats):
-    steps = measure("sleeping", SLEEPING, repeats)[0]["steps"]
-    rows = [("ms a step (against ours; simulator's error)", *LINKS)]
+    result = measure("sleeping", SLEEPING, repeats)[0]
+    times = {
+        name: {link: milliseconds(one) for link, one in own.items()} for name, own in result["steps"].items()
+    }
+    rows = [("ms a step (against ours)", *LINKS)]
+    for name, own in times.items():
+        rows.append(
+            (name, *(f"{took:.0f} ({took / times['ours'][link]:.2f}x)" for link, took in own.items()))
+        )
+    print_table(rows)
+
+    rows = [("simulator's error: real costs (nominal)", *LINKS)]
     for name, schedule in schedules(SLEEPING).items():
         cells = []
-        for link, costs in LINKS.items():
-            took = milliseconds(steps[name][link])
-            predicted = simulate(schedule, costs._replace(shared_link=True) if "stock" in name else costs)
-            ratio = took / milliseconds(steps["ours"][link])
-            cells.append(f"{took:.0f} ({ratio:.2f}x; {predicted.duration / took - 1:+.1%})")
+        for link, nominal in LINKS.items():
+            # Fleet has one communicator between two ranks.
+            shared = nominal.shared_link or name.startswith("stock")
+            both = (Costs(*costs[:4], shared) for costs in (result["costs"][link], nominal))
+            errors = [simulate(schedule, costs).duration / times[name][link] - 1 for costs in both]
+            cells.append("{:+.1%} ({:+.1%})".format(*errors))
         rows.append((name, *cells))
-    print_table(rows)
+    costs = (" ".join(f"{one:.1f}" for one in result["costs"][link]) for link in LINKS)
+    print_table([*rows, ("real F, dX, dW, transfer", *costs)])
 
 
 def computing(repeats):
