@@ -1,10 +1,11 @@
 """Ways into Paddle's backward pass."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import paddle
+from paddle.amp.auto_cast import amp_global_state
 from paddle.autograd import PyLayer
 from paddle.distributed.fleet.meta_parallel.zero_bubble_utils import EventStore, WeightGradStore
 
@@ -34,11 +35,21 @@ def tapped(output: Tensor, kept: Tensor, report: Callable[[Tensor, Tensor], None
     return _Tap.apply(output, kept.detach(), report)
 
 
+def without_amp() -> AbstractContextManager[Any]:
+    """Paddle's guard takes a while even where it has nothing to turn off."""
+    is_idle = not _has_amp() and not amp_global_state().use_master_grad
+    return nullcontext() if is_idle else paddle.amp.auto_cast(enable=False)
+
+
+def _has_amp() -> bool:
+    return bool(paddle.framework._dygraph_tracer()._amp_level != paddle.base.core.AmpLevel.O0)
+
+
 def cast_for_product(x: Tensor) -> Tensor:
     """The cast that AMP is about to make for a linear layer. Made here, one copy serves dX and dW."""
-    tracer = paddle.framework._dygraph_tracer()
-    if tracer._amp_level == paddle.base.core.AmpLevel.O0 or x.dtype != paddle.float32:
+    if not _has_amp() or x.dtype != paddle.float32:
         return x
+    tracer = paddle.framework._dygraph_tracer()
     allowed, blocked = tracer._get_amp_op_list()
     is_cast = "matmul_v2" in allowed and _PRODUCTS.isdisjoint(blocked)
     return x.astype(tracer._amp_dtype) if is_cast else x

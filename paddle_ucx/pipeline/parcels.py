@@ -7,7 +7,7 @@ from paddle_ucx.backend import tensors
 from paddle_ucx.backend.tensors import Tensor
 from paddle_ucx.errors import PipelineError
 
-_CONTAINERS: dict[str, type] = {"tuple": tuple, "list": list, "dict": dict}
+_CONTAINERS: dict[str, Any] = {"tuple": tuple, "list": list, "dict": dict}
 
 
 class Parcel(NamedTuple):
@@ -18,37 +18,38 @@ class Parcel(NamedTuple):
 def pack(value: Any) -> Parcel:
     """The parcel's tensors are the value's own."""
     found: list[Tensor] = []
-
-    def describe(part: Any) -> Any:
-        if tensors.is_tensor(part):
-            found.append(part)
-            return ["tensor", wants_gradient(part)]
-        if part is None or isinstance(part, bool | int | float | str):
-            return ["plain", part]
-        for name, container in _CONTAINERS.items():
-            if isinstance(part, container):
-                return [name, list(map(describe, part.items() if name == "dict" else part))]  # type: ignore[attr-defined, arg-type]
-        raise PipelineError(
-            "a stage's output",
-            f"a {type(part).__name__} cannot be handed to another stage",
-            "Return tensors, numbers, strings or None, in tuples, lists or dicts",
-        )
-
-    return Parcel(describe(value), found)
+    return Parcel(_describe(value, found), found)
 
 
 def unpack(parcel: Parcel) -> Any:
     """The value, with tensors at which a backward pass ends."""
+    return _build(parcel.nest, iter(parcel.tensors))
 
-    def build(nest: Any, left: Iterator[Tensor]) -> Any:
-        kind, content = nest
-        if kind == "tensor":
-            leaf = next(left).detach()
-            leaf.stop_gradient = not content
-            return leaf
-        return content if kind == "plain" else _CONTAINERS[kind](build(part, left) for part in content)
 
-    return build(parcel.nest, iter(parcel.tensors))
+# Not closures: one that calls itself is a cycle, and would keep its tensors until the collector runs.
+def _describe(part: Any, found: list[Tensor]) -> Any:
+    if tensors.is_tensor(part):
+        found.append(part)
+        return ["tensor", wants_gradient(part)]
+    if part is None or isinstance(part, bool | int | float | str):
+        return ["plain", part]
+    for name, container in _CONTAINERS.items():
+        if isinstance(part, container):
+            return [name, [_describe(one, found) for one in (part.items() if name == "dict" else part)]]
+    raise PipelineError(
+        "a stage's output",
+        f"a {type(part).__name__} cannot be handed to another stage",
+        "Return tensors, numbers, strings or None, in tuples, lists or dicts",
+    )
+
+
+def _build(nest: Any, left: Iterator[Tensor]) -> Any:
+    kind, content = nest
+    if kind == "tensor":
+        leaf = next(left).detach()
+        leaf.stop_gradient = not content
+        return leaf
+    return content if kind == "plain" else _CONTAINERS[kind](_build(part, left) for part in content)
 
 
 def wants_gradient(tensor: Tensor) -> bool:

@@ -164,4 +164,4 @@ def _check_loss(functions: list[Any], index: int | None) -> None:
 
 
 def _as_numbers(losses: list[list[Any]]) -> list[list[float]]:
-    return [[float(loss.astype("float32").item()) for loss in one] for one in losses]
+    return [[loss.item() for loss in one] for one in losses]

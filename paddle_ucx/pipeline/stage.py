@@ -57,7 +57,7 @@ class Stages:
         elif compute.kind == "dW":
             self._owed.pop(compute[1:]).settle()
         else:
-            with paddle.amp.auto_cast(enable=False), self._backward_pass(compute) as visit:
+            with autograd.without_amp(), self._backward_pass(compute) as visit:
                 self._backward(compute, visit)
 
     def _forward(self, compute: Compute, visit: Visit) -> None:
@@ -69,7 +69,7 @@ class Stages:
         else:
             labels = self._labels.pop(compute.micro_batch)
             losses = [scalar(loss(visit.outputs, labels)) for loss in v_layers.loss_functions(self._layers)]
-            with paddle.amp.auto_cast(enable=False):
+            with autograd.without_amp():
                 losses = [loss / self._model.loss_divisor for loss in losses]
             self.losses.append([loss.detach() for loss in losses])
             visit.graph = losses[self._task.loss_index]

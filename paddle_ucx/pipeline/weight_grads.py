@@ -41,7 +41,7 @@ class Owed:
     stock: list[Callable[[], None]] = field(default_factory=list)
 
     def settle(self) -> None:
-        with paddle.amp.auto_cast(enable=False):
+        with autograd.without_amp():
             roots = [(autograd.Root(weight), product) for weight, product in self.products]
             self.products.clear()
             autograd.backward_from(roots)
@@ -107,4 +107,5 @@ def _is_plain_linear(layer: Layer) -> bool:
 
 
 def _product(x: Tensor, gradient: Tensor, dtype: Any) -> Tensor:
-    return paddle.matmul(x, gradient, transpose_x=True).astype(dtype)
+    product = paddle.matmul(x, gradient, transpose_x=True)
+    return product if product.dtype == dtype else product.astype(dtype)

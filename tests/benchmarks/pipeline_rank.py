@@ -14,13 +14,15 @@ from paddle import nn
 from paddle.base import core
 from paddle.distributed import fleet
 from paddle.distributed.fleet import meta_parallel
-from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer
+from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, pipeline_parallel
 from paddle.distributed.fleet.meta_parallel.zero_bubble_utils import WeightGradStore
 
 import paddle_ucx as ucx
 from paddle_ucx.pipeline.simulate import Costs
 from tests.benchmarks import stock_on_gloo
 from tests.benchmarks.pipelines import COMPUTING, LINKS, SLEEPING
+
+HELD = []
 
 
 class Link:
@@ -122,26 +124,30 @@ def allocated():
 
 
 def measured_step(model, optimizer, data):
+    """Bytes are counted above those at rest: what is held after a forward pass, and the peak within them."""
     paddle.distributed.barrier()
     core.host_memory_stat_reset_peak_value("Allocated", 0)
+    HELD.clear()
     at_rest, started = allocated(), time.perf_counter()
     loss = model.train_batch(data, optimizer)
     paddle.distributed.barrier()
-    milliseconds = 1000 * (time.perf_counter() - started)
     return {
-        "ms": milliseconds,
+        "ms": 1000 * (time.perf_counter() - started),
         "loss": loss.item(),
-        "bytes": core.host_memory_stat_peak_value("Allocated", 0) - at_rest,
+        "held": max(HELD, default=0) - at_rest,
+        "peak": core.host_memory_stat_peak_value("Allocated", 0) - at_rest,
     }
 
 
 def bytes_of_one_stage(inputs):
-    """What a forward pass of one stage keeps for its backward pass in plain Paddle, input included."""
+    """What one stage holds after a forward pass in plain Paddle, with its input and output."""
     stage, before = ComputingStage(), allocated()
     x = inputs.clone()
     x.stop_gradient = False
     outputs = stage(x)
-    return allocated() - before - outputs.size * outputs.element_size()
+    held = allocated() - before
+    del outputs
+    return held
 
 
 def real_costs(link):
@@ -178,6 +184,8 @@ def main(kind, repeats, result_file):
         Link.install()
         models, links = dict(contenders(strategy, SleepingStage, None)), LINKS
     else:
+        end = pipeline_parallel.PipelineParallelMicroStepLocations.FORWARD_END
+        pipeline_parallel.register_global_pipeline_parallel_hook(end, lambda **_: HELD.append(allocated()))
         names = "stock 1F1B", "ours"
         models, links = dict(contenders(strategy, ComputingStage, names)), {"loopback": Link.costs}
 

@@ -77,14 +77,12 @@ def sleeping(repeats):
 def computing(repeats):
     results, planned = measure("computing", COMPUTING, repeats), schedules(COMPUTING)
     times = {name: milliseconds(by_link["loopback"]) for name, by_link in results[0]["steps"].items()}
-    rows = [("", "ms a step", "against ours", "peak of each rank, in stages", "the schedule's bound")]
+    rows = [("", "ms a step", "against ours", "each rank's bound, in stages", "held", "peak")]
     for name, took in times.items():
-        peaks = [
-            max(step["bytes"] for step in one["steps"][name]["loopback"]) / one["stage_bytes"]
-            for one in results
-        ]
-        bounds = map(peak_activations, planned[name].actions)
-        cells = ", ".join(f"{one:.2f}" for one in peaks), ", ".join(map(str, bounds))
+        cells = [", ".join(str(peak_activations(own)) for own in planned[name].actions)]
+        for figure in "held", "peak":
+            most = (max(step[figure] for step in one["steps"][name]["loopback"]) for one in results)
+            cells.append(", ".join(f"{one / results[0]['stage_bytes']:.2f}" for one in most))
         rows.append((name, f"{took:.0f}", f"{took / times['ours']:.2f}x", *cells))
     print_table(rows)
     print(f"One stage's activations: {results[0]['stage_bytes'] / 1e6:.1f} MB")

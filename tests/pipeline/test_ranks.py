@@ -33,7 +33,7 @@ JOBS = {
     "2-mlu": Job(
         2, f"{ANYWHERE} recompute_interval amp_with_a_scaler delayed_streams dead_rank", on_cards=True
     ),
-    "2": Job(2, ANYWHERE),
+    "2": Job(2, f"{ANYWHERE} nothing_outlives_its_micro_batch"),
     "3": Job(3, f"transformer overlapped_protocol evaluation {FAILURES}"),
     "4": Job(4, "transformer weight_tied_across_ranks order_of_send_and_weight_gradients dead_rank"),
     "3-mlu": Job(3, "delayed_streams", on_cards=True),

@@ -1,5 +1,6 @@
 """Cases in which the pipeline must compute what one process computes. Each runs on every rank of a job."""
 
+import gc
 import json
 import time
 from collections import Counter
@@ -389,6 +390,24 @@ def order_of_send_and_weight_gradients(folder):
             )
         else:
             assert sum(is_early) <= len(sends) / 2
+
+
+def nothing_outlives_its_micro_batch(folder):
+    """Without the collector, which comes too late for tensors that fill a card."""
+    model, held = ucx.pipeline.distributed_model(folded(models.dense(stage_count()), squared_error)), []
+    allocated = partial(paddle.base.core.host_memory_stat_current_value, "Allocated", 0)
+    batch = paddle.ones([4096, WIDTH])
+    model.sublayers()[-1].register_forward_post_hook(lambda *_: held[-1].append(allocated()))
+    gc.collect()
+    gc.disable()
+    for count in 12, 12, 36:
+        held.append([])
+        model.accumulate_steps, before = count, allocated()
+        model.forward_backward_pipeline(iter([(batch, batch)] * count))
+    gc.enable()
+    one_tensor = batch.size * batch.element_size()
+    assert allocated() - before < one_tensor
+    assert max(held[2]) - max(held[1]) < 8 * one_tensor
 
 
 def data_parallel_overlap(folder):
