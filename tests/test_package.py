@@ -36,8 +36,10 @@ def test_the_bar_is_drawn_on_a_terminal_only():
     assert "Loading" not in python("-c", script).stderr
 
 
-@pytest.mark.parametrize(
-    "example", sorted((ROOT / "docs" / "examples").glob("*.py")), ids=lambda path: path.name
-)
+# The pipeline's has a test of its own, on several ranks.
+EXAMPLES = sorted(path for path in (ROOT / "docs" / "examples").glob("*.py") if path.stem != "pipeline")
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
 def test_examples_run(example):
     assert "bit-equal" in python(example).stdout

@@ -13,7 +13,7 @@ from paddle_ucx.pipeline.actions import Action, Lane, Message, Schedule, Traffic
 from paddle_ucx.pipeline.simulate import Costs, simulate
 
 # Real costs change the speed, never the outcome. Rehearsed with this link, the order is within 1% of posting
-# every receive at the start, for transfers that take up to two passes.
+# every receive at the start, for even passes and transfers that take up to two of them.
 _REHEARSAL = Costs(forward=1, input_gradient=1, weight_gradients=1, transfer=1.5)
 # On one lane. The common order can call for a few more receives.
 _OPEN_TRANSFERS = 2

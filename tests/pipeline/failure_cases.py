@@ -123,3 +123,18 @@ def dead_rank(folder):
     assert time.monotonic() - started < PROMPTLY
     (folder / f"dead_rank.{_rank()}").touch()
     os._exit(0)  # a card's stream may still wait for the dead rank
+
+
+def lost_host(folder):
+    """For soak.py, which cuts the wire between ranks 1 and 2 once all have begun."""
+
+    def train():
+        for _ in range(10_000):
+            model.forward_backward_pipeline(vectors(0, 4))
+            (folder / f"training.{_rank()}").touch()
+
+    model = ucx.pipeline.distributed_model(_plain())
+    with _refused(f"rank {2 if _rank() < 2 else 1} cannot be reached"):
+        train()
+    (folder / f"lost_host.{_rank()}").touch()
+    time.sleep(60)  # until the others have reported
