@@ -88,6 +88,7 @@ def absent_rank(folder):
     if _rank() == 0:
         with _refused("rank 0 at 'wait for the .*': rank 1 has not answered in 1 s"):
             model.forward_backward_pipeline(vectors(0, 4))
+    paddle.distributed.barrier()
 
 
 def slow_stages(folder):
