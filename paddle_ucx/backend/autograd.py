@@ -32,7 +32,13 @@ def backward_from(roots: list[tuple[Root, Callable[[], Tensor]]]) -> None:
 
 def tapped(output: Tensor, kept: Tensor, report: Callable[[Tensor, Tensor], None]) -> Tensor:
     """The same output, whose gradient is also reported, with `kept`. Recompute and offloading see `kept`."""
-    return _Tap.apply(output, kept.detach(), report)
+    # Paddle ignores what a hook returns if its tensor comes straight from a PyLayer.
+    return passed_on(_Tap.apply(output, kept.detach(), report))
+
+
+def passed_on(tensor: Tensor) -> Tensor:
+    """The same memory as the result of an ordinary operator. `Tensor.reshape` would do nothing at all."""
+    return paddle._C_ops.reshape(tensor, list(tensor.shape))
 
 
 def without_amp() -> AbstractContextManager[Any]:

@@ -17,8 +17,12 @@ _PORT_TRIES = 5
 _SENT_AS_THEY_ARE = {"bfloat16", "float16", "float32", "int32", "int64"}
 
 
+def backend() -> str:
+    return str(collective._default_backend)
+
+
 def is_gloo() -> bool:
-    return bool(collective._default_backend == "gloo")
+    return backend() == "gloo"
 
 
 class OneWay:

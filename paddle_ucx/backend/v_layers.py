@@ -100,9 +100,10 @@ def _build_chunk(layers: Layer, stock: Callable[[int, int], Layer], start: int, 
     items = [_Shared(layers, one) if isinstance(one, SharedLayerDesc) else one for one in layers._layers_desc]
     with replaced(layers, _layers_desc=items):
         chunk = stock(start, end)
-    for position, item in enumerate(items[start:end]):
-        if isinstance(item, _Shared):
-            chunk.add_sublayer(str(position), item.layer)  # a forward_func hides it from the chunk
+    for position, (item, built) in enumerate(zip(items[start:end], chunk.run_function, strict=False)):
+        # A forward_func hides its layer from the chunk, and so from the optimizer and the state dict.
+        if isinstance(item, _Shared | LocalSharedLayerDesc) and isinstance(built, partial):
+            chunk.add_sublayer(str(position), built.args[0])
     return chunk
 
 
@@ -118,19 +119,23 @@ class _Shared(LayerDesc):  # type: ignore[misc]
     def build_layer(self) -> Any:
         shared, description = self._layers.shared_layers, self._description
         if description.layer_name not in shared:
-            self.layer = shared[description.layer_name] = description.build_layer()
-            self.layer._described_by = description
+            layer = shared[description.layer_name] = description.build_layer()
+            layer._described_by = description
         elif _are_alike(shared[description.layer_name]._described_by, description):
-            self.layer = shared[description.layer_name]
+            layer = shared[description.layer_name]
         else:
-            self.layer = description.build_layer()
+            layer = description.build_layer()
             for attribute in description.shared_weight_attr:
-                _tie(self.layer, attribute, getattr(shared[description.layer_name], attribute))
-        return partial(description.forward_func, self.layer) if description.forward_func else self.layer
+                _tie(layer, attribute, getattr(shared[description.layer_name], attribute))
+        return partial(description.forward_func, layer) if description.forward_func else layer
 
 
 def _are_alike(first: Any, second: Any) -> bool:
-    return all(getattr(first, name) == getattr(second, name) for name in ("layer_func", "inputs", "kwargs"))
+    recipe = "layer_func", "layer_spec", "inputs", "kwargs"
+    try:
+        return all(getattr(first, name, None) == getattr(second, name, None) for name in recipe)
+    except ValueError:  # arrays among the arguments
+        return False
 
 
 def _tie(layer: Layer, attribute: str, weight: Any) -> None:

@@ -13,7 +13,7 @@ from paddle_ucx.pipeline.schedule import dualpipev
 from paddle_ucx.pipeline.simulate import Costs, peak_activations, simulate
 
 _MOST_PASSES = 16_384  # ranks times micro-batches
-_MOST_RANKS = 128
+_MOST_RANKS = 64
 _LONGEST_MS = 1e9
 _TITLES = {
     "1f1b": "1F1B",
@@ -89,8 +89,9 @@ def run(arguments: argparse.Namespace) -> int:
     print_table([("schedule", "step, ms", "against 1F1B", "bubble", "peak activations"), *rows])
     if "interleaved" not in results:
         print_line(
-            "Interleaving is left out: it needs 3 ranks or more, and 2, 3, ... micro-batches for each."
+            "Interleaving is left out. It needs 3 ranks or more, and micro-batches that are a multiple of"
         )
+        print_line("the ranks and at least twice as many.")
     return FINE
 
 

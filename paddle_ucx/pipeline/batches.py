@@ -1,6 +1,7 @@
 """Cutting a step's data into micro-batches, in the forms that fleet takes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from numbers import Integral
 from typing import Any
 
 from paddle_ucx.backend import fleet_pipeline, tensors
@@ -11,7 +12,7 @@ _FORMS = "Pass [inputs, labels], or an iterator that gives one such pair for eac
 
 def check_sizes(count: Any, size: Any) -> None:
     for name, value in ("accumulate_steps", count), ("micro_batch_size", size):
-        if not isinstance(value, int) or value < 1:
+        if not isinstance(value, Integral) or value < 1:
             raise PipelineError(
                 name, f"it is {value!r}", "Give a whole number above zero in pipeline_configs"
             )
@@ -22,19 +23,17 @@ def micro_batches(data: Any, count: int, size: int) -> Iterator[tuple[Any, Any]]
     data = fleet_pipeline.prepared(data)
     if isinstance(data, tuple | list):
         return iter([_cut(_pair(data), number, count, size) for number in range(count)])
-    if not isinstance(data, Iterator):
+    if not hasattr(data, "__next__"):
         raise PipelineError("data", f"the pipeline's first rank got {type(data).__name__}", _FORMS)
     return _counted(data, count)
 
 
-def _counted(data: Iterable[Any], count: int) -> Iterator[tuple[Any, Any]]:
-    given = 0
-    for item in data:
-        given += 1
+def _counted(data: Iterator[Any], count: int) -> Iterator[tuple[Any, Any]]:
+    for given in range(count):
+        if (item := next(data, None)) is None:
+            cause = f"it ended after {given} of {count} micro-batches"
+            raise PipelineError("data", cause, "Give accumulate_steps of them")
         yield _pair(item)
-    raise PipelineError(
-        "data", f"it ended after {given} of {count} micro-batches", "Give accumulate_steps of them"
-    )
 
 
 def _pair(data: Any) -> tuple[Any, Any]:

@@ -22,6 +22,7 @@ from typing import Any
 
 SILENT_HOST_SECONDS = 10
 
+_BLAME_SECONDS = 2
 _CONNECT_SECONDS = 300
 _GREETING_SECONDS = 10
 _log = logging.getLogger("paddle_ucx")
@@ -67,7 +68,7 @@ def _greeting(secret: str, rank: int) -> bytes:
 
 
 class Links:
-    def __init__(self, connections: dict[int, socket.socket]) -> None:
+    def __init__(self, rank: int, connections: dict[int, socket.socket]) -> None:
         self.failure: str | None = None
         self._connections, self._timeout = connections, inf
         self._lock, self._failed = threading.RLock(), threading.Event()
@@ -78,6 +79,8 @@ class Links:
         self._writing = threading.Lock()
         self._inbox: dict[tuple[int, str], deque[Any]] = defaultdict(deque)
         self._gone: set[int] = set()
+        self._rank = rank
+        self._awaited: int | None = None  # by the training thread
         for peer, connection in connections.items():
             _keep_alive(connection)
             # A data loader's worker would keep it open after this process has died.
@@ -93,30 +96,45 @@ class Links:
         return bool(self._inbox.get((peer, topic)))
 
     def take(self, peer: int, topic: str, *, timed: bool = True) -> Any:
-        self._wait(partial(self.has, peer, topic), peer, topic, self._timeout if timed else inf)
+        """The training thread's waits are `timed`, and those of its helpers not."""
+        self._wait(partial(self.has, peer, topic), peer, topic, timed)
         return self._inbox[peer, topic].popleft()
 
     def wait_until(self, is_ready: Callable[[], object], peer: int, pause: float = inf) -> None:
         """`is_ready` is asked again at `wake`, and after each `pause`."""
-        self._wait(is_ready, peer, "", self._timeout, pause)
+        self._wait(is_ready, peer, "", True, pause)
 
     def wake(self, peer: int, topic: str = "") -> None:
         with self._lock:
             self._signals[peer, topic].notify_all()
 
     def _wait(
-        self, is_ready: Callable[[], object], peer: int, topic: str, seconds: float, pause: float = inf
+        self, is_ready: Callable[[], object], peer: int, topic: str, timed: bool, pause: float = inf
     ) -> None:
-        deadline = time.monotonic() + seconds
+        deadline, is_overdue = time.monotonic() + (self._timeout if timed else inf), False
         with self._lock:
             while not is_ready():
+                if timed:
+                    self._awaited = peer
                 left = deadline - time.monotonic()
                 if peer in self._gone:
                     self.fail(f"rank {peer} has ended")
+                elif left <= 0 and is_overdue:
+                    self.fail(f"rank {peer} has not answered in {self._timeout:g} s")
                 elif left <= 0:
-                    self.fail(f"rank {peer} has not answered in {seconds:g} s")
+                    self.tell(peer, "overdue", [[self._rank], self._timeout])
+                    deadline, is_overdue = time.monotonic() + _BLAME_SECONDS, True
                 self.check()
-                self._signals[peer, topic].wait(min(left, pause, threading.TIMEOUT_MAX))
+                self._signals[peer, topic].wait(max(0, min(left, pause, threading.TIMEOUT_MAX)))
+            if timed:
+                self._awaited = None
+
+    def _pass_blame(self, waiting: list[int], seconds: float) -> None:
+        """The rank at fault is the first that is not itself waiting for another."""
+        if (awaited := self._awaited) is None or awaited in waiting:
+            self.fail(f"rank {self._rank} has not answered in {seconds:g} s")
+        else:
+            self.tell(awaited, "overdue", [[*waiting, self._rank], seconds])
 
     def _wake_all(self) -> None:
         with self._lock:
@@ -163,6 +181,8 @@ class Links:
                 topic, value = json.loads(line)
                 if topic == "in step":
                     is_in_step = value
+                elif topic == "overdue":
+                    self._pass_blame(*value)
                 elif topic == "failure":
                     self.fail(value)
                 else:

@@ -12,17 +12,23 @@ from paddle_ucx.errors import PipelineError
 from paddle_ucx.pipeline.actions import Compute, Pair
 from paddle_ucx.pipeline.parcels import pack, wants_gradient
 from paddle_ucx.pipeline.stage import Stages, Task, Visit, scalar
+from paddle_ucx.pipeline.weight_grads import Splitter
 
 
 class OverlappedStages(Stages):
     """A visit's graph is the stage's schedule nodes, the loss's node, and the shapes of its outputs."""
 
-    def __init__(self, model: FleetPipeline, task: Task, data: Iterator[tuple[Any, Any]]) -> None:
-        super().__init__(model, task, data)
+    def __init__(
+        self, model: FleetPipeline, task: Task, data: Iterator[tuple[Any, Any]], splitter: Splitter
+    ) -> None:
+        super().__init__(model, task, data, splitter)
         self._gives_one_tensor: dict[int, bool] = {}
 
     def run_pair(self, pair: Pair) -> None:
-        with self._forward_pass(pair.forward) as ahead, self._backward_pass(pair.backward) as behind:
+        with (
+            self._forward_pass(pair.forward) as ahead,
+            self._backward_pass(pair.backward, has_forward=True) as behind,
+        ):
             chunk, loss_node = self._nodes(pair.forward)
             outputs, loss = self._overlap(chunk, ahead.inputs, loss_node, behind)
             # Stock wants a list here. The next stage is to get the same as after a lone forward pass.
@@ -81,8 +87,10 @@ def _of_leaves(visit: Visit, returned: Any) -> tuple[Any, ...]:
     given = visit.inputs if isinstance(visit.inputs, list | tuple) else ()
     for inputs in given, pack(visit.inputs).tensors:
         if len(inputs) == len(found):
-            by_input = dict(zip(map(id, inputs), found, strict=True))
-            return tuple(by_input[id(leaf)] for leaf in visit.leaves)
+            pairs = zip(inputs, found, strict=True)
+            return tuple(
+                gradient for one, gradient in pairs if tensors.is_tensor(one) and wants_gradient(one)
+            )
     raise PipelineError(
         "overlapped_forward_backward",
         f"it returned {len(found)} gradients for {len(visit.leaves)} inputs that want one",

@@ -22,8 +22,15 @@ def pack(value: Any) -> Parcel:
 
 
 def unpack(parcel: Parcel) -> Any:
-    """The value, with tensors at which a backward pass ends."""
     return _build(parcel.nest, iter(parcel.tensors))
+
+
+def detached(parcel: Parcel) -> Parcel:
+    """With tensors at which a backward pass ends."""
+    leaves = [one.detach() for one in parcel.tensors]
+    for leaf, wants in zip(leaves, _flags(parcel.nest), strict=True):
+        leaf.stop_gradient = not wants
+    return Parcel(parcel.nest, leaves)
 
 
 # Not closures: one that calls itself is a cycle, and would keep its tensors until the collector runs.
@@ -46,10 +53,17 @@ def _describe(part: Any, found: list[Tensor]) -> Any:
 def _build(nest: Any, left: Iterator[Tensor]) -> Any:
     kind, content = nest
     if kind == "tensor":
-        leaf = next(left).detach()
-        leaf.stop_gradient = not content
-        return leaf
+        return next(left)
     return content if kind == "plain" else _CONTAINERS[kind](_build(part, left) for part in content)
+
+
+def _flags(nest: Any) -> Iterator[bool]:
+    kind, content = nest
+    if kind == "tensor":
+        yield content
+    elif kind != "plain":
+        for part in content:
+            yield from _flags(part)
 
 
 def wants_gradient(tensor: Tensor) -> bool:

@@ -17,6 +17,7 @@ from paddle_ucx.pipeline.links import LinkError
 from paddle_ucx.pipeline.overlapped import OverlappedStages
 from paddle_ucx.pipeline.stage import Stages, Task
 from paddle_ucx.pipeline.step import Runner, Shape
+from paddle_ucx.pipeline.weight_grads import Splitter
 
 _CAUSE_SECONDS = 0.3
 
@@ -35,7 +36,8 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
         trace: str | os.PathLike[str] | None,
     ) -> None:
         super().__init__(layers)
-        self.trace = trace
+        self.trace, self._splitter = trace, Splitter()
+        self._number = next(runner.model_numbers)
         self._early_send, self._split_linears = early_send, split_linears
         self._runner, self._team, self._timeout = runner, runner.team, timeout
 
@@ -52,7 +54,7 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
         with self._watched():
             self.prepare_update(optimizer, lr_scheduler)
             self.loss_fn_idx = loss_fn_idx
-            loss = self._find_gradients(data, scaler, return_micro_batch_loss)
+            loss = self._find_gradients(data, scaler, return_micro_batch_loss, updates=True)
             self._runner.doing = "the optimizer's step"
             self.update()
         return loss
@@ -62,7 +64,7 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
     ) -> Any:
         """Add a step's gradients to the parameters', and leave the update to the caller."""
         with self._watched():
-            return self._find_gradients(data, scaler, return_micro_batch_loss)
+            return self._find_gradients(data, scaler, return_micro_batch_loss, updates=False)
 
     def eval_batch(
         self, data: Any, compute_loss: bool = False, loss_fn_idx: int = 0, return_host_tensor: bool = False
@@ -74,11 +76,11 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
             losses, outputs = self._step(task, data)
         return self._as_tensors(losses, False) if compute_loss else outputs
 
-    def _find_gradients(self, data: Any, scaler: Any, for_each_micro_batch: bool) -> Any:
+    def _find_gradients(self, data: Any, scaler: Any, for_each_micro_batch: bool, *, updates: bool) -> Any:
         if not paddle.is_grad_enabled():
             raise PipelineError("training", "gradients are turned off", "Call it outside paddle.no_grad")
         self.scaler = fleet_pipeline.decides_for_all_ranks(scaler)
-        losses, _ = self._step(Task(True, self.loss_fn_idx, self.scaler), data)
+        losses, _ = self._step(Task(True, self.loss_fn_idx, self.scaler, updates), data)
         self._runner.doing = "the reduction of gradients"
         self.finish_gradients()
         return self._as_tensors(losses, for_each_micro_batch)
@@ -91,9 +93,9 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
         recorded = trace.Trace() if self._begin(task) else None
         paired = task.training and v_layers.overlaps_itself(self.pipeline_layer)
         shape = Shape(team.position, len(team.ranks), count, task.training, self._early_send, paired)
-        stages = (OverlappedStages if paired else Stages)(self, task, batches)
+        stages = (OverlappedStages if paired else Stages)(self, task, batches, self._splitter)
         splits = task.training and self._split_linears
-        with stages.splitter.applied_to(self.pipeline_layer) if splits else nullcontext():
+        with self._splitter.applied_to(self.pipeline_layer) if splits else nullcontext():
             self._runner.run(shape, stages, recorded)
 
         self._runner.doing = "the end of the step"
@@ -106,9 +108,10 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
         return losses, stages.outputs
 
     def _begin(self, task: Task) -> bool:
-        """Make sure that the ranks are about to run the same schedule. Returns whether to trace it."""
-        call = f"{'trains' if task.training else 'evaluates'} {self.accumulate_steps} micro-batches"
-        call += " without a loss" if task.loss_index is None else ""
+        """Make sure that the ranks are about to do the same. Returns whether to trace it."""
+        verb = "trains" if task.updates else "finds the gradients of" if task.training else "evaluates"
+        call = f"{verb} model {self._number} on {self.accumulate_steps} micro-batches"
+        call += " without a loss" if task.loss_index is None else " with a scaler" if task.scaler else ""
         first_call, is_traced = self._team.from_first([call, bool(self.trace) and ranks.rank() == 0])
         if call != first_call:
             raise PipelineError(

@@ -12,7 +12,7 @@ from paddle_ucx.backend.fleet_pipeline import FleetPipeline
 from paddle_ucx.backend.tensors import Tensor
 from paddle_ucx.errors import PipelineError
 from paddle_ucx.pipeline.actions import Compute, Message, input_of, output_of
-from paddle_ucx.pipeline.parcels import Parcel, pack, unpack, wants_gradient
+from paddle_ucx.pipeline.parcels import Parcel, detached, pack, unpack, wants_gradient
 from paddle_ucx.pipeline.weight_grads import Owed, Splitter
 
 
@@ -23,6 +23,7 @@ class Task:
     training: bool
     loss_index: int | None  # None: keep the outputs instead
     scaler: Any = None
+    updates: bool = False
     outputs_to_host: bool = False
 
 
@@ -39,8 +40,10 @@ class Visit:
 
 
 class Stages:
-    def __init__(self, model: FleetPipeline, task: Task, data: Iterator[tuple[Any, Any]]) -> None:
-        self.splitter = Splitter()
+    def __init__(
+        self, model: FleetPipeline, task: Task, data: Iterator[tuple[Any, Any]], splitter: Splitter
+    ) -> None:
+        self._splitter = splitter
         self.at_hand: dict[Message, Parcel] = {}
         self.losses: list[list[Tensor]] = []  # for each micro-batch, of each loss function
         self.outputs: list[Any] = []
@@ -87,8 +90,11 @@ class Stages:
     @contextmanager
     def _forward_pass(self, compute: Compute) -> Iterator[Visit]:
         if compute.stage:
-            inputs = unpack(self.at_hand.pop(input_of(compute)))
-            visit = Visit(inputs, list(filter(wants_gradient, pack(inputs).tensors)))
+            nest, leaves = detached(self.at_hand.pop(input_of(compute)))
+            # Paddle would not let the stage change a leaf in place.
+            given = [one if one.stop_gradient else autograd.passed_on(one) for one in leaves]
+            inputs = unpack(Parcel(nest, given))
+            visit = Visit(inputs, [one for one in leaves if not one.stop_gradient])
         else:
             inputs, self._labels[compute.micro_batch] = next(self._data)
             visit = Visit(inputs, [])
@@ -106,7 +112,7 @@ class Stages:
             self._visits[compute[1:]] = visit
 
     @contextmanager
-    def _backward_pass(self, compute: Compute) -> Iterator[Visit]:
+    def _backward_pass(self, compute: Compute, *, has_forward: bool = False) -> Iterator[Visit]:
         visit = self._visits.pop(compute[1:])
         if compute.stage < self._last:
             visit.output_gradients = unpack(self.at_hand.pop(input_of(compute)))
@@ -114,7 +120,7 @@ class Stages:
         facts["output_tensor_grad"] = visit.output_gradients
         with (
             self._model.micro_step("BACKWARD", self._chunk_of(compute), facts),
-            self.splitter.backward_pass(is_split=compute.kind == "dX") as owed,
+            self._splitter.backward_pass(is_split=compute.kind == "dX", has_forward=has_forward) as owed,
         ):
             yield visit
             facts["input_tensor_grad"] = visit.input_gradients

@@ -1,8 +1,11 @@
 """`init` and `distributed_model`. What cannot work is refused here, on all ranks and before any traffic."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import prod
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +25,19 @@ _DEGREES = ("dp_degree", "pp_degree", "mp_degree", "sharding_degree", "sep_degre
 
 def init(strategy: Any, *, log_level: int | str = "INFO") -> None:
     """In place of `fleet.init`, and before the PipelineLayer is built. Every rank must call it."""
+
+    def grid() -> dict[str, Any]:
+        wanted, earlier = _grid(strategy), fleet_pipeline.strategy()
+        if earlier is not None and _grid(earlier) != wanted:
+            raise PipelineError(
+                "pipeline.init",
+                f"fleet is already set up as {dict(ranks.topology())}, and would stay so",
+                "Call it once, in place of fleet.init",
+            )
+        return wanted
+
     with _as_pipeline_error():
-        together("pipeline.init", lambda: _grid(strategy), _require_same_settings)
+        together("pipeline.init", grid, _require_same_settings)
     groups.give_gloo_groups_own_stores()
     v_layers.complete()
     fleet.init(is_collective=True, strategy=strategy, log_level=log_level)
@@ -40,7 +54,7 @@ def distributed_model(
     """In place of `fleet.distributed_model`, for a `PipelineLayer(use_dualpipev=True)`. All ranks call it.
 
     `early_send` sends a stage's input gradient before its weight gradients are computed. `split_linears`
-    makes the linear layers put theirs off. `timeout` is how many seconds a rank waits for a living peer.
+    makes the linear layers put theirs off. `timeout` is how many seconds a rank waits for a living stage.
     `trace` is the file in which rank 0 keeps a Chrome trace of the latest step.
     """
 
@@ -48,12 +62,23 @@ def distributed_model(
         _check_options(timeout, trace)
         return {"early_send": bool(early_send), **_layout(layers)}
 
+    if groups.backend() == "bkcl":
+        warnings.warn(
+            "Paddle may run an XPU's transfers on its compute stream. Then none overlaps a pass, and "
+            "DualPipeV can be slower than 1F1B: compare their step times.",
+            stacklevel=2,
+        )
     with _as_pipeline_error():
         together("pipeline.distributed_model", settings, _require_same_settings)
         groups.give_gloo_groups_own_stores()
         runner = shared_runner()
     return DualPipeV(
-        layers, runner, early_send=early_send, split_linears=split_linears, timeout=timeout, trace=trace
+        layers,
+        runner,
+        early_send=early_send,
+        split_linears=split_linears,
+        timeout=float(timeout),
+        trace=trace,
     )
 
 
@@ -80,11 +105,11 @@ def _grid(strategy: Any) -> dict[str, Any]:
             "pipeline.init", "Paddle is in static graph mode", "Call paddle.disable_static first"
         )
     degrees = {name: strategy.hybrid_configs[name] for name in _DEGREES}
-    needed = 1
-    for name, degree in degrees.items():
-        # Fleet fills in a negative dp_degree, from these two alone.
-        rest = ranks.world_size() // (max(1, degrees["pp_degree"]) * max(1, degrees["mp_degree"]))
-        needed *= max(1, rest if name == "dp_degree" and degree < 0 else degree)
+    if degrees["dp_degree"] < 0:  # fleet fills it in, from these two alone
+        degrees["dp_degree"] = ranks.world_size() // (
+            max(1, degrees["pp_degree"]) * max(1, degrees["mp_degree"])
+        )
+    needed = prod(max(1, degree) for degree in degrees.values())
     if needed != ranks.world_size():
         raise PipelineError(
             "hybrid_configs",
@@ -94,9 +119,11 @@ def _grid(strategy: Any) -> dict[str, Any]:
     return degrees | {"order": list(strategy.hybrid_parallel_order)}
 
 
-def _check_options(timeout: float, trace: str | os.PathLike[str] | None) -> None:
-    if not isinstance(timeout, int | float) or not timeout > 0:
+def _check_options(timeout: Any, trace: Any) -> None:
+    if isinstance(timeout, bool) or not isinstance(timeout, Real) or not float(timeout) > 0:
         raise PipelineError("timeout", f"it is {timeout!r}", "Give a number of seconds above zero")
+    if not isinstance(trace, str | os.PathLike | None) or trace == "":
+        raise PipelineError("trace", f"it is {trace!r}", "Give the name of a file, or None")
     if trace is not None and ranks.rank() == 0 and (Path(trace).is_dir() or not Path(trace).parent.is_dir()):
         raise PipelineError(trace, "the trace cannot be written there", "Name a file in a folder that exists")
 

@@ -2,6 +2,7 @@
 
 import time
 from functools import cache, lru_cache
+from itertools import count
 from typing import NamedTuple
 
 from paddle_ucx.agreement import together
@@ -30,6 +31,7 @@ class Shape(NamedTuple):
 class Runner:
     def __init__(self) -> None:
         self.doing: Action | str = ""
+        self.model_numbers = count(1)
         self.team = Team()
         self._transport = transport_for(self.team)
 

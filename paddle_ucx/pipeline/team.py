@@ -17,7 +17,7 @@ class Team:
         self.pipelines = [self.ranks]
         self._parent: int | None = None
         self._children: list[int] = []
-        self.links = Links(self._connect() if ranks.world_size() > 1 else {})
+        self.links = Links(ranks.rank(), self._connect() if ranks.world_size() > 1 else {})
         self._next = self.ranks[self.position + 1 : self.position + 2]
 
     def _connect(self) -> dict[int, Any]:

@@ -51,7 +51,7 @@ def test_the_picture_has_every_pass_and_transfer_inside_it(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--ranks", "1"], "2 to 128 ranks"),
+        (["--ranks", "1"], "2 to 64 ranks"),
         (["--micro-batches", "99999999999"], "up to 16,384"),
         (["--ranks", "2.5"], "not a whole number"),
         (["--transfer", "nan"], "not a number of milliseconds"),

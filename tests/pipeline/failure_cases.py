@@ -51,6 +51,10 @@ def refusals_on_all_ranks(folder):
     with _refused("need 5 ranks"):
         ucx.pipeline.init(strategy)
 
+    strategy.hybrid_configs = {"dp_degree": paddle.distributed.get_world_size(), "pp_degree": 1}
+    with _refused("fleet is already set up as {'pipe': 3}"):
+        ucx.pipeline.init(strategy)
+
     local = [LocalSharedLayerDesc("table", models.Head) for _ in range(2)]
     with _refused(r"'table': the ranks that share this weight would train it apart"):
         ucx.pipeline.distributed_model(folded([*local, *models.dense(stage_count() - 2)], squared_error))
@@ -79,14 +83,20 @@ def failing_stage(folder):
 def different_calls(folder):
     model = ucx.pipeline.distributed_model(_plain())
     model.accumulate_steps = 5 if _rank() == 1 else 4
-    with _refused("it trains 5 micro-batches, while rank 0 trains 4"):
+    with _refused(r"gradients of model \d+ on 5 micro-batches, while rank 0 finds .* on 4"):
         model.forward_backward_pipeline(vectors(0, 4))
+
+    both = [ucx.pipeline.distributed_model(_plain()) for _ in range(2)]
+    with _refused("it evaluates model 2 on 4 micro-batches, while rank 0 evaluates model 1"):
+        both[_rank() == 1].eval_batch(vectors(0, 4), compute_loss=True)
 
 
 def absent_rank(folder):
-    model = ucx.pipeline.distributed_model(_plain(), timeout=1)
-    if _rank() == 0:
-        with _refused("rank 0 at 'wait for the .*': rank 1 has not answered in 1 s"):
+    """The first rank runs out of time, but its neighbour is only waiting for the last."""
+    last = paddle.distributed.get_world_size() - 1
+    model = ucx.pipeline.distributed_model(_plain(), timeout=60 if _rank() else 2)
+    if _rank() != last:
+        with _refused(f"rank {_rank()} at 'wait for the .*': rank {last} has not answered in 2 s"):
             model.forward_backward_pipeline(vectors(0, 4))
     paddle.distributed.barrier()
 

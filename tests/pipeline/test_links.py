@@ -35,7 +35,7 @@ def ends():
 
 
 def test_a_rank_that_ends_between_steps_is_missed_only_when_needed(ends):
-    parent, child = map(Links, ends)
+    parent, child = map(Links, (0, 1), ends)
     with child.in_step(5):
         child.tell(0, "topic", {"text": "line\nbreak"})
     ends[1][0].shutdown(socket.SHUT_RDWR)
@@ -47,7 +47,7 @@ def test_a_rank_that_ends_between_steps_is_missed_only_when_needed(ends):
 
 
 def test_a_rank_that_ends_in_a_step_stops_the_others_unasked(ends):
-    parent, child = map(Links, ends)
+    parent, child = map(Links, (0, 1), ends)
     with child.in_step(5):
         ends[1][0].shutdown(socket.SHUT_RDWR)
         assert parent.has_failed_within(20)
