@@ -91,7 +91,7 @@ def computing(repeats):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["sleeping", "computing"])
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=7)
     arguments = parser.parse_args()
     for benchmark in sleeping, computing:
         if arguments.only in (None, benchmark.__name__):
