@@ -3,7 +3,7 @@ CORE := .venv/core
 NLP := .venv/paddlenlp
 FORMERS := .venv/paddleformers
 
-.PHONY: demo test lint test-core test-stock test-paddlenlp test-paddleformers bench bench-resume bench-pipeline soak
+.PHONY: demo test lint test-core test-stock test-paddlenlp test-paddleformers bench bench-resume bench-pipeline bench-legacy soak record-legacy
 
 demo: $(CORE)/ready
 	$(CORE)/bin/python docs/examples/demo.py
@@ -36,6 +36,12 @@ bench-pipeline: $(CORE)/ready
 
 soak: $(CORE)/ready
 	$(CORE)/bin/python -m tests.pipeline.soak $(ARGS)
+
+bench-legacy: $(CORE)/ready
+	$(CORE)/bin/python -m tests.benchmarks.legacy $(ARGS)
+
+record-legacy: .venv/paddle2/ready
+	.venv/paddle2/bin/python -m tests.legacy.record $(ARGS)
 
 # PaddleNLP and PaddleFormers cannot share an environment.
 .venv/%/ready: setup.cfg tests/requirements/%.txt

@@ -1,8 +1,8 @@
-"""Pickles from the stock trainers, read without running anything that they name."""
+"""Pickles from the stock libraries, read without running anything that they name."""
 
 import io
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -47,15 +47,21 @@ def load(raw: bytes, admitted: Mapping[tuple[str, str], type[Inert]]) -> Any:
 
 def load_numbers(raw: bytes) -> Any:
     """Nested dicts of numbers, with NumPy's scalars and arrays as Python's numbers and flat lists."""
-    return _as_numbers(load(raw, NUMPY_NAMES))
+    return _with_numpy(load(raw, NUMPY_NAMES), lambda array, is_scalar: array.item() if is_scalar else array.ravel().tolist())
 
 
-def _as_numbers(value: Any) -> Any:
+def load_arrays(raw: bytes) -> Any:
+    """Nested dicts with NumPy's arrays, which are read-only."""
+    return _with_numpy(load(raw, NUMPY_NAMES), lambda array, _: array)
+
+
+def _with_numpy(value: Any, convert: Callable[[Any, bool], Any]) -> Any:
     if isinstance(value, dict):
-        return {key: _as_numbers(member) for key, member in value.items()}
+        return {key: _with_numpy(member, convert) for key, member in value.items()}
     if not isinstance(value, Inert):
         return value
-    dtype, data = value.arguments if isinstance(value, _InertScalar) else value.fields[2::2]
+    is_scalar = isinstance(value, _InertScalar)
+    shape, dtype, by_columns, data = ((), value.arguments[0], False, value.arguments[1]) if is_scalar else value.fields[1:]
     # frombuffer refuses dtypes that hold objects.
-    numbers = np.frombuffer(data, dtype.fields[1] + dtype.arguments[0]).tolist()
-    return numbers[0] if isinstance(value, _InertScalar) else numbers
+    flat = np.frombuffer(data, dtype.fields[1] + dtype.arguments[0])
+    return convert(flat.reshape(shape, order="F" if by_columns else "C"), is_scalar)

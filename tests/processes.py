@@ -45,13 +45,16 @@ def reset_peak_memory():
     return memory_mb("VmRSS")
 
 
-def launch(script, *arguments, logs, ranks=2, devices=None, env=None, timeout=280):
-    """Run a script under paddle.distributed.launch on loopback. Rank N's output goes to logs/workerlog.N."""
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def launch(script, *arguments, logs, ranks=2, devices=None, env=None, timeout=280):
+    """Run a script under paddle.distributed.launch on loopback. Rank N's output goes to logs/workerlog.N."""
     command = [sys.executable, "-m", "paddle.distributed.launch", "--log_dir", logs]
-    command += ["--master", f"127.0.0.1:{port}", "--host", "127.0.0.1"]
+    command += ["--master", f"127.0.0.1:{free_port()}", "--host", "127.0.0.1"]
     command += ["--devices", devices] if devices else ["--nproc_per_node", ranks]
     with subprocess.Popen(
         [*map(str, command), script, *map(str, arguments)],

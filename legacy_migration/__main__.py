@@ -1,0 +1,3 @@
+from legacy_migration.cli import main
+
+raise SystemExit(main())

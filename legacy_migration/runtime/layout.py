@@ -1,0 +1,160 @@
+"""Where a job's parameters and data lie, from its annotations. Paddle 2.6 inferred what they leave out."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+
+from legacy_migration.errors import MigrationError
+from legacy_migration.runtime.annotations import ON_PARAMETER, Annotation, as_it_is, heard_by, traced
+from paddle_ucx.backend import ranks
+
+
+@dataclass
+class Layout:
+    first_mesh: Any
+    last_mesh: Any  # of the loss
+    data_axis: str | None  # of the meshes: along it the ranks get different samples
+    annotated: dict[str, Annotation] = field(default_factory=dict)  # parameters and data, by name
+    mesh_of_layer: dict[int, Any] = field(default_factory=dict)
+
+    @property
+    def meshes(self) -> list[Any]:
+        return [self.first_mesh, *self.mesh_of_layer.values(), self.last_mesh]
+
+    @property
+    def replicas(self) -> int:
+        return int(self.first_mesh.get_dim_size(self.data_axis)) if self.data_axis else 1
+
+    @property
+    def replica(self) -> int:
+        if self.data_axis is None:
+            return 0
+        mesh = next(one for one in self.meshes if ranks.rank() in one.process_ids)
+        return coordinates(mesh.shape, mesh.process_ids, ranks.rank())[mesh.dim_names.index(self.data_axis)]
+
+    def of_data(self, name: str, axes: int, is_label: bool) -> Annotation:
+        """A rank is fed whole samples. The model's own annotation cuts them further."""
+        mesh, spec = self.annotated.get(name, (self.last_mesh if is_label else self.first_mesh, None))
+        is_cut = spec is None or self.data_axis in spec[:1]
+        return Annotation(mesh, [self.data_axis if is_cut else None, *[None] * (axes - 1)])
+
+
+def coordinates(shape: Sequence[int], members: Sequence[int], rank: int) -> list[int]:
+    position, found = list(members).index(rank), []
+    for size in reversed(shape):
+        position, coordinate = divmod(position, size)
+        found.append(coordinate)
+    return found[::-1]
+
+
+def discover(model: Any, loss: Any, inputs: list[Any], labels: list[Any]) -> Layout:
+    """Trace the model once, without running it. With no annotation all ranks are replicas."""
+    world = dist.ProcessMesh(list(range(ranks.world_size())), dim_names=["data"])
+    if ranks.world_size() == 1:
+        return Layout(world, world, None)
+    scout = _Scout(model)
+
+    def job(inputs: list[Any], labels: list[Any]) -> None:
+        outputs = traced(model)(*inputs)
+        if loss and labels:
+            traced(loss)(*(outputs if isinstance(outputs, list | tuple) else [outputs]), *labels)
+
+    with heard_by(scout), ExitStack() as hooks:
+        for layer in model.sublayers(include_self=True):
+            hooks.callback(layer.register_forward_pre_hook(scout.note_call).remove)
+        _trace(as_it_is(job), inputs, labels)
+    return scout.layout() or Layout(world, world, "data")
+
+
+def _trace(job: Any, inputs: list[Any], labels: list[Any]) -> None:
+    def entry(inputs: list[Any], labels: list[Any]) -> None:
+        job(inputs, labels)
+
+    _ = paddle.jit.to_static(entry, input_spec=[inputs, labels], full_graph=True).concrete_program
+
+
+def name_of_source(tensor: Any) -> str | None:
+    """The name of a parameter or of fed data. None for what the model computes."""
+    if isinstance(tensor, paddle.Tensor):
+        return str(tensor.name)
+    return tensor.name if tensor.get_defining_op().name() in ("builtin.parameter", "pd_op.data") else None
+
+
+class _Scout:
+    def __init__(self, model: Any) -> None:
+        self._own = {id(one): one.parameters(include_sublayers=False) for one in model.sublayers(True)}
+        self._parameters = {one.name for one in model.parameters()}
+        self._annotated = {one.name: getattr(one, ON_PARAMETER) for one in model.parameters() if ON_PARAMETER in vars(one)}
+        self._events: list[Annotation | int] = []  # annotations of activations, and calls of layers
+
+    def annotate(self, tensor: Any, annotation: Annotation) -> None:
+        if name := name_of_source(tensor):
+            self._annotated.setdefault(name, annotation)
+        if name not in self._parameters:
+            self._events.append(annotation)
+
+    def fetch(self, tensor: Any, name: str | None) -> None:
+        """Nothing runs."""
+
+    def note_call(self, layer: Any, _: Any) -> None:
+        self._events.append(id(layer))
+
+    def layout(self) -> Layout | None:
+        activations = [one for one in self._events if isinstance(one, Annotation)]
+        named = [self._mesh_named_by(event) for event in self._events]
+        if (first := next((one for one in named if one is not None), None)) is None:
+            return None
+        data_axis = next((spec[0] for _, spec in activations if spec and spec[0]), None)
+        layout = Layout(first, first, data_axis, self._annotated)
+        # A layer without annotations stays where the one before it is.
+        for event, mesh in zip(self._events, named, strict=True):
+            layout.last_mesh = layout.last_mesh if mesh is None else mesh
+            if isinstance(event, int) and self._own[event]:
+                layout.mesh_of_layer.setdefault(event, layout.last_mesh)
+        _check(layout)
+        return layout
+
+    def _mesh_named_by(self, event: Annotation | int) -> Any:
+        if isinstance(event, Annotation):
+            return event.mesh
+        return next((self._annotated[one.name].mesh for one in self._own[event] if one.name in self._annotated), None)
+
+
+def _check(layout: Layout) -> None:
+    used = sorted({rank for mesh in layout.meshes for rank in mesh.process_ids})
+    if used != list(range(ranks.world_size())):
+        raise MigrationError(
+            "process_mesh",
+            f"the model lies on the ranks {used}, and the job has {ranks.world_size()}",
+            "Launch as many ranks as the meshes name",
+        )
+    for mesh in layout.meshes if layout.data_axis else ():
+        if layout.data_axis not in mesh.dim_names or mesh.get_dim_size(layout.data_axis) != layout.replicas:
+            raise MigrationError(
+                "process_mesh",
+                f"the samples are cut along {layout.data_axis!r}, and not every mesh has that axis at that size",
+                "Give all stages the same number of replicas",
+            )
+
+
+def place_parameters(model: Any, layout: Layout) -> None:
+    """Replace each by a distributed one of the same name, one at a time."""
+    placed = {}
+    for layer in model.sublayers(include_self=True):
+        for attribute, parameter in list(layer.named_parameters(include_sublayers=False, remove_duplicate=False)):
+            if parameter.name not in placed and not parameter.is_dist():
+                whole = Annotation(layout.mesh_of_layer.get(id(layer), layout.first_mesh), None)
+                placed[parameter.name] = _distributed(parameter, layout.annotated.get(parameter.name, whole))
+            layer.add_parameter(attribute, placed.get(parameter.name, parameter))
+
+
+def _distributed(parameter: Any, annotation: Annotation) -> Any:
+    if not parameter._is_initialized():  # made under LazyGuard
+        parameter.initialize()
+    placed = dist.shard_tensor(parameter, annotation.mesh, annotation.placements())
+    placed.name = parameter.name
+    return placed

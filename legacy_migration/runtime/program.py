@@ -1,0 +1,129 @@
+"""One mode of a job, built by `dist.to_static` and run by Paddle's executor."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle.base import core
+from paddle.base.data_feeder import convert_dtype
+from paddle.base.dygraph.base import switch_to_static_graph
+from paddle.distributed.auto_parallel.static.dist_input_spec import DistributedInputSpec
+
+from legacy_migration.errors import MigrationError
+from legacy_migration.runtime import communication, strategy
+from legacy_migration.runtime.annotations import as_it_is
+from legacy_migration.runtime.layout import Layout
+from legacy_migration.runtime.tracing import Tracer
+from paddle_ucx.backend import places
+
+
+class Program:
+    def __init__(
+        self, model: Any, optimizer: Any, tracer: Tracer, old_strategy: Any, inputs: list[Any], labels: list[Any]
+    ) -> None:
+        """The specs are those of one micro-batch of all replicas. Without an optimizer it only evaluates."""
+        self.inputs, self.labels = inputs, labels
+        self.trains, self.replicas = optimizer is not None, tracer.layout.replicas
+        self.parameter_names = {one.name for one in model.parameters()}
+        self.merge_factor = strategy.gradient_factor(old_strategy, 1)
+        self.runs = 0  # since the last update
+        self.runs_an_update = strategy.merged_runs(old_strategy) if optimizer else 1
+        self._micro_batches = strategy.micro_steps(old_strategy) if old_strategy.pipeline.enable else 1
+        self._return_numpy = old_strategy.return_numpy
+        self._place = places.place_of(places.current_device())
+        specs = [[_placed(one, tracer.layout, own is labels) for one in own] for own in (inputs, labels)]
+        self.is_cut = {one.name: one.dims_mapping[0] >= 0 for own in specs for one in own}
+        self.local_shapes = {one.name: one.local_shape for own in specs for one in own}
+        self._dtypes = {one.name: convert_dtype(one.dtype) for one in (*inputs, *labels)}
+
+        new_strategy = strategy.translated(old_strategy, training=optimizer is not None)
+        trained = [one.name for one in model.parameters() if not one.stop_gradient]
+        loss = as_it_is(lambda *values: tracer.finish(*values))
+        try:
+            with communication.while_building(), strategy.without_paddles_averaging(), tracer.watching(model):
+                built = dist.to_static(model, None, loss, optimizer, new_strategy, input_spec=specs)
+                built._engine._parameter_name_list = trained  # as on 2.6, whatever the optimizer was given
+                built.train() if optimizer else built.eval()
+        finally:
+            paddle.disable_static(self._place)
+        self.marks, self._engine = tracer.marks, built._engine
+        self.main, self.distributed = self._engine.main_program, built.dist_main_program()
+        self._plan = self._engine._job_plan
+        self._parts = [self._plan.ir_program(one) for one in self._plan.job_types()] if self._plan else [self.main]
+        if optimizer is None:
+            self._prepare_evaluation()
+        self._fed = {op.attrs()["name"] for op in self.main.global_block().ops if op.name() == "pd_op.data"}
+        self._results = {name: value for name in self.marks.all() if (value := self._find(name)) is not None}
+        self._updating = self._executor(self._plan)
+        self._accumulating = self._updating
+        if self.runs_an_update > 1:
+            # The plan does all micro-batches in one run. An old job runs them one by one, and acts in between.
+            jobs = self._plan.job_list()
+            self._accumulating, self._updating = (self._executor(self._plan_of(jobs[:2] + last)) for last in ([], jobs[-1:]))
+
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """The marked results that this rank holds, by name."""
+        arrays = {name: self._checked(name, feed) for name in self._dtypes if name in self._fed}
+        is_update = self.runs + 1 >= self.runs_an_update
+        found = self._run(self._updating if is_update else self._accumulating, arrays)
+        self.runs = 0 if is_update else self.runs + 1
+        return dict(zip(self._results, found, strict=True))
+
+    @switch_to_static_graph  # type: ignore[untyped-decorator]
+    def _run(self, executor: Any, feed: dict[str, Any]) -> Sequence[Any]:
+        fetched = list(self._results.values())
+        return list(executor.run(self.main, feed=feed, fetch_list=fetched, return_numpy=self._return_numpy))
+
+    def _checked(self, name: str, feed: Mapping[str, Any]) -> Any:
+        if name not in feed:
+            raise MigrationError(name, "this input is not fed", f"Give Engine.run a batch with {list(self._dtypes)}")
+        value = feed[name]
+        if isinstance(value, paddle.Tensor):
+            value = value.value().get_tensor()
+        elif not isinstance(value, core.DenseTensor):
+            value = value if isinstance(value, np.ndarray) else np.array(value, self._dtypes[name])
+        shape = list(value.shape() if isinstance(value, core.DenseTensor) else value.shape)
+        wanted = [self.local_shapes[name][0] * self._micro_batches, *self.local_shapes[name][1:]]
+        if len(shape) != len(wanted) or any(size != got for size, got in zip(wanted, shape, strict=True) if size >= 0):
+            raise MigrationError(
+                name,
+                f"this rank's batch has the shape {shape}, and the program was built for {wanted}",
+                "Keep one batch size in a mode and drop a short last batch, or `prepare` with None in the shape",
+            )
+        return value
+
+    def _find(self, name: str) -> Any:
+        found = (part.get_output_value_by_name(name) for part in self._parts)
+        return next((one for one in found if not paddle.pir.is_fake_value(one)), None)
+
+    def _executor(self, plan: Any) -> Any:
+        executor = paddle.static.Executor(self._place)
+        if plan is not None:
+            executor._set_plan(plan)
+        return executor
+
+    def _plan_of(self, jobs: list[Any]) -> Any:
+        return core.Plan(jobs, {job.type(): self._plan.ir_program(job.type()) for job in jobs})
+
+    def _prepare_evaluation(self) -> None:
+        """Paddle leaves dropout on in these programs, and gives weights only to the one that trains."""
+        for part in self._parts:
+            part.set_is_test_attr()
+        scope = paddle.static.global_scope()
+        for eager, value in zip(*self._engine.concrete_program.parameters, strict=True):
+            if eager._is_initialized():
+                local = eager._local_value() if eager.is_dist() else eager
+                scope.var(value.name).get_tensor()._share_data_with(local.get_tensor())
+
+
+def _placed(spec: Any, layout: Layout, is_label: bool) -> Any:
+    annotation = layout.of_data(spec.name, len(spec.shape), is_label)
+    local = list(spec.shape)
+    if annotation.spec and annotation.spec[0] and local[0] > 0:
+        if local[0] % layout.replicas:
+            cause = f"a micro-batch of {local[0]} cannot be shared among {layout.replicas} replicas"
+            raise MigrationError("batch_size", cause, "Make it a multiple of the replicas times the merged steps")
+        local[0] //= layout.replicas
+    return DistributedInputSpec(spec.shape, spec.dtype, spec.name, True, annotation.mesh, annotation.placements(), local)

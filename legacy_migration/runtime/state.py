@@ -1,0 +1,110 @@
+"""The weights and the optimizer's state, which live in the executor's scope."""
+
+import re
+from collections.abc import Mapping, Set
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import paddle
+
+from legacy_migration.errors import MigrationError
+from legacy_migration.runtime.checkpoints import Array, Share, own_box
+from legacy_migration.runtime.program import Program
+from paddle_ucx.backend import places, ranks
+from paddle_ucx.errors import some_of
+
+MERGED = "@GRAD@MERGE"
+MERGE_STEP = "gradient_merge_step"
+_OF_THE_OPTIMIZER = "learning_rate", "loss_scaling", "num_good_steps", "num_bad_steps"
+
+
+class Variable(NamedTuple):
+    is_parameter: bool
+    shape: list[int]  # of the whole
+    placement: dict[str, Any]  # as in 2.6's .pdattr files
+
+
+def variables(program: Program) -> dict[str, Variable]:
+    """Those that this rank holds."""
+    block, found = program.distributed.global_block(), {}
+    named = dict(block.kwargs())
+    for op in block.ops:
+        if op.name() == "builtin.parameter" or (op.name() == "pd_op.data" and op.result(0).persistable):
+            named[op.result(0).name] = op.result(0)
+    for name, value in named.items():
+        mesh, mapping = value.dist_attr().process_mesh, value.dist_attr().dims_mapping
+        if read(name, copy=False) is not None and ranks.rank() in mesh.process_ids:
+            placement = {"process_shape": mesh.shape, "process_group": mesh.process_ids, "dims_mapping": mapping}
+            found[name] = Variable(name in program.parameter_names, list(value.shape), placement)
+    return found
+
+
+def read(name: str, copy: bool = True) -> Any:
+    variable = paddle.static.global_scope().find_var(name)
+    if variable is None or not variable.get_tensor()._is_initialized():
+        return None
+    return np.array(variable.get_tensor()) if copy else variable.get_tensor()
+
+
+def write(name: str, array: Array) -> None:
+    tensor = read(name, copy=False)
+    # Paddle hands bfloat16 to NumPy as uint16.
+    values = array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
+    wanted = np.array(tensor).dtype
+    cast = values.astype(ml_dtypes.bfloat16).view(np.uint16) if wanted == np.uint16 else values.astype(wanted)
+    tensor.set(np.array(cast.reshape(tensor.shape()), order="C"), places.place_of(places.current_device()))
+
+
+def capture(program: Program) -> Share:
+    share = Share({}, {}, {})
+    for name, variable in variables(program).items():
+        (share.parameters if variable.is_parameter else share.others)[name] = read(name)
+        share.placements[name] = variable.placement
+        if name.endswith(MERGED):
+            # 2.6 sums the gradients and averages at the update.
+            share.others[name] = share.others[name] / np.array(program.merge_factor, share.others[name].dtype)
+            share.others[MERGE_STEP] = np.array([program.runs], "int32")
+    return share
+
+
+def restore(program: Program, whole: Mapping[str, Array], *, strict: bool, with_optimizer: bool) -> None:
+    """All of it or, after an error, nothing."""
+    wanted = {name: one for name, one in variables(program).items() if with_optimizer or one.is_parameter}
+    runs = int(whole[MERGE_STEP].item()) if with_optimizer and MERGE_STEP in whole else 0
+    if program.trains and runs and (runs >= program.runs_an_update or program.replicas > 1):
+        raise MigrationError(
+            "load",
+            f"it was saved {runs} runs into a merged step, which this job cannot take up",
+            "Load a checkpoint from the end of a step, or pass load_optimizer=False",
+        )
+    saved = {_role(name, program.parameter_names): name for name in whole}
+    sources = {name: saved.get(_role(name, program.parameter_names)) for name in wanted}
+    missing = [name for name, source in sources.items() if source is None and not _may_be_new(name)]
+    if strict and missing:
+        raise MigrationError(
+            "load",
+            f"the checkpoint lacks {some_of(missing)}",
+            "Build the layers in the order in which the saving job did, or pass strict=False or load_optimizer=False",
+        )
+    found = {name: whole[source] for name, source in sources.items() if source}
+    for name, array in found.items():
+        if list(array.shape) != wanted[name].shape and not array.size == np.prod(wanted[name].shape) == 1:
+            cause = f"it has the shape {list(array.shape)} in the checkpoint and {wanted[name].shape} here"
+            raise MigrationError(name, cause, "Build the model as the saving job did")
+    for name, array in found.items():
+        own = array.reshape(wanted[name].shape)[own_box(wanted[name].shape, wanted[name].placement, ranks.rank())]
+        write(name, own * program.merge_factor * bool(runs) if name.endswith(MERGED) else own)
+    program.runs = runs if program.trains else 0
+
+
+def _role(name: str, parameters: Set[str]) -> str:
+    """The optimizer's variables are numbered by how many the process has made, and had a prefix on 2.6."""
+    stem = re.sub(r"^opt_|_\d+$", "", name)
+    owners = (stem[:at] for at, letter in enumerate(stem) if letter == "_")
+    is_the_optimizers = stem in _OF_THE_OPTIMIZER or not parameters.isdisjoint(owners)
+    return stem if is_the_optimizers and name not in parameters else name
+
+
+def _may_be_new(name: str) -> bool:
+    return name.endswith(MERGED) or name.startswith("learning_rate")

@@ -1,0 +1,128 @@
+"""`auto.Strategy` as `dist.Strategy`. Every field is carried over, applied by the Engine, or refused."""
+
+from contextlib import AbstractContextManager
+from copy import deepcopy
+from typing import Any
+from unittest.mock import patch
+
+import paddle
+import paddle.distributed as dist
+from paddle.distributed.auto_parallel import Strategy
+from paddle.distributed.passes import auto_parallel_gradient_merge
+
+from legacy_migration.errors import MigrationError
+from legacy_migration.runtime.layout import Layout
+
+_ONLY_SPEED = "It changes only speed or memory: leave it at its default"
+_BY_HAND = "Leave it at its default, and choose the settings by hand"
+
+# Each section's fields that have no equivalent. The others keep their name and meaning.
+REFUSED = {
+    "": {
+        "auto_mode": 'Use "semi", and place the tensors with shard_tensor',
+        "reinit": "Leave it False, and build the model anew for new weights",
+    },
+    "amp": {
+        "custom_black_varnames": "Variables have no names any more: use custom_black_list",
+        "use_fp16_guard": "Wrap the other parts in paddle.amp.auto_cast(enable=False)",
+        "use_bf16_guard": "Wrap the other parts in paddle.amp.auto_cast(enable=False)",
+    },
+    "recompute": {
+        "checkpoints": "Variables have no names any more: wrap the layers in auto.recompute",
+        "no_recompute_segments": "Take auto.recompute off those layers",
+        "sr": "Take auto.recompute off those layers",
+        "enable_tuning": _BY_HAND,
+    },
+    "sharding": {
+        **dict.fromkeys(("enable_overlap", "param_comm_stream_num", "grad_comm_stream_num"), _ONLY_SPEED),
+        **dict.fromkeys(("param_bucket_size_numel", "grad_bucket_size_numel"), _ONLY_SPEED),
+        **dict.fromkeys(("enable_hierarchical_comm", "partition_algor"), _ONLY_SPEED),
+        **dict.fromkeys(("enable_tuning", "tuning_range"), _BY_HAND),
+    },
+    "pipeline": {"generation_batch_size": "Generate with a loop of your own around predict"},
+    "qat": {"enable": "Quantise the model first, with paddle.quantization.QAT"},
+    "tuning": {"enable": _BY_HAND},
+    "fused_passes": {"enable": _ONLY_SPEED},
+    "fused_linear_promotion": {"enable": _ONLY_SPEED},
+    "dp_optimization": {"enable": _ONLY_SPEED},
+    "mp_optimization": {"allreduce_matmul_grad_overlapping": _ONLY_SPEED},
+}
+_SCHEDULES = {"1F1B", "FThenB", "Eager1F1B"}
+
+
+def check(strategy: Any) -> None:
+    if not isinstance(strategy, Strategy):
+        raise MigrationError("strategy", f"it is a {type(strategy).__name__}", "Pass an auto.Strategy")
+    defaults = Strategy()
+    for name, fields in REFUSED.items():
+        section, default = (getattr(one, name) if name else one for one in (strategy, defaults))
+        for field, remedy in fields.items() if getattr(section, "enable", True) else ():
+            value = getattr(section, field)
+            # Configs spell an empty list as None.
+            if value != getattr(default, field) and (value or getattr(default, field)):
+                _refuse(f"{name}.{field}".lstrip("."), value, remedy)
+    if strategy.amp.enable and strategy.amp.level.lower() not in ("o1", "o2"):
+        _refuse("amp.level", strategy.amp.level, 'Use "o2"')
+    if strategy.pipeline.enable and strategy.pipeline.schedule_mode not in _SCHEDULES:
+        _refuse("pipeline.schedule_mode", strategy.pipeline.schedule_mode, 'Use "1F1B" or "FThenB"')
+    merge, pipeline = strategy.gradient_merge, strategy.pipeline
+    if pipeline.enable and merge.enable and merge.k_steps != pipeline.accumulate_steps:
+        _refuse("gradient_merge.k_steps", merge.k_steps, "Turn it off: pipeline.accumulate_steps merges already")
+
+
+def micro_steps(strategy: Any) -> int:
+    if strategy.pipeline.enable:
+        return int(strategy.pipeline.accumulate_steps)
+    return int(strategy.gradient_merge.k_steps) if strategy.gradient_merge.enable else 1
+
+
+def merged_runs(strategy: Any) -> int:
+    """How many runs make one update. A pipeline does all its micro-batches in one."""
+    return 1 if strategy.pipeline.enable else micro_steps(strategy)
+
+
+def gradient_factor(strategy: Any, replicas: int) -> float:
+    """The loss carries the averaging: Paddle's own comes after the clipping now, and only for Adam and SGD."""
+    merged = micro_steps(strategy) if strategy.pipeline.enable or strategy.gradient_merge.avg else 1
+    return 1 / (merged * (replicas if strategy.gradient_scale else 1))
+
+
+def without_paddles_averaging() -> AbstractContextManager[Any]:
+    """For a pipeline no setting turns it off."""
+    return patch.object(auto_parallel_gradient_merge, "_pir_append_scale_op", lambda *_: None)
+
+
+def translated(strategy: Any, training: bool) -> Any:
+    """Evaluation gets nothing that belongs to an update."""
+    new = dist.Strategy()
+    new.return_numpy = strategy.return_numpy
+    new._amp, new._pipeline = deepcopy(strategy.amp), deepcopy(strategy.pipeline)
+    if training:
+        new._recompute = deepcopy(strategy.recompute)
+        new.gradient_merge.enable = merged_runs(strategy) > 1
+        new.gradient_merge.k_steps = merged_runs(strategy)
+    return new
+
+
+def decorate_for_amp(model: Any, optimizer: Any, strategy: Any) -> None:
+    """2.6 cast the weights for O2 itself."""
+    if strategy.amp.enable and strategy.amp.level.lower() == "o2":
+        paddle.amp.decorate(model, optimizer, level="O2", dtype=strategy.amp.dtype, master_weight=True)
+
+
+def for_optimizer(optimizer: Any, model: Any, strategy: Any, layout: Layout) -> Any:
+    """Today sharding is a property of the optimizer."""
+    sharding, replicas = strategy.sharding, layout.replicas
+    optimizer._parameter_list = model.parameters()
+    if not sharding.enable or 1 in (replicas, sharding.degree):
+        return optimizer
+    if sharding.degree != replicas:
+        _refuse("sharding.degree", sharding.degree, f"Set it to the number of replicas, {replicas}")
+    stages = {1: dist.ShardingStage1, 2: dist.ShardingStage2, 3: dist.ShardingStage3}
+    if sharding.stage not in stages:
+        _refuse("sharding.stage", sharding.stage, "Use 1, 2 or 3")
+    return dist.shard_optimizer(optimizer, stages[sharding.stage](layout.data_axis, layout.first_mesh))
+
+
+def _refuse(field: str, value: Any, remedy: str) -> None:
+    raise MigrationError(f"strategy.{field}", f"{value!r} has no equivalent on today's executor", remedy)

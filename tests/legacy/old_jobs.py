@@ -1,0 +1,304 @@
+"""Jobs as they were written for Paddle 2.6.2, on which record.py runs them. Each returns what it saw.
+
+Usage: old_jobs.py RESULTS CHECKPOINTS JOB...  A rank writes RESULTS/JOB.RANK.json.
+"""
+
+import json
+import os
+import random
+import sys
+from pathlib import Path
+
+import numpy as np
+import paddle
+from old_models import (
+    WIDTH,
+    Mlp,
+    Rows,
+    Stream,
+    adamw,
+    cluster,
+    mlp_engine,
+    points,
+    sentences,
+    strategy,
+    transformer_engine,
+)
+from paddle import nn
+from paddle.distributed.fleet import auto
+
+FLAG = "FLAGS_new_executor_micro_batching"
+JOBS = {}
+
+
+def job(executors=("fleet", "new"), ranks=1):
+    def register(function):
+        for executor in executors:
+            JOBS[f"{function.__name__}-{executor}"] = function, executor, ranks
+        return function
+
+    return register
+
+
+class Record(paddle.callbacks.Callback):
+    def __init__(self):
+        self.seen = []
+
+    def on_train_batch_end(self, step, logs=None):
+        self.seen.append({"index": step, **logs})
+
+    def on_eval_end(self, logs=None):
+        self.seen.append(dict(logs))
+
+
+def fitted(engine, data, **options):
+    record = Record()
+    history = engine.fit(data, callbacks=[record], verbose=0, **options)
+    return {"batches": record.seen, "history": history.history}
+
+
+def losses(engine, loader, mode="train"):
+    return [engine.run(batch, mode=mode)["loss"] for batch in loader]
+
+
+def generator(engine, data, mode="train", **options):
+    return engine.dataloader_from_generator(data, mode=mode, **{"batch_size": 4, **options})
+
+
+@job()
+def transformer():
+    engine = transformer_engine()
+    # On 2.6.2, preparing a mode after training resets the weights.
+    engine.dataloader(sentences(8), batch_size=4, sample_split=2, mode="train")
+    engine.dataloader(sentences(8), batch_size=4, sample_split=2, mode="eval")
+    seen = fitted(engine, sentences(18), train_sample_split=2, batch_size=4, epochs=2)
+    return seen, engine.evaluate(sentences(12), 2, batch_size=4, steps=2, verbose=0)
+
+
+@job()
+def validation():
+    engine = mlp_engine()
+    for mode in "train", "eval":
+        engine.dataloader(points(8), batch_size=4, mode=mode)
+    return fitted(engine, points(8), batch_size=4, epochs=4, valid_data=points(12), valid_freq=2)
+
+
+@job()
+def merged_transformer():
+    """With the fleet executor, an epoch ends in the middle of a merged step."""
+    engine = transformer_engine(gradient_merge={"k_steps": 3})
+    return fitted(engine, sentences(16), train_sample_split=2, batch_size=6, epochs=3)
+
+
+@job(["fleet"])
+def merged_sums_with_momentum_and_a_scheduler_stepped_at_each_run():
+    model, schedule = Mlp(), paddle.optimizer.lr.ExponentialDecay(0.05, 0.8)
+    optimizer = paddle.optimizer.Momentum(schedule, parameters=model.parameters())
+    merging = strategy(gradient_merge={"k_steps": 2, "avg": False})
+    engine = auto.Engine(model, nn.MSELoss(), optimizer, cluster=cluster(), strategy=merging)
+    return [(engine.run(batch)["loss"], schedule.step())[0] for batch in generator(engine, points(16))]
+
+
+@job(["fleet"])
+def evaluation_within_a_merged_step():
+    engine = mlp_engine(gradient_merge={"k_steps": 2})
+    loaders = {mode: generator(engine, points(6), mode) for mode in ("train", "eval")}
+    return [losses(engine, loaders[mode], mode) for mode in ("eval", "train", "eval", "eval", "train", "eval")]
+
+
+@job()
+def evaluation_alone():
+    return mlp_engine(Mlp(nn.Dropout(0.5))).evaluate(points(14), batch_size=4, verbose=0)
+
+
+@job()
+def prediction_alone():
+    engine = auto.Engine(Mlp(lambda x: nn.functional.dropout(x, 0.5)), cluster=cluster())
+    return engine.predict(points(14), batch_size=4, steps=2, verbose=0)
+
+
+@job(["fleet"])
+def batch_norm():
+    engine = mlp_engine(Mlp(nn.BatchNorm1D(12)))
+    loaders = {mode: generator(engine, points(12), mode) for mode in ("train", "eval")}
+    return [losses(engine, loaders[mode], mode) for mode in ("train", "eval", "train")]
+
+
+@job()
+def steps_per_epoch():
+    engine = mlp_engine()
+    seen = fitted(engine, points(24), batch_size=4, epochs=2, steps_per_epoch=2)
+    return seen, len(engine.dataloader(points(24), batch_size=4, steps_per_epoch=2))
+
+
+@job(["fleet"])
+def end_of_the_data():
+    seen = []
+    for data, epochs in (points(10), 1), (Stream(points(10)), 2):
+        engine = mlp_engine()
+        loader = generator(engine, data, steps_per_epoch=5)
+        for _ in range(epochs):
+            try:
+                seen += ([batch, engine.run(batch)["loss"]] for batch in loader)
+            except paddle.base.core.EOFException:
+                seen.append(f"ended after {loader._cur_step} of {loader._steps}")
+                loader._inner_dataloader.reset()
+    return seen
+
+
+@job(["fleet"])
+def own_collate_function():
+    engine = mlp_engine()
+    loader = generator(engine, points(16), collate_fn=lambda rows: [2 * np.stack(one) for one in zip(*rows)])  # noqa: B905
+    return [losses(engine, loader), losses(engine, loader)]
+
+
+@job(["new"])
+def prepared_and_fed_by_hand():
+    def noted(hidden):
+        auto.fetch(hidden.mean(), "activity")
+        return hidden
+
+    model = Mlp(noted)
+    engine, data = mlp_engine(model), points(3, 4)
+    specs = [paddle.static.InputSpec([4, size], "float32", name) for size, name in ((WIDTH, "x"), (2, "y"))]
+    engine.prepare(*specs, mode="train")
+    fetched = [model.second.bias.name]
+    return [engine.run({"x": x}, feed={"y": y}, fetch_list=fetched) for x, y in Stream(data)]
+
+
+@job(["new"])
+def seed():
+    engine = mlp_engine(seed=7)
+    loader = engine.dataloader(points(16), batch_size=4, shuffle=True, mode="train")
+    return np.random.rand(), random.random(), losses(engine, loader), losses(engine, loader)
+
+
+@job(["fleet"])
+def removed_flags():
+    paddle.set_flags({"FLAGS_fleet_executor_with_standalone": True, "FLAGS_check_nan_inf_level": 1})
+    return paddle.get_flags("FLAGS_check_nan_inf_level")
+
+
+@job(["fleet"])
+def recomputed():
+    engine = mlp_engine(Mlp(lambda x: auto.recompute(nn.functional.silu)(x * 2)), recompute={})
+    return losses(engine, generator(engine, points(12)))
+
+
+@job(["new"])
+def pipeline_of_one_stage():
+    model = Mlp()
+    staged = strategy(pipeline={"accumulate_steps": 2, "schedule_mode": "FThenB"})
+    engine = auto.Engine(model, nn.MSELoss(), adamw(model), cluster=cluster(), strategy=staged)
+    return fitted(engine, points(16), batch_size=4)
+
+
+def _five_runs(name, load, save, **fields):
+    """The first job stops after them, in the middle of a merged step if there are any."""
+    merged = fields.get("gradient_merge", {}).get("k_steps", 1)
+    engine = transformer_engine(last_epoch=5 // merged - 1 if load else -1, **fields)
+    if load:
+        engine.load(str(CHECKPOINTS / name / "step"))
+    seen = []
+    for run, batch in enumerate(generator(engine, sentences(24), sample_split=2, steps_per_epoch=5), 1 + 5 * load):
+        seen.append(engine.run(batch)["loss"])
+        if run % merged == 0:
+            engine.optimizer._learning_rate.step()
+    if save:
+        engine.save(str(SAVED / name / "step"))
+    return seen
+
+
+@job(["fleet"])
+def saving():
+    return _five_runs("alone", False, True)
+
+
+@job(["fleet"])
+def continuing():
+    return _five_runs("alone", True, False)
+
+
+@job(["fleet"])
+def saving_within_a_merged_step():
+    return _five_runs("merging", False, True, gradient_merge={"k_steps": 2})
+
+
+@job(["fleet"])
+def continuing_within_a_merged_step():
+    return _five_runs("merging", True, False, gradient_merge={"k_steps": 2})
+
+
+@job(ranks=2)
+def uneven_samples():
+    return fitted(mlp_engine(), points(11), batch_size=4, epochs=2)
+
+
+@job(ranks=2)
+def merged_replicas():
+    return fitted(mlp_engine(gradient_merge={"k_steps": 2}), points(24), batch_size=8)
+
+
+@job(["fleet"], ranks=2)
+def ready_made_batches():
+    engine = mlp_engine()
+    return losses(engine, generator(engine, points(3, 4), batch_size=None))
+
+
+@job(ranks=2)
+def meanings_of_batch_size():
+    engine = mlp_engine()
+    sizes = [np.array(batch[0]["input0"]).shape[0] for batch in engine.dataloader(points(32), 8, mode="train")]
+    return sizes, generator(engine, points(32), batch_size=8)._steps
+
+
+@job(["fleet"], ranks=2)
+def loss_that_is_no_plain_mean():
+    def masked(outputs, targets, mask):
+        return ((outputs - targets) ** 2 * mask).sum() / mask.sum()
+
+    mask = np.random.RandomState(2).rand(16, 2).astype("float32") ** 3
+    engine = mlp_engine(loss=masked)
+    return losses(engine, generator(engine, Rows(*points(16).columns, mask)))
+
+
+@job(["fleet"], ranks=2)
+def unscaled_gradients():
+    engine = mlp_engine(gradient_scale=False)
+    return losses(engine, generator(engine, points(16)))
+
+
+@job(["fleet"], ranks=2)
+def replicated_transformer():
+    return _five_runs("replicas", False, True)
+
+
+def run_on_two_six(ranks):
+    """2.6.2 assumes a GPU. These let it run on the CPU, and are no part of any job."""
+    paddle.static.cuda_places = lambda *_: paddle.static.cpu_places(1)
+    os.environ.pop("POD_NAME", None)
+    if ranks > 1:
+        paddle.distributed.auto_parallel.static.process_group.ProcessGroup.instantiate = lambda _: None
+        paddle.distributed.gloo_init_parallel_env(paddle.distributed.get_rank(), ranks, os.environ["GLOO_ADDRESS"])
+
+
+def main(results, names):
+    for name in names:
+        function, executor, ranks = JOBS[name]
+        os.environ[FLAG] = str(executor == "new")
+        if paddle.__version__ == "2.6.2":
+            run_on_two_six(ranks)
+        if ranks > 1:
+            paddle.enable_static()
+        with paddle.utils.unique_name.guard(), paddle.static.scope_guard(paddle.static.Scope()):
+            seen = json.dumps(function(), default=lambda array: array.tolist())
+        (results / f"{name}.{paddle.distributed.get_rank()}.json").write_text(seen)
+
+
+if __name__ == "__main__":
+    SAVED, CHECKPOINTS = map(Path, sys.argv[1:3])
+    if sys.argv[3:]:
+        main(SAVED, sys.argv[3:])
+    else:
+        print(json.dumps({name: ranks for name, (_, _, ranks) in JOBS.items()}))
