@@ -47,7 +47,9 @@ def load(raw: bytes, admitted: Mapping[tuple[str, str], type[Inert]]) -> Any:
 
 def load_numbers(raw: bytes) -> Any:
     """Nested dicts of numbers, with NumPy's scalars and arrays as Python's numbers and flat lists."""
-    return _with_numpy(load(raw, NUMPY_NAMES), lambda array, is_scalar: array.item() if is_scalar else array.ravel().tolist())
+    return _with_numpy(
+        load(raw, NUMPY_NAMES), lambda array, is_scalar: array.item() if is_scalar else array.ravel().tolist()
+    )
 
 
 def load_arrays(raw: bytes) -> Any:
@@ -61,7 +63,9 @@ def _with_numpy(value: Any, convert: Callable[[Any, bool], Any]) -> Any:
     if not isinstance(value, Inert):
         return value
     is_scalar = isinstance(value, _InertScalar)
-    shape, dtype, by_columns, data = ((), value.arguments[0], False, value.arguments[1]) if is_scalar else value.fields[1:]
+    shape, dtype, by_columns, data = (
+        ((), value.arguments[0], False, value.arguments[1]) if is_scalar else value.fields[1:]
+    )
     # frombuffer refuses dtypes that hold objects.
     flat = np.frombuffer(data, dtype.fields[1] + dtype.arguments[0])
     return convert(flat.reshape(shape, order="F" if by_columns else "C"), is_scalar)

@@ -57,7 +57,7 @@ def launch(script, *arguments, logs, ranks=2, devices=None, env=None, timeout=28
     command += ["--master", f"127.0.0.1:{free_port()}", "--host", "127.0.0.1"]
     command += ["--devices", devices] if devices else ["--nproc_per_node", ranks]
     with subprocess.Popen(
-        [*map(str, command), script, *map(str, arguments)],
+        list(map(str, [*command, script, *arguments])),
         env=environment({"GLOO_SOCKET_IFNAME": "lo", **(env or {})}),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
+from unittest.mock import patch
 
 import paddle
 import paddle.distributed as dist
-from paddle.distributed.auto_parallel.process_mesh import get_current_process_mesh
 from paddle.jit.dy2static import convert_call_func
 
 from legacy_migration.errors import MigrationError
@@ -23,23 +23,38 @@ class Annotation(NamedTuple):
 
     def placements(self) -> list[Any]:
         spec = list(self.spec or ())
-        return [dist.Shard(spec.index(axis)) if axis in spec else dist.Replicate() for axis in self.mesh.dim_names]
+        return [
+            dist.Shard(spec.index(axis)) if axis in spec else dist.Replicate() for axis in self.mesh.dim_names
+        ]
 
 
 class Listener(Protocol):
     def annotate(self, tensor: Any, annotation: Annotation) -> None: ...
 
+    def enter(self, mesh: Any) -> None: ...
+
     def fetch(self, tensor: Any, name: str | None) -> None: ...
 
 
 _listeners: list[Listener] = []
+_entered_meshes: list[Any] = []
 
 
 @contextmanager
 def heard_by(listener: Listener) -> Iterator[None]:
+    def enter(mesh: Any) -> Any:
+        _entered_meshes.append(mesh)
+        listener.enter(mesh)
+        return mesh
+
+    def leave(*_: Any) -> None:
+        _entered_meshes.pop()
+
     _listeners.append(listener)
     try:
-        yield
+        # Paddle's own `with mesh` fails on today's programs.
+        with patch.multiple(dist.ProcessMesh, __enter__=enter, __exit__=leave):
+            yield
     finally:
         _listeners.pop()
 
@@ -58,9 +73,15 @@ def as_it_is(function: Any) -> Any:
 def shard_tensor(x: Any, process_mesh: Any = None, shard_spec: Spec | None = None) -> Any:
     """Say where `x` lies. As on 2.6 this changes `x` itself, so the result may be ignored."""
     if isinstance(x, str):
-        raise MigrationError(f"shard_tensor({x!r})", "variables have no names any more", "Pass the tensor itself")
+        raise MigrationError(
+            f"shard_tensor({x!r})", "variables have no names any more", "Pass the tensor itself"
+        )
     annotation = Annotation(_mesh(process_mesh), shard_spec)
     _check(annotation, x)
+    if shard_spec is not None:
+        # Along an axis of one rank nothing is cut, but Paddle would still reduce along it.
+        cuts = [axis if axis and annotation.mesh.get_dim_size(axis) > 1 else None for axis in shard_spec]
+        annotation = annotation._replace(spec=cuts)
     if _listeners:
         _listeners[-1].annotate(x, annotation)
     elif isinstance(x, paddle.base.framework.EagerParamBase):
@@ -109,9 +130,11 @@ def fetch(tensor: Any, name: str | None = None, logging: bool = False) -> None:
 
 
 def _mesh(given: Any) -> Any:
-    mesh = get_current_process_mesh() if given is None else given
+    mesh = _entered_meshes[-1] if given is None and _entered_meshes else given
     if not isinstance(mesh, dist.ProcessMesh):
-        raise MigrationError("process_mesh", f"it is {mesh!r}", "Pass a ProcessMesh, or enter one with `with`")
+        raise MigrationError(
+            "process_mesh", f"it is {mesh!r}", "Pass a ProcessMesh, or enter one with `with`"
+        )
     return mesh
 
 

@@ -29,10 +29,15 @@ class Share(NamedTuple):
 def write(path: Any, rank: int, ranks: int, share: Share) -> None:
     prefix = _prefix(path)
     prefix.parent.mkdir(parents=True, exist_ok=True)
-    files = {_file(prefix, rank, suffix): pickle.dumps(part, 4) for suffix, part in zip(_SUFFIXES, share, strict=True)}
+    files = {
+        _file(prefix, rank, suffix): pickle.dumps(part, 4)
+        for suffix, part in zip(_SUFFIXES, share, strict=True)
+    }
     disk.replace_all(files)
     if rank == 0:  # those of a larger job would be taken for parts of this one
-        for stale in (_file(prefix, one, suffix) for one in _ranks_at(prefix) if one >= ranks for suffix in _SUFFIXES):
+        for stale in (
+            _file(prefix, one, suffix) for one in _ranks_at(prefix) if one >= ranks for suffix in _SUFFIXES
+        ):
             stale.unlink(missing_ok=True)
 
 
@@ -40,7 +45,9 @@ def read(path: Any, with_optimizer: bool) -> tuple[dict[str, list[Array]], dict[
     """Each variable's parts, where they lay, and its whole."""
     prefix = _prefix(path)
     if not (saved := _ranks_at(prefix)):
-        raise MigrationError(_file(prefix, 0, "pdparams"), "there is no such file", "Give the path that `save` got")
+        raise MigrationError(
+            _file(prefix, 0, "pdparams"), "there is no such file", "Give the path that `save` got"
+        )
     parts: dict[str, dict[int, Array]] = defaultdict(dict)
     placements: dict[str, Any] = {}
     for rank in range(max(saved) + 1):
@@ -56,7 +63,9 @@ def own_box(shape: Sequence[int], placement: dict[str, Any], rank: int) -> tuple
     sizes = placement["process_shape"]
     place = np.unravel_index(placement["process_group"].index(rank), sizes)
     return tuple(
-        slice(None) if axis < 0 else slice(place[axis] * size // sizes[axis], (place[axis] + 1) * size // sizes[axis])
+        slice(None)
+        if axis < 0
+        else slice(place[axis] * size // sizes[axis], (place[axis] + 1) * size // sizes[axis])
         for size, axis in zip(shape, placement["dims_mapping"], strict=False)
     )
 
@@ -67,7 +76,9 @@ def _joined(name: str, parts: dict[int, Array], placement: dict[str, Any] | None
         return first
     counts = [1 if axis < 0 else placement["process_shape"][axis] for axis in placement["dims_mapping"]]
     whole = np.empty(np.multiply(first.shape, counts), first.dtype)
-    boxes = {rank: own_box(whole.shape, placement, rank) for rank in parts if rank in placement["process_group"]}
+    boxes = {
+        rank: own_box(whole.shape, placement, rank) for rank in parts if rank in placement["process_group"]
+    }
     if len(set(map(str, boxes.values()))) < np.prod(counts):
         cause = f"it lay on the ranks {placement['process_group']}, and only {sorted(parts)} have files"
         raise MigrationError(name, cause, "Put all ranks' files in one folder")
@@ -82,7 +93,9 @@ def _unpickled(file: Path) -> dict[str, Any]:
     except OSError as error:
         raise MigrationError(file, f"it cannot be read ({error.strerror})", _OTHER_CHECKPOINT) from error
     except Exception as error:
-        raise MigrationError(file, f"it is damaged or not of Engine.save ({error})", _OTHER_CHECKPOINT) from error
+        raise MigrationError(
+            file, f"it is damaged or not of Engine.save ({error})", _OTHER_CHECKPOINT
+        ) from error
     kind = dict if file.suffix == ".pdattr" else np.ndarray
     if not isinstance(content, dict) or not all(isinstance(one, kind) for one in content.values()):
         raise MigrationError(file, "Engine.save did not write it", _OTHER_CHECKPOINT)
@@ -91,7 +104,9 @@ def _unpickled(file: Path) -> dict[str, Any]:
 
 def _prefix(path: Any) -> Path:
     if not disk.is_path(path) or not os.path.basename(path):
-        raise MigrationError(repr(path), "it names no file", "Give a folder and the start of the files' names")
+        raise MigrationError(
+            repr(path), "it names no file", "Give a folder and the start of the files' names"
+        )
     return Path(path)
 
 

@@ -45,10 +45,12 @@ def _announced(function: Callable[..., Any], message: str) -> Any:
 
 class Engine(engine.Engine):
     __init__ = _announced(
-        engine.Engine.__init__, "auto.Engine cannot train on Paddle 3; legacy_migration.runtime.Engine stands in."
+        engine.Engine.__init__,
+        "auto.Engine cannot train on Paddle 3; legacy_migration.runtime.Engine stands in.",
     )
     dataloader_from_generator = _announced(
-        engine.Engine.dataloader_from_generator, "Paddle 3 has no dataloader_from_generator; a stand-in is used."
+        engine.Engine.dataloader_from_generator,
+        "Paddle 3 has no dataloader_from_generator; a stand-in is used.",
     )
 
 
@@ -69,7 +71,10 @@ def install() -> None:
 
     helpers = fleet.fleet_executor_utils = ModuleType(removed.FLEET_EXECUTOR_MODULE)
     sys.modules[helpers.__name__] = helpers
-    for module, names in (helpers, removed.FLEET_EXECUTOR_HELPERS), (paddle.base.core, removed.FLEET_EXECUTOR_CORE):
+    for module, names in (
+        (helpers, removed.FLEET_EXECUTOR_HELPERS),
+        (paddle.base.core, removed.FLEET_EXECUTOR_CORE),
+    ):
         for name in names:
             setattr(module, name, _Gone(name, (), {}))
 

@@ -54,6 +54,7 @@ class Engine(Loops):
         self._programs: dict[str, Program] = {}
         self._readers: dict[str, GeneratorLoader] = {}
         self._fetched: list[str] = []
+        self._in_scope: set[str] = set()
         self._loaded: dict[str, Any] | None = None
         communication.join()
 
@@ -75,16 +76,24 @@ class Engine(Loops):
     ) -> None:
         """The specs are those of a whole batch, of all replicas and merged steps."""
         if any(one is not None for one in (inputs, labels, main_program, startup_program)):
-            raise MigrationError("prepare", "a program that was built by hand cannot be carried over", _AS_A_LAYER)
+            raise MigrationError(
+                "prepare", "a program that was built by hand cannot be carried over", _AS_A_LAYER
+            )
         if self._enter(mode) not in self._programs:
             if not inputs_spec:
-                raise MigrationError("prepare", "the inputs are unknown", "Pass inputs_spec, or make a loader first")
+                raise MigrationError(
+                    "prepare", "the inputs are unknown", "Pass inputs_spec, or make a loader first"
+                )
             self._build(inputs_spec, labels_spec)
 
-    def run(self, data: Any = None, feed: Any = None, fetch_list: Any = None, mode: str | None = None) -> Logs:
+    def run(
+        self, data: Any = None, feed: Any = None, fetch_list: Any = None, mode: str | None = None
+    ) -> Logs:
         """One micro-batch, or with a pipeline one batch. Without data it reads the mode's generator loader."""
         mode, program = self._enter(mode), self._program()
-        self._fetched += [name for name in map(self._fetchable, specs.listed(fetch_list)) if name not in self._fetched]
+        self._fetched += [
+            name for name in map(self._fetchable, specs.listed(fetch_list)) if name not in self._fetched
+        ]
         given = {**_as_feed(data), **_as_feed(feed)}
         if not given and mode in self._readers:
             given = self._readers[mode].take()
@@ -95,7 +104,9 @@ class Engine(Loops):
                 metric.update(*(found[name] for name in names))
                 logs |= zip(specs.listed(metric.name()), specs.listed(metric.accumulate()), strict=False)
         if mode == "predict":
-            logs["outputs"] = {f"out{at}": found[name] for at, name in enumerate(marks.outputs) if name in found}
+            logs["outputs"] = {
+                f"out{at}": found[name] for at, name in enumerate(marks.outputs) if name in found
+            }
         logs["fetches"] = {name: found[mark] for name, mark in marks.fetches.items() if mark in found}
         for name in self._fetched:
             if (value := np.array(given[name]) if name in given else state.read(name)) is not None:
@@ -157,7 +168,12 @@ class Engine(Loops):
         layout = self._build_for(dataset, sample_split, batch_size, mode)
         size = self._loader_batch_size(batch_size, layout)
         return self._prepare_dataloader_from_generator(
-            dataset, capacity, drop_last=drop_last, batch_size=size, steps_per_epoch=steps_per_epoch, collate_fn=collate_fn
+            dataset,
+            capacity,
+            drop_last=drop_last,
+            batch_size=size,
+            steps_per_epoch=steps_per_epoch,
+            collate_fn=collate_fn,
         )
 
     def save(self, path: str | os.PathLike[str], training: bool = True) -> None:
@@ -227,19 +243,27 @@ class Engine(Loops):
 
     def _validate_batch(self, batch: Any) -> list[Any]:
         """Old loops cut `dataloader`'s batches into the runs of a merged step with this."""
-        return [None] if batch is None else split_feed(_as_feed(batch), strategies.merged_runs(self._strategy))
+        return (
+            [None] if batch is None else split_feed(_as_feed(batch), strategies.merged_runs(self._strategy))
+        )
 
     @property
     def _new_executor(self) -> bool:
-        return removed.chose_new_executor(os.environ) if self._chosen_executor is None else self._chosen_executor
+        return (
+            removed.chose_new_executor(os.environ) if self._chosen_executor is None else self._chosen_executor
+        )
 
     def _loader_batch_size(self, batch_size: int | None, layout: Layout) -> int | None:
         parts = layout.replicas if self._new_executor else strategies.micro_steps(self._strategy)
         return None if batch_size is None else specs.divided(batch_size, parts)
 
-    def _loader_for_loop(self, mode: str, data: Any, split: Any, size: Any, steps: Any, collate_fn: Any) -> Any:
+    def _loader_for_loop(
+        self, mode: str, data: Any, split: Any, size: Any, steps: Any, collate_fn: Any
+    ) -> Any:
         make = self.dataloader if self._new_executor else self.dataloader_from_generator
-        return make(data, batch_size=size, steps_per_epoch=steps, collate_fn=collate_fn, sample_split=split, mode=mode)
+        return make(
+            data, batch_size=size, steps_per_epoch=steps, collate_fn=collate_fn, sample_split=split, mode=mode
+        )
 
     def _enter(self, mode: str | None) -> str:
         if mode is not None:
@@ -250,7 +274,9 @@ class Engine(Loops):
 
     def _program(self) -> Program:
         if (mode := self._enter(None)) not in self._programs:
-            raise MigrationError(mode, "this mode is not prepared", "Call prepare or make a loader for it first")
+            raise MigrationError(
+                mode, "this mode is not prepared", "Call prepare or make a loader for it first"
+            )
         return self._programs[mode]
 
     def _build_for(self, dataset: Any, split: Any, batch_size: Any, mode: str | None) -> Layout:
@@ -262,9 +288,13 @@ class Engine(Loops):
     def _build(self, inputs: Any, labels: Any) -> None:
         mode, strategy = self._enter(None), self._strategy
         if (mode != "predict" and not self._loss) or (mode == "train" and not self.optimizer):
-            raise MigrationError(mode, "the Engine lacks a loss or an optimizer", "Pass them when you make it")
+            raise MigrationError(
+                mode, "the Engine lacks a loss or an optimizer", "Pass them when you make it"
+            )
         strategies.check(strategy)
-        inputs, labels = (specs.for_one_micro_batch(one, strategies.micro_steps(strategy)) for one in (inputs, labels))
+        inputs, labels = (
+            specs.for_one_micro_batch(one, strategies.micro_steps(strategy)) for one in (inputs, labels)
+        )
         labels, loss = ([], None) if mode == "predict" else (labels, self._loss)
         layout = self._layout or discover(self._model, loss, inputs, labels)
         if strategy.seed:
@@ -279,7 +309,7 @@ class Engine(Loops):
             optimizer = strategies.for_optimizer(self.optimizer, self._model, strategy, layout)
         factor = strategies.gradient_factor(strategy, layout.replicas)
         tracer = Tracer(layout, loss, self._metrics, len(labels), factor, is_training=mode == "train")
-        program = Program(self._model, optimizer, tracer, strategy, inputs, labels)
+        program = Program(self._model, optimizer, tracer, strategy, inputs, labels, self._in_scope)
         self._restore(program)
         self._programs[mode] = program
         if mode == "train":
@@ -291,9 +321,15 @@ class Engine(Loops):
             state.restore(program, **self._loaded)
 
     def _fetchable(self, item: Any) -> str:
-        name = item if isinstance(item, str) else getattr(item, "name", None) if paddle.is_tensor(item) else None
+        name = (
+            item if isinstance(item, str) else getattr(item, "name", None) if paddle.is_tensor(item) else None
+        )
         program = self._program()
-        if name in program.is_cut or name in program.marks.fetches or (name and state.read(name, False) is not None):
+        if (
+            name in program.is_cut
+            or name in program.marks.fetches
+            or (name and state.read(name, False) is not None)
+        ):
             return str(name)
         raise MigrationError(
             f"fetch_list's {name or type(item).__name__!r}",
@@ -305,5 +341,7 @@ class Engine(Loops):
 def _as_feed(data: Any) -> Feed:
     (feed,) = data if isinstance(data, list | tuple) and len(data) == 1 else (data,)
     if not isinstance(feed, Mapping | None):
-        raise MigrationError("data", f"it is a {type(feed).__name__}", "Pass a loader's item, or a dict of arrays")
+        raise MigrationError(
+            "data", f"it is a {type(feed).__name__}", "Pass a loader's item, or a dict of arrays"
+        )
     return dict(feed or {})

@@ -88,7 +88,9 @@ class _Scout:
     def __init__(self, model: Any) -> None:
         self._own = {id(one): one.parameters(include_sublayers=False) for one in model.sublayers(True)}
         self._parameters = {one.name for one in model.parameters()}
-        self._annotated = {one.name: getattr(one, ON_PARAMETER) for one in model.parameters() if ON_PARAMETER in vars(one)}
+        self._annotated = {
+            one.name: getattr(one, ON_PARAMETER) for one in model.parameters() if ON_PARAMETER in vars(one)
+        }
         self._events: list[Annotation | int] = []  # annotations of activations, and calls of layers
 
     def annotate(self, tensor: Any, annotation: Annotation) -> None:
@@ -96,6 +98,9 @@ class _Scout:
             self._annotated.setdefault(name, annotation)
         if name not in self._parameters:
             self._events.append(annotation)
+
+    def enter(self, mesh: Any) -> None:
+        self._events.append(Annotation(mesh, None))
 
     def fetch(self, tensor: Any, name: str | None) -> None:
         """Nothing runs."""
@@ -121,7 +126,9 @@ class _Scout:
     def _mesh_named_by(self, event: Annotation | int) -> Any:
         if isinstance(event, Annotation):
             return event.mesh
-        return next((self._annotated[one.name].mesh for one in self._own[event] if one.name in self._annotated), None)
+        return next(
+            (self._annotated[one.name].mesh for one in self._own[event] if one.name in self._annotated), None
+        )
 
 
 def _check(layout: Layout) -> None:
@@ -145,7 +152,9 @@ def place_parameters(model: Any, layout: Layout) -> None:
     """Replace each by a distributed one of the same name, one at a time."""
     placed = {}
     for layer in model.sublayers(include_self=True):
-        for attribute, parameter in list(layer.named_parameters(include_sublayers=False, remove_duplicate=False)):
+        for attribute, parameter in list(
+            layer.named_parameters(include_sublayers=False, remove_duplicate=False)
+        ):
             if parameter.name not in placed and not parameter.is_dist():
                 whole = Annotation(layout.mesh_of_layer.get(id(layer), layout.first_mesh), None)
                 placed[parameter.name] = _distributed(parameter, layout.annotated.get(parameter.name, whole))

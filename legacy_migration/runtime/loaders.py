@@ -43,7 +43,9 @@ class GeneratorLoader:
         if self._steps is None and not self._is_stream:
             self._steps = len(dataset) // (batch_size or 1) // batches_a_run
             if not self._steps:
-                raise MigrationError("dataset", f"its {len(dataset)} samples fill no batch", "Lower batch_size")
+                raise MigrationError(
+                    "dataset", f"its {len(dataset)} samples fill no batch", "Lower batch_size"
+                )
         self._batches: Iterator[Any] | None = None
         self._capacity, self._ahead = capacity, deque[Any]()
         self._cur_step = 0
@@ -85,10 +87,16 @@ class GeneratorLoader:
             self._batches = None
             raise EndOfData("The dataset has no more batches.")
         feeds = [self._own_part(batch) for batch in batches]
-        return feeds[0] if len(feeds) == 1 else {name: np.concatenate([one[name] for one in feeds]) for name in feeds[0]}
+        return (
+            feeds[0]
+            if len(feeds) == 1
+            else {name: np.concatenate([one[name] for one in feeds]) for name in feeds[0]}
+        )
 
     def _read(self) -> Iterator[Any]:
-        samples = iter(self.dataset) if self._is_stream else map(self.dataset.__getitem__, range(len(self.dataset)))
+        samples = (
+            iter(self.dataset) if self._is_stream else map(self.dataset.__getitem__, range(len(self.dataset)))
+        )
         if self.batch_size is None:
             yield from map(self.collate_fn, samples)
             return
@@ -105,7 +113,13 @@ class BatchLoader:
     """It yields a list of one dict from each input's name to this rank's batch."""
 
     def __init__(
-        self, dataset: Any, names: list[str], replica: int, replicas: int, batch_size: int | None, **options: Any
+        self,
+        dataset: Any,
+        names: list[str],
+        replica: int,
+        replicas: int,
+        batch_size: int | None,
+        **options: Any,
     ) -> None:
         if isinstance(dataset, IterableDataset) or batch_size is None:
             raise MigrationError(

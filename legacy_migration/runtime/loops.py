@@ -23,10 +23,14 @@ class Loops(ABC):
     _metrics: list[Any]
 
     @abstractmethod
-    def _loader_for_loop(self, mode: str, data: Any, split: Any, size: Any, steps: Any, collate_fn: Any) -> Any: ...
+    def _loader_for_loop(
+        self, mode: str, data: Any, split: Any, size: Any, steps: Any, collate_fn: Any
+    ) -> Any: ...
 
     @abstractmethod
-    def run(self, data: Any = None, feed: Any = None, fetch_list: Any = None, mode: str | None = None) -> Logs: ...
+    def run(
+        self, data: Any = None, feed: Any = None, fetch_list: Any = None, mode: str | None = None
+    ) -> Logs: ...
 
     @abstractmethod
     def to_mode(self, mode: str) -> None: ...
@@ -50,7 +54,9 @@ class Loops(ABC):
         verbose: int = 2,
         nvprof_range: Sequence[int] = (-1, -1),
     ) -> Any:
-        loader = self._loader_for_loop("train", train_data, train_sample_split, batch_size, steps_per_epoch, collate_fn)
+        loader = self._loader_for_loop(
+            "train", train_data, train_sample_split, batch_size, steps_per_epoch, collate_fn
+        )
         hooks = self._callbacks(
             callbacks,
             loader,
@@ -77,7 +83,15 @@ class Loops(ABC):
                         hooks.on_batch_end("train", step, logs)
             self._reset_metrics()
             if valid_data is not None and (epoch + 1) % valid_freq == 0:
-                options = valid_sample_split, batch_size, valid_steps, log_freq, collate_fn, callbacks, verbose
+                options = (
+                    valid_sample_split,
+                    batch_size,
+                    valid_steps,
+                    log_freq,
+                    collate_fn,
+                    callbacks,
+                    verbose,
+                )
                 logs |= {f"val_{name}": value for name, value in self.evaluate(valid_data, *options).items()}
                 self.to_mode("train")
             hooks.on_epoch_end(epoch, logs)
@@ -145,7 +159,9 @@ class Loops(ABC):
 
     def _callbacks(self, callbacks: Any, loader: Any, **options: Any) -> Any:
         size, metrics = loader.batch_size, self._metric_names()
-        return config_callbacks(list(listed(callbacks)), engine=self, batch_size=size or 1, metrics=metrics, **options)
+        return config_callbacks(
+            list(listed(callbacks)), engine=self, batch_size=size or 1, metrics=metrics, **options
+        )
 
     def _metric_names(self) -> list[str]:
         return ["loss"] * bool(self._loss) + [name for one in self._metrics for name in listed(one.name())]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import paddle
@@ -10,20 +11,31 @@ from paddle.base import core
 from paddle.base.data_feeder import convert_dtype
 from paddle.base.dygraph.base import switch_to_static_graph
 from paddle.distributed.auto_parallel.static.dist_input_spec import DistributedInputSpec
+from paddle.distributed.auto_parallel.static.helper import ProgramHelper
 
 from legacy_migration.errors import MigrationError
 from legacy_migration.runtime import communication, strategy
 from legacy_migration.runtime.annotations import as_it_is
 from legacy_migration.runtime.layout import Layout
 from legacy_migration.runtime.tracing import Tracer
-from paddle_ucx.backend import places
+from paddle_ucx.backend import places, ranks
 
 
 class Program:
     def __init__(
-        self, model: Any, optimizer: Any, tracer: Tracer, old_strategy: Any, inputs: list[Any], labels: list[Any]
+        self,
+        model: Any,
+        optimizer: Any,
+        tracer: Tracer,
+        old_strategy: Any,
+        inputs: list[Any],
+        labels: list[Any],
+        shared: set[str],
     ) -> None:
-        """The specs are those of one micro-batch of all replicas. Without an optimizer it only evaluates."""
+        """The specs are those of one micro-batch of all replicas. Without an optimizer it only evaluates.
+
+        `shared` names the weights that the scope has from this model already.
+        """
         self.inputs, self.labels = inputs, labels
         self.trains, self.replicas = optimizer is not None, tracer.layout.replicas
         self.parameter_names = {one.name for one in model.parameters()}
@@ -42,7 +54,12 @@ class Program:
         trained = [one.name for one in model.parameters() if not one.stop_gradient]
         loss = as_it_is(lambda *values: tracer.finish(*values))
         try:
-            with communication.while_building(), strategy.without_paddles_averaging(), tracer.watching(model):
+            with (
+                communication.while_building(),
+                strategy.without_paddles_averaging(),
+                patch.object(ProgramHelper, "init_pir", lambda helper, *_: _put_in_scope(helper, shared)),
+                tracer.watching(model),
+            ):
                 built = dist.to_static(model, None, loss, optimizer, new_strategy, input_spec=specs)
                 built._engine._parameter_name_list = trained  # as on 2.6, whatever the optimizer was given
                 built.train() if optimizer else built.eval()
@@ -51,9 +68,13 @@ class Program:
         self.marks, self._engine = tracer.marks, built._engine
         self.main, self.distributed = self._engine.main_program, built.dist_main_program()
         self._plan = self._engine._job_plan
-        self._parts = [self._plan.ir_program(one) for one in self._plan.job_types()] if self._plan else [self.main]
+        self._parts = (
+            [self._plan.ir_program(one) for one in self._plan.job_types()] if self._plan else [self.main]
+        )
         if optimizer is None:
-            self._prepare_evaluation()
+            _put_in_scope(self._engine.program_helper, shared)
+            for part in self._parts:
+                part.set_is_test_attr()  # Paddle leaves dropout on
         self._fed = {op.attrs()["name"] for op in self.main.global_block().ops if op.name() == "pd_op.data"}
         self._results = {name: value for name in self.marks.all() if (value := self._find(name)) is not None}
         self._updating = self._executor(self._plan)
@@ -61,7 +82,9 @@ class Program:
         if self.runs_an_update > 1:
             # The plan does all micro-batches in one run. An old job runs them one by one, and acts in between.
             jobs = self._plan.job_list()
-            self._accumulating, self._updating = (self._executor(self._plan_of(jobs[:2] + last)) for last in ([], jobs[-1:]))
+            self._accumulating, self._updating = (
+                self._executor(self._plan_of(jobs[:2] + last)) for last in ([], jobs[-1:])
+            )
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """The marked results that this rank holds, by name."""
@@ -78,7 +101,9 @@ class Program:
 
     def _checked(self, name: str, feed: Mapping[str, Any]) -> Any:
         if name not in feed:
-            raise MigrationError(name, "this input is not fed", f"Give Engine.run a batch with {list(self._dtypes)}")
+            raise MigrationError(
+                name, "this input is not fed", f"Give Engine.run a batch with {list(self._dtypes)}"
+            )
         value = feed[name]
         if isinstance(value, paddle.Tensor):
             value = value.value().get_tensor()
@@ -86,7 +111,9 @@ class Program:
             value = value if isinstance(value, np.ndarray) else np.array(value, self._dtypes[name])
         shape = list(value.shape() if isinstance(value, core.DenseTensor) else value.shape)
         wanted = [self.local_shapes[name][0] * self._micro_batches, *self.local_shapes[name][1:]]
-        if len(shape) != len(wanted) or any(size != got for size, got in zip(wanted, shape, strict=True) if size >= 0):
+        if len(shape) != len(wanted) or any(
+            size != got for size, got in zip(wanted, shape, strict=True) if size >= 0
+        ):
             raise MigrationError(
                 name,
                 f"this rank's batch has the shape {shape}, and the program was built for {wanted}",
@@ -107,15 +134,16 @@ class Program:
     def _plan_of(self, jobs: list[Any]) -> Any:
         return core.Plan(jobs, {job.type(): self._plan.ir_program(job.type()) for job in jobs})
 
-    def _prepare_evaluation(self) -> None:
-        """Paddle leaves dropout on in these programs, and gives weights only to the one that trains."""
-        for part in self._parts:
-            part.set_is_test_attr()
-        scope = paddle.static.global_scope()
-        for eager, value in zip(*self._engine.concrete_program.parameters, strict=True):
-            if eager._is_initialized():
-                local = eager._local_value() if eager.is_dist() else eager
-                scope.var(value.name).get_tensor()._share_data_with(local.get_tensor())
+
+def _put_in_scope(helper: Any, shared: set[str]) -> None:
+    """The model's weights, once, for all modes. Paddle's way serves only training, and empties the model."""
+    scope = paddle.static.global_scope()
+    for eager, value in zip(*helper.concrete_program.parameters, strict=True):
+        is_here = not eager.is_dist() or ranks.rank() in eager.process_mesh.process_ids
+        if is_here and value.name not in shared:
+            local = eager._local_value() if eager.is_dist() else eager
+            scope.var(value.name).get_tensor()._share_data_with(local.get_tensor())
+            shared.add(value.name)
 
 
 def _placed(spec: Any, layout: Layout, is_label: bool) -> Any:
@@ -124,6 +152,10 @@ def _placed(spec: Any, layout: Layout, is_label: bool) -> Any:
     if annotation.spec and annotation.spec[0] and local[0] > 0:
         if local[0] % layout.replicas:
             cause = f"a micro-batch of {local[0]} cannot be shared among {layout.replicas} replicas"
-            raise MigrationError("batch_size", cause, "Make it a multiple of the replicas times the merged steps")
+            raise MigrationError(
+                "batch_size", cause, "Make it a multiple of the replicas times the merged steps"
+            )
         local[0] //= layout.replicas
-    return DistributedInputSpec(spec.shape, spec.dtype, spec.name, True, annotation.mesh, annotation.placements(), local)
+    return DistributedInputSpec(
+        spec.shape, spec.dtype, spec.name, True, annotation.mesh, annotation.placements(), local
+    )

@@ -14,10 +14,14 @@ def listed(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
-def of_dataset(dataset: Any, split: int | None, batch_size: int | None, shards: int) -> tuple[list[Any], list[Any]]:
+def of_dataset(
+    dataset: Any, split: int | None, batch_size: int | None, shards: int
+) -> tuple[list[Any], list[Any]]:
     """Of a whole batch. `shards` is the number of parts of which a ready-made batch is one."""
     if not isinstance(dataset, paddle.io.Dataset):
-        raise MigrationError("dataset", f"it is a {type(dataset).__name__}", "Pass a Dataset or an IterableDataset")
+        raise MigrationError(
+            "dataset", f"it is a {type(dataset).__name__}", "Pass a Dataset or an IterableDataset"
+        )
     sample = next(iter(dataset)) if isinstance(dataset, paddle.io.IterableDataset) else dataset[0]
     if not isinstance(sample, list | tuple) or (split is None and len(sample) != 2):
         raise MigrationError(
@@ -48,13 +52,19 @@ def for_one_micro_batch(specs: Any, micro_steps: int) -> list[Any]:
     found = []
     for spec in listed(specs):
         if not isinstance(spec, InputSpec) or spec.name is None or not spec.shape:
-            raise MigrationError(repr(spec), "it does not describe a batch", "Pass InputSpecs that have names")
-        found.append(InputSpec([divided(spec.shape[0], micro_steps), *spec.shape[1:]], spec.dtype, spec.name, True))
+            raise MigrationError(
+                repr(spec), "it does not describe a batch", "Pass InputSpecs that have names"
+            )
+        found.append(
+            InputSpec([divided(spec.shape[0], micro_steps), *spec.shape[1:]], spec.dtype, spec.name, True)
+        )
     return found
 
 
 def divided(batch_size: int, parts: int) -> int:
     """A size of -1 stands for any."""
     if batch_size > 0 and batch_size % parts:
-        raise MigrationError("batch_size", f"{batch_size} cannot be cut into {parts} equal parts", "Make it a multiple")
+        raise MigrationError(
+            "batch_size", f"{batch_size} cannot be cut into {parts} equal parts", "Make it a multiple"
+        )
     return batch_size // parts if batch_size > 0 else batch_size

@@ -35,7 +35,11 @@ def variables(program: Program) -> dict[str, Variable]:
     for name, value in named.items():
         mesh, mapping = value.dist_attr().process_mesh, value.dist_attr().dims_mapping
         if read(name, copy=False) is not None and ranks.rank() in mesh.process_ids:
-            placement = {"process_shape": mesh.shape, "process_group": mesh.process_ids, "dims_mapping": mapping}
+            placement = {
+                "process_shape": mesh.shape,
+                "process_group": mesh.process_ids,
+                "dims_mapping": mapping,
+            }
             found[name] = Variable(name in program.parameter_names, list(value.shape), placement)
     return found
 
@@ -93,7 +97,9 @@ def restore(program: Program, whole: Mapping[str, Array], *, strict: bool, with_
             cause = f"it has the shape {list(array.shape)} in the checkpoint and {wanted[name].shape} here"
             raise MigrationError(name, cause, "Build the model as the saving job did")
     for name, array in found.items():
-        own = array.reshape(wanted[name].shape)[own_box(wanted[name].shape, wanted[name].placement, ranks.rank())]
+        own = array.reshape(wanted[name].shape)[
+            own_box(wanted[name].shape, wanted[name].placement, ranks.rank())
+        ]
         write(name, own * program.merge_factor * bool(runs) if name.endswith(MERGED) else own)
     program.runs = runs if program.trains else 0
 

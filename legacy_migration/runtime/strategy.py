@@ -67,7 +67,9 @@ def check(strategy: Any) -> None:
         _refuse("pipeline.schedule_mode", strategy.pipeline.schedule_mode, 'Use "1F1B" or "FThenB"')
     merge, pipeline = strategy.gradient_merge, strategy.pipeline
     if pipeline.enable and merge.enable and merge.k_steps != pipeline.accumulate_steps:
-        _refuse("gradient_merge.k_steps", merge.k_steps, "Turn it off: pipeline.accumulate_steps merges already")
+        _refuse(
+            "gradient_merge.k_steps", merge.k_steps, "Turn it off: pipeline.accumulate_steps merges already"
+        )
 
 
 def micro_steps(strategy: Any) -> int:

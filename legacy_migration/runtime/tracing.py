@@ -27,7 +27,12 @@ class Marks:
     fetches: dict[str, str] = field(default_factory=dict)
 
     def all(self) -> list[str]:
-        return [*self.loss, *(one for own in self.metrics for one in own), *self.outputs, *self.fetches.values()]
+        return [
+            *self.loss,
+            *(one for own in self.metrics for one in own),
+            *self.outputs,
+            *self.fetches.values(),
+        ]
 
 
 @dataclass
@@ -54,8 +59,13 @@ class Tracer:
         if not tensor.persistable:  # parameters lie in their place already
             tensor.value_assign(_moved(tensor, annotation))
 
+    def enter(self, mesh: Any) -> None:
+        """The layers that are called in it lie there already."""
+
     def fetch(self, tensor: Any, name: str | None) -> None:
-        self.marks.fetches[name or name_of_source(tensor) or f"fetch{len(self.marks.fetches)}"] = _mark(tensor)
+        self.marks.fetches[name or name_of_source(tensor) or f"fetch{len(self.marks.fetches)}"] = _mark(
+            tensor
+        )
 
     def finish(self, *values: Any) -> Any:
         """It stands in for the loss function: it gets the outputs and then the labels."""
@@ -80,7 +90,9 @@ class Tracer:
         return dtensor_from_local(loss, mesh, [dist.Replicate() for _ in mesh.dim_names])
 
     def _bring_to_layer(self, layer: Any, inputs: tuple[Any, ...]) -> Any:
-        return paddle.utils.map_structure(lambda one: self._brought(one, self.layout.mesh_of_layer[id(layer)]), inputs)
+        return paddle.utils.map_structure(
+            lambda one: self._brought(one, self.layout.mesh_of_layer[id(layer)]), inputs
+        )
 
     def _brought(self, value: Any, mesh: Any) -> Any:
         is_elsewhere = isinstance(value, paddle.pir.Value) and value.is_dist() and value.process_mesh != mesh
@@ -103,7 +115,11 @@ class Tracer:
 
     def _check_replicas_are_apart(self) -> None:
         for op in paddle.static.default_main_program().global_block().ops:
-            if self.is_training and op.name().startswith("pd_op.batch_norm") and not op.attrs()["use_global_stats"]:
+            if (
+                self.is_training
+                and op.name().startswith("pd_op.batch_norm")
+                and not op.attrs()["use_global_stats"]
+            ):
                 raise MigrationError(
                     "BatchNorm",
                     "on 2.6 each replica normalised its own samples, and today's auto parallel takes them all",

@@ -1,6 +1,7 @@
 """Process groups."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -59,18 +60,26 @@ def _with_own_store(
 ) -> Any:
     if backend != "gloo":
         return create(backend, store, rank, size, name, *more, **named)
-    key, server = f"paddle_ucx/store/{name}", None
+    with own_store(name, rank, size) as meeting_place:
+        return create(backend, meeting_place, rank, size, name, *more, **named)
+
+
+@contextmanager
+def own_store(name: str, rank: int, size: int) -> Iterator[Any]:
+    """For the members of one group, served by its first until all have met."""
+    key, server, shared = f"paddle_ucx/store/{name}", None, rendezvous.connected_store()
     if rank == 0:
         server, port = _serve()
-        rendezvous.connected_store().set(key, f"{network.own_host()}:{port}")
-    host, _, port_text = rendezvous.connected_store().get(key).decode().rpartition(":")
+        shared.set(key, f"{network.own_host()}:{port}")
+    host, _, port_text = shared.get(key).decode().rpartition(":")
     client = core.TCPStore(host, int(port_text), False, 0, _STORE_SECONDS)
     network.send_without_delay(int(port_text))
-    group = create(backend, client, rank, size, name, *more, **named)
-    # All have met now. A server that lived on could abort its process at exit, when a client hangs up.
-    group.barrier()
-    del server
-    return group
+    yield client
+    if shared.add(f"{key}/met", 1) == size:
+        shared.set(f"{key}/all", "met")
+    if server:
+        # One that lived on could abort its process at exit, when a client hangs up.
+        shared.wait(f"{key}/all")
 
 
 def _serve(tries: int = _PORT_TRIES) -> tuple[Any, int]:

@@ -103,7 +103,9 @@ def merged_sums_with_momentum_and_a_scheduler_stepped_at_each_run():
 def evaluation_within_a_merged_step():
     engine = mlp_engine(gradient_merge={"k_steps": 2})
     loaders = {mode: generator(engine, points(6), mode) for mode in ("train", "eval")}
-    return [losses(engine, loaders[mode], mode) for mode in ("eval", "train", "eval", "eval", "train", "eval")]
+    return [
+        losses(engine, loaders[mode], mode) for mode in ("eval", "train", "eval", "eval", "train", "eval")
+    ]
 
 
 @job()
@@ -133,9 +135,8 @@ def steps_per_epoch():
 
 @job(["fleet"])
 def end_of_the_data():
-    seen = []
+    seen, engine = [], mlp_engine()
     for data, epochs in (points(10), 1), (Stream(points(10)), 2):
-        engine = mlp_engine()
         loader = generator(engine, data, steps_per_epoch=5)
         for _ in range(epochs):
             try:
@@ -201,7 +202,9 @@ def _five_runs(name, load, save, **fields):
     if load:
         engine.load(str(CHECKPOINTS / name / "step"))
     seen = []
-    for run, batch in enumerate(generator(engine, sentences(24), sample_split=2, steps_per_epoch=5), 1 + 5 * load):
+    for run, batch in enumerate(
+        generator(engine, sentences(24), sample_split=2, steps_per_epoch=5), 1 + 5 * load
+    ):
         seen.append(engine.run(batch)["loss"])
         if run % merged == 0:
             engine.optimizer._learning_rate.step()
@@ -249,7 +252,9 @@ def ready_made_batches():
 @job(ranks=2)
 def meanings_of_batch_size():
     engine = mlp_engine()
-    sizes = [np.array(batch[0]["input0"]).shape[0] for batch in engine.dataloader(points(32), 8, mode="train")]
+    sizes = [
+        np.array(batch[0]["input0"]).shape[0] for batch in engine.dataloader(points(32), 8, mode="train")
+    ]
     return sizes, generator(engine, points(32), batch_size=8)._steps
 
 
@@ -280,7 +285,9 @@ def run_on_two_six(ranks):
     os.environ.pop("POD_NAME", None)
     if ranks > 1:
         paddle.distributed.auto_parallel.static.process_group.ProcessGroup.instantiate = lambda _: None
-        paddle.distributed.gloo_init_parallel_env(paddle.distributed.get_rank(), ranks, os.environ["GLOO_ADDRESS"])
+        paddle.distributed.gloo_init_parallel_env(
+            paddle.distributed.get_rank(), ranks, os.environ["GLOO_ADDRESS"]
+        )
 
 
 def main(results, names):

@@ -70,7 +70,8 @@ class Transformer(nn.Layer):
     def forward(self, words, mask):
         x = self.words(words)
         query, key, value = (
-            layer(x).reshape([0, 0, 2, WIDTH // 2]).transpose([0, 2, 1, 3]) for layer in (self.query, self.key, self.value)
+            layer(x).reshape([0, 0, 2, WIDTH // 2]).transpose([0, 2, 1, 3])
+            for layer in (self.query, self.key, self.value)
         )
         scores = paddle.matmul(query, key, transpose_y=True) / 2 + (mask.unsqueeze([1, 2]) - 1) * 1e4
         attended = paddle.matmul(nn.functional.softmax(scores), value).transpose([0, 2, 1, 3])
@@ -92,7 +93,9 @@ def adamw(model, last_epoch=-1):
 
 def strategy(**fields):
     """Sections are given as dicts, and are enabled."""
-    return auto.Strategy({name: {"enable": True, **one} if isinstance(one, dict) else one for name, one in fields.items()})
+    return auto.Strategy(
+        {name: {"enable": True, **one} if isinstance(one, dict) else one for name, one in fields.items()}
+    )
 
 
 def mlp_engine(model=None, loss=None, **fields):
@@ -103,7 +106,9 @@ def mlp_engine(model=None, loss=None, **fields):
 
 def transformer_engine(last_epoch=-1, **fields):
     model, metric = Transformer(), paddle.metric.Accuracy(topk=(1, 2))
-    return auto.Engine(model, nn.CrossEntropyLoss(), adamw(model, last_epoch), metric, cluster(), strategy(**fields))
+    return auto.Engine(
+        model, nn.CrossEntropyLoss(), adamw(model, last_epoch), metric, cluster(), strategy(**fields)
+    )
 
 
 def cluster():

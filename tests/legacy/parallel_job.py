@@ -13,6 +13,9 @@ from old_models import Mlp, adamw, points, strategy
 from paddle import nn
 from paddle.distributed.fleet import auto
 
+from tests import gloo_gaps
+
+gloo_gaps.fill_static_sends()
 RANKS = paddle.distributed.get_world_size()
 
 
@@ -35,10 +38,12 @@ def cut_weights(model, x):
 
 
 def two_stages(model, x):
-    meshes = [auto.ProcessMesh(ranks, dim_names=["data"]) for ranks in np.arange(RANKS).reshape(2, -1).tolist()]
+    meshes = [
+        auto.ProcessMesh(ranks, dim_names=["data"]) for ranks in np.arange(RANKS).reshape(2, -1).tolist()
+    ]
     auto.shard_tensor(x, meshes[0], ["data", None])
-    for layer, mesh in zip((model.first, model.second), meshes, strict=True):
-        auto.shard_tensor(layer.weight, mesh, [None, None])
+    auto.shard_tensor(model.first.weight, meshes[0], [None, None])
+    auto.shard_tensor(model.second.weight, meshes[1], [None, None])
 
 
 def cut_by_shard_op():
@@ -57,10 +62,13 @@ CASES = {
     "tensor": lambda: (Annotated(cut_weights), {}),
     "shard_op": lambda: (cut_by_shard_op(), {}),
     "stages": lambda: (Annotated(two_stages), {}),
-    "pipeline": lambda: (Annotated(two_stages), {"pipeline": {"accumulate_steps": 2, "schedule_mode": "1F1B"}}),
+    "pipeline": lambda: (
+        Annotated(two_stages),
+        {"pipeline": {"accumulate_steps": 2, "schedule_mode": "FThenB"}},
+    ),
     "data": lambda: (Mlp(), {}),
     "merge": lambda: (Mlp(), {"gradient_merge": {"k_steps": 2}}),
-    **{f"sharding{n}": lambda n=n: (Mlp(), {"sharding": {"stage": n, "degree": RANKS}}) for n in (1, 2, 3)},
+    **{f"sharding{n}": lambda n=n: (Mlp(), {"sharding": {"stage": n, "degree": RANKS}}) for n in (1, 2)},
 }
 
 

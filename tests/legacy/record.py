@@ -19,12 +19,16 @@ def record(name, ranks, folder):
     if ranks == 1:
         python(*arguments)
     else:
-        launch(*arguments, logs=folder / "logs", ranks=ranks, env={"GLOO_ADDRESS": f"127.0.0.1:{free_port()}"})
+        launch(
+            *arguments, logs=folder / "logs", ranks=ranks, env={"GLOO_ADDRESS": f"127.0.0.1:{free_port()}"}
+        )
     seen = [json.loads((folder / f"{name}.{rank}.json").read_text()) for rank in range(ranks)]
     (DATA / "recorded" / f"{name}.json").write_text(json.dumps(seen) + "\n")
     for saved in folder.glob("*/step_dist0.pdparams"):
         unread = shutil.ignore_patterns("*.pdmodel", "*.csv")
-        shutil.copytree(saved.parent, DATA / "checkpoints" / saved.parent.name, ignore=unread, dirs_exist_ok=True)
+        shutil.copytree(
+            saved.parent, DATA / "checkpoints" / saved.parent.name, ignore=unread, dirs_exist_ok=True
+        )
 
 
 if __name__ == "__main__":

@@ -108,6 +108,20 @@ void EmbeddingGrad(const capi::DeviceContext& context, const capi::DenseTensor& 
   });
 }
 
+// In a static program the fallback updates a copy on the host.
+template <typename T>
+void Sgd(const capi::DeviceContext& context, const capi::DenseTensor& weight, const capi::DenseTensor& rate,
+         const capi::DenseTensor& gradient, const paddle::optional<capi::DenseTensor>&, bool, capi::DenseTensor* out,
+         capi::DenseTensor*) {
+  size_t count = weight.numel();
+  auto values = [](const capi::DenseTensor& tensor) { return reinterpret_cast<T*>(OnHost(tensor.data<T>())); };
+  T *old = values(weight), *step = values(rate), *slope = values(gradient);
+  T* updated = reinterpret_cast<T*>(OnHost(context.Alloc<T>(out)));
+  Stream::Of(static_cast<C_Stream>(context.stream())).Launch([=] {
+    for (size_t at = 0; at < count; ++at) updated[at] = old[at] - *step * slope[at];
+  });
+}
+
 // All axes but an operand's last count as its rows, which is enough for linear layers.
 template <typename T>
 void Matmul(const capi::DeviceContext& context, const capi::DenseTensor& x, const capi::DenseTensor& y,
@@ -145,6 +159,7 @@ using phi::dtype::float16;
 
 PD_BUILD_PHI_KERNEL(contiguous, mlu, ALL_LAYOUT, emulated::Contiguous, float, float16, int64_t, bool) {}
 PD_BUILD_PHI_KERNEL(embedding_grad, mlu, ALL_LAYOUT, emulated::EmbeddingGrad, float) {}
+PD_BUILD_PHI_KERNEL(sgd, mlu, ALL_LAYOUT, emulated::Sgd, float) {}
 PD_BUILD_PHI_KERNEL(matmul, mlu, ALL_LAYOUT, emulated::Matmul, float16) {}
 PD_BUILD_PHI_KERNEL(matmul_grad, mlu, ALL_LAYOUT, emulated::MatmulGrad, float16) {}
 PD_BUILD_PHI_KERNEL(full, mlu, ALL_LAYOUT, emulated::Full, float) {}

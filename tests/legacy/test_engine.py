@@ -1,0 +1,224 @@
+"""What 2.6.2 got wrong, and what cannot be carried over."""
+
+import os
+import pickle
+import shutil
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+from paddle.distributed.auto_parallel import Strategy
+from paddle.static import InputSpec
+
+from legacy_migration import MigrationError
+from legacy_migration.runtime import Engine, shard_tensor
+from legacy_migration.runtime import strategy as strategies
+from tests.legacy.old_models import WIDTH, Mlp, Rows, Stream, Transformer, adamw, points, sentences, strategy
+from tests.processes import ROOT
+
+SAVED = ROOT / "tests" / "data" / "legacy" / "checkpoints"
+
+
+@pytest.fixture(autouse=True)
+def _own_names():
+    with paddle.utils.unique_name.guard(), paddle.static.scope_guard(paddle.static.Scope()):
+        yield
+    assert paddle.in_dynamic_mode()
+
+
+def mlp(model=None, new_executor=False, **fields):
+    model = model or Mlp()
+    optimizer = paddle.optimizer.SGD(0.05, parameters=model.parameters())
+    return Engine(model, nn.MSELoss(), optimizer, strategy=strategy(**fields), new_executor=new_executor)
+
+
+def transformer():
+    model = Transformer()
+    return Engine(model, nn.CrossEntropyLoss(), adamw(model), paddle.metric.Accuracy())
+
+
+def loss_of(engine, data=None, split=None):
+    return engine.evaluate(data or points(8), split, batch_size=8, verbose=0)["loss"]
+
+
+def test_preparing_evaluation_keeps_the_trained_weights():
+    model = Mlp()
+    engine, (x, y) = mlp(model), map(paddle.to_tensor, points(8).columns)
+    before = nn.MSELoss()(model(x), y).item()
+    engine.fit(points(8), batch_size=8, epochs=3, verbose=0)
+    assert loss_of(engine) == pytest.approx(nn.MSELoss()(model(x), y).item())
+    assert loss_of(engine) < 0.9 * before
+
+
+def test_validation_metrics_count_only_validation_samples():
+    engine = transformer()
+    history = engine.fit(
+        sentences(20), 2, 4, valid_data=sentences(8), valid_sample_split=2, verbose=0
+    ).history
+    assert history["val_acc"] == [engine.evaluate(sentences(8), 2, batch_size=4, verbose=0)["acc"]]
+
+
+def test_the_argument_outranks_the_flag(monkeypatch):
+    monkeypatch.setenv("FLAGS_new_executor_micro_batching", "False")
+    steps = [
+        mlp(new_executor=choice).fit(points(24), None, 4, steps_per_epoch=2, verbose=0).history["step"]
+        for choice in (None, False, True)
+    ]
+    assert steps == [[2], [2], [3]]
+
+
+def test_a_long_stream_goes_on_across_epochs_without_a_gap():
+    engine, rows = mlp(), points(40)
+    loader = engine.dataloader_from_generator(Stream(rows), 3, batch_size=2, steps_per_epoch=2, mode="train")
+    seen = [engine.run(fetch_list=["input0"])["fetches"]["input0"] for _ in range(3) for _ in loader]
+    assert (np.concatenate(seen) == rows.columns[0][:12]).all()
+
+
+def test_lazy_parameters_and_any_batch_size():
+    with paddle.LazyGuard():
+        lazy = Mlp()
+    engine, x = Engine(lazy), points(5).columns[0]
+    engine.prepare(InputSpec([None, WIDTH], "float32", "x"), mode="predict")
+    for count in 5, 3:
+        expected = Mlp()(paddle.to_tensor(x[:count])).numpy()
+        np.testing.assert_allclose(engine.run({"x": x[:count]})["outputs"]["out0"], expected, atol=1e-6)
+
+
+def test_recompute_runs_its_segment_twice():
+    def count(**fields):
+        engine = mlp(Mlp(lambda x: paddle.distributed.auto_parallel.recompute(nn.Silu())(x * 2)), **fields)
+        engine.dataloader(points(8), 4, mode="train")
+        return [op.name() for op in engine.main_program.global_block().ops].count("pd_op.silu")
+
+    assert (count(), count(recompute={})) == (1, 2)
+
+
+def test_fit_prints_progress_and_saves_each_epoch(tmp_path, capsys):
+    mlp().fit(points(8), batch_size=4, epochs=2, log_freq=1, save_dir=str(tmp_path))
+    assert "step 2/2 - loss" in capsys.readouterr().out
+    assert {path.name for path in tmp_path.glob("*.pdopt")} == {
+        f"{name}_dist0.pdopt" for name in ("epoch0", "epoch1", "final")
+    }
+
+
+def test_loading_works_at_any_time_and_from_another_number_of_ranks():
+    def loaded(before):
+        with paddle.utils.unique_name.guard():
+            engine = transformer()
+        before(engine)
+        engine.load(SAVED / "replicas" / "step")
+        return loss_of(engine, sentences(8), 2)
+
+    first = loaded(lambda _: None)
+    assert loaded(lambda engine: loss_of(engine, sentences(8), 2)) == first
+    assert loaded(lambda engine: engine.fit(sentences(8), 2, 8, verbose=0)) == first
+    assert loss_of(transformer(), sentences(8), 2) != first
+
+
+def test_weights_that_were_loaded_for_evaluation_are_those_that_train():
+    engine = transformer()
+    engine.load(SAVED / "alone" / "step", load_optimizer=False)
+    evaluated = loss_of(engine, sentences(8), 2)
+    assert engine.fit(sentences(8), 2, 8, verbose=0).history["loss"] == [evaluated]
+
+
+class Explosive:
+    def __reduce__(self):
+        return os.mkdir, ("exploded",)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("step_dist0.pdparams", pickle.dumps({"w": Explosive()}), "it names posix.mkdir"),
+        ("step_dist0.pdopt", pickle.dumps({"w": np.array([None])}), "damaged"),
+        ("step_dist1.pdopt", (SAVED / "replicas" / "step_dist1.pdopt").read_bytes()[:999], "damaged"),
+        ("step_dist0.pdattr", pickle.dumps([1]), "did not write it"),
+        ("step_dist0.pdparams", None, "cannot be read"),
+    ],
+    ids=["code", "objects", "cut off", "another pickle", "missing"],
+)
+def test_bad_files_are_refused(tmp_path, monkeypatch, file, content, message):
+    monkeypatch.chdir(shutil.copytree(SAVED / "replicas", tmp_path / "saved"))
+    os.remove(file) if content is None else (tmp_path / "saved" / file).write_bytes(content)
+    with pytest.raises(MigrationError, match=f"{file}.*{message}"):
+        transformer().load("step")
+    assert not os.path.exists("exploded")
+
+
+def test_another_models_checkpoint_changes_nothing():
+    engine = mlp()
+    before = loss_of(engine)
+    with pytest.raises(MigrationError, match=r"has the shape \[8.* in the checkpoint"):
+        engine.load(SAVED / "alone" / "step")
+    assert loss_of(engine) == before
+    engine.fit(points(8), batch_size=8, verbose=0)
+
+
+def test_strict_loading_misses_optimizer_state():
+    model = Transformer()
+    engine = Engine(model, nn.CrossEntropyLoss(), paddle.optimizer.Momentum(parameters=model.parameters()))
+    engine.load(SAVED / "alone" / "step")
+    with pytest.raises(MigrationError, match=r"lacks .*velocity"):
+        engine.fit(sentences(8), 2, 8, verbose=0)
+
+
+@pytest.mark.parametrize(
+    ("section", "field"), [(name, field) for name, own in strategies.REFUSED.items() for field in own]
+)
+def test_a_field_without_an_equivalent_is_named(section, field):
+    old = Strategy()
+    owner = getattr(old, section) if section else old
+    owner.enable = field != "enable"
+    Engine(Mlp(), strategy=old)
+    setattr(owner, field, "changed")
+    with pytest.raises(MigrationError, match=rf"strategy\.{section}\.?{field}: 'changed' has no equivalent"):
+        Engine(Mlp(), strategy=old)
+
+
+def test_amp_and_pipeline_fields_reach_the_new_strategy():
+    old = strategy(amp={"dtype": "bfloat16", "custom_black_list": ["tanh"]}, pipeline={"accumulate_steps": 4})
+    for training in True, False:
+        new = strategies.translated(old, training)
+        assert (new.amp.to_dict(), new.pipeline.to_dict()) == (old.amp.to_dict(), old.pipeline.to_dict())
+
+
+def prepared():
+    engine = mlp()
+    engine.dataloader(points(8), 4, mode="train")
+    return engine
+
+
+ONE_RANK = paddle.distributed.ProcessMesh([0], dim_names=["x"])
+
+
+@pytest.mark.parametrize(
+    ("act", "message"),
+    [
+        (lambda: mlp(pipeline={"schedule_mode": "stream"}), "pipeline.schedule_mode: 'stream'"),
+        (lambda: mlp(amp={"level": "o3"}), "amp.level"),
+        (lambda: mlp(pipeline={"accumulate_steps": 2}, gradient_merge={"k_steps": 3}), "k_steps"),
+        (lambda: Engine(None), "needs a Layer"),
+        (lambda: mlp().run(), "none has been chosen"),
+        (lambda: mlp().run(mode="eval"), "not prepared"),
+        (lambda: mlp().prepare(main_program=object(), mode="train"), "built by hand"),
+        (lambda: Engine(Mlp()).fit(points(4)), "lacks a loss or an optimizer"),
+        (lambda: mlp(gradient_merge={"k_steps": 3}).fit(points(8), batch_size=4), "cannot be cut into 3"),
+        (lambda: mlp().fit(points(2), batch_size=4), "fill no batch"),
+        (lambda: mlp().fit(sentences(4)), "sample_split"),
+        (lambda: mlp().fit(Rows(["text"], ["text"])), "it is a str"),
+        (lambda: mlp(new_executor=True).fit(Stream(points(8))), "new_executor=False"),
+        (lambda: prepared().run({"input0": np.ones((4, WIDTH), "float32")}), "label0: this input is not fed"),
+        (
+            lambda: prepared().run(next(iter(prepared().dataloader(points(3), 4, drop_last=False)))),
+            r"\[3, 8\]",
+        ),
+        (lambda: prepared().run(fetch_list=["linear_0.tmp_1"]), r"fetch\(tensor, name\)"),
+        (lambda: prepared().load("absent/step"), "no such file"),
+        (lambda: shard_tensor(paddle.ones([2]), ONE_RANK, ["y"]), "does not fit"),
+    ],
+)
+def test_what_cannot_work_is_explained(act, message):
+    with pytest.raises(MigrationError, match=message):
+        act()
