@@ -4,10 +4,25 @@ from collections.abc import Mapping
 
 EXECUTOR_FLAG = "FLAGS_new_executor_micro_batching"
 
-FLAGS = frozenset(
-    f"FLAGS_{name}"
-    for name in ["new_executor_micro_batching", "fleet_executor_with_standalone", "USE_STANDALONE_EXECUTOR", "cpu_deterministic", "enable_unused_var_check", "graph_edges_debug_node_id", "graph_edges_debug_node_num", "graph_edges_split_debug", "graph_edges_split_mode", "graph_edges_split_only_by_src_id", "pe_profile_fname", "pir_subgraph_saving_dir", "prim_enabled", "rocksdb_path", "rpc_send_thread_num", "tracer_mkldnn_ops_off", "tracer_mkldnn_ops_on"]
-)
+FLAGS = {
+    EXECUTOR_FLAG,
+    "FLAGS_fleet_executor_with_standalone",
+    "FLAGS_USE_STANDALONE_EXECUTOR",
+    "FLAGS_cpu_deterministic",
+    "FLAGS_enable_unused_var_check",
+    "FLAGS_graph_edges_debug_node_id",
+    "FLAGS_graph_edges_debug_node_num",
+    "FLAGS_graph_edges_split_debug",
+    "FLAGS_graph_edges_split_mode",
+    "FLAGS_graph_edges_split_only_by_src_id",
+    "FLAGS_pe_profile_fname",
+    "FLAGS_pir_subgraph_saving_dir",
+    "FLAGS_prim_enabled",
+    "FLAGS_rocksdb_path",
+    "FLAGS_rpc_send_thread_num",
+    "FLAGS_tracer_mkldnn_ops_off",
+    "FLAGS_tracer_mkldnn_ops_on",
+}
 
 FLEET_EXECUTOR_MODULE = "paddle.distributed.fleet.fleet_executor_utils"
 FLEET_EXECUTOR_HELPERS = ("TaskNode", "CoordSys", "FleetExecutorUtils", "run1f1b", "origin")

@@ -16,7 +16,7 @@ ON_PARAMETER = "legacy_annotation"
 
 
 class Annotation(NamedTuple):
-    """For each axis of a tensor, the axis of the mesh along which it is cut. Without a spec, only the mesh."""
+    """For each axis of a tensor, the mesh's axis along which it is cut. Without a spec, only the mesh."""
 
     mesh: Any
     spec: Spec | None

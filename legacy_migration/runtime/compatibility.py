@@ -20,7 +20,7 @@ from legacy_migration.errors import LegacyWarning, MigrationError
 from legacy_migration.runtime import annotations, engine
 from paddle_ucx.patching import around
 
-_NOT_THE_JOBS = tuple(os.path.dirname(one.__file__) + os.sep for one in (paddle, legacy_migration))
+_NOT_THE_JOBS = tuple(one.__path__[0] + os.sep for one in (paddle, legacy_migration))
 _warned: set[tuple[str, int, str]] = set()
 
 

@@ -2,7 +2,8 @@
 
 import os
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -55,7 +56,8 @@ class Engine(Loops):
         self._readers: dict[str, GeneratorLoader] = {}
         self._fetched: list[str] = []
         self._in_scope: set[str] = set()
-        self._loaded: dict[str, Any] | None = None
+        # Each new program takes its part of a checkpoint, up to the one that has the optimizer's state.
+        self._pending_restore: Callable[[Program], None] | None = None
         communication.join()
 
     def to_mode(self, mode: str) -> None:
@@ -89,7 +91,7 @@ class Engine(Loops):
     def run(
         self, data: Any = None, feed: Any = None, fetch_list: Any = None, mode: str | None = None
     ) -> Logs:
-        """One micro-batch, or with a pipeline one batch. Without data it reads the mode's generator loader."""
+        """One micro-batch, or a pipeline's whole batch. Without data it reads the generator loader."""
         mode, program = self._enter(mode), self._program()
         self._fetched += [
             name for name in map(self._fetchable, specs.listed(fetch_list)) if name not in self._fetched
@@ -98,7 +100,7 @@ class Engine(Loops):
         if not given and mode in self._readers:
             given = self._readers[mode].take()
         found, marks = program.run(given), program.marks
-        logs = {"loss": found[name] for name in marks.loss if name in found}
+        logs = {"loss": found[marks.loss]} if marks.loss in found else {}
         for metric, names in zip(self._metrics, marks.metrics, strict=False):
             if all(name in found for name in names):
                 metric.update(*(found[name] for name in names))
@@ -190,13 +192,12 @@ class Engine(Loops):
     def load(
         self, path: str | os.PathLike[str], strict: bool = True, load_optimizer: bool = True
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """From any number of ranks, saved here or by 2.6. Returns each variable's parts, and where they lay."""
+        """What any number of ranks saved, here or on 2.6. Returns each variable's parts and their places."""
         parts, placements, whole = checkpoints.read(path, load_optimizer)
-        self._loaded = {"whole": whole, "strict": strict, "with_optimizer": load_optimizer}
-        for program in self._programs.values():
-            self._restore(program)
-        if "train" in self._programs:
-            self._loaded = None
+        restore = partial(state.restore, whole=whole, strict=strict, with_optimizer=load_optimizer)
+        for mode in filter(self._programs.__contains__, _MODES):
+            restore(self._programs[mode])
+        self._pending_restore = None if "train" in self._programs else restore
         return parts, placements
 
     @property
@@ -310,15 +311,11 @@ class Engine(Loops):
         factor = strategies.gradient_factor(strategy, layout.replicas)
         tracer = Tracer(layout, loss, self._metrics, len(labels), factor, is_training=mode == "train")
         program = Program(self._model, optimizer, tracer, strategy, inputs, labels, self._in_scope)
-        self._restore(program)
+        if self._pending_restore:
+            self._pending_restore(program)
         self._programs[mode] = program
         if mode == "train":
-            self._loaded = None
-
-    def _restore(self, program: Program) -> None:
-        """Each program takes its own, until the one that trains has: it alone has the optimizer's state."""
-        if self._loaded:
-            state.restore(program, **self._loaded)
+            self._pending_restore = None
 
     def _fetchable(self, item: Any) -> str:
         name = (

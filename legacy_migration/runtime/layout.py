@@ -1,10 +1,10 @@
 """Where a job's parameters and data lie, from its annotations. Paddle 2.6 inferred what they leave out."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import paddle
 import paddle.distributed as dist
 
@@ -34,21 +34,14 @@ class Layout:
         if self.data_axis is None:
             return 0
         mesh = next(one for one in self.meshes if ranks.rank() in one.process_ids)
-        return coordinates(mesh.shape, mesh.process_ids, ranks.rank())[mesh.dim_names.index(self.data_axis)]
+        place = np.unravel_index(mesh.process_ids.index(ranks.rank()), mesh.shape)
+        return int(place[mesh.dim_names.index(self.data_axis)])
 
     def of_data(self, name: str, axes: int, is_label: bool) -> Annotation:
         """A rank is fed whole samples. The model's own annotation cuts them further."""
         mesh, spec = self.annotated.get(name, (self.last_mesh if is_label else self.first_mesh, None))
         is_cut = spec is None or self.data_axis in spec[:1]
         return Annotation(mesh, [self.data_axis if is_cut else None, *[None] * (axes - 1)])
-
-
-def coordinates(shape: Sequence[int], members: Sequence[int], rank: int) -> list[int]:
-    position, found = list(members).index(rank), []
-    for size in reversed(shape):
-        position, coordinate = divmod(position, size)
-        found.append(coordinate)
-    return found[::-1]
 
 
 def discover(model: Any, loss: Any, inputs: list[Any], labels: list[Any]) -> Layout:
@@ -143,7 +136,7 @@ def _check(layout: Layout) -> None:
         if layout.data_axis not in mesh.dim_names or mesh.get_dim_size(layout.data_axis) != layout.replicas:
             raise MigrationError(
                 "process_mesh",
-                f"the samples are cut along {layout.data_axis!r}, and not every mesh has that axis at that size",
+                f"the samples are cut along {layout.data_axis!r}, which differs among the meshes",
                 "Give all stages the same number of replicas",
             )
 

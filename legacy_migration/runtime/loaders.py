@@ -20,7 +20,7 @@ class EndOfData(paddle.base.core.EOFException):  # type: ignore[misc]
 
 
 class GeneratorLoader:
-    """It yields None for each step, and the run takes the batch from it. Each rank cuts its part from the whole."""
+    """It yields None for each step, and the run takes the batch. Each rank cuts its part from the whole."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class GeneratorLoader:
         """Reading begins with the first run."""
 
     def reset(self) -> None:
-        """2.6 read `capacity` batches ahead. A stream began again if that reached its end, and else went on."""
+        """2.6 read `capacity` batches ahead. A stream began again if that reached its end."""
         if self._is_stream and self._batches is not None:
             self._ahead += islice(self._batches, self._capacity + 1 - len(self._ahead))
         if len(self._ahead) <= self._capacity:

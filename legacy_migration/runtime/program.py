@@ -80,11 +80,10 @@ class Program:
         self._updating = self._executor(self._plan)
         self._accumulating = self._updating
         if self.runs_an_update > 1:
-            # The plan does all micro-batches in one run. An old job runs them one by one, and acts in between.
+            # The plan does all micro-batches in one run. An old job does one, and may act before the next.
             jobs = self._plan.job_list()
-            self._accumulating, self._updating = (
-                self._executor(self._plan_of(jobs[:2] + last)) for last in ([], jobs[-1:])
-            )
+            self._accumulating = self._executor(self._plan_of(jobs[:2]))
+            self._updating = self._executor(self._plan_of([*jobs[:2], jobs[-1]]))
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """The marked results that this rank holds, by name."""
@@ -117,7 +116,7 @@ class Program:
             raise MigrationError(
                 name,
                 f"this rank's batch has the shape {shape}, and the program was built for {wanted}",
-                "Keep one batch size in a mode and drop a short last batch, or `prepare` with None in the shape",
+                "Keep one batch size in a mode, or `prepare` with None in the shape",
             )
         return value
 

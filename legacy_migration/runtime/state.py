@@ -89,7 +89,7 @@ def restore(program: Program, whole: Mapping[str, Array], *, strict: bool, with_
         raise MigrationError(
             "load",
             f"the checkpoint lacks {some_of(missing)}",
-            "Build the layers in the order in which the saving job did, or pass strict=False or load_optimizer=False",
+            "Build the layers in the saving job's order, or pass strict=False or load_optimizer=False",
         )
     found = {name: whole[source] for name, source in sources.items() if source}
     for name, array in found.items():

@@ -84,7 +84,7 @@ def merged_runs(strategy: Any) -> int:
 
 
 def gradient_factor(strategy: Any, replicas: int) -> float:
-    """The loss carries the averaging: Paddle's own comes after the clipping now, and only for Adam and SGD."""
+    """The loss carries the averaging. Paddle's own now comes after clipping, and only for Adam and SGD."""
     merged = micro_steps(strategy) if strategy.pipeline.enable or strategy.gradient_merge.avg else 1
     return 1 / (merged * (replicas if strategy.gradient_scale else 1))
 

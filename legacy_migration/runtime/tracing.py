@@ -21,14 +21,14 @@ _REDUCE_IN_THE_LOSS = "Do that in the Engine's loss function, which still sees o
 class Marks:
     """The names under which a program's results are found once Paddle's passes have rewritten it."""
 
-    loss: list[str] = field(default_factory=list)
+    loss: str = ""
     metrics: list[list[str]] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)
     fetches: dict[str, str] = field(default_factory=dict)
 
     def all(self) -> list[str]:
         return [
-            *self.loss,
+            *filter(None, [self.loss]),
             *(one for own in self.metrics for one in own),
             *self.outputs,
             *self.fetches.values(),
@@ -79,13 +79,13 @@ class Tracer:
             self.marks.outputs = list(map(_mark, outputs))
             return outputs[0]
         (loss,) = _only(traced(self.loss)(*values))
-        self.marks.loss = [_mark(loss)]
+        self.marks.loss = _mark(loss)
         for metric in self.metrics:
             self.marks.metrics.append(list(map(_mark, paddle.utils.flatten(traced(metric.compute)(*values)))))
         loss = loss * self.gradient_factor
         if self.layout.replicas == 1:
             return loss
-        # Only its gradient is used, which is 1 on every replica. For a partial sum Paddle gives all but one a 0.
+        # Only its gradient is used, which must be 1 on every replica. A partial sum would give most a 0.
         mesh = self.layout.last_mesh
         return dtensor_from_local(loss, mesh, [dist.Replicate() for _ in mesh.dim_names])
 
@@ -99,7 +99,7 @@ class Tracer:
         return _moved(value, Annotation(mesh, None)) if is_elsewhere and ranks.world_size() > 1 else value
 
     def _own_samples(self, value: Any) -> Any:
-        """On 2.6 each replica computed its own loss. A loss over all samples differs unless it is a plain mean."""
+        """On 2.6 each replica had its own loss. One over all samples differs, unless it is a plain mean."""
         if not isinstance(value, paddle.pir.Value) or not value.is_dist():
             return value
         if not value.shape:
@@ -122,14 +122,14 @@ class Tracer:
             ):
                 raise MigrationError(
                     "BatchNorm",
-                    "on 2.6 each replica normalised its own samples, and today's auto parallel takes them all",
+                    "on 2.6 each replica normalised its own samples, and today it takes those of all",
                     "Train it with paddle.DataParallel, or on one rank",
                 )
             for result in op.results():
                 if result.initialized() and result.is_dist():
                     axes = [result.process_mesh.dim_names[one] for one in result.dist_attr().partial_dims]
                     if self.layout.data_axis in axes:
-                        cause = f"its {op.name()} reduces over the samples, which today means those of all replicas"
+                        cause = f"its {op.name()} reduces over samples, today those of all replicas"
                         raise MigrationError("the model", cause, _REDUCE_IN_THE_LOSS)
 
 

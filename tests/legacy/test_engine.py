@@ -150,7 +150,7 @@ def test_bad_files_are_refused(tmp_path, monkeypatch, file, content, message):
 def test_another_models_checkpoint_changes_nothing():
     engine = mlp()
     before = loss_of(engine)
-    with pytest.raises(MigrationError, match=r"has the shape \[8.* in the checkpoint"):
+    with pytest.raises(MigrationError, match=r"has the shape .* in the checkpoint"):
         engine.load(SAVED / "alone" / "step")
     assert loss_of(engine) == before
     engine.fit(points(8), batch_size=8, verbose=0)
