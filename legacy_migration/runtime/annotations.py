@@ -55,8 +55,17 @@ def heard_by(listener: Listener) -> Iterator[None]:
         # Paddle's own `with mesh` fails on today's programs.
         with patch.multiple(dist.ProcessMesh, __enter__=enter, __exit__=leave):
             yield
+    except Exception as error:
+        # to_static makes a new error of each, and fails to with ours.
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, MigrationError):
+            cause = cause.__context__
+        if cause:
+            raise cause from None
+        raise
     finally:
         _listeners.pop()
+        _entered_meshes.clear()
 
 
 def traced(function: Any) -> Any:

@@ -1,5 +1,6 @@
 """Putting 2.6's names back into Paddle: those with a faithful equivalent work, and the others explain."""
 
+import inspect
 import os
 import sys
 import warnings
@@ -96,6 +97,26 @@ def _enable_static(enable_static: Callable[[], None]) -> None:
         enable_static()
     else:
         _warn("paddle.enable_static is ignored: today the Engine makes its programs from a dynamic model.")
+        _make_parameters_optional()
+
+
+@cache
+def _make_parameters_optional() -> None:
+    """In static mode an optimizer needed none. The Engine gives it the model's anyway."""
+    for kind in paddle.optimizer.Optimizer, *paddle.optimizer.Optimizer.__subclasses__():
+        if "__init__" in vars(kind) and "parameters" in inspect.signature(kind.__init__).parameters:
+            kind.__init__ = _with_placeholder(kind.__init__)
+
+
+def _with_placeholder(create: Callable[..., None]) -> Callable[..., None]:
+    @wraps(create)
+    def with_parameters(*arguments: Any, **named: Any) -> None:
+        call = inspect.signature(create).bind(*arguments, **named)
+        if call.arguments.get("parameters") is None:
+            call.arguments["parameters"] = [paddle.zeros([1])]
+        create(*call.args, **call.kwargs)
+
+    return with_parameters
 
 
 class _Gone(type):

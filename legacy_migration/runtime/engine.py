@@ -47,6 +47,10 @@ class Engine(Loops):
         if not paddle.in_dynamic_mode():
             raise MigrationError("Engine", "Paddle is in static graph mode", "Remove paddle.enable_static()")
         self._model, self._loss, self.optimizer, self._metrics = model, loss, optimizer, specs.listed(metrics)
+        self._optimizer = optimizer  # the name that callbacks know
+        if isinstance(loss, paddle.nn.Layer):  # 2.6 trained only the model
+            for parameter in set(loss.parameters()) - set(model.parameters()):
+                parameter.stop_gradient = True
         self._strategy = Strategy() if strategy is None else strategy
         strategies.check(self._strategy)
         self._chosen_executor = new_executor
@@ -55,7 +59,8 @@ class Engine(Loops):
         self._programs: dict[str, Program] = {}
         self._readers: dict[str, GeneratorLoader] = {}
         self._fetched: list[str] = []
-        self._in_scope: set[str] = set()
+        # Paddle names layers afresh after each build, so in one scope two Engines would mix their weights.
+        self.scope = paddle.static.Scope()
         # Each new program takes its part of a checkpoint, up to the one that has the optimizer's state.
         self._pending_restore: Callable[[Program], None] | None = None
         communication.join()
@@ -111,7 +116,7 @@ class Engine(Loops):
             }
         logs["fetches"] = {name: found[mark] for name, mark in marks.fetches.items() if mark in found}
         for name in self._fetched:
-            if (value := np.array(given[name]) if name in given else state.read(name)) is not None:
+            if (value := np.array(given[name]) if name in given else state.read(program, name)) is not None:
                 logs["fetches"][name] = value
         return logs
 
@@ -212,6 +217,12 @@ class Engine(Loops):
     def labels(self) -> list[Any]:
         return self._program().labels
 
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"This Engine has no {name!r}. Paddle 2.6's programs and variables are gone: use `main_program`, "
+            "`inputs` and `labels`, `scope` for the weights, and fetch() for what the model computes."
+        )
+
     def _prepare_dataloader_from_generator(
         self,
         dataset: Any,
@@ -310,7 +321,7 @@ class Engine(Loops):
             optimizer = strategies.for_optimizer(self.optimizer, self._model, strategy, layout)
         factor = strategies.gradient_factor(strategy, layout.replicas)
         tracer = Tracer(layout, loss, self._metrics, len(labels), factor, is_training=mode == "train")
-        program = Program(self._model, optimizer, tracer, strategy, inputs, labels, self._in_scope)
+        program = Program(self._model, optimizer, tracer, strategy, inputs, labels, self.scope)
         if self._pending_restore:
             self._pending_restore(program)
         self._programs[mode] = program
@@ -318,14 +329,12 @@ class Engine(Loops):
             self._pending_restore = None
 
     def _fetchable(self, item: Any) -> str:
-        name = (
-            item if isinstance(item, str) else getattr(item, "name", None) if paddle.is_tensor(item) else None
-        )
-        program = self._program()
+        is_named = isinstance(item, paddle.Tensor | paddle.static.InputSpec)
+        name, program = item.name if is_named else item if isinstance(item, str) else None, self._program()
         if (
             name in program.is_cut
             or name in program.marks.fetches
-            or (name and state.read(name, False) is not None)
+            or (name and state.read(program, name, False) is not None)
         ):
             return str(name)
         raise MigrationError(

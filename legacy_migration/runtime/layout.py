@@ -1,5 +1,6 @@
 """Where a job's parameters and data lie, from its annotations. Paddle 2.6 inferred what they leave out."""
 
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ import paddle.distributed as dist
 from legacy_migration.errors import MigrationError
 from legacy_migration.runtime.annotations import ON_PARAMETER, Annotation, as_it_is, heard_by, traced
 from paddle_ucx.backend import ranks
+from paddle_ucx.errors import some_of
 
 
 @dataclass
@@ -143,20 +145,34 @@ def _check(layout: Layout) -> None:
 
 def place_parameters(model: Any, layout: Layout) -> None:
     """Replace each by a distributed one of the same name, one at a time."""
-    placed = {}
+    _check_names(model)
+    placed: dict[str, Any] = {}
     for layer in model.sublayers(include_self=True):
-        for attribute, parameter in list(
-            layer.named_parameters(include_sublayers=False, remove_duplicate=False)
-        ):
-            if parameter.name not in placed and not parameter.is_dist():
-                whole = Annotation(layout.mesh_of_layer.get(id(layer), layout.first_mesh), None)
-                placed[parameter.name] = _distributed(parameter, layout.annotated.get(parameter.name, whole))
-            layer.add_parameter(attribute, placed.get(parameter.name, parameter))
+        whole = Annotation(layout.mesh_of_layer.get(id(layer), layout.first_mesh), None)
+        for attribute, parameter in layer._parameters.items():
+            if parameter is not None and not parameter.is_dist():
+                if parameter.name not in placed:
+                    placed[parameter.name] = _distributed(
+                        parameter, layout.annotated.get(parameter.name, whole)
+                    )
+                layer._parameters[attribute] = placed[parameter.name]
+
+
+def _check_names(model: Any) -> None:
+    names = Counter(one.name for one in model.parameters())
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise MigrationError(
+            some_of(repeated),
+            "several of the model's parameters have this name, so they would be one",
+            "Build all layers before the first Engine is prepared, which starts the numbering again",
+        )
 
 
 def _distributed(parameter: Any, annotation: Annotation) -> Any:
     if not parameter._is_initialized():  # made under LazyGuard
         parameter.initialize()
+    if ranks.world_size() > 1:
+        dist.broadcast(parameter.detach(), 0)  # the ranks may have drawn different ones
     placed = dist.shard_tensor(parameter, annotation.mesh, annotation.placements())
     placed.name = parameter.name
     return placed

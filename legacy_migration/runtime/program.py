@@ -14,7 +14,7 @@ from paddle.distributed.auto_parallel.static.dist_input_spec import DistributedI
 from paddle.distributed.auto_parallel.static.helper import ProgramHelper
 
 from legacy_migration.errors import MigrationError
-from legacy_migration.runtime import communication, strategy
+from legacy_migration.runtime import communication, strategy, updates
 from legacy_migration.runtime.annotations import as_it_is
 from legacy_migration.runtime.layout import Layout
 from legacy_migration.runtime.tracing import Tracer
@@ -30,15 +30,13 @@ class Program:
         old_strategy: Any,
         inputs: list[Any],
         labels: list[Any],
-        shared: set[str],
+        scope: Any,
     ) -> None:
-        """The specs are those of one micro-batch of all replicas. Without an optimizer it only evaluates.
-
-        `shared` names the weights that the scope has from this model already.
-        """
-        self.inputs, self.labels = inputs, labels
+        """The specs are those of one micro-batch of all replicas. Without an optimizer it only evaluates."""
+        self.inputs, self.labels, self.scope = inputs, labels, scope
         self.trains, self.replicas = optimizer is not None, tracer.layout.replicas
-        self.parameter_names = {one.name for one in model.parameters()}
+        owners = [one for one in (model, tracer.loss) if isinstance(one, paddle.nn.Layer)]
+        self.parameter_names = {one.name for owner in owners for one in owner.parameters()}
         self.merge_factor = strategy.gradient_factor(old_strategy, 1)
         self.runs = 0  # since the last update
         self.runs_an_update = strategy.merged_runs(old_strategy) if optimizer else 1
@@ -55,9 +53,10 @@ class Program:
         loss = as_it_is(lambda *values: tracer.finish(*values))
         try:
             with (
+                paddle.static.scope_guard(scope),
                 communication.while_building(),
-                strategy.without_paddles_averaging(),
-                patch.object(ProgramHelper, "init_pir", lambda helper, *_: _put_in_scope(helper, shared)),
+                updates.as_on_two_six(model, optimizer),
+                patch.object(ProgramHelper, "init_pir", lambda helper, *_: _put_in_scope(helper, scope)),
                 tracer.watching(model),
             ):
                 built = dist.to_static(model, None, loss, optimizer, new_strategy, input_spec=specs)
@@ -72,7 +71,7 @@ class Program:
             [self._plan.ir_program(one) for one in self._plan.job_types()] if self._plan else [self.main]
         )
         if optimizer is None:
-            _put_in_scope(self._engine.program_helper, shared)
+            _put_in_scope(self._engine.program_helper, scope)
             for part in self._parts:
                 part.set_is_test_attr()  # Paddle leaves dropout on
         self._fed = {op.attrs()["name"] for op in self.main.global_block().ops if op.name() == "pd_op.data"}
@@ -91,12 +90,17 @@ class Program:
         is_update = self.runs + 1 >= self.runs_an_update
         found = self._run(self._updating if is_update else self._accumulating, arrays)
         self.runs = 0 if is_update else self.runs + 1
+        if not self._return_numpy:
+            found = [one._copy(one._place()) for one in found]  # the next run writes to the same memory
         return dict(zip(self._results, found, strict=True))
 
     @switch_to_static_graph  # type: ignore[untyped-decorator]
     def _run(self, executor: Any, feed: dict[str, Any]) -> Sequence[Any]:
         fetched = list(self._results.values())
-        return list(executor.run(self.main, feed=feed, fetch_list=fetched, return_numpy=self._return_numpy))
+        with paddle.static.scope_guard(self.scope):  # the learning rate is written to the global one
+            return list(
+                executor.run(self.main, feed=feed, fetch_list=fetched, return_numpy=self._return_numpy)
+            )
 
     def _checked(self, name: str, feed: Mapping[str, Any]) -> Any:
         if name not in feed:
@@ -110,13 +114,13 @@ class Program:
             value = value if isinstance(value, np.ndarray) else np.array(value, self._dtypes[name])
         shape = list(value.shape() if isinstance(value, core.DenseTensor) else value.shape)
         wanted = [self.local_shapes[name][0] * self._micro_batches, *self.local_shapes[name][1:]]
-        if len(shape) != len(wanted) or any(
-            size != got for size, got in zip(wanted, shape, strict=True) if size >= 0
-        ):
+        # As on 2.6, operators take other sizes as they come. What Paddle puts between ranks does not.
+        differs = any(0 <= size != got for size, got in zip(wanted, shape, strict=False))
+        if len(shape) != len(wanted) or (differs and (ranks.world_size() > 1 or self._micro_batches > 1)):
             raise MigrationError(
                 name,
                 f"this rank's batch has the shape {shape}, and the program was built for {wanted}",
-                "Keep one batch size in a mode, or `prepare` with None in the shape",
+                "On several ranks or in a pipeline, give all batches of a mode one shape",
             )
         return value
 
@@ -128,21 +132,31 @@ class Program:
         executor = paddle.static.Executor(self._place)
         if plan is not None:
             executor._set_plan(plan)
+        programs = executor._executor_cache
+        made: list[Any] = []
+        look_up = programs.get_pir_program_and_executor
+
+        def only_program(*key: Any) -> Any:
+            """Paddle's key for its cache is the whole program as text, which takes as long as a small run."""
+            if not made:
+                program, runner, fed = look_up(*key)
+                made.append((program, runner, [(*one[:2], [-1] * len(one[2]), one[3]) for one in fed]))
+            return made[0]
+
+        programs.get_pir_program_and_executor = only_program
         return executor
 
     def _plan_of(self, jobs: list[Any]) -> Any:
         return core.Plan(jobs, {job.type(): self._plan.ir_program(job.type()) for job in jobs})
 
 
-def _put_in_scope(helper: Any, shared: set[str]) -> None:
+def _put_in_scope(helper: Any, scope: Any) -> None:
     """The model's weights, once, for all modes. Paddle's way serves only training, and empties the model."""
-    scope = paddle.static.global_scope()
     for eager, value in zip(*helper.concrete_program.parameters, strict=True):
         is_here = not eager.is_dist() or ranks.rank() in eager.process_mesh.process_ids
-        if is_here and value.name not in shared:
+        if is_here and scope.find_var(value.name) is None:
             local = eager._local_value() if eager.is_dist() else eager
             scope.var(value.name).get_tensor()._share_data_with(local.get_tensor())
-            shared.add(value.name)
 
 
 def _placed(spec: Any, layout: Layout, is_label: bool) -> Any:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
-import paddle
 
 from legacy_migration.errors import MigrationError
 from legacy_migration.runtime.checkpoints import Array, Share, own_box
@@ -34,7 +33,7 @@ def variables(program: Program) -> dict[str, Variable]:
             named[op.result(0).name] = op.result(0)
     for name, value in named.items():
         mesh, mapping = value.dist_attr().process_mesh, value.dist_attr().dims_mapping
-        if read(name, copy=False) is not None and ranks.rank() in mesh.process_ids:
+        if read(program, name, copy=False) is not None and ranks.rank() in mesh.process_ids:
             placement = {
                 "process_shape": mesh.shape,
                 "process_group": mesh.process_ids,
@@ -44,15 +43,15 @@ def variables(program: Program) -> dict[str, Variable]:
     return found
 
 
-def read(name: str, copy: bool = True) -> Any:
-    variable = paddle.static.global_scope().find_var(name)
+def read(program: Program, name: str, copy: bool = True) -> Any:
+    variable = program.scope.find_var(name)
     if variable is None or not variable.get_tensor()._is_initialized():
         return None
     return np.array(variable.get_tensor()) if copy else variable.get_tensor()
 
 
-def write(name: str, array: Array) -> None:
-    tensor = read(name, copy=False)
+def write(program: Program, name: str, array: Array) -> None:
+    tensor = read(program, name, copy=False)
     # Paddle hands bfloat16 to NumPy as uint16.
     values = array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
     wanted = np.array(tensor).dtype
@@ -63,7 +62,7 @@ def write(name: str, array: Array) -> None:
 def capture(program: Program) -> Share:
     share = Share({}, {}, {})
     for name, variable in variables(program).items():
-        (share.parameters if variable.is_parameter else share.others)[name] = read(name)
+        (share.parameters if variable.is_parameter else share.others)[name] = read(program, name)
         share.placements[name] = variable.placement
         if name.endswith(MERGED):
             # 2.6 sums the gradients and averages at the update.
@@ -100,7 +99,7 @@ def restore(program: Program, whole: Mapping[str, Array], *, strict: bool, with_
         own = array.reshape(wanted[name].shape)[
             own_box(wanted[name].shape, wanted[name].placement, ranks.rank())
         ]
-        write(name, own * program.merge_factor * bool(runs) if name.endswith(MERGED) else own)
+        write(program, name, own * program.merge_factor * bool(runs) if name.endswith(MERGED) else own)
     program.runs = runs if program.trains else 0
 
 

@@ -1,14 +1,11 @@
 """`auto.Strategy` as `dist.Strategy`. Every field is carried over, applied by the Engine, or refused."""
 
-from contextlib import AbstractContextManager
 from copy import deepcopy
 from typing import Any
-from unittest.mock import patch
 
 import paddle
 import paddle.distributed as dist
 from paddle.distributed.auto_parallel import Strategy
-from paddle.distributed.passes import auto_parallel_gradient_merge
 
 from legacy_migration.errors import MigrationError
 from legacy_migration.runtime.layout import Layout
@@ -87,11 +84,6 @@ def gradient_factor(strategy: Any, replicas: int) -> float:
     """The loss carries the averaging. Paddle's own now comes after clipping, and only for Adam and SGD."""
     merged = micro_steps(strategy) if strategy.pipeline.enable or strategy.gradient_merge.avg else 1
     return 1 / (merged * (replicas if strategy.gradient_scale else 1))
-
-
-def without_paddles_averaging() -> AbstractContextManager[Any]:
-    """For a pipeline no setting turns it off."""
-    return patch.object(auto_parallel_gradient_merge, "_pir_append_scale_op", lambda *_: None)
 
 
 def translated(strategy: Any, training: bool) -> Any:

@@ -79,6 +79,8 @@ class Tracer:
             self.marks.outputs = list(map(_mark, outputs))
             return outputs[0]
         (loss,) = _only(traced(self.loss)(*values))
+        if self.is_training:
+            _check_scalar(loss)
         self.marks.loss = _mark(loss)
         for metric in self.metrics:
             self.marks.metrics.append(list(map(_mark, paddle.utils.flatten(traced(metric.compute)(*values)))))
@@ -153,6 +155,11 @@ def _mark(value: Any) -> str:
     copy.stop_gradient = True
     paddle._C_ops.set_persistable_value(copy, name)
     return name
+
+
+def _check_scalar(loss: Any) -> None:
+    if any(size != 1 for size in loss.shape):
+        raise MigrationError("loss", f"it has the shape {list(loss.shape)}", "Reduce it to one number")
 
 
 def _only(losses: Any) -> Any:

@@ -56,7 +56,12 @@ def fit(build, data, merged):
     return lambda: made.fit(data, batch_size=BATCH, verbose=0).history["loss"][-1]
 
 
-def compare(build, positions, merged, repeats):
+def compare(*setting):
+    with paddle.static.scope_guard(paddle.static.Scope()):  # for the port
+        return timed(*setting)
+
+
+def timed(build, positions, merged, repeats):
     random = np.random.default_rng(0)
     data = Rows(
         *(random.standard_normal((BATCH * STEPS, *positions, size), "float32") for size in (WIDTH, 2))

@@ -18,6 +18,7 @@ from old_models import (
     Stream,
     adamw,
     cluster,
+    fixed,
     mlp_engine,
     points,
     sentences,
@@ -63,6 +64,11 @@ def losses(engine, loader, mode="train"):
 
 def generator(engine, data, mode="train", **options):
     return engine.dataloader_from_generator(data, mode=mode, **{"batch_size": 4, **options})
+
+
+def trained(model, optimizer):
+    engine = auto.Engine(model, nn.MSELoss(), optimizer, cluster=cluster())
+    return losses(engine, generator(engine, points(16)))
 
 
 @job()
@@ -195,6 +201,66 @@ def pipeline_of_one_stage():
     return fitted(engine, points(16), batch_size=4)
 
 
+@job(["fleet"])
+def own_regularizers():
+    model = Mlp()
+    model.first.weight.regularizer, model.second.weight.regularizer = map(
+        paddle.regularizer.L2Decay, (0.5, 0.0)
+    )
+    return trained(model, paddle.optimizer.Momentum(0.05, parameters=model.parameters(), weight_decay=0.2))
+
+
+@job(["fleet"])
+def rmsprop_with_clipping_by_value():
+    model, clip = Mlp(), nn.ClipGradByValue(0.05)
+    return trained(model, paddle.optimizer.RMSProp(0.01, parameters=model.parameters(), grad_clip=clip))
+
+
+@job(["fleet"])
+def static_mode_and_an_optimizer_without_parameters():
+    paddle.enable_static()
+    return trained(Mlp(), paddle.optimizer.Adam(0.01))
+
+
+@job(["fleet"])
+def loss_with_a_parameter():
+    class Weighted(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.weight = self.create_parameter([2], fixed(3, 2))
+
+        def forward(self, outputs, targets):
+            return nn.functional.mse_loss(outputs * self.weight, targets)
+
+    engine = mlp_engine(loss=Weighted())
+    return losses(engine, generator(engine, points(16)))
+
+
+@job(["fleet"])
+def tensors_as_results():
+    engine = mlp_engine(return_numpy=False)
+    return list(map(np.array, losses(engine, generator(engine, points(12)))))
+
+
+@job(["new"])
+def batches_of_other_sizes():
+    engine = mlp_engine()
+    loaders = [engine.dataloader(points(11), size, drop_last=False, mode="train") for size in (4, 5)]
+    return [losses(engine, loader) for loader in loaders]
+
+
+@job(["new"])
+def scheduler_stepped_by_epoch():
+    model, record = Mlp(), Record()
+    optimizer = paddle.optimizer.SGD(
+        paddle.optimizer.lr.ExponentialDecay(0.05, 0.5), parameters=model.parameters()
+    )
+    callbacks = [paddle.callbacks.LRScheduler(by_step=False, by_epoch=True), record]
+    engine = auto.Engine(model, nn.MSELoss(), optimizer, cluster=cluster())
+    engine.fit(points(8), batch_size=4, epochs=3, callbacks=callbacks, verbose=0)
+    return record.seen
+
+
 def _five_runs(name, load, save, **fields):
     """The first job stops after them, in the middle of a merged step if there are any."""
     merged = fields.get("gradient_merge", {}).get("k_steps", 1)
@@ -279,6 +345,12 @@ def replicated_transformer():
     return _five_runs("replicas", False, True)
 
 
+@job(["fleet"], ranks=2)
+def replicas_that_start_apart():
+    model = nn.Linear(WIDTH, 2, weight_attr=fixed(paddle.distributed.get_rank(), WIDTH, 2))
+    return trained(model, paddle.optimizer.SGD(0.05, parameters=model.parameters()))
+
+
 def run_on_two_six(ranks):
     """2.6.2 assumes a GPU. These let it run on the CPU, and are no part of any job."""
     paddle.static.cuda_places = lambda *_: paddle.static.cpu_places(1)
@@ -298,7 +370,7 @@ def main(results, names):
             run_on_two_six(ranks)
         if ranks > 1:
             paddle.enable_static()
-        with paddle.utils.unique_name.guard(), paddle.static.scope_guard(paddle.static.Scope()):
+        with paddle.utils.unique_name.guard():
             seen = json.dumps(function(), default=lambda array: array.tolist())
         (results / f"{name}.{paddle.distributed.get_rank()}.json").write_text(seen)
 

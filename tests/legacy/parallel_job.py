@@ -74,6 +74,7 @@ CASES = {
 
 def trained(case, folder, load):
     model, fields = CASES[case]()
+    model.second.bias.optimize_attr["learning_rate"] = 0.5
     engine = auto.Engine(model, nn.MSELoss(), adamw(model), strategy=strategy(**fields), new_executor=False)
     if load:
         engine.load(folder / f"{case}-first")
@@ -86,7 +87,7 @@ def trained(case, folder, load):
 for case in sys.argv[2:]:
     losses = []
     for load in False, True:
-        with paddle.utils.unique_name.guard(), paddle.static.scope_guard(paddle.static.Scope()):
+        with paddle.utils.unique_name.guard():
             losses.append(trained(case, Path(sys.argv[1]), load))
         if RANKS > 1:
             paddle.distributed.barrier()

@@ -22,15 +22,17 @@ SAVED = ROOT / "tests" / "data" / "legacy" / "checkpoints"
 
 @pytest.fixture(autouse=True)
 def _own_names():
-    with paddle.utils.unique_name.guard(), paddle.static.scope_guard(paddle.static.Scope()):
+    with paddle.utils.unique_name.guard():
         yield
     assert paddle.in_dynamic_mode()
 
 
-def mlp(model=None, new_executor=False, **fields):
+def mlp(model=None, new_executor=False, loss=None, **fields):
     model = model or Mlp()
     optimizer = paddle.optimizer.SGD(0.05, parameters=model.parameters())
-    return Engine(model, nn.MSELoss(), optimizer, strategy=strategy(**fields), new_executor=new_executor)
+    return Engine(
+        model, loss or nn.MSELoss(), optimizer, strategy=strategy(**fields), new_executor=new_executor
+    )
 
 
 def transformer():
@@ -49,6 +51,30 @@ def test_preparing_evaluation_keeps_the_trained_weights():
     engine.fit(points(8), batch_size=8, epochs=3, verbose=0)
     assert loss_of(engine) == pytest.approx(nn.MSELoss()(model(x), y).item())
     assert loss_of(engine) < 0.9 * before
+
+
+def test_two_engines_whose_weights_have_the_same_names_stay_apart():
+    first = mlp()
+    before = loss_of(first)
+    second = mlp()
+    assert second._model.first.weight.name == first._model.first.weight.name
+    second.fit(points(8), batch_size=8, verbose=0)
+    assert loss_of(first) == before > loss_of(second)
+
+
+def test_a_second_engine_has_the_weights_that_the_first_loaded_and_trained():
+    first = transformer()
+    first.load(SAVED / "alone" / "step")
+    first.fit(sentences(8), 2, 8, verbose=0)
+    second = Engine(first._model, nn.CrossEntropyLoss())
+    assert loss_of(second, sentences(8), 2) == loss_of(first, sentences(8), 2)
+
+
+def test_weights_of_one_name_in_one_model_are_refused():
+    with paddle.utils.unique_name.guard():
+        namesake = nn.Linear(12, 12)
+    with pytest.raises(MigrationError, match=r"'linear_0.w_0'.*would be one"):
+        loss_of(mlp(Mlp(namesake)))
 
 
 def test_validation_metrics_count_only_validation_samples():
@@ -83,6 +109,18 @@ def test_lazy_parameters_and_any_batch_size():
     for count in 5, 3:
         expected = Mlp()(paddle.to_tensor(x[:count])).numpy()
         np.testing.assert_allclose(engine.run({"x": x[:count]})["outputs"]["out0"], expected, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:amp_guard")
+@pytest.mark.parametrize("fields", [{}, {"amp": {}}], ids=["plain", "through the optimizer of AMP"])
+def test_a_parameters_own_learning_rate_counts(fields):
+    model = Mlp()
+    model.first.weight.optimize_attr["learning_rate"] = 0.0
+    before = [one.numpy() for one in model.parameters()]
+    mlp(model, **fields).fit(points(8), batch_size=8, verbose=0)
+    assert [(one.numpy() == old).all() for one, old in zip(model.parameters(), before, strict=True)] == [
+        True
+    ] + [False] * 3
 
 
 def test_recompute_runs_its_segment_twice():
@@ -210,11 +248,10 @@ ONE_RANK = paddle.distributed.ProcessMesh([0], dim_names=["x"])
         (lambda: mlp().fit(Rows(["text"], ["text"])), "it is a str"),
         (lambda: mlp(new_executor=True).fit(Stream(points(8))), "new_executor=False"),
         (lambda: prepared().run({"input0": np.ones((4, WIDTH), "float32")}), "label0: this input is not fed"),
-        (
-            lambda: prepared().run(next(iter(prepared().dataloader(points(3), 4, drop_last=False)))),
-            r"\[3, 8\]",
-        ),
         (lambda: prepared().run(fetch_list=["linear_0.tmp_1"]), r"fetch\(tensor, name\)"),
+        (lambda: Engine(Mlp(), lambda *both: both).evaluate(points(2)), "returns 2 tensors"),
+        (lambda: mlp(loss=nn.MSELoss("none")).fit(points(2)), r"has the shape \[1, 2\]"),
+        (lambda: prepared().run({"input0": np.ones(WIDTH, "float32"), "label0": np.ones(2)}), r"shape \[8\]"),
         (lambda: prepared().load("absent/step"), "no such file"),
         (lambda: shard_tensor(paddle.ones([2]), ONE_RANK, ["y"]), "does not fit"),
     ],

@@ -1,0 +1,53 @@
+"""Where the update in today's programs differs from 2.6's, mended while one is built."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import paddle
+from paddle.distributed.passes import auto_parallel_gradient_merge
+
+from paddle_ucx.patching import around, wrapped
+
+_MEAN_GRADIENT, _CENTERED = 5, 10  # among the operator's arguments
+
+
+@contextmanager
+def as_on_two_six(model: Any, optimizer: Any) -> Iterator[None]:
+    with ExitStack() as changes:
+        for owner, name, replacement in (
+            # The loss carries the averaging, and for a pipeline no setting turns Paddle's off.
+            (auto_parallel_gradient_merge, "_pir_append_scale_op", lambda *_: None),
+            (paddle.nn.ClipGradByValue, "_pir_clip", _clip_by_value),
+            (paddle._C_ops, "rmsprop_", around(paddle._C_ops.rmsprop_, _rmsprop)),
+        ):
+            changes.enter_context(patch.object(owner, name, replacement))
+        settings = {one.name: (one.regularizer, one.optimize_attr) for one in model.parameters()}
+        if optimizer is not None:
+            changes.enter_context(wrapped(optimizer, apply_gradients=partial(_with_own_settings, settings)))
+        yield
+
+
+def _with_own_settings(settings: dict[str, Any], apply: Callable[..., Any], params_grads: Any) -> Any:
+    """to_static drops a parameter's own regularizer and learning rate."""
+    for parameter, _ in params_grads:
+        if parameter.name in settings:
+            parameter.regularizer, parameter.optimize_attr = settings[parameter.name]
+    return apply(params_grads)
+
+
+def _clip_by_value(clip: Any, pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    """It has no form for today's programs."""
+    return [
+        (one, gradient.clip(clip.min, clip.max) if one.need_clip else gradient)
+        for one, gradient in pairs
+        if gradient is not None
+    ]
+
+
+def _rmsprop(operator: Callable[..., Any], *arguments: Any) -> Any:
+    """Given a mean gradient that it does not use, it ends the process."""
+    unused = () if arguments[_CENTERED] else (_MEAN_GRADIENT,)
+    return operator(*(None if position in unused else one for position, one in enumerate(arguments)))
