@@ -15,6 +15,7 @@ from paddle_ucx import disk, pickles
 
 Array = np.ndarray[Any, np.dtype[Any]]
 _SUFFIXES = "pdparams", "pdopt", "pdattr"
+_VERSION_KEY, _VERSION = "legacy_migration", 1  # in .pdattr; 2.6's files have none
 _OTHER_CHECKPOINT = "Copy the checkpoint again, or load an earlier one"
 
 
@@ -28,6 +29,7 @@ class Share(NamedTuple):
 
 def write(path: Any, rank: int, ranks: int, share: Share) -> None:
     prefix = _prefix(path)
+    share = share._replace(placements={_VERSION_KEY: {"version": _VERSION}, **share.placements})
     prefix.parent.mkdir(parents=True, exist_ok=True)
     files = {
         _file(prefix, rank, suffix): pickle.dumps(part, 4)
@@ -99,6 +101,8 @@ def _unpickled(file: Path) -> dict[str, Any]:
     kind = dict if file.suffix == ".pdattr" else np.ndarray
     if not isinstance(content, dict) or not all(isinstance(one, kind) for one in content.values()):
         raise MigrationError(file, "Engine.save did not write it", _OTHER_CHECKPOINT)
+    if kind is dict and (version := content.pop(_VERSION_KEY, {}).get("version", _VERSION)) != _VERSION:
+        raise MigrationError(file, f"it has version {version!r} of the format", "Upgrade paddle-ucx")
     return content
 
 

@@ -11,6 +11,7 @@ from paddle.io import DataLoader, DistributedBatchSampler, IterableDataset
 from paddle.io.dataloader.collate import default_collate_fn, default_convert_fn
 
 from legacy_migration.errors import MigrationError
+from legacy_migration.runtime.specs import divided
 
 Feed = dict[str, Any]
 
@@ -106,7 +107,7 @@ class GeneratorLoader:
 
     def _own_part(self, batch: Any) -> Feed:
         fields = zip(self._parts.items(), paddle.utils.flatten(batch), strict=False)
-        return {name: np.split(np.array(field), count)[own] for (name, (own, count)), field in fields}
+        return {name: _part(np.array(field), own, count) for (name, (own, count)), field in fields}
 
 
 class BatchLoader:
@@ -142,8 +143,16 @@ class BatchLoader:
     __call__ = __iter__
 
 
+def _part(array: Any, own: int, count: int) -> Any:
+    return array if count == 1 else np.split(array, count)[own]
+
+
 def split_feed(feed: Feed, parts: int) -> list[Feed]:
     if parts == 1:
         return [feed]
-    pieces = {name: np.split(np.array(value), parts) for name, value in feed.items()}
-    return [{name: own[number] for name, own in pieces.items()} for number in range(parts)]
+    arrays = {name: np.array(value) for name, value in feed.items()}
+    sizes = {name: divided(len(array), parts) for name, array in arrays.items()}
+    return [
+        {name: arrays[name][number * size : (number + 1) * size] for name, size in sizes.items()}
+        for number in range(parts)
+    ]

@@ -26,16 +26,20 @@ def as_on_two_six(model: Any, optimizer: Any) -> Iterator[None]:
             changes.enter_context(patch.object(owner, name, replacement))
         settings = {one.name: (one.regularizer, one.optimize_attr) for one in model.parameters()}
         if optimizer is not None:
-            changes.enter_context(wrapped(optimizer, apply_gradients=partial(_with_own_settings, settings)))
+            restore = partial(_with_own_settings, settings)
+            # Paddle enters by the first, and with AMP by the second.
+            changes.enter_context(wrapped(optimizer, _apply_optimize=restore, apply_gradients=restore))
         yield
 
 
-def _with_own_settings(settings: dict[str, Any], apply: Callable[..., Any], params_grads: Any) -> Any:
+def _with_own_settings(
+    settings: dict[str, Any], apply: Callable[..., Any], *arguments: Any, **named: Any
+) -> Any:
     """to_static drops a parameter's own regularizer and learning rate."""
-    for parameter, _ in params_grads:
+    for parameter, _ in named["params_grads"] if "params_grads" in named else arguments[-1]:
         if parameter.name in settings:
             parameter.regularizer, parameter.optimize_attr = settings[parameter.name]
-    return apply(params_grads)
+    return apply(*arguments, **named)
 
 
 def _clip_by_value(clip: Any, pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:

@@ -173,9 +173,10 @@ class Explosive:
         ("step_dist0.pdopt", pickle.dumps({"w": np.array([None])}), "damaged"),
         ("step_dist1.pdopt", (SAVED / "replicas" / "step_dist1.pdopt").read_bytes()[:999], "damaged"),
         ("step_dist0.pdattr", pickle.dumps([1]), "did not write it"),
+        ("step_dist0.pdattr", pickle.dumps({"legacy_migration": {"version": 2}}), "Upgrade"),
         ("step_dist0.pdparams", None, "cannot be read"),
     ],
-    ids=["code", "objects", "cut off", "another pickle", "missing"],
+    ids=["code", "objects", "cut off", "another pickle", "newer", "missing"],
 )
 def test_bad_files_are_refused(tmp_path, monkeypatch, file, content, message):
     monkeypatch.chdir(shutil.copytree(SAVED / "replicas", tmp_path / "saved"))

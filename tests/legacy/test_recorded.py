@@ -77,9 +77,18 @@ def test_a_job_sees_what_it_saw_on_two_six(results, name):
         assert_same(json.loads((results / f"{name}.{rank}.json").read_text()), expected)
 
 
-def test_jobs_continue_from_our_files_as_from_those_of_two_six(results, tmp_path):
+@pytest.mark.parametrize("stored", [None, "v1"])
+def test_jobs_continue_from_our_files_as_from_those_of_two_six(results, tmp_path, stored):
     names = "continuing-fleet", "continuing_within_a_merged_step-fleet"
-    python("-m", "legacy_migration", "run", HERE / "old_jobs.py", tmp_path, results, *names)
+    python(
+        "-m",
+        "legacy_migration",
+        "run",
+        HERE / "old_jobs.py",
+        tmp_path,
+        DATA / stored if stored else results,
+        *names,
+    )
     for name in names:
         assert_same([json.loads((tmp_path / f"{name}.0.json").read_text())], RECORDED[name])
 
@@ -117,6 +126,10 @@ def test_two_ranks_train_save_and_continue_like_one(parallel, case):
         if "0.w_0_moment1" in name
     ]
     assert (moments[0][0].size == 48) == (case in ("tensor", "sharding1", "sharding2"))
+
+
+def test_a_model_that_reduces_over_samples_is_refused_on_two_replicas(tmp_path):
+    launch(COMMAND, "run", HERE / "refused_job.py", logs=tmp_path)
 
 
 def test_two_axes_are_refused_on_the_cpu(tmp_path):
