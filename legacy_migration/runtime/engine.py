@@ -329,8 +329,8 @@ class Engine(Loops):
             self._pending_restore = None
 
     def _fetchable(self, item: Any) -> str:
-        is_named = isinstance(item, paddle.Tensor | paddle.static.InputSpec)
-        name, program = item.name if is_named else item if isinstance(item, str) else None, self._program()
+        name = item.name if isinstance(item, paddle.Tensor | paddle.static.InputSpec) else item
+        name, program = name if isinstance(name, str) else None, self._program()
         if (
             name in program.is_cut
             or name in program.marks.fetches

@@ -52,11 +52,14 @@ def read(program: Program, name: str, copy: bool = True) -> Any:
 
 def write(program: Program, name: str, array: Array) -> None:
     tensor = read(program, name, copy=False)
-    # Paddle hands bfloat16 to NumPy as uint16.
-    values = array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
-    wanted = np.array(tensor).dtype
+    values, wanted = _numbers(array), np.array(tensor).dtype
     cast = values.astype(ml_dtypes.bfloat16).view(np.uint16) if wanted == np.uint16 else values.astype(wanted)
     tensor.set(np.array(cast.reshape(tensor.shape()), order="C"), places.place_of(places.current_device()))
+
+
+def _numbers(array: Array) -> Array:
+    """Paddle hands bfloat16 to NumPy as uint16."""
+    return array.view(ml_dtypes.bfloat16).astype("float32") if array.dtype == np.uint16 else array
 
 
 def capture(program: Program) -> Share:
@@ -66,14 +69,15 @@ def capture(program: Program) -> Share:
         share.placements[name] = variable.placement
         if name.endswith(MERGED):
             # 2.6 sums the gradients and averages at the update.
-            share.others[name] = share.others[name] / np.array(program.merge_factor, share.others[name].dtype)
+            share.others[name] = _numbers(share.others[name]) / program.merge_factor
             share.others[MERGE_STEP] = np.array([program.runs], "int32")
     return share
 
 
 def restore(program: Program, whole: Mapping[str, Array], *, strict: bool, with_optimizer: bool) -> None:
     """All of it or, after an error, nothing."""
-    wanted = {name: one for name, one in variables(program).items() if with_optimizer or one.is_parameter}
+    held = variables(program)
+    wanted = {name: one for name, one in held.items() if with_optimizer or one.is_parameter}
     runs = int(whole[MERGE_STEP].item()) if with_optimizer and MERGE_STEP in whole else 0
     if program.trains and runs and (runs >= program.runs_an_update or program.replicas > 1):
         raise MigrationError(
@@ -95,11 +99,16 @@ def restore(program: Program, whole: Mapping[str, Array], *, strict: bool, with_
         if list(array.shape) != wanted[name].shape and not array.size == np.prod(wanted[name].shape) == 1:
             cause = f"it has the shape {list(array.shape)} in the checkpoint and {wanted[name].shape} here"
             raise MigrationError(name, cause, "Build the model as the saving job did")
+    for name in filter(lambda one: one.endswith(MERGED), held):
+        write(program, name, np.zeros_like(read(program, name)))  # sums for the weights that now go
     for name, array in found.items():
         own = array.reshape(wanted[name].shape)[
             own_box(wanted[name].shape, wanted[name].placement, ranks.rank())
         ]
-        write(program, name, own * program.merge_factor * bool(runs) if name.endswith(MERGED) else own)
+        if not name.endswith(MERGED):
+            write(program, name, own)
+        elif runs:
+            write(program, name, _numbers(own) * program.merge_factor)
     program.runs = runs if program.trains else 0
 
 

@@ -161,6 +161,31 @@ def test_weights_that_were_loaded_for_evaluation_are_those_that_train():
     assert engine.fit(sentences(8), 2, 8, verbose=0).history["loss"] == [evaluated]
 
 
+def test_loading_drops_a_merged_step_that_is_under_way(tmp_path):
+    def trained(runs_before):
+        with paddle.utils.unique_name.guard():
+            engine = mlp(gradient_merge={"k_steps": 2})
+        engine.dataloader_from_generator(points(8), batch_size=4, mode="train")
+        engine.save(tmp_path / "start")
+        for _ in range(runs_before):
+            engine.run()
+        engine.load(tmp_path / "start", load_optimizer=False)
+        return engine.fit(points(8), batch_size=4, verbose=0).history["loss"]
+
+    assert trained(1) == trained(0)
+
+
+def test_a_constant_learning_rate_is_loaded_as_on_two_six(tmp_path):
+    first = mlp()
+    first.fit(points(8), batch_size=8, verbose=0)
+    first.save(tmp_path / "step")
+    model = Mlp()
+    second = Engine(model, nn.MSELoss(), paddle.optimizer.SGD(0.0, parameters=model.parameters()))
+    second.load(tmp_path / "step")
+    losses = [one.fit(points(8), None, 8, 2, verbose=0).history["loss"] for one in (first, second)]
+    assert losses[0] == losses[1]
+
+
 class Explosive:
     def __reduce__(self):
         return os.mkdir, ("exploded",)
