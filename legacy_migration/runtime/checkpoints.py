@@ -12,8 +12,8 @@ import numpy as np
 
 from legacy_migration.errors import MigrationError
 from paddle_ucx import disk, pickles
+from paddle_ucx.backend.tensors import Array
 
-Array = np.ndarray[Any, np.dtype[Any]]
 _SUFFIXES = "pdparams", "pdopt", "pdattr"
 _VERSION_KEY, _VERSION = "legacy_migration", 1  # in .pdattr; 2.6's files have none
 _OTHER_CHECKPOINT = "Copy the checkpoint again, or load an earlier one"

@@ -8,9 +8,10 @@ import ml_dtypes
 import numpy as np
 
 from legacy_migration.errors import MigrationError
-from legacy_migration.runtime.checkpoints import Array, Share, own_box
+from legacy_migration.runtime.checkpoints import Share, own_box
 from legacy_migration.runtime.program import Program
 from paddle_ucx.backend import places, ranks
+from paddle_ucx.backend.tensors import Array
 from paddle_ucx.errors import some_of
 
 MERGED = "@GRAD@MERGE"

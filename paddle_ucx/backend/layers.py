@@ -21,14 +21,13 @@ from paddle_ucx.backend.tensors import Tensor
 
 Layer = Any
 
-_LINEARS = (
-    paddle.nn.Linear,
+PARALLEL_LINEARS = (
     ColumnParallelLinear,
     RowParallelLinear,
     ColumnSequenceParallelLinear,
     RowSequenceParallelLinear,
-    FusedLinear,
 )
+_LINEARS = (paddle.nn.Linear, *PARALLEL_LINEARS, FusedLinear)
 
 
 def is_layer(value: object) -> bool:

@@ -14,26 +14,15 @@ from types import MethodType
 from typing import Any, NoReturn
 
 import paddle
-from paddle.distributed.fleet.meta_parallel import ColumnParallelLinear, RowParallelLinear
-from paddle.distributed.fleet.utils.sequence_parallel_utils import (
-    ColumnSequenceParallelLinear,
-    RowSequenceParallelLinear,
-)
 from paddle.incubate.nn.functional import fused_linear
 from paddle.nn.functional.common import linear as plain_linear
 
 from paddle_ucx.backend import autograd, tensors
-from paddle_ucx.backend.layers import Layer
+from paddle_ucx.backend.layers import PARALLEL_LINEARS, Layer
 from paddle_ucx.backend.tensors import Tensor
 from paddle_ucx.errors import PipelineError
 from paddle_ucx.patching import around, replaced
 
-_PARALLEL_LINEARS = (
-    ColumnParallelLinear,
-    RowParallelLinear,
-    ColumnSequenceParallelLinear,
-    RowSequenceParallelLinear,
-)
 _IN_PARTS = (
     "%s is also used outside its linear layer, so it is no longer split. For the micro-batches under way its "
     "hooks get the gradient in parts, whose sum is right. If they need it whole, pass split_linears=False."
@@ -88,7 +77,7 @@ class Splitter:
             weights = {}
             method: dict[str, Any]
             for layer in model.sublayers():
-                if isinstance(layer, _PARALLEL_LINEARS) and layer.linear in (plain_linear, fused_linear):
+                if isinstance(layer, PARALLEL_LINEARS) and layer.linear in (plain_linear, fused_linear):
                     method = {"linear": around(layer.linear, self._linear)}
                 elif _is_plain_linear(layer):
                     method = {"forward": MethodType(forward, layer)}
