@@ -3,7 +3,9 @@
 import errno
 import os
 import secrets
+import stat
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -16,17 +18,22 @@ def is_damage(error: OSError) -> bool:
     return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EIO, errno.EBADMSG)
 
 
-def replace(path: Path, content: bytes) -> None:
+def replace(path: Path, content: bytes, like: os.stat_result | None = None) -> None:
     """The file has its old content or the new, never a part."""
-    replace_all({path: content})
+    replace_all({path: content}, like)
 
 
-def replace_all(contents: Mapping[Path, bytes]) -> None:
-    """None is replaced until all are written."""
+def replace_all(contents: Mapping[Path, bytes], like: os.stat_result | None = None) -> None:
+    """None is replaced until all are written. They get the mode and, if allowed, the owner of `like`."""
     temporaries = {path: path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp") for path in contents}
     try:
         for path, temporary in temporaries.items():
             with temporary.open("xb") as file:
+                if like:
+                    for owner in (-1, like.st_gid), (like.st_uid, -1):
+                        with suppress(OSError):
+                            os.fchown(file.fileno(), *owner)
+                    os.fchmod(file.fileno(), stat.S_IMODE(like.st_mode))
                 file.write(contents[path])
                 file.flush()
                 os.fsync(file.fileno())

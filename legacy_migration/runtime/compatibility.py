@@ -63,7 +63,7 @@ def install() -> None:
         for module in auto_parallel, interface:
             setattr(module, name, _announced(getattr(annotations, name), message))
     utils.use_new_executor = _announced(
-        lambda: removed.chose_new_executor(os.environ),
+        removed.use_new_executor,
         f"Paddle 3 has no use_new_executor; a stand-in reads {removed.EXECUTOR_FLAG}.",
     )
     for module in paddle, paddle.base, paddle.base.framework, paddle.framework:

@@ -261,9 +261,7 @@ class Engine(Loops):
 
     @property
     def _new_executor(self) -> bool:
-        return (
-            removed.chose_new_executor(os.environ) if self._chosen_executor is None else self._chosen_executor
-        )
+        return removed.use_new_executor() if self._chosen_executor is None else self._chosen_executor
 
     def _loader_batch_size(self, batch_size: int | None, layout: Layout) -> int | None:
         parts = layout.replicas if self._new_executor else strategies.micro_steps(self._strategy)

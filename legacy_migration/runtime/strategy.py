@@ -7,43 +7,10 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed.auto_parallel import Strategy
 
+from legacy_migration import removed
 from legacy_migration.errors import MigrationError
 from legacy_migration.runtime.layout import Layout
 
-_ONLY_SPEED = "It changes only speed or memory: leave it at its default"
-_BY_HAND = "Leave it at its default, and choose the settings by hand"
-
-# Each section's fields that have no equivalent. The others keep their name and meaning.
-REFUSED = {
-    "": {
-        "auto_mode": 'Use "semi", and place the tensors with shard_tensor',
-        "reinit": "Leave it False, and build the model anew for new weights",
-    },
-    "amp": {
-        "custom_black_varnames": "Variables have no names any more: use custom_black_list",
-        "use_fp16_guard": "Wrap the other parts in paddle.amp.auto_cast(enable=False)",
-        "use_bf16_guard": "Wrap the other parts in paddle.amp.auto_cast(enable=False)",
-    },
-    "recompute": {
-        "checkpoints": "Variables have no names any more: wrap the layers in auto.recompute",
-        "no_recompute_segments": "Take auto.recompute off those layers",
-        "sr": "Take auto.recompute off those layers",
-        "enable_tuning": _BY_HAND,
-    },
-    "sharding": {
-        **dict.fromkeys(("enable_overlap", "param_comm_stream_num", "grad_comm_stream_num"), _ONLY_SPEED),
-        **dict.fromkeys(("param_bucket_size_numel", "grad_bucket_size_numel"), _ONLY_SPEED),
-        **dict.fromkeys(("enable_hierarchical_comm", "partition_algor"), _ONLY_SPEED),
-        **dict.fromkeys(("enable_tuning", "tuning_range"), _BY_HAND),
-    },
-    "pipeline": {"generation_batch_size": "Generate with a loop of your own around predict"},
-    "qat": {"enable": "Quantise the model first, with paddle.quantization.QAT"},
-    "tuning": {"enable": _BY_HAND},
-    "fused_passes": {"enable": _ONLY_SPEED},
-    "fused_linear_promotion": {"enable": _ONLY_SPEED},
-    "dp_optimization": {"enable": _ONLY_SPEED},
-    "mp_optimization": {"allreduce_matmul_grad_overlapping": _ONLY_SPEED},
-}
 _SCHEDULES = {"1F1B", "FThenB", "Eager1F1B"}
 
 
@@ -51,7 +18,7 @@ def check(strategy: Any) -> None:
     if not isinstance(strategy, Strategy):
         raise MigrationError("strategy", f"it is a {type(strategy).__name__}", "Pass an auto.Strategy")
     defaults = Strategy()
-    for name, fields in REFUSED.items():
+    for name, fields in removed.STRATEGY_FIELDS.items():
         section, default = (getattr(one, name) if name else one for one in (strategy, defaults))
         for field, remedy in fields.items() if getattr(section, "enable", True) else ():
             value = getattr(section, field)

@@ -7,7 +7,7 @@ from statistics import median
 from paddle_ucx.checkpoint.index import open_part
 from paddle_ucx.checkpoint.locate import PARTS, existing_path, locate, parts_at
 from paddle_ucx.checkpoint.threads import MAX_THREADS, THREADS_VARIABLE, adaptive_thread_count, thread_count
-from paddle_ucx.cli.output import FINE, positive, print_json, print_line, print_table, size_text
+from paddle_ucx.console import FINE, positive, print_json, print_line, print_table, size_text
 from paddle_ucx.errors import CheckpointError
 
 # Runs differ by about this much, so a smaller lead says nothing.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from importlib.metadata import PackageNotFoundError, version
 
 from paddle_ucx import __version__
-from paddle_ucx.cli.output import FINE, FOUND, print_json, print_line, print_table
+from paddle_ucx.console import FINE, FOUND, print_json, print_line, print_table
 
 _PACKAGES = ("numpy", "safetensors", "paddlenlp", "paddleformers")
 

@@ -7,7 +7,7 @@ from typing import Any
 from paddle_ucx.checkpoint.header import StoredTensor
 from paddle_ucx.checkpoint.index import Part
 from paddle_ucx.cli import survey
-from paddle_ucx.cli.output import counted, error_fields, print_json, print_line, print_table, size_text
+from paddle_ucx.console import counted, error_fields, print_json, print_line, print_table, size_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

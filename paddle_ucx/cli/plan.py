@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from paddle_ucx.cli.output import FINE, positive, print_json, print_line, print_table
+from paddle_ucx.console import FINE, positive, print_json, print_line, print_table
 from paddle_ucx.errors import PipelineError
 from paddle_ucx.pipeline import baselines
 from paddle_ucx.pipeline.actions import Schedule

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from paddle_ucx.checkpoint.index import Part, misses_master_weights, open_part
 from paddle_ucx.checkpoint.locate import PARTS, UnmergeableError, existing_path, locate, parts_at
-from paddle_ucx.cli.output import FINE, FOUND, counted, size_text
+from paddle_ucx.console import FINE, FOUND, counted, size_text
 from paddle_ucx.errors import CheckpointError, UnavailableError
 
 

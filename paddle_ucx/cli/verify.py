@@ -8,7 +8,7 @@ from paddle_ucx.checkpoint import audit, manifest
 from paddle_ucx.checkpoint.index import Part
 from paddle_ucx.checkpoint.locate import existing_path
 from paddle_ucx.cli import survey
-from paddle_ucx.cli.output import FINE, FOUND, counted, error_fields, print_json, print_line
+from paddle_ucx.console import FINE, FOUND, counted, error_fields, print_json, print_line
 from paddle_ucx.errors import CheckpointError, UnavailableError
 
 

@@ -10,7 +10,7 @@ import paddle.distributed as dist
 from paddle import nn
 
 from legacy_migration.runtime import Engine
-from paddle_ucx.cli.output import print_table
+from paddle_ucx.console import print_table
 from tests.legacy.old_models import WIDTH, Mlp, Rows, strategy
 
 BATCH, STEPS = 16, 60

@@ -7,7 +7,7 @@ from math import isclose
 from pathlib import Path
 from statistics import median
 
-from paddle_ucx.cli.output import print_table
+from paddle_ucx.console import print_table
 from paddle_ucx.pipeline import baselines
 from paddle_ucx.pipeline.communication import add_communication
 from paddle_ucx.pipeline.schedule import dualpipev

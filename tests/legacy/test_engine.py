@@ -11,7 +11,7 @@ from paddle import nn
 from paddle.distributed.auto_parallel import Strategy
 from paddle.static import InputSpec
 
-from legacy_migration import MigrationError
+from legacy_migration import MigrationError, removed
 from legacy_migration.runtime import Engine, shard_tensor
 from legacy_migration.runtime import strategy as strategies
 from tests.legacy.old_models import WIDTH, Mlp, Rows, Stream, Transformer, adamw, points, sentences, strategy
@@ -229,7 +229,7 @@ def test_strict_loading_misses_optimizer_state():
 
 
 @pytest.mark.parametrize(
-    ("section", "field"), [(name, field) for name, own in strategies.REFUSED.items() for field in own]
+    ("section", "field"), [(name, field) for name, own in removed.STRATEGY_FIELDS.items() for field in own]
 )
 def test_a_field_without_an_equivalent_is_named(section, field):
     old = Strategy()

@@ -1,14 +1,41 @@
 """What the commands share: their output, their exit statuses and the reading of a count."""
 
 import argparse
+import io
 import json
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TextIO
 
 from paddle_ucx.errors import ExplainedError, UcxError
 
 FINE, FOUND, FAILED = 0, 1, 2
+STATUSES = "Exit status: 0 fine, 1 something found, 2 could not do the job."
+_INTERRUPTED = 130
+
+
+def guarded(program: str, command: Callable[[], int], as_json: bool) -> int:
+    """The command's status. An error becomes a line, and not a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status = command()
+        print(end="", flush=True)
+    except UcxError as error:
+        if as_json and isinstance(error, ExplainedError):
+            print_json({"error": error_fields(error)})
+        print_line(f"{program}: {error}", sys.stderr)
+        return FAILED
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):  # there the reader, such as `head`, has had enough
+            print_line(f"{program}: {error}", sys.stderr)
+        # Python would complain again on its last flush.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return FAILED
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return status
 
 
 def positive(text: str) -> int:
@@ -36,12 +63,6 @@ def print_json(value: dict[str, Any]) -> None:
 
 def error_fields(error: ExplainedError) -> dict[str, str]:
     return {"subject": error.subject, "cause": error.cause, "remedy": error.remedy}
-
-
-def print_error(error: UcxError, as_json: bool) -> None:
-    if as_json and isinstance(error, ExplainedError):
-        print_json({"error": error_fields(error)})
-    print_line(f"paddle-ucx: {error}", sys.stderr)
 
 
 def counted(count: int, noun: str) -> str:

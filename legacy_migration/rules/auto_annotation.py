@@ -1,0 +1,40 @@
+"""auto.shard_tensor, auto.shard_op and auto.fetch."""
+
+from collections.abc import Iterator
+
+from legacy_migration.findings import Hit, Rule
+from legacy_migration.project import Project
+from legacy_migration.sources import python_edits
+from legacy_migration.sources.parsed import Parsed
+from legacy_migration.sources.python_names import AUTO, RUNTIME
+
+_NAMES = {f"{AUTO}.{name}": name for name in ("shard_tensor", "shard_op", "fetch")}
+_WITHOUT_ENGINE = (
+    f"Under an Engine, use the one in {RUNTIME}. This project shows none: under dist.to_static, "
+    "use dist.shard_tensor and dist.reshard"
+)
+
+
+def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
+    if not (code := parsed.code):
+        return
+    for node, path in code.uses(*_NAMES):
+        hit = Hit(code.source, code.place(node), f"auto.{_NAMES[path]} does not work in PIR mode")
+        # Without the runtime's Engine, its annotations would do nothing.
+        if project.has_engine:
+            yield hit._replace(fix=python_edits.move_to_runtime(code, node, _NAMES[path]))
+        else:
+            yield hit._replace(remedy=_WITHOUT_ENGINE)
+
+
+RULE = Rule(
+    "auto-annotation",
+    "error",
+    "A use of `auto.shard_tensor`, `auto.shard_op` or `auto.fetch`",
+    "They mark the variables of 2.6's programs, and PIR has none",
+    f"Use those of `{RUNTIME}`, with its Engine",
+    find,
+    ("paddle auto shard_tensor", "paddle shard_op", "paddle auto .fetch", "paddle auto_parallel fetch"),
+    fixes="moves to them if the project has an Engine",
+    is_supplied=True,
+)

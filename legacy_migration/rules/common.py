@@ -1,0 +1,69 @@
+"""What several rules ask."""
+
+import ast
+from collections.abc import Iterator
+
+from legacy_migration import removed
+from legacy_migration.findings import Hit
+from legacy_migration.project import OUR_ENGINE, STOCK_ENGINE, Project
+from legacy_migration.sources import python_edits, settings
+from legacy_migration.sources.documents import Config
+from legacy_migration.sources.flags import WATCHED, FlagUse
+from legacy_migration.sources.parsed import Parsed
+from legacy_migration.sources.python_code import Code
+from legacy_migration.sources.python_names import is_within
+from legacy_migration.sources.removal import Fix
+
+ENGINES = STOCK_ENGINE, OUR_ENGINE
+ENGINE_RULE = "auto-engine"
+_FLEETX_KEYS = ("Global", "micro_batch_size"), ("Global", "local_batch_size"), ("Engine", "max_steps")
+
+
+def shown(path: str) -> str:
+    return path.replace("()", "")
+
+
+def hit_on_absent(
+    code: Code, node: ast.AST, message: str, remedy: str | None = None, fix: Fix | None = None
+) -> Iterator[Hit]:
+    """Code that is ready for the absence gets a warning, or nothing if it takes another path into Paddle."""
+    if not code.is_guarded(node):
+        yield Hit(code.source, code.place(node), message, remedy, fix=fix)
+    elif not _has_alternative(code, node):
+        yield Hit(
+            code.source, code.place(node), f"{message}, so the code's fallback is taken", remedy, "warning"
+        )
+
+
+def _has_alternative(code: Code, node: ast.AST) -> bool:
+    if not isinstance(node, ast.alias):
+        return False
+    others = code.bound_to(code.scope[node], node.asname or node.name)
+    paths = {code.imported(one) for one in others if isinstance(one, ast.alias)} - {code.imported(node)}
+    return any(is_within(path, "paddle") and not is_within(path, removed.FLUID) for path in paths)
+
+
+def removal_if_unused(code: Code, node: ast.AST) -> Fix | None:
+    """Of an import. A package's may be there for others."""
+    if not isinstance(node, ast.alias) or node.name == "*" or code.source.path.stem == "__init__":
+        return None
+    return (
+        None
+        if (node.asname or node.name.partition(".")[0]) in code.loaded
+        else python_edits.alias_removal(code, node)
+    )
+
+
+def flag_uses(parsed: Parsed, project: Project) -> Iterator[FlagUse]:
+    """With those that a config inherits."""
+    yield from parsed.flags
+    for config in project.configs(parsed):
+        for name in WATCHED if len(config.layers) > 1 else ():
+            inherited = (one for one in config.named(name) if one.source is not parsed.source)
+            yield from filter(None, (settings.flag_use(one, can_edit=False) for one in inherited))
+
+
+def is_fleetx(config: Config) -> bool:
+    """PaddleOCR and PaddleClas have a Global section too."""
+    sections = sum(config.get(name) is not None for name in ("Global", "Engine", "Distributed"))
+    return sections > 1 or any(config.get(*keys) for keys in _FLEETX_KEYS)

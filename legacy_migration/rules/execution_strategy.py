@@ -1,0 +1,35 @@
+"""ExecutionStrategy, and the rest of the ParallelExecutor."""
+
+from collections.abc import Iterator
+
+from legacy_migration import removed
+from legacy_migration.findings import Hit, Rule
+from legacy_migration.project import Project
+from legacy_migration.rules.common import hit_on_absent, removal_if_unused, shown
+from legacy_migration.sources.parsed import Parsed
+
+
+def find(parsed: Parsed, _: Project) -> Iterator[Hit]:
+    if not (code := parsed.code):
+        return
+    for node, path in code.uses(*removed.EXECUTION_STRATEGY, "paddle.fluid.ExecutionStrategy"):
+        yield from hit_on_absent(code, node, f"{shown(path)} is gone", fix=removal_if_unused(code, node))
+
+
+RULE = Rule(
+    "execution-strategy",
+    "error",
+    "`ExecutionStrategy`, or another setting of the ParallelExecutor",
+    "Paddle 3 has removed that executor, with `DistributedStrategy.execution_strategy` and two fields of "
+    "`BuildStrategy`",
+    "Delete it and the lines that set its fields. To run in order, set `FLAGS_new_executor_sequential_run`",
+    find,
+    (
+        "ExecutionStrategy",
+        "execution_strategy",
+        "ParallelExecutor",
+        "enable_sequential_execution",
+        "fix_op_run_order",
+    ),
+    fixes="removes imports that are not used",
+)

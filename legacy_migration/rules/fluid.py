@@ -1,0 +1,51 @@
+"""paddle.fluid."""
+
+import ast
+import re
+from collections.abc import Iterator
+
+from legacy_migration import removed
+from legacy_migration.findings import Hit, Rule
+from legacy_migration.project import Project
+from legacy_migration.rules.common import hit_on_absent, removal_if_unused
+from legacy_migration.sources.parsed import Parsed
+from legacy_migration.sources.python_code import Code
+from legacy_migration.sources.python_names import is_within
+from legacy_migration.sources.removal import Fix
+from legacy_migration.sources.text import Edit
+
+_CORE = f"{removed.FLUID}.core"
+
+
+def find(parsed: Parsed, _: Project) -> Iterator[Hit]:
+    if not (code := parsed.code):
+        return
+    for node, _path in code.uses(removed.FLUID):
+        fix = _renamed(code, node) or removal_if_unused(code, node)
+        yield from hit_on_absent(code, node, "paddle.fluid is gone", fix=fix)
+
+
+def _renamed(code: Code, node: ast.AST) -> Fix | None:
+    """Only `core` is the same under its new name."""
+    user = code.parent[node]
+    holder: ast.AST
+    if isinstance(node, ast.Attribute):
+        is_core, holder = getattr(user, "attr", None) == "core" and node.attr == "fluid", node
+    elif isinstance(user, ast.ImportFrom):
+        is_core, holder = all(is_within(code.imported(one), _CORE) for one in user.names), user
+    else:
+        is_core, holder = isinstance(node, ast.alias) and node.name == _CORE, node
+    found = re.compile(r"(?:from +)?\w+\.(fluid)\b").match(code.source.text, *code.span(holder))
+    return Fix([Edit(*found.span(1), "base")]) if is_core and found else None
+
+
+RULE = Rule(
+    "fluid",
+    "error",
+    "`paddle.fluid`",
+    "It was removed in Paddle 2.6",
+    "Use `paddle.static`, `paddle.nn` and `paddle.io`. Its internals are now in `paddle.base`",
+    find,
+    ("paddle fluid",),
+    fixes="renames `paddle.fluid.core`, and removes imports that are not used",
+)

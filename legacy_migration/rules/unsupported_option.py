@@ -1,0 +1,61 @@
+"""Fields of auto.Strategy that have no equivalent."""
+
+import ast
+from collections.abc import Iterator
+
+from legacy_migration import removed
+from legacy_migration.findings import Hit, Rule
+from legacy_migration.project import Project
+from legacy_migration.rules.common import is_fleetx
+from legacy_migration.sources.parsed import Parsed
+from legacy_migration.sources.python_names import AUTO
+
+_STRATEGY = f"{AUTO}.Strategy()"
+_FIELDS = {
+    ".".join(filter(None, (_STRATEGY, section, field))): remedy
+    for section, fields in removed.STRATEGY_FIELDS.items()
+    for field, remedy in fields.items()
+}
+# The others' are empty, zero or False. A test holds them against Paddle.
+DEFAULTS = {
+    "auto_mode": "semi",
+    "partition_algor": "greedy_even",
+    **dict.fromkeys(("param_comm_stream_num", "grad_comm_stream_num", "generation_batch_size"), 1),
+    **dict.fromkeys(("param_bucket_size_numel", "grad_bucket_size_numel"), 1),
+}
+_IN_FLEETX = {
+    ("Quantization", "enable"): ("qat", "enable"),
+    ("Tuning", "enable"): ("tuning", "enable"),
+    ("FusedPasses", "fused_linear"): ("fused_passes", "enable"),
+    ("FusedPasses", "fused_adamw"): ("fused_passes", "enable"),
+    ("Engine", "mix_precision", "use_fp16_guard"): ("amp", "use_fp16_guard"),
+    ("Engine", "mix_precision", "use_bf16_guard"): ("amp", "use_bf16_guard"),
+}
+
+
+def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
+    if code := parsed.code:
+        for node, path in code.uses(*_FIELDS):
+            value = code.assigned(node) if isinstance(getattr(node, "ctx", None), ast.Store) else None
+            given = getattr(value, "elts", None) or (value.value if isinstance(value, ast.Constant) else None)
+            if given and given != DEFAULTS.get(path.rpartition(".")[2]):
+                message = f"strategy{path.removeprefix(_STRATEGY)} has no equivalent on today's executor"
+                yield Hit(code.source, code.place(node), message, _FIELDS[path])
+    for config in filter(is_fleetx, project.configs(parsed)):
+        for keys, (section, field) in _IN_FLEETX.items():
+            if (setting := config.own(*keys)) and setting.is_on:
+                message = f"{'.'.join(keys)} has no equivalent on today's executor"
+                yield Hit(
+                    setting.source, setting.entry.start, message, removed.STRATEGY_FIELDS[section][field]
+                )
+
+
+RULE = Rule(
+    "unsupported-option",
+    "warning",
+    "An option of `auto.Strategy`, or of a PaddleFleetX config, that has no equivalent",
+    "Paddle 3 skips some in silence, quantisation among them. The runtime's Engine refuses them all",
+    "Follow the finding's remedy, which depends on the option",
+    find,
+    ("paddle auto Strategy", "Quantization", "Tuning", "FusedPasses", "mix_precision", "_base_"),
+)

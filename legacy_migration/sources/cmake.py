@@ -1,0 +1,46 @@
+"""CMake: the environments of tests, and set(ENV{...})."""
+
+import re
+
+import tree_sitter_cmake
+
+from legacy_migration.sources import flags, grammars
+from legacy_migration.sources.flags import FlagUse, Way
+from legacy_migration.sources.parsed import Parsed
+from legacy_migration.sources.removal import Fix
+from legacy_migration.sources.text import Edit, Source
+
+_VARIABLE = re.compile(rf"(\$?)ENV\{{({flags.NAME.pattern})\}}")
+
+
+def parse(source: Source) -> Parsed:
+    root, parsed = grammars.parse(tree_sitter_cmake, source.text), Parsed(source)
+    grammars.require_whole(root, "CMake syntax")
+    command = ""
+    for node, _ in grammars.descend(root):
+        if node.type.endswith("_command"):
+            command = source.text[slice(*node.children[0].byte_range)].lower()
+        elif node.type == "argument" and command not in ("message", "option", "unset"):
+            start, end = node.byte_range
+            for use in flags.assignments(source, start, end):
+                parsed.flags.append(use._replace(removal=_removal(use, start, end)))
+            for found in _VARIABLE.finditer(source.text, start, end):
+                is_set = command == "set" and not found[1]
+                value = re.compile(r"\s*([^\s)]*)").match(source.text, end)
+                way, plain = (
+                    (Way.ENVIRONMENT, flags.literal(value[1])) if is_set and value else (Way.MENTION, None)
+                )
+                parsed.flags.append(FlagUse(found[2], source, found.start(2), way, plain))
+    return parsed
+
+
+def _removal(use: FlagUse, start: int, end: int) -> Fix | None:
+    """Only from a quoted list. An argument cannot just go: the others may come in pairs."""
+    text, after = use.source.text, use.offset + len(f"{use.name}={use.value}")
+    if text[start] != '"' or use.value is None:
+        return None
+    if text[use.offset - 1] in '";' and text[after] == ";":
+        return Fix([Edit(use.offset, after + 1)])
+    if text[use.offset - 1] in '";' and after == end - 1:
+        return Fix([Edit(use.offset - (text[use.offset - 1] == ";"), after)])
+    return None

@@ -1,0 +1,46 @@
+"""Dockerfiles: ENV and ARG, and the commands in RUN, CMD and ENTRYPOINT."""
+
+import tree_sitter_containerfile
+from tree_sitter import Node
+
+from legacy_migration.sources import flags, grammars, shell
+from legacy_migration.sources.flags import FlagUse, Way
+from legacy_migration.sources.parsed import Parsed
+from legacy_migration.sources.removal import Fix, without, word_removal
+from legacy_migration.sources.text import Source
+
+
+def parse(source: Source) -> Parsed:
+    root, parsed = grammars.parse(tree_sitter_containerfile, source.text), Parsed(source)
+    grammars.require_whole(root, "Dockerfile syntax")
+    for node, parent in grammars.descend(root):
+        if node.type in ("env_instruction", "arg_instruction"):
+            _read_pairs(parsed, node, can_go=parent == root)
+        elif node.type in ("shell_command", "heredoc_block"):
+            shell.read_embedded(parsed, node.start_byte, node.end_byte)
+        elif node.type == "json_string_array":
+            shell.read_words(
+                parsed, [one.byte_range for one in node.named_children if one.type == "json_string"]
+            )
+    return parsed
+
+
+def _read_pairs(parsed: Parsed, instruction: Node, can_go: bool) -> None:
+    source = parsed.source
+    pairs = [one for one in instruction.named_children if one.type.endswith("_pair")]
+    has_comments = any(one.type == "comment" for one in instruction.children)
+    for pair in pairs:
+        key, *values = pair.named_children
+        if (name := source.text[key.start_byte : key.end_byte]) not in flags.WATCHED:
+            continue
+        value = flags.literal(source.text[values[0].start_byte : values[-1].end_byte]) if values else None
+        removal = None
+        if can_go and value is not None and not has_comments:
+            if len(pairs) == 1:
+                edit = without(source, instruction.start_byte, pair.end_byte)
+            else:
+                edit = word_removal(
+                    source, pair.byte_range, pairs[-2].end_byte if pair == pairs[-1] else None
+                )
+            removal = Fix([edit], (instruction.start_byte, len(pairs)))
+        parsed.flags.append(FlagUse(name, source, key.start_byte, Way.ENVIRONMENT, value, removal))

@@ -1,0 +1,67 @@
+"""JSON, with the comments and trailing commas that editors allow in their settings."""
+
+import json
+import re
+
+from legacy_migration.sources import settings
+from legacy_migration.sources.documents import MAX_DEPTH, Document, Entry, Value
+from legacy_migration.sources.parsed import Parsed
+from legacy_migration.sources.text import Source, Unparsed
+
+# Unclosed strings and comments match too, so that no search starts again inside them.
+_STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?'
+_COMMENT = re.compile(rf"({_STRING})|//.*|/\*(?s:.*?)(?:\*/|\Z)")
+_TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*[\]}}])")
+_TOKEN = re.compile(rf"{_STRING}|[\[\]{{}}]|[^\s,:\[\]{{}}]+")
+
+
+def require_valid(source: Source) -> str:
+    """The text as plain JSON of the same length. Data files have one value on each line."""
+    text = source.text
+    try:
+        _decode(text)
+    except Unparsed:
+        for pattern in _COMMENT, _TRAILING_COMMA:
+            text = pattern.sub(lambda found: found[1] or " " * len(found[0]), text)
+        _decode(text)
+    return text
+
+
+def parse(source: Source) -> Parsed:
+    """Python's parser says whether it is valid, but not where its values are."""
+    text = require_valid(source)
+    top = Value(0, len(text), entries=[], is_list=True)
+    opened, key = [top], None
+    ends: list[tuple[list[Entry], int]] = []
+    for token in _TOKEN.finditer(text):
+        word, parent = token[0], opened[-1]
+        assert parent.entries is not None
+        if word in "]}":
+            opened.pop().end = token.end()
+            entries, position = ends.pop()
+            entries[position] = entries[position]._replace(end=token.end())
+        elif key is None and not parent.is_list:
+            key = token
+        else:
+            value = Value(*token.span())
+            if word in "[{":
+                value.entries, value.is_list, value.has_commas = [], word == "[", True
+                opened.append(value)
+                ends.append((parent.entries, len(parent.entries)))
+                if len(ends) > MAX_DEPTH:
+                    raise Unparsed(f"it is nested more than {MAX_DEPTH} levels deep", token.start())
+            else:
+                value.text = json.loads(word, strict=False) if word[0] == '"' else word
+            name = json.loads(key[0], strict=False) if key else str(len(parent.entries))
+            parent.entries.append(Entry(name, (key or token).start(), token.end(), value))
+            key = None
+    return settings.read(source, [Document(source, one.value) for one in top.entries or ()], can_edit=True)
+
+
+def _decode(text: str) -> None:
+    decoder, blanks, done = json.JSONDecoder(strict=False, parse_int=str), re.compile(r"\s*"), 0
+    try:
+        while (found := blanks.match(text, done)) and found.end() < len(text):
+            _, done = decoder.raw_decode(text, found.end())
+    except json.JSONDecodeError as error:
+        raise Unparsed(f"its JSON is not valid ({error.msg})", error.pos) from None

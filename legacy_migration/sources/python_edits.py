@@ -1,0 +1,124 @@
+"""Edits of Python that touch only the tokens concerned. Each gives None where it cannot be sure."""
+
+import ast
+import re
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import Any
+
+from legacy_migration.sources.python_code import Code
+from legacy_migration.sources.python_names import RUNTIME
+from legacy_migration.sources.removal import Fix, begins_line, ends_line, listed_removal, without
+from legacy_migration.sources.text import Edit
+
+
+def position_among(nodes: Sequence[Any], node: Any) -> int | None:
+    at = bisect_left(nodes, (node.lineno, node.col_offset), key=lambda one: (one.lineno, one.col_offset))
+    return at if at < len(nodes) and nodes[at] is node else None
+
+
+def block_of(code: Code, statement: ast.AST) -> list[ast.stmt]:
+    blocks = (getattr(code.parent[statement], name, []) for name in ("body", "orelse", "finalbody"))
+    return next(block for block in blocks if position_among(block, statement) is not None)
+
+
+def statement_removal(code: Code, statement: ast.AST) -> Fix | None:
+    source, block, (start, end) = code.source, block_of(code, statement), code.span(statement)
+    if "#" in code.written(statement):
+        return None
+    siblings = code.span(block[0])[0], len(block)
+    is_needed = len(block) == 1 and code.parent[statement] is not code.tree
+    if is_needed or not begins_line(source, start) or not ends_line(source, end):
+        return Fix([Edit(start, end, "pass")], siblings)
+    return Fix([without(source, start, end)], siblings)
+
+
+def alias_removal(code: Code, alias: ast.alias) -> Fix | None:
+    statement = code.parent[alias]
+    assert isinstance(statement, ast.Import | ast.ImportFrom)
+    if len(statement.names) == 1:
+        return statement_removal(code, statement)
+    at = position_among(statement.names, alias)
+    previous_end = code.span(statement.names[at - 1])[1] if at else None
+    siblings = code.span(statement.names[0])[0], len(statement.names)
+    return listed_removal(code.source, code.span(alias), previous_end, siblings)
+
+
+def item_removal(code: Code, mapping: ast.Dict, at: int) -> Fix | None:
+    start, end = code.span(mapping.keys[at])[0], code.span(mapping.values[at])[1]
+    if re.search("[#()]", code.source.text[start:end]):
+        return None
+    previous_end = code.span(mapping.values[at - 1])[1] if at else None
+    return listed_removal(code.source, (start, end), previous_end, (code.span(mapping)[0], len(mapping.keys)))
+
+
+def keyword_addition(code: Code, call: ast.Call, keyword: str) -> Edit | None:
+    """After the last argument, and on a line of its own if that has one."""
+    source, closing = code.source, code.span(call)[1] - 1
+    start, end = max(map(code.span, [*call.args, *call.keywords]), default=(closing, closing))
+    rest = re.sub("#.*", "", source.text[end:closing])
+    if start == closing or not re.fullmatch(r"[\s,]*", rest):
+        return None
+    if begins_line(source, start) and source.text[end] == "," and ends_line(source, end + 1):
+        indent = source.text[source.line_around(start)[0] : start]
+        line_end = source.line_around(end)[1]
+        return Edit(line_end, line_end, f"\n{indent}{keyword},")
+    return Edit(end, end, f", {keyword}")
+
+
+def move_to_runtime(code: Code, node: ast.AST, name: str) -> Fix | None:
+    """Have an import or an attribute name the runtime's stand-in."""
+    if isinstance(node, ast.alias):
+        return _moved_import(code, node, name)
+    root = node
+    while isinstance(root, ast.Attribute):
+        root = root.value
+    if (
+        not isinstance(node, ast.Attribute)
+        or not isinstance(node.ctx, ast.Load)
+        or not isinstance(root, ast.Name)
+    ):
+        return None
+    if not re.fullmatch(rf"{re.escape(root.id)}[\w.\s\\]*\.\s*{name}", code.written(node)):
+        return None
+    local = name
+    while local in code.taken:
+        local = f"Legacy{local}" if local[0].isupper() else f"legacy_{local}"
+    # Beside what it replaces: importing it earlier would start Paddle before the job has set its flags.
+    statements = _binding_statements(code, root)
+    imports = [_import_after(code, statement, name, local) for statement in statements]
+    return Fix([Edit(*code.span(node), local), *imports]) if imports else None
+
+
+def _binding_statements(code: Code, name: ast.Name) -> list[ast.AST]:
+    statements = sorted({code.parent[one] for one in code.bindings(name)}, key=code.span)
+    visible = {code.scope[name], *code.ancestors(name)}
+    if not all(
+        isinstance(one, ast.Import | ast.ImportFrom | ast.Assign) and code.scope[one] in visible
+        for one in statements
+    ):
+        return []
+    statements = [one for one in statements if not isinstance(getattr(one, "value", None), ast.Constant)]
+    always_runs = statements and code.parent[statements[0]] is code.scope[statements[0]]
+    return statements[:1] if always_runs else statements
+
+
+def _moved_import(code: Code, alias: ast.alias, name: str) -> Fix | None:
+    statement = code.parent[alias]
+    if not isinstance(statement, ast.ImportFrom) or alias.name != name:
+        return None
+    if len(statement.names) == 1:
+        module = re.compile(r"from\s+([\w.]+)\s").match(code.source.text, code.span(statement)[0])
+        return Fix([Edit(*module.span(1), RUNTIME)]) if module and module[1] == statement.module else None
+    removal = alias_removal(code, alias)
+    addition = _import_after(code, statement, name, alias.asname or name)
+    return removal and removal._replace(edits=[*removal.edits, addition])
+
+
+def _import_after(code: Code, statement: ast.AST, name: str, local: str) -> Edit:
+    source, (start, end) = code.source, code.span(statement)
+    line = f"from {RUNTIME} import {name}" + (f" as {local}" if local != name else "")
+    if not begins_line(source, start) or not ends_line(source, end):
+        return Edit(end, end, f"; {line}")
+    indent, end = source.text[source.line_around(start)[0] : start], source.line_around(end)[1]
+    return Edit(end, end, f"\n{indent}{line}")

@@ -1,0 +1,149 @@
+"""Shell and Slurm scripts, and the commands that other files hold."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import pairwise, takewhile
+
+import tree_sitter_bash
+from tree_sitter import Node
+
+from legacy_migration.sources import flags, grammars, options
+from legacy_migration.sources.flags import FlagUse, Way
+from legacy_migration.sources.parsed import Parsed
+from legacy_migration.sources.removal import Fix, Span, begins_line, ends_line, without, word_removal
+from legacy_migration.sources.text import Edit, Source
+
+_TELLING = re.compile(r"FLAGS_\w+=|(?<![\w-])(?:-o|--override)[ =]|schedule_mode[ =]|use_new_executor")
+
+_ONLY_TEXT = {":", "echo", "printf", "grep", "egrep", "sed", "awk", "git", "logger", "log", "die", "warn"}
+_TAKE_ASSIGNMENTS = {"env", "eval", "sudo", "time", "export", "ssh", "alias"}
+_ENVIRONMENT_OPTION = re.compile(r"(?:-e|-x|-v|-env|-genv|--env|--envs|--export|--setenv)(?:=|$)")
+_BLOCKS = {"program", "compound_statement", "do_group", "if_statement", "elif_clause", "else_clause"}
+_ASSIGNING = {"declaration_command", "variable_assignment", "variable_assignments"}
+_MAX_NESTING = 4
+
+
+def parse(source: Source) -> Parsed:
+    root = grammars.parse(tree_sitter_bash, source.text)
+    grammars.require_whole(root, "shell syntax")
+    parsed = Parsed(source)
+    _Script(parsed, 0, 0).read(root)
+    return parsed
+
+
+def may_tell(text: str) -> bool:
+    """Whether it is worth parsing as a command."""
+    return bool(_TELLING.search(text))
+
+
+def read_embedded(parsed: Parsed, start: int, end: int, nesting: int = 1, folded: bool = False) -> None:
+    """A span that may be a command, or else is prose. Nothing in it is fixed.
+
+    `folded` is for YAML's and JSON's strings, where a line end is a blank and an escaped one is real.
+    """
+    text = parsed.source.text[start:end]
+    if nesting <= _MAX_NESTING and may_tell(text):
+        if folded:
+            text = text.replace("\n", " ").replace("\\n", " \n")
+        _Script(parsed, start, nesting).read(grammars.parse(tree_sitter_bash, text))
+
+
+def read_words(parsed: Parsed, words: Sequence[Span], nesting: int = 0) -> None:
+    """A command and its arguments."""
+    source = parsed.source
+    texts = [source.text[start:end].strip("\"'") for start, end in words]
+    if not texts or texts[0] in _ONLY_TEXT:
+        return
+    takes_assignments = False
+    for (start, end), (previous, text) in zip(words, pairwise(["", *texts]), strict=True):
+        takes_assignments |= previous.rpartition("/")[2] in _TAKE_ASSIGNMENTS
+        is_option = _ENVIRONMENT_OPTION.match(text) or _ENVIRONMENT_OPTION.fullmatch(previous)
+        if is_option or ((takes_assignments or not previous) and re.match(r"\w+=\S*$", text)):
+            parsed.flags += flags.assignments(source, start, end)
+        elif found := re.match(rf"--({flags.NAME.pattern})(?:=(.*))?", text):
+            offset = source.text.index(found[1], start)
+            parsed.flags.append(
+                FlagUse(found[1], source, offset, Way.ENVIRONMENT, flags.literal(found[2] or "1"))
+            )
+        elif re.search(r"\s", text):
+            is_quoted = source.text[start] in "\"'"
+            read_embedded(parsed, start + is_quoted, end - is_quoted, nesting + 1)
+    parsed.documents += options.documents(source, words)
+
+
+class _Script:
+    def __init__(self, parsed: Parsed, start: int, nesting: int) -> None:
+        self._parsed, self._source, self._start, self._nesting = parsed, parsed.source, start, nesting
+        self._items = lru_cache(None)(_items)
+
+    def read(self, root: Node) -> None:
+        parents: dict[int, Node] = {}
+        for node, parent in grammars.descend(root):
+            parents[node.id] = parent
+            if node.type == "variable_assignment":
+                self._assignment(node, parent, parents[parent.id])
+            elif node.type in ("command", "array"):
+                words = [
+                    one for one in node.named_children if one.type not in ("variable_assignment", "comment")
+                ]
+                read_words(self._parsed, list(map(self._span, words)), self._nesting)
+            elif node.type == "string" and parent.type == "declaration_command":
+                self._parsed.flags += flags.assignments(self._source, *self._span(node))
+            elif node.type == "variable_name" and "expansion" in parent.type:
+                if (name := self._text(node)) in flags.WATCHED:
+                    self._parsed.flags.append(FlagUse(name, self._source, self._span(node)[0], Way.MENTION))
+            elif node.type == "comment" and self._text(node).startswith(("#SBATCH", "#PBS")):
+                directive = self._text(node).partition(" #")[0]
+                start = self._span(node)[0]
+                self._parsed.flags += flags.assignments(self._source, start, start + len(directive))
+            elif node.type == "heredoc_body" and not self._text(parents[parent.id]).startswith((":", "<<")):
+                read_embedded(self._parsed, *self._span(node), self._nesting + 1)
+
+    def _assignment(self, node: Node, parent: Node, grandparent: Node) -> None:
+        name, _, value = self._text(node).partition("=")
+        start, end = self._span(node)
+        if name in flags.WATCHED:
+            plain = flags.literal(value)
+            removal = None if plain is None or self._nesting else self._removal(node, parent, grandparent)
+            self._parsed.flags.append(FlagUse(name, self._source, start, Way.ENVIRONMENT, plain, removal))
+        elif value.startswith(('"', "'")):
+            read_embedded(self._parsed, end - len(value) + 1, end - 1, self._nesting + 1)
+
+    def _removal(self, node: Node, parent: Node, grandparent: Node) -> Fix | None:
+        if parent.type not in ("command", "declaration_command", "variable_assignments"):
+            return self._statement_removal(node, parent) if parent.type in _BLOCKS else None
+        words, positions = self._items(parent)
+        # A lone `export` would print the environment, and its options do not count.
+        count = len(words) - len(list(takewhile(lambda word: self._text(word).startswith("-"), words)))
+        if count == 1 and parent.type == "declaration_command":
+            return self._statement_removal(parent, grandparent)
+        previous_end = words[-2].end_byte if positions[node.id] == len(words) - 1 > 0 else None
+        return Fix([word_removal(self._source, self._span(node), previous_end)], (parent.start_byte, count))
+
+    def _statement_removal(self, node: Node, block: Node) -> Fix:
+        """`:` takes its place where the shell needs a command, or its status is that of the block."""
+        start, end = self._span(node)
+        statements, positions = self._items(block)
+        at = positions[node.id]
+        is_followed = at + 1 < len(statements) and not statements[at + 1].type.endswith("_clause")
+        # The one before it must stay, and have the same status.
+        before = statements[at - 1] if at else None
+        follows_its_like = before and before.type in _ASSIGNING and not flags.NAME.search(self._text(before))
+        is_needless = is_followed or follows_its_like or (block.type == "program" and len(statements) == 1)
+        is_alone = begins_line(self._source, start) and ends_line(self._source, end)
+        if block.type in _BLOCKS and is_needless and is_alone:
+            return Fix([without(self._source, start, end)])
+        return Fix([Edit(start, end, ":")])
+
+    def _span(self, node: Node) -> Span:
+        return self._start + node.start_byte, min(self._start + node.end_byte, len(self._source.text))
+
+    def _text(self, node: Node) -> str:
+        start, end = self._span(node)
+        return self._source.text[start:end]
+
+
+def _items(node: Node) -> tuple[list[Node], dict[int, int]]:
+    items = [one for one in node.named_children if one.type != "comment"]
+    return items, {one.id: position for position, one in enumerate(items)}

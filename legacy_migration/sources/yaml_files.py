@@ -1,0 +1,106 @@
+"""YAML, from the parser's events: nothing is constructed and no alias is expanded."""
+
+import re
+from dataclasses import dataclass
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.error import YAMLError
+
+from legacy_migration.sources import settings
+from legacy_migration.sources.documents import MAX_DEPTH, Document, Entry, Value
+from legacy_migration.sources.parsed import Parsed
+from legacy_migration.sources.text import Source, Unparsed
+
+MAX_ALIASED = 1_000_000
+
+_TAG = r"\{\{(?:[^{}]|\{[^{}]*\})*\}\}|\{%[^%]*%\}|\{#[^#]*#\}"
+_TEMPLATE = re.compile(rf"(?P<alone>^[ \t]*(?:(?:{_TAG})[ \t]*)+(?=$|#))|{_TAG}", re.MULTILINE)
+_COMPUTED = "$"
+
+
+def parse(source: Source) -> Parsed:
+    """What is made plain keeps its length, so that offsets hold."""
+    text = _TEMPLATE.sub(_masked, source.text)
+    try:
+        roots = _roots(text)
+    except Unparsed:
+        if "\t" not in text:
+            raise
+        roots = _roots(text.replace("\t", " "))
+    return settings.read(source, [Document(source, root) for root in roots], can_edit=text == source.text)
+
+
+def _masked(tag: re.Match[str]) -> str:
+    is_value = not tag["alone"] and tag[0].startswith("{{")
+    return _COMPUTED * len(tag[0]) if is_value else re.sub(".", " ", tag[0])
+
+
+@dataclass
+class _Open:
+    value: Value
+    anchor: str | None
+    size_before: int
+    key: Value | None = None
+
+
+def _roots(text: str) -> list[Value]:
+    builder = _Builder()
+    try:
+        for event in YAML(typ="safe").parse(text):
+            builder.add(event)
+    except YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or getattr(error, "reason", "it is not valid")
+        raise Unparsed(f"its YAML is not valid ({problem})", mark.index if mark else 0) from None
+    return builder.roots
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self.roots: list[Value] = []
+        self._open: list[_Open] = []
+        self._anchors: dict[str | None, tuple[Value, int]] = {}  # each with its size when expanded
+        self._written = self._aliased = 0
+
+    def add(self, event: events.Event) -> None:
+        start, end = event.start_mark.index, event.end_mark.index
+        self._written += 1
+        if isinstance(event, events.ScalarEvent):
+            value = Value(start, end, None if _COMPUTED in event.value else event.value)
+            self._anchors[event.anchor] = value, 1
+            self._place(value, start, end)
+        elif isinstance(event, events.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise Unparsed(f"the alias *{event.anchor} has no anchor before it, or lies within it", start)
+            value, size = self._anchors[event.anchor]
+            self._aliased += size
+            if self._aliased > MAX_ALIASED:
+                raise Unparsed(f"its aliases expand to more than {MAX_ALIASED:,} values", start)
+            self._place(value, start, end)
+        elif isinstance(event, events.CollectionStartEvent):
+            if len(self._open) == MAX_DEPTH:
+                raise Unparsed(f"it is nested more than {MAX_DEPTH} levels deep", start)
+            is_list = isinstance(event, events.SequenceStartEvent)
+            value = Value(start, end, entries=[], is_list=is_list, has_commas=bool(event.flow_style))
+            self._open.append(_Open(value, event.anchor, self._written + self._aliased))
+        elif isinstance(event, events.CollectionEndEvent):
+            closed = self._open.pop()
+            value = closed.value
+            value.end = value.entries[-1].end if value.entries and not value.has_commas else end
+            self._anchors[closed.anchor] = value, self._written + self._aliased - closed.size_before
+            self._place(value, value.start, value.end)
+
+    def _place(self, value: Value, start: int, end: int) -> None:
+        if not self._open:
+            self.roots.append(value)
+            return
+        parent = self._open[-1]
+        entries = parent.value.entries
+        assert entries is not None
+        if parent.value.is_list:
+            entries.append(Entry(str(len(entries)), start, end, value))
+        elif parent.key is None:
+            parent.key = Value(start, end, value.text)
+        else:
+            entries.append(Entry(parent.key.text or "", parent.key.start, end, value))
+            parent.key = None
