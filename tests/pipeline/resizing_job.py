@@ -1,0 +1,123 @@
+"""One rank of a job that saves folded models, or that resumes them at another size and trains on.
+
+Usage: resizing_job.py FOLDER save|resume
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+from paddle.distributed import fleet
+from paddle.distributed.fleet.meta_parallel import LayerDesc
+
+import paddle_ucx as ucx
+from tests.pipeline import comparing, models
+from tests.samples import assert_same
+
+STEPS = 2
+
+
+def eight_layers(others):
+    """Layers 0, 1, 6 and 7 are on the first rank of two. Of four ranks, the first has only 0 and 7."""
+    ends = {0: models.tied(), 7: models.tied(forward=models.logits)}
+    return [(ends | others).get(index) or LayerDesc(models.Block) for index in range(8)]
+
+
+MIXER = models.tied(forward=models.mix_words_in)
+MODELS = {
+    "untied": eight_layers({0: LayerDesc(models.Embedding), 7: LayerDesc(models.Head)}),
+    "head_of_another_class": eight_layers({7: models.tied(models.Head)}),
+    "tie_that_moves_to_another_rank": eight_layers({6: MIXER}),
+    "tied_across_ranks": eight_layers({2: MIXER}),
+}
+# Paddle names such a head's tensors after the embedding once it is on a rank of its own.
+MOVING_HEAD = eight_layers({6: models.tied(models.Head), 7: LayerDesc(paddle.nn.Identity)})
+
+
+def adamw(model):
+    schedule = paddle.optimizer.lr.LinearWarmup(
+        paddle.optimizer.lr.CosineAnnealingDecay(0.01, 8), 1, 0.001, 0.01
+    )
+    clip = paddle.nn.ClipGradByGlobalNorm(comparing.CLIP_NORM)
+    options = {"epsilon": 1e-3, "weight_decay": 0.1, "grad_clip": clip}
+    return paddle.optimizer.AdamW(schedule, parameters=model.parameters(), **options)
+
+
+def state_of(layers, optimizer):
+    """The trained tensors by their layer's place in the model, whatever the checkpoint calls them."""
+    found = {"rate": np.array(optimizer.get_lr())}
+    for index, layer in layers.items():
+        for name, one in layer.named_parameters():
+            if one.name in optimizer._accumulators["moment1"]:
+                found[f"{index}.{name}"] = one.numpy()
+                for slot, held in optimizer._accumulators.items():
+                    found[f"{index}.{name}/{slot}"] = held[one.name].numpy()
+    # Only the embedding itself uses the places, so another rank's copy of them is never trained.
+    return {key: array for key, array in found.items() if ".places." not in key or key.startswith("0.")}
+
+
+def resume_anew(checkpoint, model, optimizer):
+    for one in model.parameters():
+        one.set_value(np.zeros(one.shape, "float32"))
+    with pytest.warns(RuntimeWarning, match="world size changed"):
+        assert ucx.resume(checkpoint, model, optimizer) == {"step": STEPS}
+
+
+def noted(folder, what, ranks):
+    """All ranks' arrays together."""
+    whole = {}
+    for rank in range(ranks):
+        for key, array in np.load(folder / f"{what}.{ranks}.{rank}.npz").items():
+            assert_same(whole.setdefault(key, array), array)
+    return whole
+
+
+class Training:
+    def __init__(self, folder, name, descriptions):
+        self.checkpoint, self.layers = folder / name, comparing.folded(descriptions, models.word_loss)
+        self.model, self.inner = ucx.pipeline.distributed_model(self.layers, timeout=120), adamw(self.layers)
+        self.optimizer = fleet.distributed_optimizer(self.inner)
+
+    def save(self):
+        self._train(0)
+        ucx.save(self.checkpoint, self.model, self.optimizer, {"step": STEPS})
+
+    def resume(self):
+        resume_anew(self.checkpoint, self.model, self.optimizer)
+
+    def go_on(self):
+        self._note("saved")
+        self._note("later", losses=self._train(STEPS))
+
+    def _train(self, first):
+        return [
+            self.model.train_batch(
+                models.sentences(step, 4), self.optimizer, self.inner._learning_rate
+            ).item()
+            for step in range(first, first + STEPS)
+        ]
+
+    def _note(self, when, **more):
+        where = f"{paddle.distributed.get_world_size()}.{paddle.distributed.get_rank()}"
+        state = state_of(comparing.own_layers(self.layers), self.inner)
+        np.savez(f"{self.checkpoint}.{when}.{where}.npz", **state, **more)
+
+
+def main(folder, action):
+    comparing.start()
+    for name, descriptions in MODELS.items():
+        training = Training(folder, name, descriptions)
+        getattr(training, action)()
+        training.go_on()
+    training = Training(folder, "moving_head", MOVING_HEAD)
+    if paddle.distributed.get_world_size() == 4:
+        with pytest.raises(ucx.CheckpointError, match=r"lacks 'shared_layers\.words\.weight'"):
+            ucx.resume(training.checkpoint, training.model, training.optimizer)
+    else:
+        getattr(training, action)()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])
