@@ -1,13 +1,11 @@
 """Running the rules over files."""
 
-import gc
 import os
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
-from legacy_migration import sources
+from legacy_migration import sources, workers
 from legacy_migration.discovery import Found
 from legacy_migration.findings import Finding, Hit, Rule
 from legacy_migration.project import Project
@@ -17,14 +15,16 @@ from legacy_migration.sources.text import Source, Unparsed
 from legacy_migration.suppression import Suppressions
 
 _EXCERPT = 100  # characters on each side
-_WORDS = [words.split() for words in dict.fromkeys(one for rule in RULES.values() for one in rule.words)]
+_WORDS = [one.split() for rule in RULES.values() for one in rule.words]
+_WITH_CONFIG_WORDS = _WORDS + [one.split() for rule in RULES.values() for one in rule.config_words]
+_TEST_FOLDERS = {"test", "tests", "testdata", "fixtures"}
 
 
 @dataclass
 class Report:
     files: int = 0
     findings: list[Finding] = field(default_factory=list)
-    # What could not be checked, but shows no sign of Paddle.
+    # Files that are not meant to parse, and have none of the words that a rule needs.
     notes: list[Finding] = field(default_factory=list)
 
 
@@ -32,16 +32,14 @@ def check(files: Sequence[Found], rules: Collection[Rule], project: Project) -> 
     checker = _Checker(rules, project, files)
     findings: dict[object, Finding] = {}
     report = Report(sum(not one.obstacle for one in files))
-    with _without_collector():
-        for file in files:
-            is_aside, found = checker.check(file)
-            if is_aside:
-                report.notes += found
-            else:
-                # The configs that inherit a value all find it where it is written.
-                for one in found:
-                    if (key := (*one[:4], one.message)) not in findings or one.fix:
-                        findings[key] = one
+    for is_aside, found in workers.each(checker.check, files):
+        if is_aside:
+            report.notes += found
+        else:
+            # The configs that inherit a value all find it where it is written.
+            for one in found:
+                if (key := (*one[:4], one.message)) not in findings or one.fix:
+                    findings[key] = one
     report.findings = sorted(findings.values(), key=lambda one: one[:4])
     return report
 
@@ -57,15 +55,20 @@ class _Checker:
                 raise Unparsed(file.obstacle)
             source = self._project.read(file.path)
         except Unparsed as failure:
-            hides_nothing = os.path.islink(file.path) and not os.path.isfile(file.path)
-            return hides_nothing, self._findings(Parsed(Source(file.path, b""), failure=failure))
+            return False, self._findings(Parsed(Source(file.path, b""), failure=failure))
         has = cache(source.text.__contains__)
-        is_telling = any(all(map(has, words)) for words in _WORDS)
+        is_telling = any(
+            all(map(has, words)) for words in (_WORDS if sources.is_python(source) else _WITH_CONFIG_WORDS)
+        )
         parsed = sources.parse(source, only_validate=not is_telling)
         if not is_telling and not parsed.failure:
             return False, []
+        # Tests keep files that are broken on purpose, and a first line only suggests a kind.
+        is_excused = (source.text.startswith("#!") and not file.path.suffix) or not _TEST_FOLDERS.isdisjoint(
+            file.path.parent.parts
+        )
         try:
-            return not is_telling and not source.names_paddle, self._findings(parsed)
+            return is_excused and not is_telling and not source.names_paddle, self._findings(parsed)
         except RecursionError:
             return False, self._findings(sources.unparsed(source, sources.TOO_DEEP))
 
@@ -100,14 +103,3 @@ class _Checker:
             fixable=is_own and (bool(hit.fix) or hit.follows in fixed),
             fix=hit.fix if is_own else None,
         )
-
-
-@contextmanager
-def _without_collector() -> Iterator[None]:
-    """Syntax trees would set it off all the time."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(200_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)

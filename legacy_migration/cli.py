@@ -50,6 +50,9 @@ def _parser() -> argparse.ArgumentParser:
         option("--ignore", action="append", default=[], metavar="RULE,...", help="not these rules")
         option("--exclude", action="append", default=[], metavar="PATTERN", help="as in .gitignore")
         option("--no-gitignore", action="store_true", help="also take what git ignores")
+        option(
+            "--known-only", action="store_true", help="pass over named files of other kinds, as in folders"
+        )
     fix.add_argument("--diff", action="store_true", help="print the changes, and write nothing")
     rules.add_argument("ids", nargs="*", metavar="RULE")
     rules.add_argument("--markdown", action="store_true", help="explain all, as one page")

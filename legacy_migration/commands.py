@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Iterable
 
 from legacy_migration import fix as fixing
-from legacy_migration import report
+from legacy_migration import report, sources
 from legacy_migration.check import Report
 from legacy_migration.check import check as run_rules
 from legacy_migration.discovery import Found, discover
@@ -37,7 +37,7 @@ def fix(arguments: Namespace) -> int:
         print_line(f"{path} was left as it is: {cause}. Change it by hand.", sys.stderr)
     left = run_rules(files, chosen, planned.project(arguments.paths))
     if arguments.diff:
-        changed, remaining = len(planned.changes), len(left.findings + left.notes)
+        changed, remaining = len(planned.changes), len(left.findings)
         print_line(
             f"{counted(changed, 'file')} would change, leaving {counted(remaining, 'finding')}.", sys.stderr
         )
@@ -61,7 +61,8 @@ def rules(arguments: Namespace) -> int:
 
 
 def _files(arguments: Namespace) -> list[Found]:
-    return list(discover(arguments.paths, arguments.exclude, gitignore=not arguments.no_gitignore))
+    files = discover(arguments.paths, arguments.exclude, gitignore=not arguments.no_gitignore)
+    return [one for one in files if not arguments.known_only or one.obstacle or sources.is_known(one.path)]
 
 
 def _chosen(arguments: Namespace) -> list[Rule]:
@@ -88,4 +89,4 @@ def _show(found: Report, form: str) -> int:
 
 
 def _status(found: Report) -> int:
-    return FOUND if found.findings else FAILED if found.notes else FINE
+    return FOUND if found.findings else FINE

@@ -37,6 +37,7 @@ class Rule:
     replacement: str
     find: Callable[[Parsed, "Project"], Iterable[Hit]]
     words: tuple[str, ...]
+    config_words: tuple[str, ...] = ()  # more of them, for files other than Python
     fixes: str | None = None
     is_supplied: bool = False  # by legacy_migration.install()
 

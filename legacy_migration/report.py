@@ -23,7 +23,7 @@ def as_text(report: Report) -> Iterator[str]:
     if fixable := sum(finding.fixable for finding in report.findings):
         yield f"`legacy-migration fix` repairs {fixable}, marked *."
     if report.notes:
-        yield f"{counted(len(report.notes), 'path')} with no sign of Paddle could not be checked."
+        yield f"{counted(len(report.notes), 'file')} could not be parsed. A search found no sign of Paddle."
 
 
 def _described(finding: Finding) -> Iterator[str]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from legacy_migration.findings import Hit, Rule
 from legacy_migration.project import Project
+from legacy_migration.rules.common import with_auto
 from legacy_migration.sources import python_edits
 from legacy_migration.sources.parsed import Parsed
 from legacy_migration.sources.python_names import AUTO, RUNTIME
@@ -34,7 +35,7 @@ RULE = Rule(
     "They mark the variables of 2.6's programs, and PIR has none",
     f"Use those of `{RUNTIME}`, with its Engine",
     find,
-    ("paddle auto shard_tensor", "paddle shard_op", "paddle auto .fetch", "paddle auto_parallel fetch"),
+    ("paddle distributed shard_op", *with_auto("shard_tensor", "fetch")),
     fixes="moves to them if the project has an Engine",
     is_supplied=True,
 )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from legacy_migration.findings import Hit, Rule
 from legacy_migration.project import OUR_ENGINE, STOCK_ENGINE, Project
-from legacy_migration.rules.common import ENGINE_RULE
+from legacy_migration.rules.common import ENGINE_RULE, with_auto
 from legacy_migration.sources import python_edits
 from legacy_migration.sources.parsed import Parsed
 from legacy_migration.sources.python_code import Code
@@ -43,7 +43,7 @@ RULE = Rule(
     "A port to `dist.to_static` runs, but silently counts steps, batches and merged gradients in another way",
     f"Use `{OUR_ENGINE}`, which keeps 2.6's meaning",
     find,
-    ("paddle Engine",),
+    with_auto("Engine"),
     fixes="moves to it, except in a file that derives from the Engine or builds a program by hand",
     is_supplied=True,
 )

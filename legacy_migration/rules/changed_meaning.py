@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from legacy_migration.findings import Hit, Rule
 from legacy_migration.project import OUR_ENGINE, Project
-from legacy_migration.rules.common import ENGINE_RULE, is_fleetx
+from legacy_migration.rules.common import ENGINE_RULE, is_fleetx, with_auto
 from legacy_migration.sources.documents import Config, Setting
 from legacy_migration.sources.parsed import Parsed
 from legacy_migration.sources.python_names import AUTO
@@ -60,5 +60,6 @@ RULE = Rule(
     "gradient merge, which now orders samples in another way and trains during evaluation",
     f"Keep the value, and run the job with `{OUR_ENGINE}`. A job that uses no Engine is not concerned",
     find,
-    ("paddle Strategy seed", "Global", "Engine max_steps", "_base_"),
+    (*with_auto("Strategy seed"), "Global.seed", "Global. _batch_size", "Engine.max_steps"),
+    ("Global seed", "Global _batch_size", "Engine max_steps"),
 )

@@ -19,6 +19,11 @@ ENGINE_RULE = "auto-engine"
 _FLEETX_KEYS = ("Global", "micro_batch_size"), ("Global", "local_batch_size"), ("Engine", "max_steps")
 
 
+def with_auto(*names: str) -> tuple[str, ...]:
+    """The words of a file that reaches one of these in Paddle's auto parallel."""
+    return tuple(f"paddle {way} {name}" for way in ("auto_parallel", "fleet auto") for name in names)
+
+
 def shown(path: str) -> str:
     return path.replace("()", "")
 

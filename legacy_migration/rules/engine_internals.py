@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from legacy_migration.findings import Hit, Rule
 from legacy_migration.project import Project
-from legacy_migration.rules.common import ENGINES
+from legacy_migration.rules.common import ENGINES, with_auto
 from legacy_migration.sources.parsed import Parsed
 
 # All that jobs may use of the runtime's. A test holds them against it.
@@ -44,5 +44,5 @@ RULE = Rule(
     "Its serial, startup and inference programs, its contexts and its cost model belonged to the old IR",
     "Use `main_program`, `inputs`, `labels` and `scope`, and `fetch` for what the model computes",
     find,
-    ("paddle Engine", "legacy_migration Engine"),
+    (*with_auto("Engine"), "legacy_migration Engine"),
 )

@@ -116,6 +116,6 @@ RULE = Rule(
     "`batch_size` meant. Paddle 3 ignores it in silence, so a job can train on other batches than before",
     f"Give the choice to `{OUR_ENGINE}` as `new_executor`, and only then delete the flag",
     find,
-    (_FLAG, "_base_"),
+    (_FLAG,),
     fixes="does so where a script sets it for its own Engines alone, and deletes a `True` that nothing needs",
 )

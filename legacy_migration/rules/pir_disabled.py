@@ -23,5 +23,5 @@ RULE = Rule(
     "gradient merge in static programs, and `FLAGS_enable_pir_in_executor=0` crashes the executor",
     "Delete it. The runtime's Engine needs PIR",
     find,
-    ("FLAGS_enable_pir", "_base_"),
+    ("FLAGS_enable_pir",),
 )

@@ -64,5 +64,5 @@ RULE = Rule(
     "Only the fleet executor ran it. Paddle 3 accepts the value, and fails when it builds the program",
     "Train with `1F1B` or `FThenB`. For generation, write a loop of your own around `predict`",
     find,
-    ("schedule_mode stream", "schedule-mode stream", "_base_"),
+    ("schedule_mode stream", "schedule-mode stream"),
 )

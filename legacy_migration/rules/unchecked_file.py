@@ -24,5 +24,6 @@ RULE = Rule(
     "read it is still searched for the flags",
     "Mend it, or read it yourself and leave it out with `--exclude`",
     find,
-    ("_base_",),
+    (),
+    ("_base_",),  # this opens such a config to the other rules too
 )

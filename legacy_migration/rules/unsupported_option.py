@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from legacy_migration import removed
 from legacy_migration.findings import Hit, Rule
 from legacy_migration.project import Project
-from legacy_migration.rules.common import is_fleetx
+from legacy_migration.rules.common import is_fleetx, with_auto
 from legacy_migration.sources.parsed import Parsed
 from legacy_migration.sources.python_names import AUTO
 
@@ -38,13 +38,15 @@ def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
         for node, path in code.uses(*_FIELDS):
             value = code.assigned(node) if isinstance(getattr(node, "ctx", None), ast.Store) else None
             given = getattr(value, "elts", None) or (value.value if isinstance(value, ast.Constant) else None)
-            if given and given != DEFAULTS.get(path.rpartition(".")[2]):
-                message = f"strategy{path.removeprefix(_STRATEGY)} has no equivalent on today's executor"
+            is_changed = given and given != DEFAULTS.get(path.rpartition(".")[2])
+            # dist.to_static takes some of these, but skips quantisation too.
+            if is_changed and (".qat." in path or project.has_engine):
+                message = f"strategy{path.removeprefix(_STRATEGY)} is not carried over"
                 yield Hit(code.source, code.place(node), message, _FIELDS[path])
     for config in filter(is_fleetx, project.configs(parsed)):
         for keys, (section, field) in _IN_FLEETX.items():
             if (setting := config.own(*keys)) and setting.is_on:
-                message = f"{'.'.join(keys)} has no equivalent on today's executor"
+                message = f"{'.'.join(keys)} is not carried over"
                 yield Hit(
                     setting.source, setting.entry.start, message, removed.STRATEGY_FIELDS[section][field]
                 )
@@ -57,5 +59,6 @@ RULE = Rule(
     "Paddle 3 skips some in silence, quantisation among them. The runtime's Engine refuses them all",
     "Follow the finding's remedy, which depends on the option",
     find,
-    ("paddle auto Strategy", "Quantization", "Tuning", "FusedPasses", "mix_precision", "_base_"),
+    (*with_auto("Strategy"), *(".".join(keys) for keys in _IN_FLEETX)),
+    tuple(" ".join(keys) for keys in _IN_FLEETX),
 )

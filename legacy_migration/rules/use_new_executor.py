@@ -34,7 +34,7 @@ RULE = Rule(
     "There is one executor now, and the function is gone",
     f"Use `{RUNTIME}.{_NAME}`, which reads the flag as 2.6 did",
     find,
-    (_NAME, "_base_"),
+    (_NAME,),
     fixes="moves to it, or removes an import that is not used",
     is_supplied=True,
 )

@@ -56,9 +56,13 @@ def is_known(path: Path) -> bool:
         return True  # so that it is reported
 
 
+def is_python(source: Source) -> bool:
+    return _kind_of(source) is _KINDS[0]
+
+
 def parse(source: Source, only_validate: bool = False) -> Parsed:
     """`only_validate` is for a file in which no rule can find anything."""
-    kind = _by_name(source.path) or _by_shebang(source.text)
+    kind = _kind_of(source)
     try:
         if kind is None:
             raise Unparsed("its kind is not known")
@@ -76,6 +80,10 @@ def parse(source: Source, only_validate: bool = False) -> Parsed:
 
 def unparsed(source: Source, cause: str, offset: int = 0) -> Parsed:
     return Parsed(source, flags.searched(source), failure=Unparsed(cause, offset))
+
+
+def _kind_of(source: Source) -> _Kind | None:
+    return _by_name(source.path) or _by_shebang(source.text)
 
 
 def _by_name(path: Path) -> _Kind | None:

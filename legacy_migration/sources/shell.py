@@ -19,6 +19,8 @@ _TELLING = re.compile(r"FLAGS_\w+=|(?<![\w-])(?:-o|--override)[ =]|schedule_mode
 _ONLY_TEXT = {":", "echo", "printf", "grep", "egrep", "sed", "awk", "git", "logger", "log", "die", "warn"}
 _TAKE_ASSIGNMENTS = {"env", "eval", "sudo", "time", "export", "ssh", "alias"}
 _ENVIRONMENT_OPTION = re.compile(r"(?:-e|-x|-v|-env|-genv|--env|--envs|--export|--setenv)(?:=|$)")
+# --FLAGS_x=1, or an override of PaddleFleetX's `flags`, which go to set_flags.
+_FLAG_OPTION = re.compile(rf"(?:((?:--override=|-o=?)?\w+\.flags\.)|--)({flags.NAME.pattern})(?:=(.*))?")
 _BLOCKS = {"program", "compound_statement", "do_group", "if_statement", "elif_clause", "else_clause"}
 _ASSIGNING = {"declaration_command", "variable_assignment", "variable_assignments"}
 _MAX_NESTING = 4
@@ -61,11 +63,9 @@ def read_words(parsed: Parsed, words: Sequence[Span], nesting: int = 0) -> None:
         is_option = _ENVIRONMENT_OPTION.match(text) or _ENVIRONMENT_OPTION.fullmatch(previous)
         if is_option or ((takes_assignments or not previous) and re.match(r"\w+=\S*$", text)):
             parsed.flags += flags.assignments(source, start, end)
-        elif found := re.match(rf"--({flags.NAME.pattern})(?:=(.*))?", text):
-            offset = source.text.index(found[1], start)
-            parsed.flags.append(
-                FlagUse(found[1], source, offset, Way.ENVIRONMENT, flags.literal(found[2] or "1"))
-            )
+        elif found := _FLAG_OPTION.fullmatch(text):
+            way, value = Way.CALL if found[1] else Way.ENVIRONMENT, flags.literal(found[3] or "1")
+            parsed.flags.append(FlagUse(found[2], source, source.text.index(found[2], start), way, value))
         elif re.search(r"\s", text):
             is_quoted = source.text[start] in "\"'"
             read_embedded(parsed, start + is_quoted, end - is_quoted, nesting + 1)

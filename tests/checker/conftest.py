@@ -1,0 +1,68 @@
+import io
+import json
+import subprocess
+from contextlib import redirect_stderr, redirect_stdout
+from typing import NamedTuple
+
+import pytest
+
+from legacy_migration.cli import main
+from tests.checker.marks import tidy
+
+
+class Done(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+class Repo:
+    """The current folder, with the command run in this process."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def write(self, files):
+        for name, content in files.items():
+            (path := self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content if isinstance(content, bytes) else tidy(content).encode())
+        return self
+
+    def read(self, name):
+        return (self.folder / name).read_bytes().decode()
+
+    def contents(self):
+        return {path: path.read_bytes() for path in self.folder.rglob("*") if path.is_file()}
+
+    def git(self, *arguments):
+        identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+        subprocess.run(["git", *identity, *arguments], check=True, capture_output=True, timeout=60)
+
+    def run(self, *arguments):
+        out, err = io.TextIOWrapper(io.BytesIO(), "utf-8", newline=""), io.StringIO()
+        with redirect_stdout(out), redirect_stderr(err):
+            status = main(arguments)
+        return Done(status, out.buffer.getvalue().decode(errors="replace"), err.getvalue())
+
+    def findings(self, *arguments):
+        return json.loads(self.run("check", "--format", "json", *arguments).out)["findings"]
+
+    def found(self, *arguments):
+        return [f"{one['path']}:{one['line']} {one['rule']}" for one in self.findings(*arguments)]
+
+    def fix(self, *arguments):
+        """Also holds that it repairs just what was marked, and that a second run changes nothing."""
+        unfixable = [one for one in self.findings(*arguments) if not one["fixable"]]
+        done, once = self.run("fix", *arguments), self.contents()
+        left = self.findings(*arguments)
+        assert not any(one["fixable"] for one in left)
+        assert len(left) <= len(unfixable)
+        self.run("fix", *arguments)
+        assert self.contents() == once
+        return done
+
+
+@pytest.fixture
+def repo(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Repo(tmp_path)

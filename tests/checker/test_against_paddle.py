@@ -1,0 +1,89 @@
+"""The tables and the fixes, on the installed Paddle."""
+
+import importlib
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import paddle
+import pytest
+from paddle.distributed.auto_parallel import Engine as StockEngine
+from paddle.distributed.auto_parallel import Strategy
+from paddle.distributed.passes import new_pass
+
+from legacy_migration import removed
+from legacy_migration.rules import engine_internals, unsupported_option
+from legacy_migration.runtime import Engine
+from tests.legacy.old_models import Mlp
+from tests.legacy.test_recorded import DATA, SCRIPTS, assert_same, losses_of, printed_losses
+from tests.processes import python
+
+
+def resolve(path):
+    """A module comes first: a package may have a function of the same name."""
+    with suppress(ModuleNotFoundError):
+        return importlib.import_module(path)
+    owner, _, name = path.rpartition(".")
+    found = getattr(resolve(owner), name.removesuffix("()"))
+    return found() if name.endswith("()") else found
+
+
+GONE = [*removed.FLEET_EXECUTOR, *removed.EXECUTION_STRATEGY, *removed.OTHER_NAMES]
+GONE += [removed.USE_NEW_EXECUTOR, removed.FROM_GENERATOR, removed.FLUID]
+
+
+@pytest.mark.parametrize("path", GONE)
+def test_a_removed_name_is_gone_from_a_place_that_exists(path):
+    owner, _, name = path.rpartition(".")
+    resolve(owner)
+    with pytest.raises(AttributeError, match=name):
+        resolve(path)
+    if successor := removed.OTHER_NAMES.get(path):
+        assert resolve(successor)
+
+
+@pytest.mark.parametrize("flag", sorted(removed.FLAGS))
+def test_a_removed_flag_raises(flag):
+    with pytest.raises(ValueError, match=flag):
+        paddle.get_flags(flag)
+
+
+def test_the_flags_that_we_name_as_live_are():
+    live = ["FLAGS_tracer_onednn_ops_on", "FLAGS_tracer_onednn_ops_off", "FLAGS_new_executor_sequential_run"]
+    assert paddle.get_flags(live).keys() == set(live)
+    assert all(paddle.get_flags(sorted(removed.PIR_FLAGS)).values())
+    assert callable(paddle.base.core._set_prim_all_enabled)
+
+
+def test_the_passes_and_the_generator_are_gone():
+    assert not {"dataloader_from_generator", "_prepare_dataloader_from_generator"} & set(dir(StockEngine))
+    for name in removed.FLEET_EXECUTOR_PASS, "pipeline_scheduler_stream":
+        with pytest.raises(AssertionError, match=r"not registered|only support"):
+            new_pass(name)
+
+
+def test_the_members_are_those_of_our_engine():
+    members = set(dir(Engine(Mlp())))
+    assert members >= engine_internals.MEMBERS
+    assert {name for name in members & set(dir(StockEngine)) if name[0] != "_"} <= engine_internals.MEMBERS
+
+
+def test_the_defaults_are_paddles():
+    for section, fields in removed.STRATEGY_FIELDS.items():
+        for field in fields:
+            value = getattr(getattr(Strategy(), section) if section else Strategy(), field)
+            assert (value or None) == unsupported_option.DEFAULTS.get(field), field
+
+
+def test_the_old_jobs_run_under_plain_python_once_they_are_fixed(repo):
+    names = [name for name in SCRIPTS if name != "dp2"]
+    for name in names:
+        shutil.copy(DATA / "jobs" / f"{name}_legacy.py", f"{name}.py")
+    assert {one["path"] for one in repo.findings() if one["severity"] == "error"} == {
+        f"{n}.py" for n in names
+    }
+    assert repo.fix().status == 0
+    assert len(names) == 8
+    with ThreadPoolExecutor(2) as pool:
+        for name, done in zip(names, pool.map(lambda name: python(f"{name}.py"), names), strict=True):
+            assert_same(printed_losses(done.stdout), losses_of(name), name)
