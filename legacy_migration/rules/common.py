@@ -16,6 +16,7 @@ from legacy_migration.sources.removal import Fix
 
 ENGINES = STOCK_ENGINE, OUR_ENGINE
 ENGINE_RULE = "auto-engine"
+_MAX_ALTERNATIVES = 20
 _FLEETX_KEYS = ("Global", "micro_batch_size"), ("Global", "local_batch_size"), ("Engine", "max_steps")
 
 
@@ -43,7 +44,7 @@ def hit_on_absent(
 def _has_alternative(code: Code, node: ast.AST) -> bool:
     if not isinstance(node, ast.alias):
         return False
-    others = code.bound_to(code.scope[node], node.asname or node.name)
+    others = code.bound_to(code.scope[node], node.asname or node.name)[:_MAX_ALTERNATIVES]
     paths = {code.imported(one) for one in others if isinstance(one, ast.alias)} - {code.imported(node)}
     return any(is_within(path, "paddle") and not is_within(path, removed.FLUID) for path in paths)
 

@@ -24,18 +24,24 @@ TOO_DEEP = "it is nested too deeply"
 class _Kind(NamedTuple):
     names: str
     parse: Callable[[Source], Parsed]
-    require_valid: Callable[[Source], object] | None = None  # a quicker way, if there is one
+    require_valid: Callable[[Source], object] | None = None  # a quicker or more exact way, if there is one
     interpreters: str = "$^"
 
 
 _KINDS = (
     _Kind(r".*\.pyw?", python_files.parse, python_files.require_valid, r"python[\d.]*"),
-    _Kind(r".*\.(sh|bash|zsh|ksh|slurm|sbatch|pbs)|\.envrc|\.bashrc", shell.parse, None, "(ba|da|k|z)?sh"),
+    _Kind(
+        r".*\.(sh|bash|zsh|ksh|slurm|sbatch|pbs)|\.envrc|\.bashrc",
+        shell.parse,
+        shell.require_valid,
+        "(ba|da|k|z)?sh",
+    ),
     _Kind(r".*\.ya?ml", yaml_files.parse),
     _Kind(r".*\.jsonc?", json_files.parse, json_files.require_valid),
     _Kind(r".*\.cmake|cmakelists\.txt", cmake.parse),
     _Kind(
-        r"(docker|container)file([._-](?!.*(ignore|\.md)$).*)?|.*\.(docker|container)file", dockerfile.parse
+        r"(docker|container)file([._-](?!.*(ignore|\.(md|rst|html|vim|go|[jt]s|py.))$).*)?|.*\.(docker|container)file",
+        dockerfile.parse,
     ),
     _Kind(r".*\.env|\.env\..*", envfile.parse),
 )

@@ -11,6 +11,8 @@ from legacy_migration.sources.python_names import RUNTIME
 from legacy_migration.sources.removal import Fix, begins_line, ends_line, listed_removal, without
 from legacy_migration.sources.text import Edit
 
+_MAX_BINDINGS = 20  # each use of a name looks at all of them
+
 
 def position_among(nodes: Sequence[Any], node: Any) -> int | None:
     at = bisect_left(nodes, (node.lineno, node.col_offset), key=lambda one: (one.lineno, one.col_offset))
@@ -91,6 +93,8 @@ def move_to_runtime(code: Code, node: ast.AST, name: str) -> Fix | None:
 
 
 def _binding_statements(code: Code, name: ast.Name) -> list[ast.AST]:
+    if len(code.bindings(name)) > _MAX_BINDINGS:
+        return []
     statements = sorted({code.parent[one] for one in code.bindings(name)}, key=code.span)
     visible = {code.scope[name], *code.ancestors(name)}
     if not all(

@@ -62,9 +62,7 @@ def _read_command(parsed: Parsed, code: Code, node: ast.Constant) -> None:
 class _Flags:
     def __init__(self, code: Code) -> None:
         self._code = code
-        self._for_paddle = {
-            one for call in code.of(ast.Call) if self._takes_flags(call) for one in self._values(call)
-        }
+        self._for_paddle = self._arguments_for_paddle()
 
     def uses(self) -> list[FlagUse]:
         code, uses = self._code, []
@@ -124,11 +122,10 @@ class _Flags:
     def _takes_flags(self, call: ast.Call) -> bool:
         return any(one.endswith((".set_flags", ".get_flags")) for one in self._code.meanings(call.func))
 
-    def _values(self, call: ast.Call) -> list[ast.AST | None]:
-        """Its argument, or what was assigned to that."""
-        given = next(iter([*call.args, *(one.value for one in call.keywords)]), None)
-        return (
-            list(map(self._code.assigned, self._code.bindings(given)))
-            if isinstance(given, ast.Name)
-            else [given]
-        )
+    def _arguments_for_paddle(self) -> set[ast.AST | None]:
+        """What set_flags and get_flags are given, or what was assigned to that."""
+        code = self._code
+        calls = filter(self._takes_flags, code.of(ast.Call))
+        given = {next(iter([*call.args, *(one.value for one in call.keywords)]), None) for call in calls}
+        variables = {tuple(code.bindings(one)[:1]): one for one in given if isinstance(one, ast.Name)}
+        return {*given, *(code.assigned(one) for name in variables.values() for one in code.bindings(name))}

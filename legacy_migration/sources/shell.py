@@ -1,6 +1,8 @@
 """Shell and Slurm scripts, and the commands that other files hold."""
 
 import re
+import shutil
+import subprocess
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise, takewhile
@@ -12,7 +14,7 @@ from legacy_migration.sources import flags, grammars, options
 from legacy_migration.sources.flags import FlagUse, Way
 from legacy_migration.sources.parsed import Parsed
 from legacy_migration.sources.removal import Fix, Span, begins_line, ends_line, without, word_removal
-from legacy_migration.sources.text import Edit, Source
+from legacy_migration.sources.text import Edit, Source, Unparsed
 
 _TELLING = re.compile(r"FLAGS_\w+=|(?<![\w-])(?:-o|--override)[ =]|schedule_mode[ =]|use_new_executor")
 
@@ -27,11 +29,30 @@ _MAX_NESTING = 4
 
 
 def parse(source: Source) -> Parsed:
-    root = grammars.parse(tree_sitter_bash, source.text)
-    grammars.require_whole(root, "shell syntax")
-    parsed = Parsed(source)
+    """Past what the grammar does not understand, it still finds most commands' options."""
+    root, parsed = _tree(source.text), Parsed(source)
     _Script(parsed, 0, 0).read(root)
+    try:
+        grammars.require_whole(root, "shell syntax")
+    except Unparsed as failure:
+        parsed.flags, parsed.failure = flags.searched(source), failure
     return parsed
+
+
+def require_valid(source: Source) -> None:
+    """The grammar refuses some rare but valid forms, so bash has the last word. With -n it runs nothing."""
+    if failure := parse(source).failure:
+        try:
+            command = [shutil.which("bash") or "bash", "-n", "-O", "extglob"]
+            subprocess.run(
+                command, input=source.text.encode(), env={}, capture_output=True, check=True, timeout=5
+            )
+        except (OSError, subprocess.SubprocessError):
+            raise failure from None
+
+
+def _tree(text: str) -> Node:
+    return grammars.parse(tree_sitter_bash, re.sub(r"\b(for \w+) do\b", r"\1;do", text))
 
 
 def may_tell(text: str) -> bool:
@@ -48,7 +69,7 @@ def read_embedded(parsed: Parsed, start: int, end: int, nesting: int = 1, folded
     if nesting <= _MAX_NESTING and may_tell(text):
         if folded:
             text = text.replace("\n", " ").replace("\\n", " \n")
-        _Script(parsed, start, nesting).read(grammars.parse(tree_sitter_bash, text))
+        _Script(parsed, start, nesting).read(_tree(text))
 
 
 def read_words(parsed: Parsed, words: Sequence[Span], nesting: int = 0) -> None:

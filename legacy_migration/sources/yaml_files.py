@@ -1,6 +1,8 @@
 """YAML, from the parser's events: nothing is constructed and no alias is expanded."""
 
 import re
+from bisect import bisect_right
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ruamel.yaml import YAML, events
@@ -23,11 +25,18 @@ def parse(source: Source) -> Parsed:
     text = _TEMPLATE.sub(_masked, source.text)
     try:
         roots = _roots(text)
-    except Unparsed:
-        if "\t" not in text:
-            raise
-        roots = _roots(text.replace("\t", " "))
+    except Unparsed as failure:
+        roots = _as_it_looks(text, failure)
     return settings.read(source, [Document(source, root) for root in roots], can_edit=text == source.text)
+
+
+def _as_it_looks(text: str, failure: Unparsed) -> list[Value]:
+    """With blanks for tabs and no-break spaces. Too wide a tab is seldom valid, so the widest is first."""
+    if "\t" in text or "\xa0" in text:
+        for width in 8, 4, 2:
+            with suppress(Unparsed):
+                return _roots(text.replace("\xa0", " "), width)
+    raise failure
 
 
 def _masked(tag: re.Match[str]) -> str:
@@ -43,11 +52,13 @@ class _Open:
     key: Value | None = None
 
 
-def _roots(text: str) -> list[Value]:
-    builder = _Builder()
+def _roots(text: str, tab_width: int | None = None) -> list[Value]:
+    builder, extra = _Builder(), (tab_width or 1) - 1
+    tab_ends = [tab.end() + extra * count for count, tab in enumerate(re.finditer("\t", text), 1)]
     try:
-        for event in YAML(typ="safe").parse(text):
-            builder.add(event)
+        for event in YAML(typ="safe").parse(text.replace("\t", " " * tab_width) if tab_width else text):
+            marks = event.start_mark.index, event.end_mark.index
+            builder.add(event, *(one - extra * bisect_right(tab_ends, one) for one in marks))
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or getattr(error, "reason", "it is not valid")
@@ -62,8 +73,7 @@ class _Builder:
         self._anchors: dict[str | None, tuple[Value, int]] = {}  # each with its size when expanded
         self._written = self._aliased = 0
 
-    def add(self, event: events.Event) -> None:
-        start, end = event.start_mark.index, event.end_mark.index
+    def add(self, event: events.Event, start: int, end: int) -> None:
         self._written += 1
         if isinstance(event, events.ScalarEvent):
             value = Value(start, end, None if _COMPUTED in event.value else event.value)

@@ -64,6 +64,7 @@ SAMPLES = {
         {{- end }}
     """,
     "tabs.yaml": "env:\n\t@FLAG:\tFalse  <- executor-flag\n",
+    "mixed.yaml": "Engine:\n\ta:\xa01\n  b:\t2\n\tmax_steps: 5  <- changed-meaning?\nGlobal: {}\n",
     "fleetx.yaml": """
         Global:
           seed: 1024  <- changed-meaning?

@@ -105,6 +105,7 @@ CHANGES = {
         -environment: {A: 1, @FLAG: true}
         +environment: {A: 1}
     """,
+    "tabs.yaml": " env:\n \tA:\t1\n-\t@INERT:\t1\n \tB:\t2\n-\t@FLAG: 1\n",
     "launch.json": """
          {"env": {
         -    "A": "1",

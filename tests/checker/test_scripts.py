@@ -97,3 +97,10 @@ def test_overrides_are_read_over_the_config_that_the_command_names(repo):
             -o Global.flags.FLAGS_prim_enabled=True  <- removed-flag
     """
     assert_marks(repo, {"configs/gpt.yaml": config, "scripts/run.sh": script})
+
+
+def test_a_valid_form_that_the_grammar_lacks(repo):
+    rare = "for name do :; done\nlvs -S name=~\\(old$\\)\n"
+    assert repo.write({"a.sh": rare}).found() == []
+    repo.write({"a.sh": rare + "python train.py -o Engine.max_steps=3\n"})
+    assert repo.found() == ["a.sh:2 unchecked-file", "a.sh:3 changed-meaning"]
