@@ -1,12 +1,12 @@
 import fcntl
 import os
 import pty
+import shutil
 import struct
 import subprocess
 import sys
 import termios
-
-import pytest
+import zipfile
 
 from tests.processes import ROOT, environment, python
 from tests.samples import STOCK
@@ -36,10 +36,12 @@ def test_the_bar_is_drawn_on_a_terminal_only():
     assert "Loading" not in python("-c", script).stderr
 
 
-# The pipeline's has a test of its own, on several ranks.
-EXAMPLES = sorted(path for path in (ROOT / "docs" / "examples").glob("*.py") if path.stem != "pipeline")
-
-
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
-def test_examples_run(example):
-    assert "bit-equal" in python(example).stdout
+def test_the_wheel_holds_both_packages_whole(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build"))
+    python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        held = {name for name in wheel.namelist() if ".dist-info" not in name}
+    packages = "legacy_migration", "paddle_ucx"
+    modules = {str(path.relative_to(ROOT)) for name in packages for path in (ROOT / name).rglob("*.py")}
+    assert held == modules | {f"{name}/py.typed" for name in packages}

@@ -1,84 +1,128 @@
-"""Write a Llama-shaped unified checkpoint, load it with paddle-ucx, check it and print the speed."""
+"""Load, train on two ranks, kill, resume exactly, then check and fix an old job."""
 
 import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
 import tempfile
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
-import paddle
-from paddle import nn
-from safetensors.numpy import save_file
+warnings.filterwarnings("ignore", "No ccache found")
 
-import paddle_ucx as ucx
+import paddle  # noqa: E402
+import train  # noqa: E402
 
-VOCABULARY, HIDDEN, INTERMEDIATE, LAYERS, SHARDS = 32000, 1024, 2816, 12, 4
+import paddle_ucx as ucx  # noqa: E402
 
-
-def llama() -> nn.Layer:
-    """Llama's parameters, in float16; no forward pass is needed to load them."""
-
-    def linear(inputs: int, outputs: int) -> nn.Layer:
-        return nn.Linear(inputs, outputs, bias_attr=False)
-
-    def norm() -> nn.Layer:
-        return nn.LayerNorm(HIDDEN, bias_attr=False)
-
-    def block() -> nn.Layer:
-        attention = {f"{name}_proj": linear(HIDDEN, HIDDEN) for name in "qkvo"}
-        mlp = {f"{name}_proj": linear(HIDDEN, INTERMEDIATE) for name in ("gate", "up")}
-        return nn.LayerDict(
-            {
-                "input_layernorm": norm(),
-                "self_attn": nn.LayerDict(attention),
-                "post_attention_layernorm": norm(),
-                "mlp": nn.LayerDict(mlp | {"down_proj": linear(INTERMEDIATE, HIDDEN)}),
-            }
-        )
-
-    paddle.set_default_dtype("float16")
-    with paddle.LazyGuard():  # no time is spent on random values that the load replaces
-        body = {
-            "embed_tokens": nn.Embedding(VOCABULARY, HIDDEN),
-            "layers": nn.LayerList(block() for _ in range(LAYERS)),
-            "norm": norm(),
-        }
-        return nn.LayerDict({"llama": nn.LayerDict(body), "lm_head": linear(HIDDEN, VOCABULARY)})
+HERE = Path(__file__).resolve().parent
+KILL_AFTER, TIMEOUT = 15, 240
 
 
-def write_checkpoint(folder: Path, weights: dict[str, np.ndarray]) -> None:
-    weight_map = {}
-    for number in range(SHARDS):
-        name = f"model-{number + 1:05}-of-{SHARDS:05}.safetensors"
-        keys = list(weights)[number::SHARDS]
-        save_file({key: weights[key] for key in keys}, folder / name, metadata={"format": "np"})
-        weight_map |= dict.fromkeys(keys, name)
-    index = {
-        "metadata": {"total_size": sum(one.nbytes for one in weights.values())},
-        "weight_map": weight_map,
-    }
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+def require(condition: object, failure: str) -> None:
+    if not condition:
+        raise SystemExit(f"The demo failed: {failure}")
 
 
-def main() -> None:
-    model = llama()
-    random = np.random.default_rng(0)
-    weights = {
-        key: random.standard_normal(tensor.shape, np.float32).astype(np.float16)
-        for key, tensor in model.state_dict().items()
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        write_checkpoint(Path(folder), weights)
-        print(f"Wrote {len(weights)} tensors in {SHARDS} shards; they are now in the page cache.")
-        print("Into a lazy model:     ", ucx.load_into(model, folder))
-        print("Into existing weights: ", ucx.load_into(model, folder))
-        share = ucx.load(folder, keys="*.q_proj.weight", slices={"*.q_proj.weight": ucx.Slice.column(1, 4)})
+def load(pretrained: Path) -> None:
+    def build() -> paddle.nn.Layer:
+        return paddle.nn.Sequential(*(one.build_layer() for one in train.descriptions()))
 
-    for key, tensor in model.state_dict().items():
-        np.testing.assert_array_equal(tensor.numpy().view(np.uint16), weights[key].view(np.uint16))
-    for key, tensor in share.items():
-        np.testing.assert_array_equal(tensor.numpy(), np.hsplit(weights[key], 4)[1])
-    print("Every weight is bit-equal to what was written, and so is a tensor-parallel rank's slice.")
+    paddle.seed(0)
+    ucx.save(pretrained, build())
+    report = ucx.load_into(build(), pretrained)
+    size = f"{len(report.loaded_keys)} tensors, {report.bytes_read / 1e6:.1f} MB"
+    print(f"1. Load    {size}, in {1000 * report.seconds:.0f} ms")
+
+
+@contextmanager
+def launched(output: Path, pretrained: Path, logs: Path) -> Iterator[subprocess.Popen]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        master = f"127.0.0.1:{probe.getsockname()[1]}"
+    command = [sys.executable, "-m", "paddle.distributed.launch", "--nproc_per_node", "2", "--log_dir", logs]
+    command += ["--master", master, "--host", "127.0.0.1", HERE / "train.py", output, pretrained]
+    quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    with subprocess.Popen(command, cwd=output.parent, env=environment, **quiet) as launcher:
+        try:
+            yield launcher
+            launcher.wait(TIMEOUT)
+        finally:
+            launcher.terminate()  # it ends its ranks
+
+
+def log_of(logs: Path, rank: int = 0) -> str:
+    log = logs / f"workerlog.{rank}"
+    return log.read_text(errors="replace") if log.exists() else ""
+
+
+def losses_in(logs: Path) -> dict[int, float]:
+    return {int(step): float(loss) for step, loss in re.findall(r"step (\d+) loss (\S+)\n", log_of(logs))}
+
+
+def run_through(output: Path, pretrained: Path, logs: Path) -> dict[int, float]:
+    with launched(output, pretrained, logs):
+        pass
+    require((output / f"checkpoint-{train.STEPS}").exists(), log_of(logs)[-2000:] + log_of(logs, 1)[-2000:])
+    return losses_in(logs)
+
+
+def kill(output: Path, pretrained: Path, logs: Path) -> None:
+    with launched(output, pretrained, logs) as launcher:
+        deadline = time.monotonic() + TIMEOUT
+        while KILL_AFTER not in losses_in(logs):
+            require(launcher.poll() is None and time.monotonic() < deadline, log_of(logs)[-2000:])
+            time.sleep(0.01)
+        for process in [re.search(r"process (\d+) step", log_of(logs, rank))[1] for rank in (0, 1)]:
+            os.kill(int(process), signal.SIGKILL)
+    print(f"3. Kill    a second run, with SIGKILL after step {max(losses_in(logs))}")
+
+
+def state(output: Path) -> dict[tuple[str, str], bytes]:
+    parts = {part: ucx.load(ucx.latest(output), part) for part in ("model", "optimizer")}
+    return {(part, key): one.numpy().tobytes() for part in parts for key, one in parts[part].items()}
+
+
+def migrate(folder: Path) -> None:
+    def python(*arguments: str, status: int = 0) -> str:
+        command = [sys.executable, *arguments]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=TIMEOUT)
+        require(done.returncode == status, done.stdout + done.stderr)
+        return done.stdout
+
+    folder.mkdir()
+    shutil.copy(HERE / "old_job.py", folder)
+    findings = json.loads(python("-m", "legacy_migration", "check", "--format", "json", status=1))["findings"]
+    print(f"5. Check   a job for Paddle 2.6: {', '.join(one['rule'] for one in findings)}")
+    python("-m", "legacy_migration", "fix")
+    result = python("old_job.py").splitlines()[-1]
+    print(f"6. Fix     no finding is left, and it trains on Paddle {paddle.__version__}: {result}")
+
+
+def main(folder: Path) -> None:
+    pretrained, whole, interrupted = (folder / name for name in ("pretrained", "whole", "interrupted"))
+    load(pretrained)
+    expected = run_through(whole, pretrained, folder / "logs-1")
+    course = f"loss {expected[1]:.3f} -> {expected[train.STEPS]:.3f}"
+    print(f"2. Train   {train.STEPS} steps of DualPipeV on two ranks, with dropout: {course}")
+    kill(interrupted, pretrained, folder / "logs-2")
+    found = ucx.latest(interrupted)
+    losses = run_through(interrupted, pretrained, folder / "logs-3")
+    require(losses and losses.items() < expected.items(), "the resumed run's losses differ")
+    require(state(interrupted) == state(whole), "the weights or the optimizer's state differ")
+    print(f"4. Resume  from {found.name}: {len(losses)} losses, the weights and AdamW's state are bit-equal")
+    migrate(folder / "old")
 
 
 if __name__ == "__main__":
-    main()
+    sys.stdout.reconfigure(line_buffering=True)
+    with tempfile.TemporaryDirectory() as name:
+        main(Path(name))

@@ -32,7 +32,7 @@ def match(
 ) -> Match:
     """Check everything that can be checked without reading tensor data."""
     model = layers.unwrapped(model)
-    state = state_of_target(model)
+    state = _named_as_stored(model, part)
     known = {*state, *part.tensors}
     wanted = known if keys is None else matching(keys, known, "keys")
     memories = {key: _memory_of(key, value) for key, value in state.items() if key in wanted}
@@ -62,6 +62,14 @@ def match(
     ties.refuse_overlaps(written)
     twins = [(transfers[group[0]], transfers[key]) for group in stored_groups for key in group[1:]]
     return Match(written, twins, loaded, missing, unexpected)
+
+
+def _named_as_stored(model: Any, part: Part) -> dict[str, Tensor]:
+    """A chunked pipeline's own keys depend on its cut, and those that `save` writes do not."""
+    own = state_of_target(model)
+    return max(
+        own, layers.with_stable_names(model, own), key=lambda one: len(one.keys() & part.tensors.keys())
+    )
 
 
 def transposed_on_request(transpose: KeyFilter | bool, part: Part) -> Collection[str]:

@@ -58,11 +58,19 @@ def state_of(layers, optimizer):
     return {key: array for key, array in found.items() if ".places." not in key or key.startswith("0.")}
 
 
-def resume_anew(checkpoint, model, optimizer):
+def clear(model):
     for one in model.parameters():
         one.set_value(np.zeros(one.shape, "float32"))
+
+
+def resume_anew(checkpoint, model, optimizer):
+    clear(model)
+    ucx.load_into(model, checkpoint)
+    loaded = {key: one.numpy() for key, one in model.state_dict().items()}
+    clear(model)
     with pytest.warns(RuntimeWarning, match="world size changed"):
         assert ucx.resume(checkpoint, model, optimizer) == {"step": STEPS}
+    assert_same(model.state_dict(), loaded)
 
 
 def noted(folder, what, ranks):
