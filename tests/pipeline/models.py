@@ -26,15 +26,6 @@ class Embedding(nn.Layer):
         return self.words(words) + self.places(positions), mask, positions
 
 
-class Dropout(nn.Dropout):
-    """The emulated card has no kernel for it, and recompute does not rewind the CPU's generator there."""
-
-    def forward(self, x):
-        if x.place.is_cpu_place() or not (self.training and self.p):
-            return super().forward(x)
-        return x * (paddle.rand(x.shape) >= self.p).astype(x.dtype) / (1 - self.p)
-
-
 class Block(nn.Layer):
     """Attention and an MLP. It needs the mask and the positions, so both must cross every boundary."""
 
@@ -42,7 +33,7 @@ class Block(nn.Layer):
         super().__init__()
         self.norms = nn.LayerList([nn.LayerNorm(width), nn.LayerNorm(width)])
         self.attention = nn.MultiHeadAttention(width, HEADS)
-        self.mlp = nn.Sequential(nn.Linear(width, 24), nn.GELU(), Dropout(dropout), nn.Linear(24, width))
+        self.mlp = nn.Sequential(nn.Linear(width, 24), nn.GELU(), nn.Dropout(dropout), nn.Linear(24, width))
         self.resize = nn.Identity() if next_width == width else nn.Linear(width, next_width, bias_attr=False)
         self.recompute = recompute
 

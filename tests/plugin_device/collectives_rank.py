@@ -28,6 +28,11 @@ dist.broadcast(tensor := own(), src=1)
 assert tensor.tolist() == [2, 3]
 dist.stream.all_gather(tensor := paddle.empty([4]), own())
 assert tensor.tolist() == [1, 5, 2, 3]
+for dtype in "float32", "int64":
+    dist.all_gather(parts := [], own(dtype))
+    assert [part.tolist() for part in parts] == [[1, 5], [2, 3]]
+dist.all_gather_object(parts := [], "x" * (1 + rank))
+assert parts == ["x", "xx"]
 dist.stream.reduce_scatter(tensor := paddle.empty([1]), own())
 assert tensor.tolist() == [[3], [8]][rank]
 

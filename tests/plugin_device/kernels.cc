@@ -48,6 +48,44 @@ void Full(const capi::DeviceContext& context, const capi::IntArray& shape, const
   Fill<T>(context, out, std::mt19937_64(), [constant = value.to<T>()](auto&) { return constant; });
 }
 
+// What multiplies the elements that dropout keeps.
+float KeptShare(const capi::Scalar& rate, bool is_test, const std::string& mode) {
+  float kept = 1 - rate.to<float>();
+  if (mode == "upscale_in_train") return is_test || !kept ? 1 : 1 / kept;
+  return is_test ? kept : 1;
+}
+
+template <typename T>
+void Dropout(const capi::DeviceContext& context, const capi::DenseTensor& x,
+             const paddle::optional<capi::DenseTensor>&, const capi::Scalar& rate, bool is_test,
+             const std::string& mode, int seed, bool fix_seed, capi::DenseTensor* out, capi::DenseTensor* mask) {
+  size_t count = out->numel();
+  T* results = reinterpret_cast<T*>(OnHost(context.Alloc<T>(out)));
+  char* keeps = is_test ? nullptr : OnHost(context.Alloc<uint8_t>(mask));
+  if (!count) return;
+  T* values = reinterpret_cast<T*>(OnHost(x.data<T>()));
+  std::mt19937_64 engine(fix_seed || is_test ? seed : context.random());
+  std::bernoulli_distribution drops(rate.to<float>());
+  Stream::Of(static_cast<C_Stream>(context.stream())).Launch([=, factor = KeptShare(rate, is_test, mode)]() mutable {
+    for (size_t at = 0; at < count; ++at) {
+      results[at] = is_test || (keeps[at] = !drops(engine)) ? values[at] * factor : 0;
+    }
+  });
+}
+
+template <typename T>
+void DropoutGrad(const capi::DeviceContext& context, const capi::DenseTensor& mask, const capi::DenseTensor& gradient,
+                 const capi::Scalar& rate, bool is_test, const std::string& mode, capi::DenseTensor* out) {
+  size_t count = out->numel();
+  T* results = reinterpret_cast<T*>(OnHost(context.Alloc<T>(out)));
+  if (!count) return;
+  T* values = reinterpret_cast<T*>(OnHost(gradient.data<T>()));
+  char* keeps = is_test ? nullptr : OnHost(mask.data<uint8_t>());
+  Stream::Of(static_cast<C_Stream>(context.stream())).Launch([=, factor = KeptShare(rate, is_test, mode)] {
+    for (size_t at = 0; at < count; ++at) results[at] = is_test || keeps[at] ? values[at] * factor : 0;
+  });
+}
+
 // Where the element `at` of a result of `shape` lies in an operand that is broadcast to it.
 size_t Broadcast(size_t at, const std::vector<int64_t>& shape, const std::vector<int64_t>& operand) {
   size_t position = 0, stride = 1;
@@ -90,6 +128,25 @@ void Contiguous(const capi::DeviceContext& context, const capi::DenseTensor& x, 
       values[at] = source[position];
     }
   });
+}
+
+// An all_gather into a list ends with it. The fallback would not wait for the collective's stream.
+template <typename T>
+void SplitWithNum(const capi::DeviceContext& context, const capi::DenseTensor& x, int count, const capi::Scalar& axis,
+                  std::vector<capi::DenseTensor*> outs) {
+  std::vector<int64_t> shape = x.dims();
+  size_t rows = 1, first = (axis.to<int>() + shape.size()) % shape.size();
+  for (size_t outer = 0; outer < first; ++outer) rows *= shape[outer];
+  for (int part = 0; part < count; ++part) {
+    T* values = reinterpret_cast<T*>(OnHost(context.Alloc<T>(outs[part])));
+    if (!x.numel()) continue;
+    T* source = reinterpret_cast<T*>(OnHost(x.data<T>()));
+    Stream::Of(static_cast<C_Stream>(context.stream())).Launch([=, width = x.numel() / rows / count] {
+      for (size_t row = 0; row < rows; ++row) {
+        std::copy_n(source + (row * count + part) * width, width, values + row * width);
+      }
+    });
+  }
 }
 
 // Its fallback leaves the result on the host, where Paddle then adds a tied head's gradient to it.
@@ -158,6 +215,9 @@ void MatmulGrad(const capi::DeviceContext& context, const capi::DenseTensor& x, 
 using phi::dtype::float16;
 
 PD_BUILD_PHI_KERNEL(contiguous, mlu, ALL_LAYOUT, emulated::Contiguous, float, float16, int64_t, bool) {}
+PD_BUILD_PHI_KERNEL(dropout, mlu, ALL_LAYOUT, emulated::Dropout, float) {}
+PD_BUILD_PHI_KERNEL(dropout_grad, mlu, ALL_LAYOUT, emulated::DropoutGrad, float) {}
+PD_BUILD_PHI_KERNEL(split_with_num, mlu, ALL_LAYOUT, emulated::SplitWithNum, float, int, int64_t, uint8_t) {}
 PD_BUILD_PHI_KERNEL(embedding_grad, mlu, ALL_LAYOUT, emulated::EmbeddingGrad, float) {}
 PD_BUILD_PHI_KERNEL(sgd, mlu, ALL_LAYOUT, emulated::Sgd, float) {}
 PD_BUILD_PHI_KERNEL(matmul, mlu, ALL_LAYOUT, emulated::Matmul, float16) {}

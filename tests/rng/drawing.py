@@ -8,9 +8,10 @@ from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
 
 def paddle_draws():
-    # Dropout has no kernel on the emulated MLU, so there it draws from the CPU's generator.
     dropped = paddle.nn.functional.dropout(paddle.ones([24]), 0.5)
-    return [*paddle.rand([3]).tolist(), *paddle.randn([3]).tolist(), *dropped.tolist()]
+    # The emulated MLU has no kernel for randint, which so draws from the CPU's generator.
+    on_host = [] if paddle.get_device() == "cpu" else paddle.randint(1 << 30, shape=[2]).tolist()
+    return [*paddle.rand([3]).tolist(), *paddle.randn([3]).tolist(), *dropped.tolist(), *on_host]
 
 
 def draws():
