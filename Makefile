@@ -23,7 +23,7 @@ test-stock: $(NLP)/ready $(FORMERS)/ready
 	$(MAKE) --jobs 2 --output-sync test-paddlenlp test-paddleformers
 
 test-paddlenlp test-paddleformers: test-%: .venv/%/ready
-	.venv/$*/bin/pytest tests/stock/test_$*.py tests/trainers
+	.venv/$*/bin/pytest tests/stock/test_$*.py tests/stock/test_$*_pipeline.py tests/trainers
 
 bench: $(NLP)/ready
 	$(NLP)/bin/python -m tests.benchmarks.loading $(ARGS)

@@ -19,6 +19,18 @@ def strategy() -> Any:
     return fleet.fleet._user_defined_strategy if hasattr(fleet.fleet, "_hcg") else None
 
 
+def asks_for_dualpipev() -> bool:
+    return bool(strategy().hybrid_configs["pp_configs"].use_dualpipev)
+
+
+def is_pipeline(model: object) -> bool:
+    return isinstance(model, pipeline_parallel.PipelineParallel)
+
+
+def spans_ranks(optimizer: object) -> bool:
+    return isinstance(optimizer, HybridParallelOptimizer)
+
+
 def pipeline_ranks() -> list[int]:
     return list(fleet.get_hybrid_communicate_group().get_pipe_parallel_group().ranks)
 
@@ -56,7 +68,7 @@ class FleetPipeline(pipeline_parallel.PipelineParallel):  # type: ignore[misc]
         return bool(self.stage_id == 0 and (ignore_virtual or self._virtual_pp_rank == 1))
 
     def _prepare_training(self, data: Any, optimizer: Any, lr_scheduler: Any) -> Any:
-        if isinstance(optimizer, HybridParallelOptimizer):
+        if spans_ranks(optimizer):
             self.register_sharding_comm_overlap_hook(optimizer)
         elif ranks.world_size() > 1:
             raise PipelineError(

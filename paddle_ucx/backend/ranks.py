@@ -35,8 +35,12 @@ def tensor_parallel_group() -> list[int]:
     return list(fleet.get_hybrid_communicate_group().get_model_parallel_group().ranks)
 
 
+def is_pipeline() -> bool:
+    return "pipe" in dict(topology())
+
+
 def pipeline_stage() -> int:
-    return int(fleet.get_hybrid_communicate_group().get_stage_id()) if "pipe" in dict(topology()) else 0
+    return int(fleet.get_hybrid_communicate_group().get_stage_id()) if is_pipeline() else 0
 
 
 def have_group() -> bool:

@@ -40,6 +40,18 @@ def tied_parameters(layers: Layer) -> list[str]:
     return sorted(down & up)
 
 
+def hidden_layers(layers: Layer) -> list[str]:
+    """The shared layers with a forward_func, if the model was built before `complete`."""
+    return [
+        item.layer_name
+        for start, chunk in zip(layers._start_poss, layers._model_chunks, strict=True)
+        for item, built in zip(layers._layers_desc[start:], chunk.run_function, strict=False)
+        if isinstance(item, LocalSharedLayerDesc)
+        and isinstance(built, partial)
+        and built.args[0] not in chunk.children()
+    ]
+
+
 def ties_that_would_break(layers: Layer) -> list[str]:
     """Stock keeps a weight equal on two ranks by SharedLayerDesc, and in no other way and on no more."""
     holders = defaultdict(set)

@@ -22,8 +22,8 @@ PREVIOUS_PREFIX = ".ucx-previous."
 
 _SCRATCH = re.compile(r"\.ucx-scratch\.[0-9a-f]{8}\.(.*)", re.DOTALL)
 _OTHER_STATE = re.compile(
-    r"ucx_(manifest|(state|rng|data)_\d+)\.json|ucx_unfinished|rng_state(_\d+)?\.pth"
-    r"|(scheduler|scaler)\.pdparams|trainer_state\.(json|bin)|training_args\.bin"
+    r"ucx_(manifest|(state|rng|data)_\d+)\.json|ucx_batches_\d+\.safetensors|ucx_unfinished"
+    r"|rng_state(_\d+)?\.pth|(scheduler|scaler)\.pdparams|trainer_state\.(json|bin)|training_args\.bin"
 )
 _AT_CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
 

@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from paddle_ucx.pipeline.startup import distributed_model, init
+    from paddle_ucx.pipeline.startup import distributed_model, init, prepare
 
-__all__ = ["distributed_model", "init"]
+__all__ = ["distributed_model", "init", "prepare"]
 
 
 def __getattr__(name: str) -> Any:

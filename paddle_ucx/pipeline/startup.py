@@ -1,8 +1,8 @@
-"""`init` and `distributed_model`. What cannot work is refused here, on all ranks and before any traffic."""
+"""Setting a pipeline up. What cannot work is refused here, on all ranks and before any traffic."""
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from math import prod
 from numbers import Real
@@ -23,6 +23,12 @@ from paddle_ucx.pipeline.step import shared_runner
 _DEGREES = ("dp_degree", "pp_degree", "mp_degree", "sharding_degree", "sep_degree")
 
 
+def prepare() -> None:
+    """What `init` changes in Paddle, for a job in which something else calls `fleet.init` afterwards."""
+    groups.give_gloo_groups_own_stores()
+    v_layers.complete()
+
+
 def init(strategy: Any, *, log_level: int | str = "INFO") -> None:
     """In place of `fleet.init`, and before the PipelineLayer is built. Every rank must call it."""
 
@@ -36,10 +42,8 @@ def init(strategy: Any, *, log_level: int | str = "INFO") -> None:
             )
         return wanted
 
-    with _as_pipeline_error():
-        together("pipeline.init", grid, _require_same_settings)
-    groups.give_gloo_groups_own_stores()
-    v_layers.complete()
+    agree("pipeline.init", grid)
+    prepare()
     fleet.init(is_collective=True, strategy=strategy, log_level=log_level)
 
 
@@ -68,9 +72,9 @@ def distributed_model(
             "DualPipeV can be slower than 1F1B: compare their step times.",
             stacklevel=2,
         )
+    agree("pipeline.distributed_model", settings)
+    groups.give_gloo_groups_own_stores()
     with _as_pipeline_error():
-        together("pipeline.distributed_model", settings, _require_same_settings)
-        groups.give_gloo_groups_own_stores()
         runner = shared_runner()
     return DualPipeV(
         layers,
@@ -80,6 +84,12 @@ def distributed_model(
         timeout=float(timeout),
         trace=trace,
     )
+
+
+def agree(task: str, settings: Callable[[], dict[str, Any]]) -> None:
+    """A collective call, which raises on all ranks if `settings` raises on one or the results differ."""
+    with _as_pipeline_error():
+        together(task, settings, _require_same_settings)
 
 
 @contextmanager
@@ -162,6 +172,12 @@ def _layout(layers: Layer) -> dict[str, Any]:
 
 
 def _check_shared_weights(layers: Layer, strategy: Any) -> None:
+    if names := v_layers.hidden_layers(layers):
+        raise PipelineError(
+            some_of(names),
+            "Paddle has built this shared layer so that the optimizer may not see it",
+            "Call ucx.pipeline.prepare before the model is built",
+        )
     if names := v_layers.ties_that_would_break(layers):
         raise PipelineError(
             some_of(names),

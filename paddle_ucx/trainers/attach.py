@@ -9,8 +9,10 @@ from typing import Any, TypeVar
 
 from paddle_ucx import patching
 from paddle_ucx.agreement import on_each, require_same, together
+from paddle_ucx.backend import ranks
 from paddle_ucx.rng.snapshot import require_seed
 from paddle_ucx.trainers import choosing
+from paddle_ucx.trainers.folding import Choice, Folding, require_choice
 from paddle_ucx.trainers.loading import Loading
 from paddle_ucx.trainers.progress import Progress
 from paddle_ucx.trainers.saving import Saving
@@ -24,25 +26,37 @@ _RESUME, _STEPS = "resume_from_checkpoint", "num_update_steps_per_epoch"
 _log = logging.getLogger("paddle_ucx")
 
 
-def attach(trainer: Trainer, *, reseed: int | None = None) -> Trainer:
+def attach(trainer: Trainer, *, reseed: int | None = None, dualpipev: Choice = True) -> Trainer:
     """Make a PaddleNLP or PaddleFormers Trainer save safely and resume exactly. Call it before `train`.
 
     Only this object changes, and it is returned.
 
     Args:
         reseed: A seed with which to go on if the RNG state is unusable, or the data does not repeat.
+        dualpipev: Whether a model with `use_dualpipev` runs on our DualPipeV and not on fleet's, or the
+            keyword arguments of `ucx.pipeline.distributed_model` with which it does.
     """
     library = library_of(trainer)
     if reseed is not None:
         require_seed(reseed)
-    fields = vars(trainer)
-    train: Any = fields.setdefault("_train_without_ucx", trainer.train)  # type: ignore[attr-defined]
+    require_choice(dualpipev)
 
     def attached(stock: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         return _Run(trainer, library, reseed).train(stock, arguments, named)
 
-    fields["train"] = patching.around(train, attached)
+    _enter(trainer, train=attached)
+    if ranks.is_pipeline():
+        folding = Folding(trainer, library, dualpipev)
+        _enter(trainer, _wrap_model=folding.wrap, evaluation_loop=folding.evaluate)
     return trainer
+
+
+def _enter(trainer: object, **wrappers: Callable[..., Any]) -> None:
+    """For good, and in place of an earlier `attach`."""
+    fields = vars(trainer)
+    for name, wrapper in wrappers.items():
+        stock = fields.setdefault(f"_{name}_without_ucx", getattr(trainer, name))
+        fields[name] = patching.around(stock, wrapper)
 
 
 class _Run:

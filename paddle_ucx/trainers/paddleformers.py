@@ -15,3 +15,7 @@ def saves_elsewhere(args: Any) -> str | None:
         (name for name in ("enable_auto_parallel", "enable_zero_cost_checkpoint") if getattr(args, name)),
         None,
     )
+
+
+def prepare_evaluation(trainer: Any, pipeline: Any) -> None:
+    """The trainer itself hands the model's way of reading a batch to the pipeline."""

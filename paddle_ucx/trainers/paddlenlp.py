@@ -1,5 +1,6 @@
 """What is particular to PaddleNLP."""
 
+from functools import partial
 from typing import Any
 
 PACKAGE, TESTED_VERSION = "paddlenlp", "3.0.0b4"
@@ -12,3 +13,15 @@ def splits_parameters(args: Any) -> bool:
 def saves_elsewhere(args: Any) -> str | None:
     """The option, if any, under which checkpoints are not written by `_save_checkpoint` as usual."""
     return "enable_auto_parallel" if args.enable_auto_parallel else None
+
+
+def prepare_evaluation(trainer: Any, pipeline: Any) -> None:
+    """Only `train` tells a pipeline how to read a batch. Without that, evaluation drops all but input_ids."""
+    own = getattr(trainer.model, "_prepare_pipeline_inputs_func", None)
+    pipeline._prepare_pipeline_inputs_func = own or partial(_inputs_and_labels, trainer.label_names)
+
+
+def _inputs_and_labels(label_names: list[str], batch: dict[str, Any]) -> list[Any]:
+    groups = ["input_ids", "attention_mask", "position_ids"], label_names
+    found = (tuple(batch[name] for name in names if name in batch) for names in groups)
+    return [parts[0] if len(parts) == 1 else parts or None for parts in found]

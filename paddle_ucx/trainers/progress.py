@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from paddle_ucx.errors import CheckpointError
 from paddle_ucx.records import RecordFormat
 from paddle_ucx.trainers.feed import Feed, SampledFeed, StreamFeed
 from paddle_ucx.trainers.return_trip import PATIENCE, ReturnTrip, patient_callbacks
+from paddle_ucx.trainers.waiting import WaitingBatches
 from paddle_ucx.training import schedule
 from paddle_ucx.training.randomness import Randomness
 from paddle_ucx.training.source import Source
@@ -33,19 +34,28 @@ class Progress:
         self._load_rng_state = trainer._load_rng_state
         self._trip: ReturnTrip | None = None
         self._feed: Feed | None = None
+        self._waiting = WaitingBatches(trainer)
+        self._restore_waiting: Callable[[], None] = self._waiting.note_step_end
         self._geometry: list[Any] = []
         self._epoch_over = self._armed = False
 
     def resume_from(self, source: Source, randomness: Randomness, overridden: bool, reseeds: bool) -> None:
         """`overridden` says that a subclass has a `_load_rng_state` of its own, which must still run."""
         name = file_name(ranks.rank())
+        if name not in source.names and not randomness.state:
+            name = file_name(0)  # a rank that the job has gained needs the others' schedule and patience
         saved = FORMAT.read(source.folder / name) if name in source.names else None
         load_own = self._load_rng_state if overridden else None
         self._trip = ReturnTrip(self._trainer, source.folder, saved, randomness, load_own, reseeds)
+        self._restore_waiting = partial(
+            self._waiting.restore, source.folder, saved and saved.get("waiting"), bool(randomness.state)
+        )
 
     def write(self, folder: Path) -> None:
+        data = self._data_record()
         record = {
-            "data": self._data_record(),
+            "data": data,
+            "waiting": self._waiting.write(folder, as_at_step_end=bool(data and data["last_step"])),
             "schedule": schedule.undeclared_state(self._trainer.lr_scheduler),
             "patience": [getattr(callback, PATIENCE) for callback in patient_callbacks(self._trainer)],
         }
@@ -71,6 +81,7 @@ class Progress:
         """Given the training loop's arguments, yields its `num_update_steps_per_epoch`."""
         loader, feed = loop["train_dataloader"], self._make_feed(loop)
         steps_per_epoch = loop["num_update_steps_per_epoch"]
+        self._restore_waiting()
         if self._trip:
             steps_per_epoch = self._trip.set_out(loop, feed, self._geometry)
         if feed is None:
@@ -114,7 +125,7 @@ class Progress:
             "at_the_end": feed.at_the_end,
             "epoch_stopped": self._trainer.control.should_epoch_stop,
             "epoch_over": self._epoch_over,
-            "place": asdict(place),
+            "place": vars(place),
             "last_step": last_step,
             "sampler": feed.sampler_fields(),
             "own": feed.own_states(),
@@ -149,6 +160,7 @@ class Progress:
         return stock(args, state, control)
 
     def _on_step_end(self, stock: Callable[..., Any], args: Any, state: Any, control: Any) -> Any:
+        self._waiting.note_step_end()
         if self._trip and self._trip.planned and isinstance(feed := self._feed, SampledFeed):
             # The loop counts only the batches that it has seen.
             state.epoch = feed.epoch + feed.place.taken / self._geometry[0]

@@ -45,6 +45,11 @@ _SEAMS = {
         ),
         "_save_checkpoint": _Seam(("model",), ("PREFIX_CHECKPOINT_DIR", "output_dir", "_rotate_checkpoints")),
         "_rotate_checkpoints": _Seam((), ("_sorted_checkpoints",)),
+        "_wrap_model": _Seam(("model",), ("fleet", "distributed_model")),
+        "evaluation_loop": _Seam((), ("fleet", "distributed_model")),
+        "training_pipeline_step": _Seam(
+            ("model", "inputs"), ("_pp_data_buffer", "forward_backward_pipeline")
+        ),
     },
     "unified_checkpoint.unified_checkpoint.UnifiedCheckpointHandler": {
         "load_unified_checkpoint": _Seam(("model", "resume_from_checkpoint")),

@@ -1,5 +1,6 @@
 """One of two ranks. Fleet starts once in a process, so a launch runs all the cases of one layout."""
 
+import gc
 import sys
 import warnings
 from pathlib import Path
@@ -30,6 +31,7 @@ LAYOUTS = {
     },
     "tensor": {"tensor_parallel_degree": 2},
 }
+gc.freeze()  # the trainers collect at each save, and would go through all that is imported
 gloo_gaps.fill()
 layout, output = sys.argv[1], Path(sys.argv[2])
 rank, arguments = paddle.distributed.get_rank(), LAYOUTS[layout]
@@ -108,6 +110,13 @@ def a_change_of_layout_warns_about_the_rng():
         assert_same(job.ours(output / "ours", STOCK / "nlp2-tp").first_weights, stock.first_weights)
 
 
+def a_new_rank_takes_the_schedules_counters_from_the_first():
+    job = Job({"max_steps": 5, "save_steps": 9}, lambda: Samples(count), kind=runs.Restarting)
+    with pytest.warns(RuntimeWarning, match="world size changed"):
+        grown = job.ours(output / "grown", output / "alone" / "checkpoint-4")
+    assert (grown.lr_scheduler.T_cur, grown.lr_scheduler.T_i) == (2, 6)
+
+
 def the_models_own_mappings_serve_resume_and_from_pretrained():
     share = fleet.get_hybrid_communicate_group().get_model_parallel_rank()
     options = {"tensor_parallel_degree": 2, "tensor_parallel_rank": share}
@@ -131,6 +140,8 @@ async_saves_are_sealed_before_rotation()
 print("CASE rest", flush=True)
 if layout == "data" and not FORMERS:
     a_change_of_layout_warns_about_the_rng()
+if layout == "data":
+    a_new_rank_takes_the_schedules_counters_from_the_first()
 if layout == "tensor":
     the_models_own_mappings_serve_resume_and_from_pretrained()
 print("every case passed")

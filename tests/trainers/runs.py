@@ -87,6 +87,14 @@ class Recording(library.Trainer):
         return loss
 
 
+class Restarting(Recording):
+    """Its schedule has counters that its state_dict leaves out."""
+
+    def create_scheduler(self, num_training_steps):
+        self.lr_scheduler = paddle.optimizer.lr.CosineAnnealingWarmRestarts(0.01, 3, 2)
+        return self.lr_scheduler
+
+
 def build_model(args=None, seed=7, lora=False, **shape):
     # PaddleNLP's Llama has no dropout, and PaddleFormers' Qwen2 needs paddlefleet.
     family = "Llama" if FORMERS else "Qwen2"

@@ -11,6 +11,7 @@ import pytest
 
 import paddle_ucx as ucx
 from paddle_ucx.cli import main
+from paddle_ucx.trainers.waiting import WaitingBatches
 from tests.samples import STOCK, assert_same
 from tests.trainers.runs import (
     FORMERS,
@@ -196,6 +197,30 @@ def test_a_seam_that_has_moved_fails_at_attach(tmp_path, monkeypatch, name, meth
 def test_what_is_no_trainer_is_refused():
     with pytest.raises(ucx.TrainerError, match="a LlamaConfig is no Trainer"):
         ucx.attach(models.LlamaConfig())
+
+
+@pytest.mark.parametrize("choice", ["yes", {"early": False}])
+def test_an_unknown_choice_of_pipeline_is_refused(tmp_path, choice):
+    with pytest.raises(ucx.TrainerError, match=r"dualpipev: it is .*a dict with some of 'early_send'"):
+        ucx.attach(SHORT.trainer(tmp_path), dualpipev=choice)
+
+
+def test_version_1_of_the_waiting_batches_still_opens(tmp_path):
+    folder = STOCK.parent / "trainers" / "v1" / "waiting"
+    trainer = SHORT.trainer(tmp_path, gradient_accumulation_steps=4)
+    WaitingBatches(trainer).restore(folder, json.loads((folder / "record.json").read_text()), True)
+    batches = [{key: one.tolist() for key, one in batch.items()} for batch in trainer._pp_data_buffer]
+    assert batches == json.loads((folder / "batches.json").read_text())
+
+
+def test_waiting_batches_that_cannot_be_stored_are_dropped_with_a_warning(tmp_path, caplog):
+    trainer = SHORT.trainer(tmp_path)
+    trainer._pp_data_buffer = [{"input_ids": paddle.ones([2, 8]), "source": object()}]
+    waiting = WaitingBatches(trainer)
+    waiting.restore(tmp_path, waiting.write(tmp_path, as_at_step_end=False), True)
+    assert trainer._pp_data_buffer == []
+    assert "cannot resume exactly" in caplog.text
+    assert "are dropped" in caplog.text
 
 
 def test_a_stream_that_runs_dry_before_the_saved_step_is_an_error(tmp_path):

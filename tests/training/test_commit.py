@@ -64,7 +64,7 @@ def test_saving_again_drops_the_old_state_and_keeps_other_files(tmp_path):
     ucx.save(folder, model, optimizer)
     (folder / "notes").mkdir()
     (folder / "notes" / "a.txt").write_text("mine")
-    for name in "tokenizer.json", "model-ema.safetensors":
+    for name in "tokenizer.json", "model-ema.safetensors", "ucx_batches_1.safetensors":
         (folder / name).write_text("{}")
     (tmp_path / "link").symlink_to("c")
     ucx.save(tmp_path / "link", model)
@@ -72,7 +72,7 @@ def test_saving_again_drops_the_old_state_and_keeps_other_files(tmp_path):
     assert (folder / "notes" / "a.txt").read_text() == "mine"
     assert (folder / "tokenizer.json").exists()
     assert (folder / "model-ema.safetensors").exists()
-    assert not [*folder.glob("optimizer*"), *folder.glob("scheduler*")]
+    assert not [*folder.glob("optimizer*"), *folder.glob("scheduler*"), *folder.glob("ucx_batches*")]
 
 
 def test_a_checkpoint_that_was_moved_aside_is_found_and_put_back(tmp_path, caplog):

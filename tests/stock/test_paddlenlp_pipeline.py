@@ -1,0 +1,106 @@
+"""PaddleNLP's GPT in its Trainer on our DualPipeV, on gloo and on the emulated MLU."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from paddlenlp.transformers import GPTForCausalLM
+
+import paddle_ucx as ucx
+from tests import plugin_device
+from tests.processes import launch
+from tests.samples import assert_same, reference
+from tests.stock import gpt_job, pipelines
+from tests.stock.pipelines import LAST, result, stored
+
+LIKE_ONE_PROCESS = {"cpu": ["without_dropout"], "mlu": ["delayed_scaling_and_recompute"]}
+ON_GLOO = """refusals options resumes_within_an_epoch resumes_after_an_epoch resumes_from_pickles
+    resumes_with_lora unusable_waiting_batches resumes_under_1f1b"""
+CASES = {"cpu": ON_GLOO.split(), "mlu": ["unprepared_shared_layer"]}
+
+
+def pairs(cases):
+    return pytest.mark.parametrize(("device", "case"), [(name, one) for name in cases for one in cases[name]])
+
+
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory, plugin_env):
+    """For each device a launch that ends in the kill, and one that resumes."""
+
+    def run(device, folder):
+        cards = {"devices": "0,1", "env": plugin_env | plugin_device.COLLECTIVES} if device == "mlu" else {}
+        script = Path(gpt_job.__file__)
+        with pytest.raises(AssertionError, match="Exit code -9"):
+            launch(
+                script,
+                folder,
+                *LIKE_ONE_PROCESS[device],
+                "uninterrupted",
+                "killed",
+                logs=folder / "1",
+                **cards,
+            )
+        assert [path.name for path in (folder / "interrupted").glob("checkpoint-*")] == ["checkpoint-2"]
+        launch(script, folder, "resumed", *CASES[device], logs=folder / "2", **cards)
+        return folder
+
+    with ThreadPoolExecutor(2) as pool:
+        yield {device: pool.submit(run, device, tmp_path_factory.mktemp(device)) for device in CASES}
+
+
+def unpipelined(output):
+    # The pipeline's evaluation loss is a mean over micro-batches.
+    args = pipelines.arguments(output, per_device_eval_batch_size=2)
+    return pipelines.trainer(
+        GPTForCausalLM(gpt_job.config(0.0)), args, pipelines.Padded(16), pipelines.InOrder
+    )
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    """The plain model, trained by the stock trainer."""
+    trainer = unpipelined(tmp_path_factory.mktemp("alone"))
+    pipelines.with_known_weights(trainer.model)
+    trainer.evaluate()
+    trainer.train()
+    return trainer
+
+
+@pairs(LIKE_ONE_PROCESS)
+def test_it_trains_and_evaluates_as_one_process_does(jobs, alone, device, case):
+    folder = jobs[device].result()
+    pipelines.assert_trained_alike(result(folder, case), folder / case, alone)
+
+
+@pytest.mark.parametrize("device", CASES)
+def test_a_killed_job_ends_as_an_uninterrupted_one(jobs, device):
+    folder = jobs[device].result()
+    assert (folder / "interrupted" / "checkpoint-2" / "ucx_batches_0.safetensors").exists()
+    assert result(folder, "resumed") == pipelines.after(2, result(folder, "uninterrupted"))
+    for part, count in ("model", 68), ("optimizer", 4 * 68):
+        expected = reference(folder / "uninterrupted" / LAST, part)
+        assert len(expected) == count
+        assert_same(reference(folder / "interrupted" / LAST, part), expected)
+
+
+def test_the_trainer_of_the_plain_model_goes_on_from_the_pipeline(jobs, alone, tmp_path):
+    trainer = ucx.attach(unpipelined(tmp_path))
+    with pytest.warns(RuntimeWarning, match="world size changed"):
+        trainer.train(resume_from_checkpoint=jobs["cpu"].result() / "without_dropout" / "checkpoint-2")
+    pipelines.assert_trained_alike(trainer.logged, tmp_path, alone, since=2)
+
+
+def test_what_save_wrote_of_the_pipeline_resumes_in_the_plain_model(jobs, tmp_path):
+    output, trainer = jobs["cpu"].result() / "without_dropout", unpipelined(tmp_path)
+    trainer.create_optimizer_and_scheduler(4)
+    with pytest.warns(RuntimeWarning, match="world size changed"):
+        ucx.resume(output / "saved", trainer.model, trainer.optimizer)
+    ucx.save(tmp_path / "again", trainer.model, trainer.optimizer)
+    assert trainer.lr_scheduler.last_epoch == 4
+    for part in "model", "optimizer":
+        assert_same(stored(tmp_path / "again", part), stored(output / LAST, part))
+
+
+@pairs(CASES)
+def test_case(jobs, device, case):
+    assert result(jobs[device].result(), case) is None
