@@ -78,7 +78,7 @@ def made_current(device: str) -> Iterator[None]:
 def _full_name(device: Any) -> str:
     place = core.Place()
     try:
-        place.set_place(paddle.device._convert_to_place(device))
+        place.set_place(paddle.device._convert_to_place(device) if isinstance(device, str) else device)
     except (TypeError, IndexError, OSError, RuntimeError) as error:
         raise ValueError(f"Paddle does not know {device!r}") from error
     return device_of(place)
