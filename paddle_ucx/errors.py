@@ -8,7 +8,7 @@ class UcxError(Exception):
 
 
 class PaddleMissingError(UcxError, ImportError):
-    """A feature needs Paddle, and Paddle is not installed."""
+    """A feature needs Paddle, and Paddle is not installed or is too old for it."""
 
 
 class ExplainedError(UcxError):

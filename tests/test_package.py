@@ -8,6 +8,8 @@ import sys
 import termios
 import zipfile
 
+import pytest
+
 from tests.processes import ROOT, environment, python
 from tests.samples import STOCK
 
@@ -21,6 +23,19 @@ def test_without_paddle_the_message_says_what_to_install():
     done = python("-S", "-c", "import paddle_ucx as ucx; ucx.load('x')", status=1)
     assert "PaddleMissingError" in done.stderr
     assert "pip install paddlepaddle" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("version", "use", "message"),
+    [
+        ("2.6.2", "ucx.load", "paddle-ucx needs Paddle 3.0 or later, and this is 2.6.2"),
+        ("3.1.1", "ucx.load, ucx.attach, ucx.pipeline.init", "DualPipeV needs Paddle 3.2 or later"),
+        ("3.0.0-rc1", "import legacy_migration.runtime", "runtime needs Paddle 3.2 or later"),
+    ],
+)
+def test_an_older_paddle_is_told_what_needs_a_newer_one(version, use, message):
+    script = f"import paddle, paddle_ucx as ucx; paddle.__version__ = {version!r}; {use}"
+    assert message in python("-c", script, status=1).stderr
 
 
 def test_the_bar_is_drawn_on_a_terminal_only():

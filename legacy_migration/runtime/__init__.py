@@ -1,8 +1,9 @@
 """Paddle 2.6's auto-parallel Engine, on today's executor and dataloader."""
 
-import paddle_ucx.backend  # noqa: F401  (explains a missing Paddle)
+from paddle_ucx.backend import versions
 
-# isort: split
+versions.require(versions.ENGINE)  # before the imports that an older Paddle would fail
+
 from legacy_migration.removed import use_new_executor
 from legacy_migration.runtime.annotations import fetch, shard_op, shard_tensor
 from legacy_migration.runtime.engine import Engine

@@ -11,3 +11,7 @@ if find_spec("paddle") is None:
         "build instead, such as paddlepaddle-gpu or paddlepaddle-xpu.",
         name="paddle",
     )
+
+from paddle_ucx.backend import versions
+
+versions.require(versions.PACKAGE)

@@ -87,6 +87,10 @@ def with_stable_names(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]
     return renamed
 
 
+def is_v(model: object) -> bool:
+    return isinstance(model, PipelineLayer) and bool(getattr(model, "_use_dualpipev", False))
+
+
 def is_one_stage_of_many(model: Any) -> bool:
     return isinstance(model, PipelineLayer) and model._num_stages > 1
 

@@ -1,5 +1,6 @@
 """The memory behind Paddle tensors."""
 
+from inspect import signature
 from math import prod
 from typing import Any, NamedTuple
 
@@ -125,10 +126,10 @@ def allocate(shape: tuple[int, ...], dtype: str, device: str) -> Memory:
 
 
 def allocate_staging(nbytes: int, device: str) -> Array:
-    """Host bytes from which `device` copies fastest. Paddle pins none for custom devices."""
-    pinned = places.kind_of(device) in ("gpu", "xpu")
-    place = places.place_of(device if pinned else places.HOST)
-    memory = memory_of(paddle.empty([nbytes], "uint8", device=place, pin_memory=pinned))
+    """Host bytes from which `device` copies fastest. Paddle pins none for custom devices, or before 3.2."""
+    if places.kind_of(device) not in ("gpu", "xpu") or "pin_memory" not in signature(paddle.empty).parameters:
+        return allocate((nbytes,), "uint8", places.HOST).array()
+    memory = memory_of(paddle.empty([nbytes], "uint8", device=places.place_of(device), pin_memory=True))
     if memory.device != places.HOST:
         raise RuntimeError(f"Paddle put a staging buffer on {memory.device}, not on the host")
     return memory.array()

@@ -11,13 +11,9 @@ from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, Sha
 from paddle.distributed.fleet.meta_parallel.parallel_layers.pp_layers import LocalSharedLayerDesc
 
 from paddle_ucx.backend import ranks
-from paddle_ucx.backend.layers import Layer
+from paddle_ucx.backend.layers import Layer, is_v
 from paddle_ucx.errors import PipelineError
 from paddle_ucx.patching import replaced
-
-
-def is_v(layers: object) -> bool:
-    return isinstance(layers, PipelineLayer) and bool(layers._use_dualpipev)
 
 
 def rank_count(layers: Layer) -> int:

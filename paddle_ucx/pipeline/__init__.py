@@ -12,4 +12,7 @@ __all__ = ["distributed_model", "init", "prepare"]
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from paddle_ucx.backend import versions
+
+    versions.require(versions.PIPELINE)
     return getattr(import_module(f"{__name__}.startup"), name)

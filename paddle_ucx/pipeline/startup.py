@@ -14,7 +14,7 @@ from paddle.distributed import fleet
 
 from paddle_ucx.agreement import require_same, together
 from paddle_ucx.backend import fleet_pipeline, groups, places, ranks, v_layers
-from paddle_ucx.backend.layers import Layer
+from paddle_ucx.backend.layers import Layer, is_v
 from paddle_ucx.errors import CheckpointError, PipelineError, some_of
 from paddle_ucx.pipeline.batches import check_sizes
 from paddle_ucx.pipeline.runtime import DualPipeV
@@ -142,7 +142,7 @@ def _layout(layers: Layer) -> dict[str, Any]:
     strategy = fleet_pipeline.strategy()
     if strategy is None:
         raise PipelineError("distributed_model", "fleet is not set up", "Call ucx.pipeline.init first")
-    if not v_layers.is_v(layers):
+    if not is_v(layers):
         raise PipelineError(
             type(layers).__name__,
             "it is not cut for DualPipeV",

@@ -3,16 +3,15 @@
 import inspect
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from paddle_ucx import patching
 from paddle_ucx.agreement import on_each, require_same, together
-from paddle_ucx.backend import ranks
+from paddle_ucx.backend import layers, ranks, versions
 from paddle_ucx.rng.snapshot import require_seed
 from paddle_ucx.trainers import choosing
-from paddle_ucx.trainers.folding import Choice, Folding, require_choice
 from paddle_ucx.trainers.loading import Loading
 from paddle_ucx.trainers.progress import Progress
 from paddle_ucx.trainers.saving import Saving
@@ -26,7 +25,9 @@ _RESUME, _STEPS = "resume_from_checkpoint", "num_update_steps_per_epoch"
 _log = logging.getLogger("paddle_ucx")
 
 
-def attach(trainer: Trainer, *, reseed: int | None = None, dualpipev: Choice = True) -> Trainer:
+def attach(
+    trainer: Trainer, *, reseed: int | None = None, dualpipev: bool | Mapping[str, Any] = True
+) -> Trainer:
     """Make a PaddleNLP or PaddleFormers Trainer save safely and resume exactly. Call it before `train`.
 
     Only this object changes, and it is returned.
@@ -39,16 +40,25 @@ def attach(trainer: Trainer, *, reseed: int | None = None, dualpipev: Choice = T
     library = library_of(trainer)
     if reseed is not None:
         require_seed(reseed)
-    require_choice(dualpipev)
+    _choose_schedule(trainer, library, dualpipev)
 
     def attached(stock: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         return _Run(trainer, library, reseed).train(stock, arguments, named)
 
     _enter(trainer, train=attached)
-    if ranks.is_pipeline():
-        folding = Folding(trainer, library, dualpipev)
-        _enter(trainer, _wrap_model=folding.wrap, evaluation_loop=folding.evaluate)
     return trainer
+
+
+def _choose_schedule(trainer: Any, library: Library, choice: bool | Mapping[str, Any]) -> None:
+    if choice is not False and layers.is_v(layers.unwrapped(trainer.model)):
+        versions.require(versions.PIPELINE)
+    if versions.supports(versions.PIPELINE):
+        from paddle_ucx.trainers.folding import Folding, require_choice
+
+        require_choice(choice)
+        if ranks.is_pipeline():
+            folding = Folding(trainer, library, choice)
+            _enter(trainer, _wrap_model=folding.wrap, evaluation_loop=folding.evaluate)
 
 
 def _enter(trainer: object, **wrappers: Callable[..., Any]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from paddle_ucx import patching
-from paddle_ucx.backend import fleet_pipeline, layers, v_layers
+from paddle_ucx.backend import fleet_pipeline, layers
 from paddle_ucx.errors import PipelineError, TrainerError, some_of
 from paddle_ucx.pipeline import startup
 from paddle_ucx.pipeline.runtime import DualPipeV
@@ -57,7 +57,7 @@ class Folding:
 
     def _distribute(self, stock: Callable[..., Any], model: Any) -> Any:
         def choice() -> dict[str, bool]:
-            if fleet_pipeline.asks_for_dualpipev() and not v_layers.is_v(model):
+            if fleet_pipeline.asks_for_dualpipev() and not layers.is_v(model):
                 raise PipelineError(
                     type(model).__name__,
                     "the training arguments have use_dualpipev, and the model is not cut for it",
@@ -73,4 +73,4 @@ class Folding:
 
     def _wants(self, model: Any) -> bool:
         """No other schedule can run a folded model, so the arguments need not ask for this one."""
-        return self._choice is not False and v_layers.is_v(model)
+        return self._choice is not False and layers.is_v(model)
