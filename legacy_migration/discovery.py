@@ -32,19 +32,21 @@ def repository_of(path: Path) -> Path | None:
     return next((folder for folder in (path, *path.parents) if os.path.lexists(folder / ".git")), None)
 
 
-def discover(paths: Sequence[Path], exclude: Sequence[str] = (), gitignore: bool = True) -> Iterator[Found]:
-    """Each once. A file that is named is taken even if git ignores it."""
+def discover(
+    paths: Sequence[Path], exclude: Sequence[str] = (), gitignore: bool = True, only_folders: bool = False
+) -> Iterator[Found]:
+    """Each once. A file that is named is taken even if git ignores it, and with `only_folders` any file."""
     for path in paths:
         if not os.path.lexists(path):
             raise MigrationError(path, "there is no such file or folder", "Check the path")
-    walk = _Walk(_spec(exclude, is_given=True), gitignore)
+    walk = _Walk(_spec(exclude, is_given=True), gitignore, only_folders)
     for path in paths:
         yield from walk.start(path)
 
 
 class _Walk:
-    def __init__(self, excluded: GitIgnoreSpec, gitignore: bool) -> None:
-        self._excluded, self._gitignore = excluded, gitignore
+    def __init__(self, excluded: GitIgnoreSpec, gitignore: bool, only_folders: bool) -> None:
+        self._excluded, self._gitignore, self._only_folders = excluded, gitignore, only_folders
         self._seen: set[str] = set()
 
     def start(self, root: Path) -> Iterator[Found]:
@@ -81,7 +83,8 @@ class _Walk:
         ignores = [*self._read(absolute), *ignores]
         for entry in entries:
             is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
-            if entry.name in _NEVER or _is_ignored(absolute + entry.name + "/" * is_folder, ignores):
+            rules = ignores if is_folder or not self._only_folders else []
+            if entry.name in _NEVER or _is_ignored(absolute + entry.name + "/" * is_folder, rules):
                 continue
             if not self._is_excluded(folder / entry.name, root, is_folder):
                 yield entry, ignores

@@ -1,15 +1,13 @@
 """Values that Paddle 3 accepts, and reads in another way."""
 
-import ast
 import re
 from collections.abc import Iterator
 
 from legacy_migration.findings import Hit, Rule
 from legacy_migration.project import OUR_ENGINE, Project
-from legacy_migration.rules.common import ENGINE_RULE, is_fleetx, with_auto
+from legacy_migration.rules.common import ENGINE_RULE, is_fleetx, strategy_settings, with_auto
 from legacy_migration.sources.documents import Config, Setting
 from legacy_migration.sources.parsed import Parsed
-from legacy_migration.sources.python_names import AUTO
 
 _SEED = "is not applied by Paddle 3's auto parallel"
 
@@ -17,8 +15,8 @@ _SEED = "is not applied by Paddle 3's auto parallel"
 def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
     hits = [hit for config in filter(is_fleetx, project.configs(parsed)) for hit in _in_config(config)]
     if code := parsed.code:
-        for node, _ in code.uses(f"{AUTO}.Strategy().seed"):
-            if isinstance(getattr(node, "ctx", None), ast.Store):
+        for node, field, _ in strategy_settings(code):
+            if field == "seed":
                 hits.append(Hit(code.source, code.place(node), f"strategy.seed {_SEED}", follows=ENGINE_RULE))
     if hits and not project.has_moved:
         yield from hits

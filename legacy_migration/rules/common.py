@@ -5,17 +5,17 @@ from collections.abc import Iterator
 
 from legacy_migration import removed
 from legacy_migration.findings import Hit
-from legacy_migration.project import OUR_ENGINE, STOCK_ENGINE, Project
+from legacy_migration.project import Project
 from legacy_migration.sources import python_edits, settings
 from legacy_migration.sources.documents import Config
 from legacy_migration.sources.flags import WATCHED, FlagUse
 from legacy_migration.sources.parsed import Parsed
 from legacy_migration.sources.python_code import Code
-from legacy_migration.sources.python_names import is_within
+from legacy_migration.sources.python_names import AUTO, is_within, text_of
 from legacy_migration.sources.removal import Fix
 
-ENGINES = STOCK_ENGINE, OUR_ENGINE
 ENGINE_RULE = "auto-engine"
+_STRATEGY = f"{AUTO}.Strategy"
 _MAX_ALTERNATIVES = 20
 _FLEETX_KEYS = ("Global", "micro_batch_size"), ("Global", "local_batch_size"), ("Engine", "max_steps")
 
@@ -49,15 +49,31 @@ def _has_alternative(code: Code, node: ast.AST) -> bool:
     return any(is_within(path, "paddle") and not is_within(path, removed.FLUID) for path in paths)
 
 
-def removal_if_unused(code: Code, node: ast.AST) -> Fix | None:
-    """Of an import. A package's may be there for others."""
+def removal_if_unused(code: Code, node: ast.AST, project: Project) -> Fix | None:
+    """Of an import. It may be there for other files, and a package's for other projects."""
     if not isinstance(node, ast.alias) or node.name == "*" or code.source.path.stem == "__init__":
         return None
-    return (
-        None
-        if (node.asname or node.name.partition(".")[0]) in code.loaded
-        else python_edits.alias_removal(code, node)
-    )
+    name = node.asname or node.name.partition(".")[0]
+    is_used = name in code.loaded or project.may_take(name, code.source.path)
+    return None if is_used else python_edits.alias_removal(code, node)
+
+
+def strategy_settings(code: Code) -> Iterator[tuple[ast.AST, str, ast.AST | None]]:
+    """Each field of an auto.Strategy, such as "amp.enable", that is assigned or given in its dict."""
+    for node, meaning in code.references:
+        if meaning.startswith(f"{_STRATEGY}().") and isinstance(getattr(node, "ctx", None), ast.Store):
+            yield node, meaning.removeprefix(f"{_STRATEGY}()."), code.assigned(node)
+    given = [one for call in code.calls(_STRATEGY) for one in (*call.args, *(k.value for k in call.keywords))]
+    names = {tuple(code.bindings(one)[:1]): one for one in given if isinstance(one, ast.Name)}
+    values = [*given, *(code.assigned(one) for name in names.values() for one in code.bindings(name))]
+    waiting = [("", one) for one in values]
+    for section, mapping in waiting:
+        for key, value in (
+            zip(mapping.keys, mapping.values, strict=True) if isinstance(mapping, ast.Dict) else ()
+        ):
+            if key and (name := text_of(key)):
+                yield key, section + name, value
+                waiting.append((f"{section}{name}.", value))
 
 
 def flag_uses(parsed: Parsed, project: Project) -> Iterator[FlagUse]:

@@ -4,8 +4,8 @@ import ast
 from collections.abc import Iterator
 
 from legacy_migration.findings import Hit, Rule
-from legacy_migration.project import Project
-from legacy_migration.rules.common import ENGINES, with_auto
+from legacy_migration.project import ENGINES, Project
+from legacy_migration.rules.common import hit_on_absent, with_auto
 from legacy_migration.sources.parsed import Parsed
 
 # All that jobs may use of the runtime's. A test holds them against it.
@@ -15,7 +15,14 @@ MEMBERS = {
     *("_prepare_dataloader_from_generator", "_validate_batch"),
     *("_model", "_loss", "_optimizer", "_metrics", "_strategy", "_mode"),
 }
+# A job that sets one of these, or a private one, expects an effect. Others that it sets are its own.
+_OLD_FIELDS = {"concrete_program", "enable_job_schedule_profiler", "history", "program_helper"}
 _INSTANCES = {f"{engine}()" for engine in ENGINES}
+_IN_GLOBAL_SCOPE = (
+    *(f"paddle.{module}.global_scope" for module in ("static", "base", "base.executor")),
+    *(f"paddle.static.{name}" for name in ("save", "load", "set_program_state")),
+    *(f"{one}.main_program.{name}" for one in _INSTANCES for name in ("state_dict", "set_state_dict")),
+)
 
 
 def find(parsed: Parsed, _: Project) -> Iterator[Hit]:
@@ -26,22 +33,30 @@ def find(parsed: Parsed, _: Project) -> Iterator[Hit]:
         for node in code.of(ast.Attribute)
         if code.meanings(node.value) and code.meanings(node.value) <= _INSTANCES
     ]
-    known = MEMBERS | {node.attr for node in members if isinstance(node.ctx, ast.Store)}
+    stored = {node.attr for node in members if isinstance(node.ctx, ast.Store)}
+    known = MEMBERS | {name for name in stored - _OLD_FIELDS if not name.startswith("_")}
     for node in members:
-        if node.attr not in known and not node.attr.startswith("__") and not code.is_guarded(node):
-            yield Hit(code.source, code.place(node), f"Engine.{node.attr} is not carried over")
+        if node.attr not in known and not node.attr.startswith("__"):
+            yield from hit_on_absent(code, node, f"Engine.{node.attr} is not carried over")
     for call in code.calls(*(f"{one}.save" for one in _INSTANCES)):
         training = [*call.args[1:], *(one.value for one in call.keywords if one.arg == "training")]
         if training and getattr(training[0], "value", None) is False:
             remedy = "Load the weights into a new model, and export that with paddle.jit.save"
             yield Hit(code.source, code.place(call), "save(training=False) is not carried over", remedy)
+    if code.calls(*ENGINES) and not code.calls("paddle.static.scope_guard", "paddle.base.scope_guard"):
+        for call in code.calls(*_IN_GLOBAL_SCOPE):
+            if not any(one.arg == "scope" for one in call.keywords):
+                message = "The runtime's Engine keeps its weights out of the global scope"
+                remedy = "Use engine.scope, or engine.save and engine.load"
+                yield Hit(code.source, code.place(call), message, remedy, "warning")
 
 
 RULE = Rule(
     "engine-internals",
     "error",
     "A member of the Engine that has no stand-in",
-    "Its serial, startup and inference programs, its contexts and its cost model belonged to the old IR",
+    "Its serial, startup and inference programs, its contexts and its cost model belonged to the old IR. "
+    "Looking for its weights in the global scope is a warning: the runtime's Engine has a scope of its own",
     "Use `main_program`, `inputs`, `labels` and `scope`, and `fetch` for what the model computes",
     find,
     (*with_auto("Engine"), "legacy_migration Engine"),

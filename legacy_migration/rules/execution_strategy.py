@@ -9,11 +9,12 @@ from legacy_migration.rules.common import hit_on_absent, removal_if_unused, show
 from legacy_migration.sources.parsed import Parsed
 
 
-def find(parsed: Parsed, _: Project) -> Iterator[Hit]:
+def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
     if not (code := parsed.code):
         return
     for node, path in code.uses(*removed.EXECUTION_STRATEGY, "paddle.fluid.ExecutionStrategy"):
-        yield from hit_on_absent(code, node, f"{shown(path)} is gone", fix=removal_if_unused(code, node))
+        fix = removal_if_unused(code, node, project)
+        yield from hit_on_absent(code, node, f"{shown(path)} is gone", fix=fix)
 
 
 RULE = Rule(

@@ -9,25 +9,26 @@ from legacy_migration.project import Project
 from legacy_migration.rules.common import hit_on_absent, removal_if_unused, shown
 from legacy_migration.sources.parsed import Parsed
 from legacy_migration.sources.python_code import Code
+from legacy_migration.sources.python_names import text_of
 
 _OPTIONS = "_pipeline_opt"
 _IN_FLUID = [f"paddle.fluid.core.{name}" for name in removed.FLEET_EXECUTOR_CORE]
 
 
-def find(parsed: Parsed, _: Project) -> Iterator[Hit]:
+def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
     if not (code := parsed.code):
         return
     for node, path in code.uses(*removed.FLEET_EXECUTOR, *_IN_FLUID):
         message = f"{shown(path)} went with the fleet executor"
-        yield from hit_on_absent(code, node, message, fix=removal_if_unused(code, node))
+        yield from hit_on_absent(code, node, message, fix=removal_if_unused(code, node, project))
     carriers = {
         getattr(code.assigned(one), "id", None) for one in code.of(ast.Attribute) if one.attr == _OPTIONS
     }
-    for node in code.strings:
-        user = code.parent[node]
-        if node.value == "fleet_opt" and _is_pipeline_option(code, user, carriers):
+    for node in *code.strings, *code.of(ast.keyword):
+        user, text = code.parent[node], node.arg if isinstance(node, ast.keyword) else text_of(node)
+        if text == "fleet_opt" and _is_pipeline_option(code, user, carriers):
             yield Hit(code.source, code.place(node), 'Paddle 3 ignores _pipeline_opt["fleet_opt"]')
-        elif node.value == removed.FLEET_EXECUTOR_PASS and _makes_pass(code, user):
+        elif text == removed.FLEET_EXECUTOR_PASS and _makes_pass(code, user):
             yield Hit(code.source, code.place(node), f"The pass {removed.FLEET_EXECUTOR_PASS} is gone")
 
 
@@ -36,7 +37,7 @@ def _is_pipeline_option(code: Code, user: ast.AST, carriers: set[str | None]) ->
     outer = code.parent[user]
     if isinstance(user, ast.Subscript):
         holders = [user.value]
-    elif isinstance(user, ast.Call):  # get or setdefault
+    elif isinstance(user, ast.Call) and getattr(user.func, "id", None) != "dict":  # get or setdefault
         holders = [getattr(user.func, "value", user.func)]
     elif isinstance(outer, ast.Call):  # update
         holders = [getattr(outer.func, "value", outer.func)]

@@ -15,14 +15,18 @@ from legacy_migration.sources.removal import Fix
 from legacy_migration.sources.text import Edit
 
 _CORE = f"{removed.FLUID}.core"
+_MESSAGE = "paddle.fluid is gone"
+_IN_A_COMMAND = re.compile(r"python[\d.]* +-c +.{0,200}?(?P<use>\bpaddle(?:\.| import )fluid\b)")
 
 
-def find(parsed: Parsed, _: Project) -> Iterator[Hit]:
+def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
     if not (code := parsed.code):
+        for found in parsed.source.outside_comments(_IN_A_COMMAND):
+            yield Hit(parsed.source, found.start("use"), _MESSAGE)
         return
     for node, _path in code.uses(removed.FLUID):
-        fix = _renamed(code, node) or removal_if_unused(code, node)
-        yield from hit_on_absent(code, node, "paddle.fluid is gone", fix=fix)
+        fix = _renamed(code, node) or removal_if_unused(code, node, project)
+        yield from hit_on_absent(code, node, _MESSAGE, fix=fix)
 
 
 def _renamed(code: Code, node: ast.AST) -> Fix | None:

@@ -26,7 +26,7 @@ def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
     for node, _ in code.uses(*_CLASSES):
         remedy = f"Call dataloader_from_generator on {OUR_ENGINE}"
         yield from hit_on_absent(
-            code, node, f"{_CLASS} fails in PIR mode", remedy, removal_if_unused(code, node)
+            code, node, f"{_CLASS} fails in PIR mode", remedy, removal_if_unused(code, node, project)
         )
     for node, path in code.uses(removed.FROM_GENERATOR):
         yield from hit_on_absent(code, node, f"{path} is gone", _DATASET)
@@ -47,18 +47,19 @@ def _members(code: Code, project: Project) -> Iterator[Hit]:
         owners = code.meanings(node.value)
         if any(one.startswith(STOCK_ENGINE) for one in owners):
             is_old = node.attr in _MAKERS or any(one.endswith("_from_generator()") for one in owners)
-            if is_old and not code.is_guarded(node):
-                yield _hit(code, node)._replace(follows=ENGINE_RULE)
-        elif not any(owners) and node.attr not in own and not code.is_guarded(node):
+            if is_old:
+                yield from _hits(code, node)
+        elif not any(owners) and node.attr not in own:
             is_telling = node.attr in _MAKERS or (node.attr == "_inner_dataloader" and code.imports_paddle)
             is_loader = has_maker and "loader" in code.written(node.value)[-40:].lower()
             if (is_telling or is_loader) and not project.has_moved:
-                yield _hit(code, node)._replace(follows=ENGINE_RULE)
+                yield from _hits(code, node)
 
 
-def _hit(code: Code, node: ast.Attribute) -> Hit:
+def _hits(code: Code, node: ast.Attribute) -> Iterator[Hit]:
     what = f"Engine.{node.attr}" if node.attr in _MAKERS else f"The generator loader with its {node.attr}"
-    return Hit(code.source, code.span(node)[1] - len(node.attr), f"{what} is gone")
+    for hit in hit_on_absent(code, node, f"{what} is gone"):
+        yield hit._replace(offset=code.span(node)[1] - len(node.attr), follows=ENGINE_RULE)
 
 
 RULE = Rule(

@@ -9,13 +9,14 @@ from legacy_migration.rules.common import hit_on_absent, removal_if_unused
 from legacy_migration.sources.parsed import Parsed
 
 
-def find(parsed: Parsed, _: Project) -> Iterator[Hit]:
+def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
     if not (code := parsed.code):
         return
     for node, path in code.uses(*removed.OTHER_NAMES):
         successor = removed.OTHER_NAMES[path]
         remedy = f"Use {successor}" if successor else "It has no successor: remove what needs it"
-        yield from hit_on_absent(code, node, f"{path} is gone", remedy, removal_if_unused(code, node))
+        fix = removal_if_unused(code, node, project)
+        yield from hit_on_absent(code, node, f"{path} is gone", remedy, fix)
 
 
 RULE = Rule(

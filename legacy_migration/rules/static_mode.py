@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 
 from legacy_migration.findings import Hit, Rule
-from legacy_migration.project import STOCK_ENGINE, Project
-from legacy_migration.rules.common import ENGINE_RULE, ENGINES
+from legacy_migration.project import ENGINES, STOCK_ENGINE, Project
+from legacy_migration.rules.common import ENGINE_RULE
 from legacy_migration.sources import python_edits
 from legacy_migration.sources.parsed import Parsed
 from legacy_migration.sources.python_code import Code
@@ -17,12 +17,16 @@ _WITHOUT_GRAPH = tuple(
 )
 
 
-def find(parsed: Parsed, _: Project) -> Iterator[Hit]:
+def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
     code = parsed.code
-    if not code or not code.calls(*ENGINES) or code.calls("paddle.disable_static"):
+    if not code or not (calls := code.calls("paddle.enable_static")) or code.calls("paddle.disable_static"):
         return
-    can_go = _builds_no_graph(code) and _optimizers_have_parameters(code)
-    for call in code.calls("paddle.enable_static"):
+    has_engine = bool(code.calls(*ENGINES))
+    taken = _taken_from_modules(code) if "__main__" in code.source.text else ()
+    if not has_engine and not any(project.makes_engine(*one) for one in taken):
+        return
+    can_go = has_engine and _builds_no_graph(code) and _optimizers_have_parameters(code)
+    for call in calls:
         statement = code.parent[call]
         removal = (
             python_edits.statement_removal(code, statement)
@@ -35,6 +39,15 @@ def find(parsed: Parsed, _: Project) -> Iterator[Hit]:
             if code.calls(STOCK_ENGINE)
             else hit._replace(fix=removal)
         )
+
+
+def _taken_from_modules(code: Code) -> Iterator[tuple[str, str]]:
+    for statement in code.of(ast.ImportFrom):
+        yield from (((statement.module or "").rpartition(".")[2], one.name) for one in statement.names)
+    for node in code.of(ast.Attribute):
+        for binding in code.bindings(node.value)[:1] if isinstance(node.value, ast.Name) else ():
+            if isinstance(binding, ast.alias):
+                yield binding.name.rpartition(".")[2], node.attr
 
 
 def _builds_no_graph(code: Code) -> bool:
@@ -58,11 +71,11 @@ def _optimizers_have_parameters(code: Code) -> bool:
 RULE = Rule(
     "static-mode",
     "error",
-    "`paddle.enable_static()` in a file that makes an Engine",
+    "`paddle.enable_static()` in a file that makes an Engine, or a main script that imports what does",
     "Today's programs are traced from a dynamic model",
     "Remove the call, and give each optimizer `parameters=model.parameters()`",
     find,
-    ("enable_static Engine",),
-    fixes="removes it if the file's optimizers have their parameters and it builds no static graph",
+    ("enable_static Engine", "enable_static __main__"),
+    fixes="removes it if the file makes the Engine, gives its optimizers parameters and builds no graph",
     is_supplied=True,
 )

@@ -6,13 +6,11 @@ from collections.abc import Iterator
 from legacy_migration import removed
 from legacy_migration.findings import Hit, Rule
 from legacy_migration.project import Project
-from legacy_migration.rules.common import is_fleetx, with_auto
+from legacy_migration.rules.common import is_fleetx, strategy_settings, with_auto
 from legacy_migration.sources.parsed import Parsed
-from legacy_migration.sources.python_names import AUTO
 
-_STRATEGY = f"{AUTO}.Strategy()"
 _FIELDS = {
-    ".".join(filter(None, (_STRATEGY, section, field))): remedy
+    f"{section}.{field}".lstrip("."): remedy
     for section, fields in removed.STRATEGY_FIELDS.items()
     for field, remedy in fields.items()
 }
@@ -35,13 +33,12 @@ _IN_FLEETX = {
 
 def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
     if code := parsed.code:
-        for node, path in code.uses(*_FIELDS):
-            value = code.assigned(node) if isinstance(getattr(node, "ctx", None), ast.Store) else None
+        for node, path, value in strategy_settings(code):
             given = getattr(value, "elts", None) or (value.value if isinstance(value, ast.Constant) else None)
-            is_changed = given and given != DEFAULTS.get(path.rpartition(".")[2])
+            is_changed = path in _FIELDS and given and given != DEFAULTS.get(path.rpartition(".")[2])
             # dist.to_static takes some of these, but skips quantisation too.
-            if is_changed and (".qat." in path or project.has_engine):
-                message = f"strategy{path.removeprefix(_STRATEGY)} is not carried over"
+            if is_changed and (path == "qat.enable" or project.has_engine):
+                message = f"strategy.{path} is not carried over"
                 yield Hit(code.source, code.place(node), message, _FIELDS[path])
     for config in filter(is_fleetx, project.configs(parsed)):
         for keys, (section, field) in _IN_FLEETX.items():

@@ -16,7 +16,7 @@ _NAME = "use_new_executor"
 def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
     if code := parsed.code:
         for node, _ in code.uses(removed.USE_NEW_EXECUTOR):
-            fix = removal_if_unused(code, node) or python_edits.move_to_runtime(code, node, _NAME)
+            fix = removal_if_unused(code, node, project) or python_edits.move_to_runtime(code, node, _NAME)
             yield from hit_on_absent(code, node, f"Paddle 3 has no {_NAME}", fix=fix)
     for config in project.configs(parsed):
         settings = list(config.named(_NAME))

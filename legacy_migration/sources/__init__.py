@@ -28,6 +28,12 @@ class _Kind(NamedTuple):
     interpreters: str = "$^"
 
 
+def _without_grammar(source: Source) -> Parsed:
+    """It is only searched for the flags."""
+    comments = re.finditer(r"(?im)^[ \t]*(?:;|//|::|@?rem\b|@?echo\b).*", source.text)
+    return Parsed(source, prose=[found.span() for found in comments])
+
+
 _KINDS = (
     _Kind(r".*\.pyw?", python_files.parse, python_files.require_valid, r"python[\d.]*"),
     _Kind(
@@ -44,6 +50,7 @@ _KINDS = (
         dockerfile.parse,
     ),
     _Kind(r".*\.env|\.env\..*", envfile.parse),
+    _Kind(r"(gnu)?makefile|jenkinsfile|.*\.(mk|toml|ini|service|csh|bat|ps1)", _without_grammar),
 )
 _TEMPLATE_SUFFIX = re.compile(r"\.(j2|jinja2?|tpl|tmpl|template|in|example|sample)$")
 _SHEBANG_BYTES = 200
@@ -77,7 +84,10 @@ def parse(source: Source, only_validate: bool = False) -> Parsed:
         if only_validate and kind.require_valid:
             kind.require_valid(source)
             return Parsed(source)
-        return kind.parse(source)
+        parsed = kind.parse(source)
+        if not parsed.code and "FLAGS_" in source.text:
+            parsed.search_rest()
+        return parsed
     except Unparsed as failure:
         return unparsed(source, str(failure), failure.offset)
     except RecursionError:

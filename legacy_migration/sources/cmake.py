@@ -11,19 +11,24 @@ from legacy_migration.sources.removal import Fix
 from legacy_migration.sources.text import Edit, Source
 
 _VARIABLE = re.compile(rf"(\$?)ENV\{{({flags.NAME.pattern})\}}")
+_ONLY_TEXT = "message", "option", "unset"
 
 
 def parse(source: Source) -> Parsed:
     root, parsed = grammars.parse(tree_sitter_cmake, source.text), Parsed(source)
     grammars.require_whole(root, "CMake syntax")
-    command = ""
+    command = previous = ""
     for node, _ in grammars.descend(root):
         if node.type.endswith("_command"):
             command = source.text[slice(*node.children[0].byte_range)].lower()
-        elif node.type == "argument" and command not in ("message", "option", "unset"):
+        elif "comment" in node.type or (node.type == "argument" and command in _ONLY_TEXT):
+            parsed.prose.append(node.byte_range)
+        elif node.type == "argument":
             start, end = node.byte_range
+            # Elsewhere the list may be a pattern, or must not be empty.
+            is_property, previous = previous == "ENVIRONMENT", source.text[start:end]
             for use in flags.assignments(source, start, end):
-                parsed.flags.append(use._replace(removal=_removal(use, start, end)))
+                parsed.flags.append(use._replace(removal=_removal(use, start, end) if is_property else None))
             for found in _VARIABLE.finditer(source.text, start, end):
                 is_set = command == "set" and not found[1]
                 value = re.compile(r"\s*([^\s)]*)").match(source.text, end)

@@ -18,6 +18,8 @@ def parse(source: Source) -> Parsed:
             _read_pairs(parsed, node, can_go=parent == root)
         elif node.type in ("shell_command", "heredoc_block"):
             shell.read_embedded(parsed, node.start_byte, node.end_byte)
+        elif node.type == "label_instruction":
+            parsed.prose.append(node.byte_range)
         elif node.type == "json_string_array":
             shell.read_words(
                 parsed, [one.byte_range for one in node.named_children if one.type == "json_string"]

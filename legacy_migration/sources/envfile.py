@@ -25,4 +25,6 @@ def parse(source: Source) -> Parsed:
             removal = Fix([without(source, start, start + len(statement))]) if is_plain else None
             offset = source.text.index(binding.key, start)
             parsed.flags.append(FlagUse(binding.key, source, offset, Way.ENVIRONMENT, value, removal))
+        elif flags.PROSE.search(binding.key or ""):
+            parsed.prose.append((start, end))
     return parsed

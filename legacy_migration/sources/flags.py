@@ -10,7 +10,9 @@ from legacy_migration.sources.removal import Fix
 from legacy_migration.sources.text import Source
 
 WATCHED = removed.FLAGS | removed.PIR_FLAGS
-NAME = re.compile(rf"\b(?:{'|'.join(sorted(WATCHED))})\b", re.ASCII)
+NAME = re.compile(rf"(?:\b|(?<=\\n))(?:{'|'.join(sorted(WATCHED))})\b", re.ASCII)
+# The name of a setting whose value is for people.
+PROSE = re.compile(r"(desc|description|comment|note|doc|help|title|summary|message)s?[\d_]*$|^//|^#", re.I)
 
 _ASSIGNMENT = re.compile(rf"(?<![^\s,;=\"'\[])({NAME.pattern})=([^\s,;\]]*)")
 
@@ -43,10 +45,12 @@ def assignments(source: Source, start: int, end: int) -> Iterator[FlagUse]:
 
 
 def searched(source: Source) -> list[FlagUse]:
-    """For a file that could not be parsed."""
+    """Without a parser."""
     uses = []
     for found in source.outside_comments(NAME):
-        value = re.compile(r"[\"'\]]* ?[=:] ?[\"']?(\w*)").match(source.text, found.end())
+        value = re.compile(r"[\\\"'\]]*[ \t]*(?:[:?]?=(?!=)|:(?![-\n])) ?[\\\"']*(\w*)").match(
+            source.text, found.end()
+        )
         way = Way.ENVIRONMENT if value else Way.MENTION
         uses.append(FlagUse(found[0], source, found.start(), way, (value[1] or None) if value else None))
     return uses

@@ -55,7 +55,9 @@ def parse(source: Source) -> Parsed:
             name = json.loads(key[0], strict=False) if key else str(len(parent.entries))
             parent.entries.append(Entry(name, (key or token).start(), token.end(), value))
             key = None
-    return settings.read(source, [Document(source, one.value) for one in top.entries or ()], can_edit=True)
+    parsed = settings.read(source, [Document(source, one.value) for one in top.entries or ()], can_edit=True)
+    parsed.prose += [found.span() for found in _COMMENT.finditer(source.text) if not found[1]]
+    return parsed
 
 
 def _decode(text: str) -> None:

@@ -8,7 +8,7 @@ from legacy_migration.sources.documents import MAX_DEPTH, Document, Entry, Value
 from legacy_migration.sources.removal import Span
 from legacy_migration.sources.text import Source
 
-_OVERRIDE = re.compile(r"(?:--override=|-o=?)?(\w+(?:\.\w+)+)=(.*)")
+_OVERRIDE = re.compile(r"(?:--override=|-o=?)?(\w+(?:\.\w+)+|\w*schedule_mode)=(.*)")
 _OPTION = re.compile(r"(?:--(\w[\w.-]*)|-(c))(?:=(.*))?")
 _BASES = {"c": "_base_", "config": "_base_"}
 

@@ -16,7 +16,7 @@ from legacy_migration.sources.text import Source, Unparsed
 
 Kind = TypeVar("Kind", bound=ast.AST)
 
-_CAUGHT = re.compile(r"\b(?:ImportError|ModuleNotFoundError|AttributeError|Exception|BaseException)\b")
+_GIVING_UP = re.compile(r"raise\b|(?:\w+\.)?_?exit\(")
 
 
 def syntax_tree(source: Source) -> ast.Module:
@@ -39,7 +39,8 @@ class Code(Names):
         super().__init__(syntax_tree(source))
         self.source = source
         self._columns: dict[int, list[int]] = {}
-        self._guards: dict[ast.AST, bool] = {}
+        self._calls: dict[tuple[str, ...], list[ast.Call]] = {}
+        self._guards: dict[tuple[ast.AST, str], bool] = {}
         self.references = list(self._references())
 
     def of(self, kind: type[Kind]) -> list[Kind]:
@@ -54,24 +55,30 @@ class Code(Names):
                         yield node, path
 
     def calls(self, *paths: str) -> list[ast.Call]:
-        return [call for call in self.of(ast.Call) if not self.meanings(call.func).isdisjoint(paths)]
+        if paths not in self._calls:
+            self._calls[paths] = [
+                one for one in self.of(ast.Call) if self.meanings(one.func).intersection(paths)
+            ]
+        return self._calls[paths]
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         while node is not self.tree:
             yield (node := self.parent[node])
 
-    def is_guarded(self, node: ast.AST) -> bool:
+    def is_guarded(
+        self, node: ast.AST, errors: str = "ImportError|ModuleNotFoundError|AttributeError"
+    ) -> bool:
         """Whether the code expects that it may be missing: in a `try`, or after a look at Paddle."""
         for outer in self.ancestors(node):
             if isinstance(outer, ast.FunctionDef | ast.AsyncFunctionDef):
                 break
             if isinstance(outer, ast.Try | ast.If | ast.IfExp):
-                if outer not in self._guards:
-                    self._guards[outer] = self._guards_against_absence(outer)
+                if (outer, errors) not in self._guards:
+                    self._guards[outer, errors] = self._guards_against(outer, errors)
                 in_else = isinstance(outer, ast.Try) and any(
                     self.span(node) >= self.span(one[0]) for one in (outer.orelse, outer.finalbody) if one
                 )
-                if self._guards[outer] and not in_else:
+                if self._guards[outer, errors] and not in_else:
                     return True
         return False
 
@@ -118,9 +125,11 @@ class Code(Names):
                     (node, one) for one in sorted(self.meanings(node)) if one and not one.endswith("()")
                 )
 
-    def _guards_against_absence(self, node: ast.Try | ast.If | ast.IfExp) -> bool:
+    def _guards_against(self, node: ast.Try | ast.If | ast.IfExp, errors: str) -> bool:
         if isinstance(node, ast.Try):
-            return any(not one.type or _CAUGHT.search(self.written(one.type)) for one in node.handlers)
+            fallbacks = (one for one in node.handlers if not _GIVING_UP.match(self.written(one.body[-1])))
+            caught = re.compile(rf"\b(?:{errors}|Exception|BaseException)\b")
+            return any(not one.type or caught.search(self.written(one.type)) for one in fallbacks)
         return bool(re.search("hasattr|version", self.written(node.test), re.IGNORECASE))
 
     def _offset(self, line: int, utf8_column: int) -> int:

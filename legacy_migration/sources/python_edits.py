@@ -84,7 +84,7 @@ def move_to_runtime(code: Code, node: ast.AST, name: str) -> Fix | None:
     if not re.fullmatch(rf"{re.escape(root.id)}[\w.\s\\]*\.\s*{name}", code.written(node)):
         return None
     local = name
-    while local in code.taken:
+    while local in code.taken or (local == name and code.bound_to(code.tree, "*")):  # a star may bring it
         local = f"Legacy{local}" if local[0].isupper() else f"legacy_{local}"
     # Beside what it replaces: importing it earlier would start Paddle before the job has set its flags.
     statements = _binding_statements(code, root)

@@ -13,6 +13,7 @@ from legacy_migration.sources.removal import Fix
 from legacy_migration.sources.text import Source
 
 _SETTERS = {"os.environ.setdefault", "os.putenv", "os.environ.__setitem__"}
+_FOR_PEOPLE = "print", "log", "warn", "error", "exception", "exit", "stdout", "stderr"
 _FORGETTERS = {"os.environ.pop", "os.unsetenv"}
 
 
@@ -51,7 +52,7 @@ def _read_command(parsed: Parsed, code: Code, node: ast.Constant) -> None:
     called = code.written(user.func).lower() if isinstance(user, ast.Call) else ""
     if isinstance(user, ast.Assert) or getattr(user, "arg", None) in ("help", "msg", "reason", "description"):
         return
-    if any(word in called[-40:] for word in ("print", "log", "warn", "error", "exception", "exit", "write")):
+    if any(word in called[-40:] for word in _FOR_PEOPLE):
         return
     start, end = code.span(node)
     written = code.source.text[start:end]
@@ -62,7 +63,7 @@ def _read_command(parsed: Parsed, code: Code, node: ast.Constant) -> None:
 class _Flags:
     def __init__(self, code: Code) -> None:
         self._code = code
-        self._for_paddle = self._arguments_for_paddle()
+        self._for_paddle, self._carriers = self._arguments_for_paddle()
 
     def uses(self) -> list[FlagUse]:
         code, uses = self._code, []
@@ -87,12 +88,12 @@ class _Flags:
         code = self._code
         user = code.parent[node]
         if isinstance(user, ast.Subscript) and not isinstance(user.ctx, ast.Load):
-            statement = code.parent[user]
+            statement, way = code.parent[user], self._way_of(user.value)
             if not isinstance(statement, ast.Assign):
-                return None if isinstance(user.ctx, ast.Del) else self._use(node, Way.ENVIRONMENT)
+                return None if isinstance(user.ctx, ast.Del) else self._use(node, way)
             is_known = len(statement.targets) == 1 and code.meanings(user.value) == {"os.environ"}
             removal = python_edits.statement_removal(code, statement) if is_known else None
-            return self._use(node, Way.ENVIRONMENT, statement.value, removal)
+            return self._use(node, way, statement.value, removal)
         if isinstance(user, ast.Call) and code.meanings(user.func) & _FORGETTERS:
             return None if isinstance(code.parent[user], ast.Expr) else self._use(node, Way.MENTION)
         if isinstance(user, ast.Call) and code.meanings(user.func) & _SETTERS and len(user.args) == 2:
@@ -109,11 +110,17 @@ class _Flags:
         name = node.arg if isinstance(node, ast.keyword) else text_of(node)
         plain = str(value.value) if isinstance(value, ast.Constant) else None
         code, removal = self._code, None if plain is None else removal
-        is_guarded = way is Way.CALL and code.is_guarded(node)
+        is_guarded = way is Way.CALL and code.is_guarded(node, "ValueError")
         return FlagUse(name or "", code.source, code.span(node)[0], way, plain, removal, is_guarded)
 
     def _way_of(self, mapping: ast.AST) -> Way:
-        return Way.CALL if mapping in self._for_paddle else Way.ENVIRONMENT
+        """It may be one that goes to Paddle, or update such a one."""
+        code = self._code
+        method = getattr(mapping, "func", None) or getattr(code.parent[mapping], "func", None)
+        holder = method.value if isinstance(method, ast.Attribute) and method.attr == "update" else mapping
+        is_carrier = isinstance(holder, ast.Name) and not self._carriers.isdisjoint(code.bindings(holder)[:1])
+        is_paddles = mapping in self._for_paddle or "paddle.base.core.globals()" in code.meanings(holder)
+        return Way.CALL if is_carrier or is_paddles else Way.ENVIRONMENT
 
     def _is_argument_of(self, node: ast.AST, function: str) -> bool:
         call = self._code.parent[node]
@@ -122,10 +129,11 @@ class _Flags:
     def _takes_flags(self, call: ast.Call) -> bool:
         return any(one.endswith((".set_flags", ".get_flags")) for one in self._code.meanings(call.func))
 
-    def _arguments_for_paddle(self) -> set[ast.AST | None]:
-        """What set_flags and get_flags are given, or what was assigned to that."""
+    def _arguments_for_paddle(self) -> tuple[set[ast.AST | None], set[ast.AST]]:
+        """What set_flags and get_flags are given or was assigned to that, and those variables' bindings."""
         code = self._code
         calls = filter(self._takes_flags, code.of(ast.Call))
         given = {next(iter([*call.args, *(one.value for one in call.keywords)]), None) for call in calls}
         variables = {tuple(code.bindings(one)[:1]): one for one in given if isinstance(one, ast.Name)}
-        return {*given, *(code.assigned(one) for name in variables.values() for one in code.bindings(name))}
+        given.update(code.assigned(one) for name in variables.values() for one in code.bindings(name))
+        return {*given}, {one for first in variables for one in first}

@@ -25,6 +25,7 @@ _SAME = {
     f"{RUNTIME}.engine.Engine": f"{RUNTIME}.Engine",
     **dict.fromkeys(("paddle.core", "paddle.framework.core", "paddle.base.libpaddle"), "paddle.base.core"),
     **dict.fromkeys(("paddle.base.Executor", "paddle.base.executor.Executor"), "paddle.static.Executor"),
+    "paddle.distributed.fleet.DistributedStrategy().build_strategy": "paddle.static.BuildStrategy()",
     "paddle.distributed.fleet.base.distributed_strategy.DistributedStrategy": (
         "paddle.distributed.fleet.DistributedStrategy"
     ),
@@ -132,6 +133,8 @@ class Names:
                 if isinstance(binding, ast.alias):
                     is_package = isinstance(self.parent[binding], ast.Import) and not binding.asname
                     found.add(binding.name.partition(".")[0] if is_package else self.imported(binding))
+                elif isinstance(binding, ast.arg) and binding.annotation:
+                    found.update(one and f"{one}()" for one in self.meanings(binding.annotation))
                 elif not (isinstance(value, ast.Constant) and value.value is None):
                     found |= self.meanings(value) if value else UNKNOWN
             self._known[key] = frozenset(found) if len(found) <= _MAX_MEANINGS else UNKNOWN

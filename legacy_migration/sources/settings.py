@@ -10,7 +10,6 @@ from legacy_migration.sources.removal import Fix, begins_line, ends_line, listed
 from legacy_migration.sources.text import Edit, Source
 
 _ENVIRONMENT = re.compile(r"env|variables|flags", re.IGNORECASE)
-_PROSE = re.compile(r"desc|comment|note|doc|help|title|summary|message|^//|^#", re.IGNORECASE)
 _ARGUMENTS = {"args", "argv", "arguments", "command", "cmd", "entrypoint", "runargs"}
 # An anchor, a tag, and the header of a block or an opening quote.
 _OPENING = re.compile(r"(?:[&!]\S*\s+)*(?:[|>].*\n|[\"'])?")
@@ -50,12 +49,14 @@ def flag_use(setting: Setting, can_edit: bool) -> FlagUse | None:
 
 def _read_commands(parsed: Parsed, setting: Setting) -> None:
     value, keys = setting.entry.value, [key.lower() for key in setting.keys[-2:]]
-    if value.is_list and keys[-1] in _ARGUMENTS:
+    if any(map(flags.PROSE.search, keys if keys[-1].isdecimal() else keys[-1:])) and value.entries is None:
+        parsed.prose.append((value.start, value.end))
+    elif value.is_list and keys[-1] in _ARGUMENTS:
         words = [
             _inside(parsed.source, one.value) for one in value.entries or () if one.value.entries is None
         ]
         shell.read_words(parsed, [span for span in words if span[0] < span[1]], nesting=1)
-    elif value.entries is None and not _PROSE.search(keys[-1]):
+    elif value.entries is None:
         start, end = _inside(parsed.source, value)
         shell.read_embedded(parsed, start, end, folded="|" not in parsed.source.text[value.start : start])
 

@@ -16,7 +16,7 @@ from legacy_migration.sources.parsed import Parsed
 from legacy_migration.sources.removal import Fix, Span, begins_line, ends_line, without, word_removal
 from legacy_migration.sources.text import Edit, Source, Unparsed
 
-_TELLING = re.compile(r"FLAGS_\w+=|(?<![\w-])(?:-o|--override)[ =]|schedule_mode[ =]|use_new_executor")
+_TELLING = re.compile(r"FLAGS_|(?<![\w-])(?:-o|--override)[ =]|schedule_mode[ =]|use_new_executor")
 
 _ONLY_TEXT = {":", "echo", "printf", "grep", "egrep", "sed", "awk", "git", "logger", "log", "die", "warn"}
 _TAKE_ASSIGNMENTS = {"env", "eval", "sudo", "time", "export", "ssh", "alias"}
@@ -25,6 +25,7 @@ _ENVIRONMENT_OPTION = re.compile(r"(?:-e|-x|-v|-env|-genv|--env|--envs|--export|
 _FLAG_OPTION = re.compile(rf"(?:((?:--override=|-o=?)?\w+\.flags\.)|--)({flags.NAME.pattern})(?:=(.*))?")
 _BLOCKS = {"program", "compound_statement", "do_group", "if_statement", "elif_clause", "else_clause"}
 _ASSIGNING = {"declaration_command", "variable_assignment", "variable_assignments"}
+_SHOWN = re.compile(r":|<<|cat *(?:>&2 *)?<<[^>|\n]*(?:>&2)?\n")  # a here-document as a comment, or as help
 _MAX_NESTING = 4
 
 
@@ -63,20 +64,22 @@ def may_tell(text: str) -> bool:
 def read_embedded(parsed: Parsed, start: int, end: int, nesting: int = 1, folded: bool = False) -> None:
     """A span that may be a command, or else is prose. Nothing in it is fixed.
 
-    `folded` is for YAML's and JSON's strings, where a line end is a blank and an escaped one is real.
+    `folded` is for YAML's and JSON's strings, where a line end is a blank. An escaped one is real.
     """
     text = parsed.source.text[start:end]
     if nesting <= _MAX_NESTING and may_tell(text):
-        if folded:
-            text = text.replace("\n", " ").replace("\\n", " \n")
-        _Script(parsed, start, nesting).read(_tree(text))
+        text = text.replace("\n", " ") if folded else text
+        _Script(parsed, start, nesting).read(_tree(text.replace("\\n", " \n")))
 
 
-def read_words(parsed: Parsed, words: Sequence[Span], nesting: int = 0) -> None:
-    """A command and its arguments."""
+def read_words(parsed: Parsed, words: Sequence[Span], nesting: int = 0, is_saved: bool = False) -> None:
+    """A command and its arguments. What it prints `is_saved` if that goes to a file other than a log."""
     source = parsed.source
     texts = [source.text[start:end].strip("\"'") for start, end in words]
-    if not texts or texts[0] in _ONLY_TEXT:
+    if not texts:
+        return
+    if texts[0] in _ONLY_TEXT and not (is_saved and texts[0] in ("echo", "printf")):
+        parsed.prose += words
         return
     takes_assignments = False
     for (start, end), (previous, text) in zip(words, pairwise(["", *texts]), strict=True):
@@ -108,7 +111,19 @@ class _Script:
                 words = [
                     one for one in node.named_children if one.type not in ("variable_assignment", "comment")
                 ]
-                read_words(self._parsed, list(map(self._span, words)), self._nesting)
+                # The grammar gives the last redirection of a && b to the whole list.
+                outer = (
+                    parents[parent.id]
+                    if parent.type == "list" and parent.end_byte == node.end_byte
+                    else parent
+                )
+                target = (
+                    outer.child_by_field_name("redirect") if outer.type == "redirected_statement" else None
+                )
+                is_saved = bool(target and re.match(r">+(?!&|.*(log|/dev/))", self._text(target), re.I))
+                read_words(self._parsed, list(map(self._span, words)), self._nesting, is_saved)
+            elif node.type == "unset_command":
+                self._parsed.prose.append(self._span(node))
             elif node.type == "string" and parent.type == "declaration_command":
                 self._parsed.flags += flags.assignments(self._source, *self._span(node))
             elif node.type == "variable_name" and "expansion" in parent.type:
@@ -118,7 +133,9 @@ class _Script:
                 directive = self._text(node).partition(" #")[0]
                 start = self._span(node)[0]
                 self._parsed.flags += flags.assignments(self._source, start, start + len(directive))
-            elif node.type == "heredoc_body" and not self._text(parents[parent.id]).startswith((":", "<<")):
+            elif node.type == "heredoc_body" and _SHOWN.match(self._text(parents[parent.id])):
+                self._parsed.prose.append(self._span(node))
+            elif node.type == "heredoc_body":
                 read_embedded(self._parsed, *self._span(node), self._nesting + 1)
 
     def _assignment(self, node: Node, parent: Node, grandparent: Node) -> None:
@@ -128,6 +145,8 @@ class _Script:
             plain = flags.literal(value)
             removal = None if plain is None or self._nesting else self._removal(node, parent, grandparent)
             self._parsed.flags.append(FlagUse(name, self._source, start, Way.ENVIRONMENT, plain, removal))
+        elif name.endswith("schedule_mode"):  # scripts keep an option's value in a variable of its name
+            self._parsed.documents += options.documents(self._source, [(start, end)])
         elif value.startswith(('"', "'")):
             read_embedded(self._parsed, end - len(value) + 1, end - 1, self._nesting + 1)
 

@@ -70,7 +70,9 @@ class Source:
 
     def outside_comments(self, words: re.Pattern[str]) -> Iterator[re.Match[str]]:
         """A search without a parser, to which a comment is the rest of a line after a blank and #."""
-        for found in re.finditer(rf"(?P<comment>(?<!\S)#(?!SBATCH|PBS).*)|{words.pattern}", self.text):
+        for found in re.finditer(
+            rf"(?P<comment>(?<!\S)#(?!SBATCH|PBS|BSUB|\$ -).*)|{words.pattern}", self.text
+        ):
             if not found["comment"]:
                 yield found
 

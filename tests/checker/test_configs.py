@@ -39,6 +39,14 @@ SAMPLES = {
               python train.py
               -o Distributed.pipeline.schedule_mode=stream  <- stream-schedule
     """,
+    "platform.yaml": """
+        docker_command: @FLAG=False python train.py  <- executor-flag
+        envs: A=1,@FLAG=False  <- executor-flag
+        extra:
+          - key: @FLAG  <- executor-flag?
+        release_notes:
+          - @FLAG=False is slower
+    """,
     "workflow.yaml": """
         on: push
         steps:

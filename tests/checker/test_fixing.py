@@ -54,6 +54,13 @@ CHANGES = {
         -        self.inner = auto.Engine(m)
         +        self.inner = LegacyEngine(m)
     """,
+    "star.py": """
+         from paddle.distributed.fleet import auto
+        +from legacy_migration.runtime import Engine as LegacyEngine
+         from tools import *
+        -auto.Engine(m)
+        +LegacyEngine(m)
+    """,
     "flags.py": """
          import os, paddle
          if old:
@@ -125,6 +132,7 @@ def test_only_the_tokens_change(repo, name):
 
 SETTING = 'import os\nos.environ["@FLAG"] = "False"\n'
 MOVED = "from legacy_migration.runtime import Engine\n"
+ASKING = "from paddle.distributed.auto_parallel.static.utils import use_new_executor\n"
 KEPT = {
     "no engine here": {"a.py": SETTING},
     "a script sets it": {"a.sh": "export @FLAG=False\npython b.py", "b.py": OLD_ENGINE},
@@ -138,6 +146,22 @@ KEPT = {
     "imported by another": {"a.py": SETTING + OLD_ENGINE, "b.py": "import a\n" + OLD_ENGINE},
     "a library's engine": {"a.py": SETTING + "import ppfleetx\n" + OLD_ENGINE},
     "a child process": {"a.py": SETTING + OLD_ENGINE + 'os.system("python b.py")'},
+    "a helper's child process": {"a.py": SETTING + "import b\n" + OLD_ENGINE, "b.py": "import subprocess"},
+    "a helper's library": {
+        "a.py": SETTING + "from lib import b\n" + OLD_ENGINE,
+        "lib/deep/b.py": "from . import c",
+        "lib/deep/c.py": "import ppfleetx",
+    },
+    "a helper asks Paddle": {
+        "a.py": SETTING + "import b\n" + OLD_ENGINE,
+        "b.py": ASKING + "use_new_executor()",
+    },
+    "True overrides a Makefile": {"a.sh": "export @FLAG=True\npython b.py", "Makefile": "export @FLAG=False"},
+    "True overrides what git ignores": {
+        "a.sh": ". .env\nexport @FLAG=True\npython b.py",
+        ".env": "@FLAG=False",
+        ".gitignore": ".env",
+    },
     "unknown arguments": {"a.py": SETTING + MOVED + "Engine(model, **options)"},
     "a factory": {"a.py": SETTING + MOVED + "Engine(model), build(Engine)"},
 }
@@ -150,6 +174,32 @@ def test_the_flag_stays_while_its_meaning_cannot_be_carried_over(repo, case):
     assert repo.fix().status == 1
     assert repo.read(name).count(FLAG) == tidy(KEPT[case][name]).count(FLAG)
     assert "new_executor=" not in repo.read(name)
+
+
+def test_the_flag_is_carried_past_helpers_that_cannot_read_it(repo):
+    repo.write({"src/a.py": SETTING + "from src import b\n" + OLD_ENGINE, "src/b.py": "import numpy"})
+    assert repo.fix().status == 0
+    assert "optimizer, new_executor=False)" in repo.read("src/a.py")
+
+
+def test_an_import_that_another_file_takes_is_not_unused(repo):
+    fluid = "import paddle.fluid as fluid\n"
+    repo.write({"compat.py": ASKING + fluid, "a.py": "from compat import fluid, use_new_executor"}).fix()
+    assert repo.read("compat.py") == "from legacy_migration.runtime import use_new_executor\n" + fluid
+
+
+def test_annotations_stay_where_to_static_may_run_them(repo):
+    marked = "from paddle.distributed.fleet import auto\nauto.shard_tensor(x, mesh, ['x'])\n"
+    repo.write({"model.py": marked, "old.py": OLD_ENGINE + marked})
+    repo.write({"new.py": "import paddle.distributed as dist\ndist.to_static(model)"}).fix()
+    assert repo.found() == ["model.py:2 auto-annotation"]
+    os.remove("new.py")
+    assert repo.fix().status == 0
+
+
+def test_cmake_keeps_an_argument_that_is_no_tests_environment(repo):
+    before = repo.write({"a.cmake": 'add_test(NAME a COMMAND cmake -E env "@INERT=1" python)\n'}).contents()
+    assert (repo.fix().status, repo.contents()) == (1, before)
 
 
 def test_a_file_that_is_named_answers_to_its_whole_repository(repo):
@@ -168,6 +218,7 @@ def test_a_file_that_is_named_answers_to_its_whole_repository(repo):
         "from paddle.distributed.fleet import auto\nauto.shard_tensor(x, mesh, ['x'])\n",
         "from paddle.distributed.fleet.fleet_executor_utils import TaskNode\n__all__ = ['TaskNode']\n",
         "import paddle.fluid as fluid\nfluid.layers.fc(x)\n",
+        f"import paddle\ntry:\n    paddle.set_flags({{'{INERT}': 1}})\nexcept ValueError:\n    other()\n",
         "import paddle\npaddle.set_flags({'FLAGS_cpu_deterministic': 1})\n",
         "import paddle\npaddle.enable_static()\n" + MOVED + "Engine(m, f, paddle.optimizer.SGD(0.1))\n",
     ],

@@ -70,7 +70,7 @@ def test_the_checker_needs_no_paddle(repo):
 
 
 def test_the_hooks_run_under_pre_commit(repo):
-    """With the installed command: building the hooks' own environment is left to test_installed."""
+    """With the installed command: building the hooks' own environment is left to tests.installed."""
     hooks = YAML().load(ROOT / ".pre-commit-hooks.yaml")
     command = shlex.quote(str(Path(sys.executable).with_name("legacy-migration")))
     for hook in hooks:

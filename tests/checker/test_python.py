@@ -64,6 +64,17 @@ SAMPLES = {
         engine.fit(data), engine.note, engine.main_program, engine.dataloader_from_generator(data)._steps
         engine.serial_main_program  <- engine-internals
         engine.save("path", training=False)  <- engine-internals
+        engine.enable_job_schedule_profiler = engine._skip_build = True  <- engine-internals engine-internals
+        def given(other: Engine):
+            return other.dist_context  <- engine-internals
+    """,
+    "the global scope": """
+        import paddle
+        from legacy_migration.runtime import Engine
+        engine = Engine(m)
+        paddle.static.global_scope().find_var(name)  <- engine-internals?
+        engine.main_program.set_state_dict(weights)  <- engine-internals?
+        engine.main_program.state_dict(scope=engine.scope)
     """,
     "static mode": """
         import paddle
@@ -87,6 +98,14 @@ SAMPLES = {
         os.environ.update(FLAGS_cpu_deterministic="1")  <- removed-flag?
         os.environ["FLAGS_enable_pir_api"] = "0"  <- pir-disabled?
         os.environ["FLAGS_enable_pir_api"] = "1"
+        flags["FLAGS_prim_enabled"] = True  <- removed-flag
+        flags.update({"FLAGS_prim_enabled": True})  <- removed-flag
+        flags.update(FLAGS_prim_enabled=True)  <- removed-flag
+        paddle.base.core.globals()["FLAGS_prim_enabled"] = True  <- removed-flag
+        try:
+            paddle.set_flags({"@INERT": True})  <- removed-flag?
+        except ValueError:
+            pass
     """,
     "commands": """
         import os, subprocess
@@ -94,6 +113,7 @@ SAMPLES = {
         subprocess.run(["env", "@FLAG=0", "python", "-u", "train.py"])  <- executor-flag
         subprocess.run(["python", "train.py", "--pipeline_schedule_mode", "stream"])  <- stream-schedule
         print("@FLAG=False is gone")
+        script.write("#!/bin/bash\\nexport @FLAG=False\\n")  <- executor-flag
     """,
     "use_new_executor": """
         from paddle.distributed.auto_parallel.static import utils
@@ -108,6 +128,7 @@ SAMPLES = {
         core.DistModelConfig()  <- fleet-executor
         program._pipeline_opt = {"fleet_opt": {"tasks": [TaskNode(0)]}}  <- fleet-executor
         program._pipeline_opt["fleet_opt"] = options  <- fleet-executor
+        program._pipeline_opt = dict(fleet_opt=options)  <- fleet-executor
         program._pipeline_opt = {"standalone_opt": {}}
         new_pass("auto_parallel_pipeline", {})  <- fleet-executor
         exe = paddle.static.Executor()
@@ -127,6 +148,7 @@ SAMPLES = {
         paddle.static.ExecutionStrategy()  <- execution-strategy
         strategy = fleet.DistributedStrategy()
         strategy.execution_strategy = chosen  <- execution-strategy
+        strategy.build_strategy.fix_op_run_order = True  <- execution-strategy
         build = paddle.static.BuildStrategy()
         build.enable_sequential_execution = True  <- execution-strategy
     """,
@@ -154,6 +176,13 @@ SAMPLES = {
             paddle.fluid  <- fluid
         except KeyError:
             pass
+        if hasattr(engine, "dataloader_from_generator"):
+            engine.dataloader_from_generator(data)  <- generator-dataloader?
+        try:
+            engine.dataloader_from_generator(data)  <- generator-dataloader
+        except Exception:
+            log.exception("the job failed")
+            raise
     """,
     "other names": """
         from paddle.base import core
@@ -168,6 +197,9 @@ SAMPLES = {
         qat.enable = True  <- unsupported-option?
         strategy.tuning.enable = False
         strategy.seed = 1  <- changed-meaning?
+        auto.Strategy({"seed": 1, "amp": {"enable": True}})  <- changed-meaning?
+        config = {"tuning": {"enable": True}}  <- unsupported-option?
+        auto.Strategy(config=config)
         auto.Engine(m, strategy=strategy)  <- auto-engine
     """,
     "a strategy for dist.to_static": """
@@ -220,6 +252,17 @@ def test_a_script_without_a_suffix_is_known_by_its_first_line(repo):
     assert_marks(
         repo, {"train": "#!/usr/bin/env python3\nimport paddle.fluid  <- fluid", "NOTES": "paddle.fluid"}
     )
+
+
+def test_static_mode_is_found_in_the_script_that_imports_the_engines_maker(repo):
+    script = 'import paddle\n{}\nif __name__ == "__main__":\n    paddle.enable_static(){}'
+    files = {
+        "lib/core/run.py": "from legacy_migration.runtime import Engine\ndef build(): Engine(m)",
+        "a.py": script.format("from lib.core import build", "  <- static-mode"),
+        "b.py": script.format("from lib.core import run; run.build()", "  <- static-mode"),
+        "c.py": script.format("from lib.core.run import SIZE\nfrom other import build", ""),
+    }
+    assert_marks(repo, files)
 
 
 def test_columns_count_characters(repo):

@@ -46,7 +46,33 @@ SAMPLES = {
     """,
     "launch": """
         #!/usr/bin/env sh
-        @FLAG=False; export @FLAG  <- executor-flag
+        @FLAG=False; export @FLAG  <- executor-flag executor-flag?
+    """,
+    "other forms.sh": """
+        #BSUB -env "@FLAG=False"  <- executor-flag
+        pipeline_schedule_mode="stream"  <- stream-schedule
+        variables=(A=1 @FLAG=False)  <- executor-flag
+        docker build --build-arg @FLAG=False .  <- executor-flag
+        cd && echo "export @FLAG=False" >> .bashrc  <- executor-flag
+        echo "@FLAG=False" >> train.log
+        python -c "import paddle.fluid as fluid"  <- fluid
+        # python -c "import paddle.fluid as fluid"
+        python - <<EOF
+        import os; os.environ["@FLAG"] = "False"  <- executor-flag
+        EOF
+        cat <<EOF
+        For the old executor, set @FLAG=False
+        EOF
+    """,
+    "Makefile": """
+        # export @FLAG=False
+        export @FLAG := False  <- executor-flag
+        export @FLAG ?= True  <- executor-flag?
+        \t@echo "@FLAG=False is slower"
+    """,
+    "tox.ini": """
+        ; @FLAG = False
+        setenv = @FLAG = False  <- executor-flag
     """,
     ".env": """
         # @FLAG=False
