@@ -17,6 +17,7 @@ from legacy_migration.errors import MigrationError
 from legacy_migration.runtime import communication, strategy, updates
 from legacy_migration.runtime.annotations import as_it_is
 from legacy_migration.runtime.layout import Layout
+from legacy_migration.runtime.specs import divided
 from legacy_migration.runtime.tracing import Tracer
 from paddle_ucx.backend import places, ranks
 
@@ -162,13 +163,8 @@ def _put_in_scope(helper: Any, scope: Any) -> None:
 def _placed(spec: Any, layout: Layout, is_label: bool) -> Any:
     annotation = layout.of_data(spec.name, len(spec.shape), is_label)
     local = list(spec.shape)
-    if annotation.spec and annotation.spec[0] and local[0] > 0:
-        if local[0] % layout.replicas:
-            cause = f"a micro-batch of {local[0]} cannot be shared among {layout.replicas} replicas"
-            raise MigrationError(
-                "batch_size", cause, "Make it a multiple of the replicas times the merged steps"
-            )
-        local[0] //= layout.replicas
+    if annotation.spec and annotation.spec[0]:
+        local[0] = divided(local[0], layout.replicas)
     return DistributedInputSpec(
         spec.shape, spec.dtype, spec.name, True, annotation.mesh, annotation.placements(), local
     )

@@ -64,7 +64,6 @@ def for_one_micro_batch(specs: Any, micro_steps: int) -> list[Any]:
 def divided(batch_size: int, parts: int) -> int:
     """A size of -1 stands for any."""
     if batch_size > 0 and batch_size % parts:
-        raise MigrationError(
-            "batch_size", f"{batch_size} cannot be cut into {parts} equal parts", "Make it a multiple"
-        )
+        cause = f"{batch_size} cannot be cut into {parts} equal parts"
+        raise MigrationError("batch_size", cause, "Make it a multiple of the replicas times the merged steps")
     return batch_size // parts if batch_size > 0 else batch_size

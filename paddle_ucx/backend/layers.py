@@ -20,6 +20,7 @@ from paddle_ucx.backend import ranks
 from paddle_ucx.backend.tensors import Tensor
 
 Layer = Any
+plain_linear = paddle.nn.functional.common.linear  # also once a library has replaced F.linear
 
 PARALLEL_LINEARS = (
     ColumnParallelLinear,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import paddle
-from paddle.distributed.fleet.meta_parallel.pp_utils.forward_backward_overlap_utils import ScheduleChunk
+from paddle.distributed.fleet.meta_parallel import ScheduleChunk
 
 from paddle_ucx.backend import tensors, v_layers
 from paddle_ucx.backend.fleet_pipeline import FleetPipeline

@@ -15,10 +15,9 @@ from typing import Any, NoReturn
 
 import paddle
 from paddle.incubate.nn.functional import fused_linear
-from paddle.nn.functional.common import linear as plain_linear
 
 from paddle_ucx.backend import autograd, tensors
-from paddle_ucx.backend.layers import PARALLEL_LINEARS, Layer
+from paddle_ucx.backend.layers import PARALLEL_LINEARS, Layer, plain_linear
 from paddle_ucx.backend.tensors import Tensor
 from paddle_ucx.errors import PipelineError
 from paddle_ucx.patching import around, replaced
