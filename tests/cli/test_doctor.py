@@ -1,4 +1,5 @@
 import json
+from importlib.metadata import version
 
 from paddle_ucx import rng
 from paddle_ucx.cli import main
@@ -7,7 +8,7 @@ from tests.processes import python
 
 def test_every_device_makes_both_round_trips(plugin_env):
     report = json.loads(python("-m", "paddle_ucx", "doctor", "--json", env=plugin_env).stdout)
-    assert report["versions"]["paddle"] == "3.3.1"
+    assert report["versions"]["paddle"] == version("paddlepaddle")
     assert list(report["devices"]) == ["cpu", "mlu:0", "mlu:1"]
     for checks in report["devices"].values():
         assert (checks["rng"]["ok"], checks["load"]["ok"]) == (True, True)
