@@ -1,7 +1,12 @@
+import signal
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests import plugin_device
+
+# A shell starts background jobs with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

@@ -50,7 +50,7 @@ def attach(
 
 
 def _choose_schedule(trainer: Any, library: Library, choice: bool | Mapping[str, Any]) -> None:
-    if choice is not False and layers.is_v(layers.unwrapped(trainer.model)):
+    if not isinstance(choice, bool) or (choice and layers.is_v(layers.unwrapped(trainer.model))):
         versions.require(versions.PIPELINE)
     if versions.supports(versions.PIPELINE):
         from paddle_ucx.trainers.folding import Folding, require_choice
