@@ -3,12 +3,30 @@ CORE := .venv/core
 NLP := .venv/paddlenlp
 FORMERS := .venv/paddleformers
 
-.PHONY: demo test lint test-core test-stock test-paddlenlp test-paddleformers bench bench-resume bench-pipeline bench-legacy soak record-legacy
+# The core tests in two halves of about equal time.
+FIRST_HALF := tests/pipeline tests/rng tests/training
+QUICK := tests/checker tests/checkpoint/test_bad_input.py tests/checkpoint/test_plan.py
+QUICK += tests/checkpoint/test_stock_checkpoints.py tests/checkpoint/test_targets.py tests/cli/test_plan.py
+QUICK += tests/pipeline/test_one_process.py tests/rng/test_files.py tests/rng/test_snapshot.py
+QUICK += tests/test_docs.py tests/training/test_latest.py tests/training/test_resume.py
+QUICK += --deselect tests/checker/test_against_paddle.py
+
+.PHONY: demo test test-quick lint test-core test-first-half test-second-half
+.PHONY: test-stock test-paddlenlp test-paddleformers
+.PHONY: test-installed soak record-legacy bench bench-resume bench-pipeline bench-legacy bench-checker
+
+# The tests start hundreds of processes, and each would compile the packages again.
+unexport PYTHONDONTWRITEBYTECODE
 
 demo: $(CORE)/ready
-	$(CORE)/bin/python docs/examples/demo.py
+	@$(CORE)/bin/python docs/examples/demo.py
 
-test: lint test-core test-stock
+# Three at once keep two cores busy, since ranks often wait for each other.
+test: $(CORE)/ready $(NLP)/ready $(FORMERS)/ready
+	$(MAKE) --jobs 3 --keep-going --output-sync lint test-paddlenlp test-second-half test-first-half test-paddleformers
+
+test-quick: $(CORE)/ready
+	$(CORE)/bin/pytest $(QUICK)
 
 lint: $(CORE)/ready
 	$(CORE)/bin/ruff check .
@@ -17,7 +35,16 @@ lint: $(CORE)/ready
 	$(CORE)/bin/lint-imports
 
 test-core: $(CORE)/ready
-	$(CORE)/bin/pytest --ignore tests/stock --ignore tests/trainers
+	$(MAKE) --jobs 2 --output-sync test-first-half test-second-half
+
+test-first-half: $(CORE)/ready
+	$(CORE)/bin/pytest $(FIRST_HALF)
+
+test-second-half: $(CORE)/ready
+	$(CORE)/bin/pytest $(addprefix --ignore ,$(FIRST_HALF) tests/stock tests/trainers)
+
+test-installed: $(CORE)/ready
+	$(CORE)/bin/python -m tests.installed
 
 test-stock: $(NLP)/ready $(FORMERS)/ready
 	$(MAKE) --jobs 2 --output-sync test-paddlenlp test-paddleformers
@@ -39,6 +66,9 @@ soak: $(CORE)/ready
 
 bench-legacy: $(CORE)/ready
 	$(CORE)/bin/python -m tests.benchmarks.legacy $(ARGS)
+
+bench-checker: $(CORE)/ready
+	$(CORE)/bin/python -m tests.benchmarks.checker $(ARGS)
 
 record-legacy: .venv/paddle2/ready
 	.venv/paddle2/bin/python -m tests.legacy.record $(ARGS)

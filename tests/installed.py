@@ -18,16 +18,16 @@ def run(*command, cwd, status=0, env=None):
     return done.stdout
 
 
-def use(requirement, folder):
+def use(requirement, paddle, folder):
     shutil.copytree(ROOT / "docs" / "examples", folder)
     run(sys.executable, "-m", "venv", "env", cwd=folder)
     python, pip, ucx, migration = (
         folder / "env" / "bin" / name for name in ("python", "pip", "paddle-ucx", "legacy-migration")
     )
-    run(pip, "install", requirement.format(""), cwd=folder)
+    run(pip, "install", requirement, cwd=folder)
     assert "DualPipeV" in run(ucx, "plan", "--ranks", "2", "--micro-batches", "4", cwd=folder)
     assert "3 errors" in run(migration, "check", cwd=folder, status=1)
-    run(pip, "install", requirement.format("[cpu]"), cwd=folder)
+    run(pip, "install", *paddle, cwd=folder)
     run(ucx, "doctor", cwd=folder)
     assert "loss" in run(migration, "run", "old_job.py", cwd=folder)
     for name in "demo", "load", "resume":
@@ -51,11 +51,12 @@ if __name__ == "__main__":
         top = Path(name)
         run("git", "clone", ROOT, clone := top / "clone", cwd=top)
         run(sys.executable, "-m", "pip", "wheel", "--no-deps", clone, cwd=top)
-        for way, requirement in {
-            "wheel": f"{next(top.glob('*.whl'))}{{}}",
-            "git": f"paddle-ucx{{}} @ git+{clone.as_uri()}",
-        }.items():
-            use(requirement, top / way)
+        wheel = next(top.glob("*.whl"))
+        for way, requirement, paddle in (
+            ("git", f"git+{clone.as_uri()}", ["paddlepaddle==3.3.1", "setuptools"]),
+            ("wheel", wheel, [f"{wheel}[cpu]"]),
+        ):
+            use(requirement, paddle, top / way)
             print(f"From {way}: both commands and the examples work.", flush=True)
         use_hook(clone, top / "hook")
         print("The pre-commit hook installs itself and works.")
