@@ -130,6 +130,9 @@ class Program:
         return next((one for one in found if not paddle.pir.is_fake_value(one)), None)
 
     def _executor(self, plan: Any) -> Any:
+        if isinstance(self._place, paddle.CustomPlace):
+            # The fast collector would free what was copied from the host before a late kernel has read it.
+            paddle.set_flags({"FLAGS_fast_eager_deletion_mode": False})
         executor = paddle.static.Executor(self._place)
         if plan is not None:
             executor._set_plan(plan)

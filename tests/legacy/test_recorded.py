@@ -45,8 +45,10 @@ def test_an_old_script_runs_unchanged(name):
     assert_same(printed_losses(done.stdout), losses_of(name))
 
 
-def test_an_old_script_on_the_emulated_mlu(plugin_env):
-    done = python("-m", "legacy_migration", "run", DATA / "jobs" / "gen_run_tanh_legacy.py", env=plugin_env)
+def test_an_old_script_on_the_emulated_mlu_with_late_streams(plugin_env):
+    late = "import paddle; from tests import plugin_device; plugin_device.set_delay(5)"
+    script = f"{late}; from legacy_migration.cli import main; main()"
+    done = python("-c", script, "run", DATA / "jobs" / "gen_run_tanh_legacy.py", env=plugin_env)
     assert "CustomDevice: mlu" in done.stderr
     assert_same(printed_losses(done.stdout), losses_of("gen_run_tanh"))
 
