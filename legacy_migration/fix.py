@@ -1,6 +1,5 @@
 """Making the rules' fixes: in memory and in rounds, until none is left, and only then on disk."""
 
-import difflib
 import os
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -8,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from legacy_migration import sources
+from legacy_migration import diffs, sources
 from legacy_migration.check import check
 from legacy_migration.discovery import Found
 from legacy_migration.findings import Rule
@@ -23,6 +22,7 @@ _MAX_ROUNDS = 30
 class Change(NamedTuple):
     before: Source
     after: Source
+    rounds: tuple[diffs.Round, ...]
 
 
 @dataclass
@@ -51,14 +51,11 @@ def plan(paths: Sequence[Path], files: Sequence[Found], rules: Collection[Rule])
             try:
                 if roots.isdisjoint((real, *real.parents)):
                     raise Unparsed("a link leads to it from the folders that were named")
-                change = _changed(project.read(path), own)
+                earlier = planned.changes.get(str(real))
+                planned.changes[str(real)] = _changed(project.read(path), own, earlier)
             except Unparsed as failure:
                 planned.refusals[path] = str(failure)
                 planned.changes.pop(str(real), None)
-            else:
-                planned.changes[str(real)] = planned.changes.get(str(real), change)._replace(
-                    after=change.after
-                )
         concerned = {finding.path for finding in findings} | set(map(str, fixes))
         files = [one for one in files if str(one.path) in concerned]
     return planned
@@ -66,7 +63,7 @@ def plan(paths: Sequence[Path], files: Sequence[Found], rules: Collection[Rule])
 
 def write(planned: Plan) -> None:
     """What cannot be written becomes a refusal."""
-    for real, (before, after) in list(planned.changes.items()):
+    for real, (before, after, _) in list(planned.changes.items()):
         try:
             if Path(real).read_bytes() != before.content:
                 raise Unparsed("it has changed since it was read")
@@ -77,20 +74,16 @@ def write(planned: Plan) -> None:
 
 
 def diff(change: Change) -> Iterator[bytes]:
-    """In the file's own bytes, so that `patch` takes it. UTF-16 is shown as UTF-8."""
-    old, new = (one.text.encode() if b"\0" in one.content else one.content for one in change)
-    name = os.fsencode(change.before.path)
-    for line in difflib.diff_bytes(
-        difflib.unified_diff, old.splitlines(True), new.splitlines(True), name, name
-    ):
-        yield line if line.endswith((b"\n", b"\r")) else line + b"\n\\ No newline at end of file\n"
+    return diffs.unified(change.rounds, change.after)
 
 
-def _changed(source: Source, fixes: Iterable[Fix]) -> Change:
-    after = source.edited(_compatible(fixes, len(source.text)))
+def _changed(source: Source, fixes: Iterable[Fix], earlier: Change | None) -> Change:
+    edits = sorted(_compatible(fixes, len(source.text)))
+    after = source.edited(edits)
     if failure := sources.parse(after).failure:
         raise Unparsed(f"the fix would break it: {failure}")
-    return Change(source, after)
+    rounds = *(earlier.rounds if earlier else ()), diffs.Round(source, edits)
+    return Change(rounds[0].before, after, rounds)
 
 
 def _compatible(fixes: Iterable[Fix], length: int) -> set[Edit]:

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Iterator
+from functools import cache, partial
 
 from legacy_migration import removed
 from legacy_migration.findings import Hit, Rule
@@ -24,22 +25,22 @@ def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
         for found in parsed.source.outside_comments(_IN_A_COMMAND):
             yield Hit(parsed.source, found.start("use"), _MESSAGE)
         return
+    renamed = cache(partial(_renamed, code))
     for node, _path in code.uses(removed.FLUID):
-        fix = _renamed(code, node) or removal_if_unused(code, node, project)
+        holder = code.parent[node] if isinstance(code.parent[node], ast.ImportFrom) else node
+        fix = renamed(holder) or removal_if_unused(code, node, project)
         yield from hit_on_absent(code, node, _MESSAGE, fix=fix)
 
 
 def _renamed(code: Code, node: ast.AST) -> Fix | None:
     """Only `core` is the same under its new name."""
-    user = code.parent[node]
-    holder: ast.AST
     if isinstance(node, ast.Attribute):
-        is_core, holder = getattr(user, "attr", None) == "core" and node.attr == "fluid", node
-    elif isinstance(user, ast.ImportFrom):
-        is_core, holder = all(is_within(code.imported(one), _CORE) for one in user.names), user
+        is_core = getattr(code.parent[node], "attr", None) == "core" and node.attr == "fluid"
+    elif isinstance(node, ast.ImportFrom):
+        is_core = all(is_within(code.imported(one), _CORE) for one in node.names)
     else:
-        is_core, holder = isinstance(node, ast.alias) and node.name == _CORE, node
-    found = re.compile(r"(?:from +)?\w+\.(fluid)\b").match(code.source.text, *code.span(holder))
+        is_core = isinstance(node, ast.alias) and node.name == _CORE
+    found = re.compile(r"(?:from +)?\w+\.(fluid)\b").match(code.source.text, *code.span(node))
     return Fix([Edit(*found.span(1), "base")]) if is_core and found else None
 
 

@@ -8,6 +8,7 @@ from legacy_migration.project import Project
 from legacy_migration.rules.common import is_fleetx
 from legacy_migration.sources.parsed import Parsed
 from legacy_migration.sources.python_code import Code
+from legacy_migration.sources.python_edits import position_among
 from legacy_migration.sources.python_names import text_of
 
 _KEYS = ("schedule_mode", "pipeline_schedule_mode")
@@ -34,9 +35,8 @@ def _is_chosen(code: Code, node: ast.expr) -> bool:
     while isinstance(user := code.parent[node], ast.IfExp):
         node = user
     if isinstance(user, ast.Dict):
-        return any(
-            value is node and text_of(key) in _KEYS for key, value in zip(user.keys, user.values, strict=True)
-        )
+        at = position_among(user.values, node)
+        return at is not None and text_of(user.keys[at]) in _KEYS
     if isinstance(user, ast.keyword):
         call = code.parent[user]
         option = text_of(next(iter(getattr(call, "args", ())), None)) or ""

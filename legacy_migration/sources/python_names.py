@@ -65,7 +65,10 @@ class Names:
         self._bindings: dict[tuple[ast.AST, str], list[ast.AST]] = defaultdict(list)
         for name, node in self._binders():
             self._bindings[self._key_of_binding(name, node)].append(node)
-        self._stars = [self.imported(one)[:-2] for one in self.bound_to(tree, "*")]
+        stars = (self.imported(one)[:-2] for one in self.bound_to(tree, "*"))
+        # All other packages are as one, and with too many meanings a name is unknown anyway.
+        distinct = dict.fromkeys(one if not one or is_within(one, *_FOLLOWED) else "_" for one in stars)
+        self._stars = list(distinct)[: _MAX_MEANINGS + 1]
         self._known: dict[object, frozenset[str]] = {}
 
     @cached_property
