@@ -4,15 +4,17 @@ import ast
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import islice, product, takewhile
 from pathlib import Path
+from typing import Any, TypeVar
 
 from legacy_migration import removed, sources
 from legacy_migration.discovery import discover, repository_of
-from legacy_migration.sources import flags, inheritance
+from legacy_migration.modules import Modules
+from legacy_migration.sources import flags, inheritance, python_imports
 from legacy_migration.sources.documents import Config, Document
 from legacy_migration.sources.flags import Way
 from legacy_migration.sources.parsed import Parsed
@@ -26,20 +28,21 @@ STOCK_ENGINE, OUR_ENGINE = f"{AUTO}.Engine", f"{RUNTIME}.Engine"
 ENGINES = STOCK_ENGINE, OUR_ENGINE
 TO_STATIC = "paddle.distributed.to_static", f"{AUTO}.api.to_static"
 
-_IMPORT = re.compile(
-    r"^[ \t]*(?:from[ \t]+[\w.]+[ \t]+)?import[ \t]+(?:\([^()]*\)|(?:.*\\\n)*.*)", re.MULTILINE
-)
+Answer = TypeVar("Answer")
 
 
 @dataclass
 class _Survey:
     engines: set[str] = field(default_factory=set)
     needed_flags: set[str] = field(default_factory=set)
-    deciding_modules: set[str] = field(default_factory=set)  # they make an Engine, or use the executor flag
+    engine_files: set[Path] = field(default_factory=set)
+    deciding_files: set[Path] = field(
+        default_factory=set
+    )  # they may make an Engine, or use the executor flag
     engine_makers: set[tuple[str, str]] = field(default_factory=set)
-    # The Python files of each module or package.
-    modules: dict[str, list[Path]] = field(default_factory=lambda: defaultdict(list))
     python_files: list[Path] = field(default_factory=list)
+    other_files: list[Path] = field(default_factory=list)
+    outside: set[Path] = field(default_factory=set)  # the folders above it
 
 
 class Project:
@@ -49,6 +52,12 @@ class Project:
         """`edited` holds, by real path, what `fix` has not written yet."""
         self._paths, self._edited = paths, edited or {}
         self.parse, self._takers = cache(self._parse), cache(self._find_takers)
+        self._answers: dict[object, Any] = {}
+
+    def once(self, question: Callable[["Project"], Answer]) -> Answer:
+        if question not in self._answers:
+            self._answers[question] = question(self)
+        return self._answers[question]  # type: ignore[no-any-return]
 
     def read(self, path: Path) -> Source:
         return (self._edited and self._edited.get(os.path.realpath(path))) or Source.read(path)
@@ -76,7 +85,7 @@ class Project:
     def has_to_static(self) -> bool:
         likely = (
             self.parse(path).code
-            for path, text in self._python_texts()
+            for path, text in self.python_texts()
             if "distributed" in text and "to_static" in text.replace("jit.to_static", "")
         )
         return not self._survey or any(code and any(code.uses(*TO_STATIC)) for code in likely)
@@ -85,19 +94,46 @@ class Project:
         """Whether that function or class of a module or package does."""
         return bool(self._survey and (module, name) in self._survey.engine_makers)
 
-    def files_of(self, module: str) -> list[Path]:
-        """Of all modules and packages of this name."""
-        return self._survey.modules.get(module, []) if self._survey else []
-
     def may_take(self, name: str, path: Path) -> bool:
         """Whether another file may get the name from this one."""
-        path = Path(os.path.abspath(path))
-        return not self._survey or any(one != path for one in self._takers(_module_of(path), name))
+        path = Path(os.path.realpath(path))
+        return not self._survey or any(one != path for one in self._takers(module_of(path), name))
+
+    def may_import(self, path: Path) -> bool:
+        """Whether any file's imports have the name of this one."""
+        return not self._survey or module_of(path) in self._importers
+
+    @property
+    def engine_files(self) -> set[Path]:
+        return self._known.engine_files
+
+    @property
+    def deciding_files(self) -> set[Path]:
+        return self._known.deciding_files
 
     @cached_property
-    def imports_engine_code(self) -> bool:
-        """Then a flag that one file sets may reach an Engine in another."""
-        return not self._survey or bool(self._survey.deciding_modules & {"conftest", *self._importers})
+    def modules(self) -> Modules:
+        return Modules(self._known.python_files, self._known.outside)
+
+    @cached_property
+    def imports(self) -> dict[Path, set[Path]]:
+        """What each Python file likely loads."""
+        loaded_by, imports = self.modules.loaded_by, {}
+        for path, text in self.python_texts():
+            imports[path] = {
+                one for own in set(python_imports.searched(text)) for one in loaded_by(own, path)
+            }
+            imports[path].update(self.modules.packages_of(path))
+        return imports
+
+    def files_with(self, word: str) -> list[Path]:
+        return [path for path, text in self.python_texts() if word in text]
+
+    def python_texts(self) -> Iterator[tuple[Path, str]]:
+        return ((path, self.read(path).text) for path in self._known.python_files)
+
+    def other_texts(self) -> Iterator[str]:
+        return (self.read(path).text for path in self._known.other_files)
 
     def _parse(self, path: Path) -> Parsed:
         try:
@@ -108,15 +144,17 @@ class Project:
     def _find_takers(self, module: str, name: str) -> list[Path]:
         return [path for path, text in self._importers.get(module, ()) if name in text]
 
-    def _python_texts(self) -> Iterator[tuple[Path, str]]:
-        return ((path, self.read(path).text) for path in (self._survey or _Survey()).python_files)
+    @property
+    def _known(self) -> _Survey:
+        return self._survey or _Survey()
 
     @cached_property
     def _importers(self) -> dict[str, list[tuple[Path, str]]]:
         """The files whose imports have each word."""
         importers = defaultdict(list)
-        for path, text in self._python_texts():
-            for word in set(re.findall(r"\w+", " ".join(_IMPORT.findall(text)))):
+        for path, text in self.python_texts():
+            imports = " ".join(f"{module} {name or ''}" for module, name in python_imports.searched(text))
+            for word in set(re.findall(r"\w+", imports)):
                 importers[word].append((path, text))
         return importers
 
@@ -128,10 +166,10 @@ class Project:
         files = list(islice(discover([*self._paths, *roots], only_folders=True), MAX_FILES + 1))
         if len(files) > MAX_FILES:
             return None
-        survey, outside = _Survey(), {one for root in roots for one in Path(os.path.abspath(root)).parents}
+        survey = _Survey(outside={one for root in roots for one in Path(os.path.realpath(root)).parents})
         for found in files:
             try:
-                _note(survey, self.read(found.path), outside)
+                _note(survey, self.read(found.path))
             except Unparsed:
                 continue  # a folder, or data
         return survey
@@ -144,18 +182,14 @@ def _root_of(path: Path) -> Path:
     return Path() if is_below else path if os.path.isdir(path) else path.parent
 
 
-def _module_of(path: Path) -> str:
+def module_of(path: Path) -> str:
     return path.parent.name if path.stem == "__init__" else path.stem
 
 
-def _note(survey: _Survey, source: Source, outside: set[Path]) -> None:
-    text, path = source.text, Path(os.path.abspath(source.path))
-    is_python, module = sources.is_python(source), _module_of(path)
-    names = {module, *(one.name for one in takewhile(lambda one: one.parent not in outside, path.parents))}
-    if is_python:
-        for name in names:
-            survey.modules[name].append(path)
-        survey.python_files.append(path)
+def _note(survey: _Survey, source: Source) -> None:
+    text, path = source.text, Path(os.path.realpath(source.path))
+    is_python = sources.is_python(source)
+    (survey.python_files if is_python else survey.other_files).append(path)
     may_have_engine = "Engine" in text and ("auto" in text or "legacy_migration" in text)
     if not may_have_engine and not ("FLAGS_" in text and flags.NAME.search(text)):
         return
@@ -166,9 +200,12 @@ def _note(survey: _Survey, source: Source, outside: set[Path]) -> None:
         {OUR_ENGINE} if code and engines and code.calls("legacy_migration.install") else engines
     )
     if code and engines:
+        packages = takewhile(lambda one: one.parent not in survey.outside, path.parents)
+        names = {module_of(path), *(one.name for one in packages)}
         survey.engine_makers.update(product(names, _engine_makers(code)))
+        survey.engine_files.add(path)
     if is_python and (engines or removed.EXECUTOR_FLAG in text or (parsed.failure and may_have_engine)):
-        survey.deciding_modules.add(module)
+        survey.deciding_files.add(path)
 
     harmless = {
         use.offset

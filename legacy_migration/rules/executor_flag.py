@@ -1,15 +1,11 @@
 """The flag that chose the executor, and with it what batch_size meant."""
 
 import ast
-import os
-import re
-import sys
 from collections.abc import Iterator
-from functools import cache
-from pathlib import Path
 
 from legacy_migration import removed
 from legacy_migration.findings import Hit, Rule, Severity
+from legacy_migration.flag_reach import FlagReach
 from legacy_migration.project import ENGINES, OUR_ENGINE, STOCK_ENGINE, Project
 from legacy_migration.rules.common import ENGINE_RULE, flag_uses
 from legacy_migration.sources import python_edits
@@ -19,13 +15,6 @@ from legacy_migration.sources.python_code import Code
 from legacy_migration.sources.removal import Fix
 
 _FLAG = removed.EXECUTOR_FLAG
-# Any other package might make an Engine of its own, or start a process that does.
-_HARMLESS_PACKAGES = {
-    *sys.stdlib_module_names - {"subprocess", "runpy", "importlib", "pty", "asyncio", "unittest"},
-    *("paddle", "legacy_migration", "paddle_ucx", "numpy", "scipy", "pandas", "sklearn", "PIL", "cv2"),
-    *("tqdm", "yaml", "matplotlib", "visualdl"),
-}
-_PASSING_ON = ("os.system", "os.popen", "os.exec", "os.spawn", "os.posix_spawn", "paddle.distributed.launch")
 
 
 def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
@@ -71,7 +60,7 @@ def _carried_over(code: Code, use: FlagUse, project: Project) -> Fix | None:
         (one for one in code.of(ast.Assign) if code.span(one)[0] <= use.offset < code.span(one)[1]), None
     )
     calls = code.calls(*ENGINES)
-    if not setting or not calls or not _stays_in_the_file(code, project):
+    if not setting or not calls or not project.once(FlagReach).stays_in(code):
         return None
     after, block_end = code.span(setting)[1], code.span(python_edits.block_of(code, setting)[-1])[1]
     edits = list(use.removal.edits)
@@ -87,44 +76,6 @@ def _carried_over(code: Code, use: FlagUse, project: Project) -> Fix | None:
             return None
         edits.append(edit)
     return use.removal._replace(edits=edits)
-
-
-def _stays_in_the_file(code: Code, project: Project) -> bool:
-    """Neither the script nor any file of the project that it imports may read it or pass it on."""
-    if len(list(code.source.outside_comments(re.compile(_FLAG)))) > 1 or project.imports_engine_code:
-        return False
-    waiting: list[Code | None] = [code]
-    seen_names, seen_files = set[str](), {Path(os.path.abspath(code.source.path))}
-    for one in waiting:
-        if not one or (names := _imported_by(one)) is None:
-            return False
-        for name in names - seen_names:
-            if not (files := set(project.files_of(name))) and name not in _HARMLESS_PACKAGES:
-                return False
-            waiting += (project.parse(path).code for path in files - seen_files)
-            seen_files |= files
-        seen_names |= names
-    return True
-
-
-@cache
-def _imported_by(code: Code) -> set[str] | None:
-    """The first names of its imports. None if the flag may be read in it, or get out in another way."""
-    if "use_new_executor" in code.source.text or code.taken & {"exec", "eval", "__import__"}:
-        return None
-    for node in *code.of(ast.Name), *code.of(ast.Attribute):
-        meanings, user = code.meanings(node), code.parent[node]
-        is_called = isinstance(user, ast.Call) and user.func is node
-        if any(one.startswith(_PASSING_ON) for one in meanings) or (
-            meanings & set(ENGINES) and not is_called
-        ):
-            return None
-        # Its other variables may be used by name, but not the whole of it.
-        by_name = isinstance(user, ast.Subscript) or getattr(user, "attr", "") in ("get", "pop", "setdefault")
-        if "os.environ" in meanings and not by_name:
-            return None
-    names = {getattr(code.parent[one], "module", None) or one.name for one in code.of(ast.alias)}
-    return {name.partition(".")[0] for name in names}
 
 
 RULE = Rule(

@@ -10,6 +10,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, TypeVar
 
+from legacy_migration.sources.python_imports import Import
 from legacy_migration.sources.python_names import Names, is_within, text_of
 from legacy_migration.sources.removal import Span
 from legacy_migration.sources.text import Source, Unparsed
@@ -60,6 +61,13 @@ class Code(Names):
                 one for one in self.of(ast.Call) if self.meanings(one.func).intersection(paths)
             ]
         return self._calls[paths]
+
+    def import_of(self, alias: ast.AST) -> Import:
+        assert isinstance(alias, ast.alias)
+        statement = self.parent[alias]
+        if isinstance(statement, ast.ImportFrom):
+            return Import("." * statement.level + (statement.module or ""), alias.name)
+        return Import(alias.name)
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         while node is not self.tree:

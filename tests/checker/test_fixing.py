@@ -162,6 +162,47 @@ KEPT = {
         ".env": "@FLAG=False",
         ".gitignore": ".env",
     },
+    "imported within a line": {"a.py": SETTING + OLD_ENGINE, "b.py": "if old: import a\n" + OLD_ENGINE},
+    "imported in a list": {"j/a.py": SETTING + OLD_ENGINE, "b.py": "from j import (  # (all)\n a,\n)"},
+    "run by its path": {"j/a.py": SETTING + OLD_ENGINE, "t/b.py": OLD_ENGINE + "runpy.run_path(sys.argv[1])"},
+    "loaded from above": {"j/a.py": SETTING + OLD_ENGINE, "b.py": OLD_ENGINE + "import_module(name)"},
+    "loaded from its package": {
+        "j/a.py": SETTING + OLD_ENGINE,
+        "t/b.py": OLD_ENGINE + 'import_module(f"j.{n}")',
+    },
+    "named by a config": {
+        "j/a.py": SETTING + OLD_ENGINE,
+        "t/b.py": OLD_ENGINE + "import_module(config.job)",
+        "c.yaml": "job: j.a",
+    },
+    "one of a runner's tests": {"test_a.py": SETTING + OLD_ENGINE, "test_b.py": OLD_ENGINE},
+    "its package's engine": {"j/a.py": SETTING + OLD_ENGINE, "j/__init__.py": OLD_ENGINE},
+    "an engine behind a package": {
+        "a.py": SETTING + "import lib.data\n" + OLD_ENGINE,
+        "lib/data.py": "",
+        "lib/__init__.py": "from .core import *",
+        "lib/core/__init__.py": "__all__ = ['run']",
+        "lib/core/run.py": OLD_ENGINE,
+    },
+    "a namesake's engine": {
+        "j/a.py": SETTING + "import b\n" + OLD_ENGINE,
+        "j/b.py": "",
+        "k/b.py": OLD_ENGINE,
+    },
+    "a helper reads it": {
+        "a.py": SETTING + "import b\n" + OLD_ENGINE,
+        "b.py": "import os\nos.getenv('@FLAG')",
+    },
+    "a broken helper": {"a.py": SETTING + "import b\n" + OLD_ENGINE, "b.py": "def f(:"},
+    "a compiled helper": {
+        "a.py": SETTING + "from j import b\n" + OLD_ENGINE,
+        "j/__init__.py": "",
+        "j/b.so": "",
+    },
+    "a folder with a library's name": {
+        "a.py": SETTING + "from ppfleetx import run\n" + OLD_ENGINE,
+        "ppfleetx/notes.py": "",
+    },
     "unknown arguments": {"a.py": SETTING + MOVED + "Engine(model, **options)"},
     "a factory": {"a.py": SETTING + MOVED + "Engine(model), build(Engine)"},
 }
@@ -180,6 +221,20 @@ def test_the_flag_is_carried_past_helpers_that_cannot_read_it(repo):
     repo.write({"src/a.py": SETTING + "from src import b\n" + OLD_ENGINE, "src/b.py": "import numpy"})
     assert repo.fix().status == 0
     assert "optimizer, new_executor=False)" in repo.read("src/a.py")
+
+
+def test_the_flag_is_carried_whatever_other_jobs_import(repo):
+    files = {
+        "jobs/a.py": SETTING + "from lib.data import load\n" + OLD_ENGINE,
+        "lib/data.py": "from . import words",
+        "lib/words.py": "from .data import load",
+        "lib/run.py": "import subprocess\n" + OLD_ENGINE,
+        "other/b.py": "import lib.run\nimport_module(f'plugins.{name}')",
+        "run.sh": "python jobs/a.py",
+    }
+    assert repo.write(files).fix().status == 0
+    assert "optimizer, new_executor=False)" in repo.read("jobs/a.py")
+    assert "new_executor" not in repo.read("lib/run.py")
 
 
 def test_an_import_that_another_file_takes_is_not_unused(repo):
