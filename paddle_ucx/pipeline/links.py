@@ -96,7 +96,7 @@ class Links:
         return bool(self._inbox.get((peer, topic)))
 
     def take(self, peer: int, topic: str, *, timed: bool = True) -> Any:
-        """The training thread's waits are `timed`, and those of its helpers not."""
+        """The training thread's waits are `timed`, and end at any failure. Its helpers' end with the peer."""
         self._wait(partial(self.has, peer, topic), peer, topic, timed)
         return self._inbox[peer, topic].popleft()
 
@@ -124,7 +124,8 @@ class Links:
                 elif left <= 0:
                     self.tell(peer, "overdue", [[self._rank], self._timeout])
                     deadline, is_overdue = time.monotonic() + _BLAME_SECONDS, True
-                self.check()
+                if timed or peer in self._gone:
+                    self.check()
                 self._signals[peer, topic].wait(max(0, min(left, pause, threading.TIMEOUT_MAX)))
             if timed:
                 self._awaited = None

@@ -1,5 +1,6 @@
 """Moving parcels between ranks. Labels go over the links, and bytes over process groups."""
 
+import atexit
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -15,6 +16,7 @@ from paddle_ucx.pipeline.parcels import Parcel
 from paddle_ucx.pipeline.team import Team
 
 _POLL_SECONDS = 1e-4
+_EXIT_SECONDS = 35  # gloo gives a call up after 30
 
 
 @dataclass
@@ -82,11 +84,11 @@ class Transport(ABC):
     def _announce(self, transfer: Transfer) -> None:
         self._links.tell(transfer.route.peer, transfer.topic, transfer.label)
 
-    def _post(self, transfer: Transfer, *, timed: bool = True) -> None:
-        """A receive first waits for its label."""
+    def _post(self, transfer: Transfer) -> None:
+        """A receive first waits for its label, unless it has it."""
         route = transfer.route
         if not route.is_sender:
-            transfer.label = self._links.take(route.peer, transfer.topic, timed=timed)
+            transfer.label = transfer.label or self._links.take(route.peer, transfer.topic)
             entries = transfer.label[1]
             transfer.buffers = [
                 tensors.allocate(tuple(shape), dtype, self._device) for shape, dtype, _ in entries
@@ -96,11 +98,16 @@ class Transport(ABC):
 
 
 class ThreadTransport(Transport):
-    """For gloo, whose calls block and time out: a thread for each lane calls it once both ends are ready."""
+    """For gloo, whose calls block and time out: a thread for each lane calls it once both ends are ready.
+
+    The threads go on after a failure, so that no call of a peer's is left without its match.
+    """
 
     def __init__(self, team: Team) -> None:
         super().__init__(team)
         self._queues = {route: SimpleQueue[Transfer]() for route in self._routes.values()}
+        self._gate, self._in_gloo, self._is_closed = threading.Condition(), 0, False
+        atexit.register(self._close)
         for queue in self._queues.values():
             threading.Thread(target=self._serve, args=(queue,), name="ucx-lane", daemon=True).start()
 
@@ -116,8 +123,25 @@ class ThreadTransport(Transport):
         self._links.wait_until(lambda: transfer.ended, transfer.route.peer)
 
     def _serve(self, queue: SimpleQueue[Transfer]) -> None:
-        while not self._links.failure:
+        while True:
             self._carry(queue.get())
+
+    def _close(self) -> None:
+        """A thread that comes back from Paddle while Python shuts down aborts the process."""
+        with self._gate:
+            self._gate.wait_for(lambda: not self._in_gloo, _EXIT_SECONDS)
+            self._is_closed = True
+
+    def _post_if_open(self, transfer: Transfer) -> None:
+        with self._gate:
+            self._gate.wait_for(lambda: not self._is_closed)
+            self._in_gloo += 1
+        try:
+            self._post(transfer)
+        finally:
+            with self._gate:
+                self._in_gloo -= 1
+                self._gate.notify_all()
 
     def _carry(self, transfer: Transfer) -> None:
         peer, ready = transfer.route.peer, f"ready for {transfer.topic}"
@@ -126,7 +150,8 @@ class ThreadTransport(Transport):
                 self._links.take(peer, ready, timed=False)
             else:
                 self._links.tell(peer, ready)
-            self._post(transfer, timed=False)
+                transfer.label = self._links.take(peer, transfer.topic, timed=False)
+            self._post_if_open(transfer)
         except LinkError:
             return
         except Exception as error:

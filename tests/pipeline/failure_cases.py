@@ -1,6 +1,7 @@
 """Cases in which something is wrong. Each runs on every rank of a job."""
 
 import os
+import sys
 import time
 
 import paddle
@@ -10,6 +11,7 @@ from paddle.distributed.fleet.meta_parallel import PipelineLayer
 from paddle.distributed.fleet.meta_parallel.parallel_layers.pp_layers import LocalSharedLayerDesc
 
 import paddle_ucx as ucx
+from paddle_ucx.backend import groups
 from tests.pipeline import models
 from tests.pipeline.comparing import Comparison, folded, grid, own_layers, stage_count, with_setting
 from tests.pipeline.models import squared_error, vectors, word_loss
@@ -134,6 +136,27 @@ def dead_rank(folder):
     assert time.monotonic() - started < PROMPTLY
     (folder / f"dead_rank.{_rank()}").touch()
     os._exit(0)  # a card's stream may still wait for the dead rank
+
+
+class _SlowToEnd:
+    def __del__(self, sleep=time.sleep):
+        sleep(1.5)
+
+
+def failure_in_a_transfer(folder):
+    """It must come last: the job's exit status tells. The second rank ends while it is in gloo's receive."""
+    layers, post, divisors = _plain(), groups.OneWay.post, [0, 1]
+
+    def fail_the_second_time(*_):
+        time.sleep(0.3)
+        divmod(1, divisors.pop())
+
+    if _rank() == 0:
+        groups.OneWay.post = lambda *arguments: time.sleep(1.5) or post(*arguments)
+        own_layers(layers)[0].register_forward_pre_hook(fail_the_second_time)
+    sys.modules["__main__"].teardown = _SlowToEnd()
+    with _refused("ZeroDivisionError") if _rank() else pytest.raises(ZeroDivisionError):
+        ucx.pipeline.distributed_model(layers).forward_backward_pipeline(vectors(0, 4))
 
 
 def lost_host(folder):
