@@ -1,17 +1,15 @@
 """Ways into Paddle's backward pass."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import paddle
-from paddle.amp.auto_cast import amp_global_state
 from paddle.autograd import PyLayer
 from paddle.distributed.fleet.meta_parallel.zero_bubble_utils import EventStore, WeightGradStore
 
+from paddle_ucx.backend import amp
 from paddle_ucx.backend.tensors import Tensor
-
-_PRODUCTS = {"matmul", "matmul_v2", "linear_v2", "fused_gemm_epilogue"}
 
 
 class Root:
@@ -30,35 +28,21 @@ def backward_from(roots: list[tuple[Root, Callable[[], Tensor]]]) -> None:
         paddle.autograd.backward([root._handle for root, _ in roots])
 
 
-def tapped(output: Tensor, kept: Tensor, report: Callable[[Tensor, Tensor], None]) -> Tensor:
-    """The same output, whose gradient is also reported, with `kept`. Recompute and offloading see `kept`."""
+def tapped(
+    output: Tensor, kept: Tensor, report: Callable[[Tensor, Tensor], None], bias: Tensor | None = None
+) -> Tensor:
+    """The same output, whose gradient is also reported, with `kept`. Recompute and offloading see `kept`.
+
+    `bias` gets its gradient from here. It must be in the output already, but detached.
+    """
     # Paddle ignores what a hook returns if its tensor comes straight from a PyLayer.
-    return passed_on(_Tap.apply(output, kept.detach(), report))
+    return passed_on(_Tap.apply(output, kept.detach(), report, bias))
 
 
 def passed_on(tensor: Tensor) -> Tensor:
     """The same memory as the result of an ordinary operator. `Tensor.reshape` would do nothing at all."""
-    return paddle._C_ops.reshape(tensor, list(tensor.shape))
-
-
-def without_amp() -> AbstractContextManager[Any]:
-    """Paddle's guard takes a while even where it has nothing to turn off."""
-    is_idle = not _has_amp() and not amp_global_state().use_master_grad
-    return nullcontext() if is_idle else paddle.amp.auto_cast(enable=False)
-
-
-def _has_amp() -> bool:
-    return bool(paddle.framework._dygraph_tracer()._amp_level != paddle.base.core.AmpLevel.O0)
-
-
-def cast_for_product(x: Tensor) -> Tensor:
-    """The cast that AMP is about to make for a linear layer. Made here, one copy serves dX and dW."""
-    if not _has_amp() or x.dtype != paddle.float32:
-        return x
-    tracer = paddle.framework._dygraph_tracer()
-    allowed, blocked = tracer._get_amp_op_list()
-    is_cast = "matmul_v2" in allowed and _PRODUCTS.isdisjoint(blocked)
-    return x.astype(tracer._amp_dtype) if is_cast else x
+    with amp.no_casts():
+        return paddle._C_ops.reshape(tensor, list(tensor.shape))
 
 
 @contextmanager
@@ -89,15 +73,23 @@ class _Start(PyLayer):  # type: ignore[misc]
 class _Tap(PyLayer):  # type: ignore[misc]
     @staticmethod
     def forward(
-        context: Any, output: Tensor, kept: Tensor, report: Callable[[Tensor, Tensor], None]
+        context: Any,
+        output: Tensor,
+        kept: Tensor,
+        report: Callable[[Tensor, Tensor], None],
+        bias: Tensor | None,
     ) -> Tensor:
         context.save_for_backward(kept)
-        context.report = report
+        context.report, context.bias_dtype = report, None if bias is None else bias.dtype
         alias = paddle.Tensor()  # Paddle takes a returned input for a change in place
         alias.get_tensor()._share_data_with(output.get_tensor())
         return alias
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        context.report(context.saved_tensor()[0], gradient)
-        return gradient, None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        with amp.no_casts():  # a model that overlaps two passes runs this one under AMP too
+            context.report(context.saved_tensor()[0], gradient)
+            if context.bias_dtype is None:
+                return gradient, None
+            total = gradient.reshape([-1, gradient.shape[-1]]).sum(0)
+            return gradient, None, amp.cast(total, context.bias_dtype)

@@ -13,14 +13,17 @@ from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import
 from paddle.distributed.fleet.utils.sequence_parallel_utils import (
     ColumnSequenceParallelLinear,
     RowSequenceParallelLinear,
+    is_sequence_parallel_parameter,
 )
 from paddle.incubate.nn import FusedLinear
+from paddle.incubate.nn.functional.fused_matmul_bias import fused_linear as _fused_linear
 
 from paddle_ucx.backend import ranks
 from paddle_ucx.backend.tensors import Tensor
 
 Layer = Any
 plain_linear = paddle.nn.functional.common.linear  # also once a library has replaced F.linear
+fused_linear = _fused_linear  # likewise
 
 PARALLEL_LINEARS = (
     ColumnParallelLinear,
@@ -71,6 +74,11 @@ def is_tensor_parallel(tensor: Tensor) -> bool:
     """Whether it is certain to be cut along an axis. Experts are marked as distributed too, but are whole."""
     expert = getattr(tensor, "mp_moe", False) or getattr(tensor, "no_sync", False)
     return hasattr(tensor, "split_axis") and not expert and is_share(tensor)
+
+
+def is_sequence_parallel(tensor: Tensor) -> bool:
+    """Whether it is marked for fleet's hooks, which reduce its gradient after one for each micro-batch."""
+    return bool(is_sequence_parallel_parameter(tensor)) and "model" in dict(ranks.topology())
 
 
 def with_stable_names(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:

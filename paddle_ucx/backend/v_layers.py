@@ -12,6 +12,7 @@ from paddle.distributed.fleet.meta_parallel.parallel_layers.pp_layers import Loc
 
 from paddle_ucx.backend import ranks
 from paddle_ucx.backend.layers import Layer, is_v
+from paddle_ucx.backend.tensors import Tensor
 from paddle_ucx.errors import PipelineError
 from paddle_ucx.patching import replaced
 
@@ -30,10 +31,11 @@ def overlaps_itself(layers: Layer) -> bool:
     return has_protocol and not layers._recompute_interval and len(layers._loss_fn) == 1
 
 
-def tied_parameters(layers: Layer) -> list[str]:
-    """Those that both of this rank's stages use."""
-    down, up = ({one.name for one in chunk.parameters() if one.trainable} for chunk in layers._model_chunks)
-    return sorted(down & up)
+def tied_parameters(layers: Layer) -> list[Tensor]:
+    """The trained ones that both of this rank's stages use."""
+    down, up = (chunk.parameters() for chunk in layers._model_chunks)
+    names = {one.name for one in up}
+    return [one for one in down if one.trainable and one.name in names]
 
 
 def hidden_layers(layers: Layer) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from numbers import Integral
 from typing import Any
 
-from paddle_ucx.backend import fleet_pipeline, tensors
+from paddle_ucx.backend import amp, fleet_pipeline, tensors
 from paddle_ucx.errors import PipelineError
 
 _FORMS = "Pass [inputs, labels], or an iterator that gives one such pair for each micro-batch"
@@ -22,7 +22,8 @@ def micro_batches(data: Any, count: int, size: int) -> Iterator[tuple[Any, Any]]
     """Pairs of inputs and labels. A whole batch is checked at once, and an iterator is read as needed."""
     data = fleet_pipeline.prepared(data)
     if isinstance(data, tuple | list):
-        return iter([_cut(_pair(data), number, count, size) for number in range(count)])
+        with amp.no_casts():
+            return iter([_cut(_pair(data), number, count, size) for number in range(count)])
     if not hasattr(data, "__next__"):
         raise PipelineError("data", f"the pipeline's first rank got {type(data).__name__}", _FORMS)
     return _counted(data, count)

@@ -8,7 +8,7 @@ from typing import Any
 
 import paddle
 
-from paddle_ucx.backend import fleet_pipeline, ranks, v_layers
+from paddle_ucx.backend import amp, fleet_pipeline, ranks, v_layers
 from paddle_ucx.backend.layers import Layer
 from paddle_ucx.errors import PipelineError
 from paddle_ucx.pipeline import trace
@@ -95,7 +95,8 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
         shape = Shape(team.position, len(team.ranks), count, task.training, self._early_send, paired)
         stages = (OverlappedStages if paired else Stages)(self, task, batches, self._splitter)
         splits = task.training and self._split_linears
-        with self._splitter.applied_to(self.pipeline_layer) if splits else nullcontext():
+        splitting = self._splitter.applied_to(self.pipeline_layer) if splits else nullcontext()
+        with splitting, amp.kept_scaling(task.scaler):
             self._runner.run(shape, stages, recorded)
 
         self._runner.doing = "the end of the step"

@@ -7,7 +7,7 @@ from typing import Any
 
 import paddle
 
-from paddle_ucx.backend import autograd, tensors, v_layers
+from paddle_ucx.backend import amp, autograd, tensors, v_layers
 from paddle_ucx.backend.fleet_pipeline import FleetPipeline
 from paddle_ucx.backend.tensors import Tensor
 from paddle_ucx.errors import PipelineError
@@ -60,7 +60,7 @@ class Stages:
         elif compute.kind == "dW":
             self._owed.pop(compute[1:]).settle()
         else:
-            with autograd.without_amp(), self._backward_pass(compute) as visit:
+            with amp.turned_off(), self._backward_pass(compute) as visit:
                 self._backward(compute, visit)
 
     def _forward(self, compute: Compute, visit: Visit) -> None:
@@ -72,7 +72,7 @@ class Stages:
         else:
             labels = self._labels.pop(compute.micro_batch)
             losses = [scalar(loss(visit.outputs, labels)) for loss in v_layers.loss_functions(self._layers)]
-            with autograd.without_amp():
+            with amp.turned_off():
                 losses = [loss / self._model.loss_divisor for loss in losses]
             self.losses.append([loss.detach() for loss in losses])
             visit.graph = losses[self._task.loss_index]
@@ -105,7 +105,8 @@ class Stages:
         if compute.stage < self._last:
             nest, made = pack(visit.outputs)
             # The others may be the layer's buffers, which its next pass changes while they travel.
-            fixed = [one if wants_gradient(one) else one.clone() for one in made]
+            with amp.no_casts():
+                fixed = [one if wants_gradient(one) else one.clone() for one in made]
             self.at_hand[output_of(compute)] = Parcel(nest, fixed)
         visit.outputs = None
         if self._task.training:

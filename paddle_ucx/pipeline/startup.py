@@ -14,7 +14,7 @@ from paddle.distributed import fleet
 
 from paddle_ucx.agreement import require_same, together
 from paddle_ucx.backend import fleet_pipeline, groups, places, ranks, v_layers
-from paddle_ucx.backend.layers import Layer, is_v
+from paddle_ucx.backend.layers import Layer, is_sequence_parallel, is_v
 from paddle_ucx.errors import CheckpointError, PipelineError, some_of
 from paddle_ucx.pipeline.batches import check_sizes
 from paddle_ucx.pipeline.runtime import DualPipeV
@@ -186,9 +186,17 @@ def _check_shared_weights(layers: Layer, strategy: Any) -> None:
         )
     pipeline, sharding = (strategy.hybrid_configs[name] for name in ("pp_configs", "sharding_configs"))
     counts_gradients = pipeline.dp_comm_overlap or pipeline.sharding_comm_overlap or sharding.comm_overlap
-    if counts_gradients and (names := v_layers.tied_parameters(layers)):
+    tied = v_layers.tied_parameters(layers)
+    if counts_gradients and (names := [one.name for one in tied]):
         raise PipelineError(
             some_of(names),
             "a tied weight gets several gradients for each micro-batch, and fleet's comm_overlap expects one",
             "Turn off dp_comm_overlap and sharding's comm_overlap",
+        )
+    if names := [one.name for one in tied if is_sequence_parallel(one)]:
+        raise PipelineError(
+            some_of(names),
+            "a tied weight gets several gradients for each micro-batch, and the hooks of a sequence parallel "
+            "one expect one",
+            "Do not mark it as sequence parallel, and all-reduce its gradient yourself before the update",
         )

@@ -14,10 +14,15 @@ from types import MethodType
 from typing import Any, NoReturn
 
 import paddle
-from paddle.incubate.nn.functional import fused_linear
 
-from paddle_ucx.backend import autograd, tensors
-from paddle_ucx.backend.layers import PARALLEL_LINEARS, Layer, plain_linear
+from paddle_ucx.backend import amp, autograd, tensors
+from paddle_ucx.backend.layers import (
+    PARALLEL_LINEARS,
+    Layer,
+    fused_linear,
+    is_sequence_parallel,
+    plain_linear,
+)
 from paddle_ucx.backend.tensors import Tensor
 from paddle_ucx.errors import PipelineError
 from paddle_ucx.patching import around, replaced
@@ -38,12 +43,12 @@ class Owed:
 
     def settle(self) -> None:
         self.settle_products()
-        with autograd.without_amp():
+        with amp.turned_off():
             for work in self.stock:
                 work()
 
     def settle_products(self) -> None:
-        with autograd.without_amp():
+        with amp.turned_off():
             roots = [(autograd.Root(weight), product) for weight, product in self.products]
             self.products.clear()
             autograd.backward_from(roots)
@@ -113,7 +118,9 @@ class Splitter:
     def _can_wait(self, weight: Tensor) -> bool:
         # A weight that is computed, as by weight_norm, has a graph behind it.
         is_trained = tensors.is_parameter(weight) and not weight.stop_gradient
-        return is_trained and not weight.is_complex() and id(weight) not in self._left_whole
+        # Sequence parallelism counts a weight's gradients, so it may never get one in parts.
+        must_be_whole = id(weight) in self._left_whole or is_sequence_parallel(weight)
+        return is_trained and not weight.is_complex() and not must_be_whole
 
     def _linear(
         self, linear: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor = None, name: Any = None
@@ -123,19 +130,21 @@ class Splitter:
         if self._pass and self._pass.owed.products and not self._pass.has_forward:
             # Recompute has come to its next segment. Keeping the last one's tensors would undo its saving.
             self._pass.owed.settle_products()
-        x = autograd.cast_for_product(x)
-        output = linear(x, weight.detach(), bias, name=name)
+        x, dtype = amp.for_product(x)
+        # CUDA's fused kernel finds the bias's gradient only along with the weight's.
+        own_bias = bias if linear is fused_linear and bias is not None and not bias.stop_gradient else None
+        output = linear(x, weight.detach(), bias if own_bias is None else bias.detach(), name=name)
         output.stop_gradient = False  # it depends on the weight, even if nothing else wants a gradient
-        return autograd.tapped(output, x, partial(self._put_off, weight, x.inplace_version))
+        return autograd.tapped(output, x, partial(self._put_off, weight, x.inplace_version, dtype), own_bias)
 
-    def _put_off(self, weight: Tensor, version: int, x: Tensor, gradient: Tensor) -> None:
+    def _put_off(self, weight: Tensor, version: int, dtype: Any, x: Tensor, gradient: Tensor) -> None:
         if self._pass is None:
             cause = "the model takes gradients through this layer by itself, during its forward pass"
             self._refuse(weight, cause, "Pass split_linears=False to distributed_model")
         if x.inplace_version > version:
             self._refuse(weight, "its layer's input was changed in place", "Change a copy instead")
         # A copy: Paddle adds a residual's other gradients into the same memory.
-        kept = gradient.clone() if gradient.dtype == x.dtype else gradient.astype(x.dtype)
+        kept = gradient.clone() if gradient.dtype == dtype else gradient.astype(dtype)
         rows = x.reshape([-1, weight.shape[0]]), kept.reshape([-1, weight.shape[1]])
         self._pass.owed.products.append((weight, partial(_product, *rows, weight.dtype)))
         self._pass.tapped[id(weight)] = weight
@@ -151,5 +160,4 @@ def _is_plain_linear(layer: Layer) -> bool:
 
 
 def _product(x: Tensor, gradient: Tensor, dtype: Any) -> Tensor:
-    product = paddle.matmul(x, gradient, transpose_x=True)
-    return product if product.dtype == dtype else product.astype(dtype)
+    return amp.cast(paddle.matmul(amp.cast(x, gradient.dtype), gradient, transpose_x=True), dtype)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import paddle
 
-from tests.pipeline import comparing, failure_cases, training_cases
+from tests.pipeline import comparing, failure_cases, precision_cases, training_cases
 
 folder, degrees, *names = sys.argv[1:]
 degrees, rank = json.loads(degrees), paddle.distributed.get_rank()
@@ -18,5 +18,5 @@ comparing.start(**degrees)
 for name in names:
     print("case", name, flush=True)
     faulthandler.dump_traceback_later(150, exit=True)
-    (vars(training_cases) | vars(failure_cases))[name](Path(folder))
+    (vars(training_cases) | vars(precision_cases) | vars(failure_cases))[name](Path(folder))
     Path(folder, f"{name}.{rank}").touch()

@@ -14,6 +14,9 @@ ANYWHERE = """transformer transformer_without_early_send head_of_another_class w
     awkward_values frozen_first_stages hooks main_grad delayed_loss_scaling stock_split_linears
     overlapped_protocol recompute_with_dropout evaluation whole_batches_and_each_loss fleet_hooks_and_files
     order_of_send_and_weight_gradients"""
+ON_CARDS = """recompute_interval amp_with_a_scaler half_precision_gradients half_precision_updates
+    half_precision_in_overlapped_passes amp_casts_only_what_the_model_computes scaler_without_float16
+    delayed_streams"""
 FAILURES = "refusals_on_all_ranks bad_data_stops_all_ranks failing_stage different_calls absent_rank"
 
 
@@ -30,14 +33,13 @@ JOBS = {
         "transformer slow_stages evaluation data_parallel_overlap dead_rank",
         {"pp_degree": 2, "dp_degree": 2},
     ),
-    "2-mlu": Job(
-        2, f"{ANYWHERE} recompute_interval amp_with_a_scaler delayed_streams dead_rank", on_cards=True
-    ),
-    "2": Job(2, f"{ANYWHERE} nothing_outlives_its_micro_batch"),
+    "2-mlu": Job(2, f"{ANYWHERE} {ON_CARDS} dead_rank", on_cards=True),
+    "2": Job(2, f"{ANYWHERE} nothing_outlives_its_micro_batch failure_in_a_transfer"),
     "3": Job(3, f"transformer overlapped_protocol evaluation {FAILURES}"),
     "4": Job(4, "transformer weight_tied_across_ranks order_of_send_and_weight_gradients dead_rank"),
     "3-mlu": Job(3, "delayed_streams", on_cards=True),
     "2x2-tensor": Job(4, "tensor_parallel", {"pp_degree": 2, "mp_degree": 2}),
+    "2x2-tensor-mlu": Job(4, "tensor_parallel sequence_parallel", {"pp_degree": 2, "mp_degree": 2}, True),
     "2x2-sharding": Job(4, "sharding", {"pp_degree": 2, "sharding_degree": 2}),
 }
 

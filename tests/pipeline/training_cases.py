@@ -8,17 +8,19 @@ from functools import partial
 
 import numpy as np
 import paddle
+import pytest
 from paddle import nn
 from paddle.autograd import PyLayer
 from paddle.distributed import fleet
-from paddle.distributed.fleet.meta_parallel import PipelineLayer
+from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer
 from paddle.distributed.fleet.meta_parallel.pp_utils.forward_backward_overlap_utils import ScheduleNode
 from paddle.distributed.fleet.meta_parallel.zero_bubble_utils import SplitBWLinear, WeightGradStore
 from paddle.distributed.fleet.utils import mix_precision_utils, recompute
+from paddle.distributed.fleet.utils import sequence_parallel_utils as sequence
 
 import paddle_ucx as ucx
 from tests import gloo_gaps, plugin_device
-from tests.pipeline import models
+from tests.pipeline import card_gaps, models
 from tests.pipeline.comparing import (
     Comparison,
     Whole,
@@ -418,10 +420,11 @@ def data_parallel_overlap(folder):
 
 
 class ParallelMlp(nn.Layer):
-    def __init__(self, parallel):
+    def __init__(self, parallel, fused):
         super().__init__()
-        column = partial(fleet.meta_parallel.ColumnParallelLinear, has_bias=True, gather_output=False)
-        row = partial(fleet.meta_parallel.RowParallelLinear, input_is_parallel=True)
+        options = {"has_bias": True, "fuse_matmul_bias": fused}
+        column = partial(fleet.meta_parallel.ColumnParallelLinear, gather_output=False, **options)
+        row = partial(fleet.meta_parallel.RowParallelLinear, input_is_parallel=True, **options)
         self.up, self.down = (
             (column if parallel else nn.Linear)(WIDTH, 24),
             (row if parallel else nn.Linear)(24, WIDTH),
@@ -431,27 +434,80 @@ class ParallelMlp(nn.Layer):
         return x + self.down(paddle.tanh(self.up(x)))
 
 
+def _share(own, whole):
+    rank = grid().get_model_parallel_rank()
+    return np.split(whole, 2, own.split_axis)[rank] if own.is_distributed else whole
+
+
+def _copy_shares(compared):
+    for own, plain in compared.pairs:
+        own.set_value(_share(own, plain.numpy()))
+
+
 def tensor_parallel(folder):
-    def share(own, whole):
-        return (
-            np.split(whole, 2, own.split_axis)[grid().get_model_parallel_rank()]
-            if own.is_distributed
-            else whole
-        )
-
-    def copy_weights(compared):
-        for own, plain in compared.pairs:
-            own.set_value(share(own, plain.numpy()))
-
-    gloo_gaps.fill()
-    plain, parallel = (models.dense(stage_count(), ParallelMlp, parallel=one) for one in (False, True))
-    compared = Comparison(parallel, squared_error, vectors, whole=Whole(plain), prepare=copy_weights)
+    """Fused on a card, which alone has the kernel."""
+    fused = paddle.get_device() != "cpu"
+    (card_gaps if fused else gloo_gaps).fill()
+    plain, parallel = (
+        models.dense(stage_count(), ParallelMlp, parallel=one, fused=fused) for one in (False, True)
+    )
+    compared = Comparison(parallel, squared_error, vectors, whole=Whole(plain), prepare=_copy_shares)
     last, order = own_layers(compared.layers)[stage_count() - 1 - grid().get_stage_id()], []
     for name, one in last.named_parameters():
         one.register_hook(lambda _, name=name: order.append(name))
     for _ in range(2):
-        compared.step(5, share=share)
+        compared.step(5, share=_share)
     assert order[:2] == ["down.bias", "up.bias"], "the weights' gradients were not put off"
+
+
+class SequenceMlp(nn.Layer):
+    """In parallel, the stages hand on their ranks' halves of the rows. The gate is also used directly."""
+
+    def __init__(self, parallel, is_first, is_last, fused):
+        super().__init__()
+        options = {"has_bias": True, "fuse_matmul_bias": fused}
+        column = partial(sequence.ColumnSequenceParallelLinear, gather_output=False, **options)
+        row = partial(sequence.RowSequenceParallelLinear, input_is_parallel=True, **options)
+        self.gate = nn.Linear(WIDTH, WIDTH, bias_attr=False)
+        self.up = (column if parallel else nn.Linear)(WIDTH, 24)
+        self.down = (row if parallel else nn.Linear)(24, WIDTH)
+        self.scatters, self.gathers = parallel and is_first, parallel and is_last
+        if parallel:
+            sequence.mark_as_sequence_parallel_parameter(self.gate.weight)
+
+    def forward(self, x):
+        x = sequence.ScatterOp.apply(x) if self.scatters else x
+        x = x + self.down(paddle.tanh(self.up(self.gate(x) + self.gate.weight.mean(0))))
+        return sequence.GatherOp.apply(x) if self.gathers else x
+
+
+def sequence_parallel(folder):
+    def prepare(compared):
+        _copy_shares(compared)
+        sequence.register_sequence_parallel_allreduce_hooks(compared.layers, 5, False)
+        # Under any schedule, fleet all-reduces a fused row bias's gradient although it is whole already.
+        for part in compared.whole.parts if fused else ():
+            part.down.bias.register_hook(lambda gradient: 2 * gradient)
+
+    card_gaps.fill()
+    ends = [(at == 0, at == stage_count() - 1) for at in range(stage_count())]
+    for fused in False, True:
+        plain, parallel = (
+            [LayerDesc(SequenceMlp, one, *end, fused) for end in ends] for one in (False, True)
+        )
+        compared = Comparison(parallel, squared_error, vectors, whole=Whole(plain), prepare=prepare)
+        last, order = own_layers(compared.layers)[stage_count() - 1 - grid().get_stage_id()], []
+        for name, one in last.named_parameters():
+            one.register_hook(lambda _, name=name, order=order: order.append(name))
+        for _ in range(2):
+            compared.step(5, share=_share)
+        assert set(order[3:5]) == {"up.weight", "down.weight"}, "the weights' gradients were not put off"
+
+    layers = folded(models.transformer(stage_count()), word_loss)
+    for one in layers.parameters():
+        sequence.mark_as_sequence_parallel_parameter(one)
+    with pytest.raises(ucx.PipelineError, match="hooks of a sequence parallel one expect one"):
+        ucx.pipeline.distributed_model(layers)
 
 
 def sharding(folder):

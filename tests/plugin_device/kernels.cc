@@ -1,5 +1,5 @@
 // Random kernels that draw from the card's generator, those that Paddle calls with no fallback, and the
-// half-precision product that the CPU lacks. Paddle runs every other operator on the CPU.
+// half-precision and fused ones that the CPU lacks. Paddle runs every other operator on the CPU.
 #include <algorithm>
 #include <random>
 #include <vector>
@@ -97,20 +97,64 @@ size_t Broadcast(size_t at, const std::vector<int64_t>& shape, const std::vector
   return position;
 }
 
+// Gives a tensor's elements as floats, to work on a stream.
+class Floats {
+ public:
+  explicit Floats(const capi::DenseTensor& tensor) : dtype_(tensor.dtype()) {
+    if (!tensor.numel()) return;
+    bytes_ = dtype_ == PD_DataType::FLOAT16    ? OnHost(tensor.data<phi::dtype::float16>())
+             : dtype_ == PD_DataType::BFLOAT16 ? OnHost(tensor.data<phi::dtype::bfloat16>())
+                                               : OnHost(tensor.data<float>());
+  }
+
+  float operator[](size_t at) const {
+    if (dtype_ == PD_DataType::FLOAT16) return float(reinterpret_cast<phi::dtype::float16*>(bytes_)[at]);
+    if (dtype_ == PD_DataType::BFLOAT16) return float(reinterpret_cast<phi::dtype::bfloat16*>(bytes_)[at]);
+    return reinterpret_cast<float*>(bytes_)[at];
+  }
+
+ private:
+  PD_DataType dtype_;
+  char* bytes_ = nullptr;
+};
+
+using Sums = std::vector<float>;
+
+// As on a real card, `add_up` works in float and the result is rounded once. `out` may be unwanted.
+template <typename T>
+void Sum(const capi::DeviceContext& context, capi::DenseTensor* out, std::function<void(Sums&)> add_up) {
+  if (!out) return;
+  T* results = reinterpret_cast<T*>(OnHost(context.Alloc<T>(out)));
+  Stream::Of(static_cast<C_Stream>(context.stream())).Launch([=, count = out->numel()] {
+    Sums sums(count);
+    add_up(sums);
+    for (int64_t at = 0; at < count; ++at) results[at] = T(sums[at]);
+  });
+}
+
+// A float32 master gradient is given half-precision terms.
 template <typename T>
 void Add(const capi::DeviceContext& context, const capi::DenseTensor& x, const capi::DenseTensor& y,
          capi::DenseTensor* out) {
-  size_t count = out->numel();
-  T* sums = reinterpret_cast<T*>(OnHost(context.Alloc<T>(out)));
-  if (!count) return;
-  T* left = reinterpret_cast<T*>(OnHost(x.data<T>()));
-  T* right = reinterpret_cast<T*>(OnHost(y.data<T>()));
-  Stream::Of(static_cast<C_Stream>(context.stream()))
-      .Launch([=, shape = out->dims(), left_shape = x.dims(), right_shape = y.dims()] {
-        for (size_t at = 0; at < count; ++at) {
-          sums[at] = left[Broadcast(at, shape, left_shape)] + right[Broadcast(at, shape, right_shape)];
-        }
-      });
+  Sum<T>(context, out,
+         [left = Floats(x), right = Floats(y), shape = out->dims(), left_shape = x.dims(),
+          right_shape = y.dims()](Sums& sums) {
+           for (size_t at = 0; at < sums.size(); ++at) {
+             sums[at] = left[Broadcast(at, shape, left_shape)] + right[Broadcast(at, shape, right_shape)];
+           }
+         });
+}
+
+template <typename T>
+void AddGrad(const capi::DeviceContext& context, const capi::DenseTensor&, const capi::DenseTensor&,
+             const capi::DenseTensor& gradient, int, capi::DenseTensor* of_x, capi::DenseTensor* of_y) {
+  for (capi::DenseTensor* out : {of_x, of_y}) {
+    if (!out) continue;
+    Sum<T>(context, out,
+           [parts = Floats(gradient), count = gradient.numel(), shape = gradient.dims(), own = out->dims()](Sums& sums) {
+             for (int64_t at = 0; at < count; ++at) sums[Broadcast(at, shape, own)] += parts[at];
+           });
+  }
 }
 
 template <typename T>
@@ -153,13 +197,9 @@ void SplitWithNum(const capi::DeviceContext& context, const capi::DenseTensor& x
 template <typename T>
 void EmbeddingGrad(const capi::DeviceContext& context, const capi::DenseTensor& ids, const capi::DenseTensor& table,
                    const capi::DenseTensor& gradient, int64_t padding, capi::DenseTensor* out) {
-  size_t count = out->numel(), rows = ids.numel(), width = table.dims().back();
-  T* sums = reinterpret_cast<T*>(OnHost(context.Alloc<T>(out)));
-  T* parts = reinterpret_cast<T*>(OnHost(gradient.data<T>()));
   auto* id = reinterpret_cast<int64_t*>(OnHost(ids.data<int64_t>()));
-  Stream::Of(static_cast<C_Stream>(context.stream())).Launch([=] {
-    std::fill_n(sums, count, T{});
-    for (size_t at = 0; at < rows * width; ++at) {
+  Sum<T>(context, out, [=, parts = Floats(gradient), rows = ids.numel(), width = table.dims().back()](Sums& sums) {
+    for (int64_t at = 0; at < rows * width; ++at) {
       if (id[at / width] != padding) sums[id[at / width] * width + at % width] += parts[at];
     }
   });
@@ -179,25 +219,34 @@ void Sgd(const capi::DeviceContext& context, const capi::DenseTensor& weight, co
   });
 }
 
-// All axes but an operand's last count as its rows, which is enough for linear layers.
+// The terms of a matrix product, by their places in x, y and the result. y is one matrix, or as many as x.
+struct Terms {
+  Terms(const capi::DenseTensor& x, const capi::DenseTensor& y, bool transpose_x, bool transpose_y)
+      : transpose_x(transpose_x), transpose_y(transpose_y), x_size(x.numel()), y_size(y.numel()) {
+    std::vector<int64_t> left = x.dims(), right = y.dims();
+    if (left.size() < 2 || right.size() < 2) Fail("a product with a vector is not emulated");
+    rows = left.rbegin()[!transpose_x], depth = left.rbegin()[transpose_x], columns = right.rbegin()[transpose_y];
+  }
+
+  void Each(const std::function<void(size_t, size_t, size_t)>& visit) const {
+    for (size_t at = 0; x_size && at < x_size / depth * columns; ++at) {
+      size_t matrix = at / columns / rows, row = at / columns % rows, column = at % columns;
+      for (size_t k = 0; k < depth; ++k) {
+        visit(matrix * rows * depth + (transpose_x ? k * rows + row : row * depth + k),
+              matrix * depth * columns % y_size + (transpose_y ? column * depth + k : k * columns + column), at);
+      }
+    }
+  }
+
+  bool transpose_x, transpose_y;
+  size_t x_size, y_size, rows, depth, columns;
+};
+
 template <typename T>
 void Matmul(const capi::DeviceContext& context, const capi::DenseTensor& x, const capi::DenseTensor& y,
             bool transpose_x, bool transpose_y, capi::DenseTensor* out) {
-  size_t x_width = x.dims().back(), y_width = y.dims().back(), columns = out->dims().back();
-  size_t count = out->numel(), depth = transpose_x ? x.numel() / x_width : x_width;
-  T* products = reinterpret_cast<T*>(OnHost(context.Alloc<T>(out)));
-  T* left = reinterpret_cast<T*>(OnHost(x.data<T>()));
-  T* right = reinterpret_cast<T*>(OnHost(y.data<T>()));
-  Stream::Of(static_cast<C_Stream>(context.stream())).Launch([=] {
-    for (size_t at = 0; at < count; ++at) {
-      size_t row = at / columns, column = at % columns;
-      float sum = 0;
-      for (size_t k = 0; k < depth; ++k) {
-        sum += float(left[transpose_x ? k * x_width + row : row * x_width + k]) *
-               float(right[transpose_y ? column * y_width + k : k * y_width + column]);
-      }
-      products[at] = T(sum);
-    }
+  Sum<T>(context, out, [terms = Terms(x, y, transpose_x, transpose_y), x = Floats(x), y = Floats(y)](Sums& sums) {
+    terms.Each([&](size_t left, size_t right, size_t at) { sums[at] += x[left] * y[right]; });
   });
 }
 
@@ -205,24 +254,50 @@ template <typename T>
 void MatmulGrad(const capi::DeviceContext& context, const capi::DenseTensor& x, const capi::DenseTensor& y,
                 const capi::DenseTensor& gradient, bool transpose_x, bool transpose_y, capi::DenseTensor* of_x,
                 capi::DenseTensor* of_y) {
-  if (transpose_x || transpose_y) Fail("the gradient of a transposed product is not emulated");
-  if (of_x) Matmul<T>(context, gradient, y, false, true, of_x);
-  if (of_y) Matmul<T>(context, x, gradient, true, false, of_y);
+  Terms terms(x, y, transpose_x, transpose_y);
+  Sum<T>(context, of_x, [terms, y = Floats(y), parts = Floats(gradient)](Sums& sums) {
+    terms.Each([&](size_t left, size_t right, size_t at) { sums[left] += parts[at] * y[right]; });
+  });
+  Sum<T>(context, of_y, [terms, x = Floats(x), parts = Floats(gradient)](Sums& sums) {
+    terms.Each([&](size_t left, size_t right, size_t at) { sums[right] += x[left] * parts[at]; });
+  });
+}
+
+template <typename T>
+void FusedLinear(const capi::DeviceContext& context, const capi::DenseTensor& x, const capi::DenseTensor& y,
+                 const capi::DenseTensor& bias, bool transpose_x, bool transpose_y, const std::string&,
+                 capi::DenseTensor* out, capi::DenseTensor*) {
+  Matmul<T>(context, x, y, transpose_x, transpose_y, out);
+  Add<T>(context, *out, bias, out);
+}
+
+// Like CUDA's, it finds the bias's gradient only along with the weight's.
+template <typename T>
+void FusedLinearGrad(const capi::DeviceContext& context, const capi::DenseTensor& x, const capi::DenseTensor& y,
+                     const paddle::optional<capi::DenseTensor>&, const capi::DenseTensor& gradient, bool transpose_x,
+                     bool transpose_y, const std::string&, capi::DenseTensor* of_x, capi::DenseTensor* of_y,
+                     capi::DenseTensor* of_bias) {
+  MatmulGrad<T>(context, x, y, gradient, transpose_x, transpose_y, of_x, of_y);
+  if (of_y) AddGrad<T>(context, x, y, gradient, -1, nullptr, of_bias);
 }
 
 }  // namespace emulated
 
+using phi::dtype::bfloat16;
 using phi::dtype::float16;
 
-PD_BUILD_PHI_KERNEL(contiguous, mlu, ALL_LAYOUT, emulated::Contiguous, float, float16, int64_t, bool) {}
+PD_BUILD_PHI_KERNEL(contiguous, mlu, ALL_LAYOUT, emulated::Contiguous, float, float16, bfloat16, int64_t, bool) {}
 PD_BUILD_PHI_KERNEL(dropout, mlu, ALL_LAYOUT, emulated::Dropout, float) {}
 PD_BUILD_PHI_KERNEL(dropout_grad, mlu, ALL_LAYOUT, emulated::DropoutGrad, float) {}
 PD_BUILD_PHI_KERNEL(split_with_num, mlu, ALL_LAYOUT, emulated::SplitWithNum, float, int, int64_t, uint8_t) {}
-PD_BUILD_PHI_KERNEL(embedding_grad, mlu, ALL_LAYOUT, emulated::EmbeddingGrad, float) {}
+PD_BUILD_PHI_KERNEL(embedding_grad, mlu, ALL_LAYOUT, emulated::EmbeddingGrad, float, float16, bfloat16) {}
 PD_BUILD_PHI_KERNEL(sgd, mlu, ALL_LAYOUT, emulated::Sgd, float) {}
-PD_BUILD_PHI_KERNEL(matmul, mlu, ALL_LAYOUT, emulated::Matmul, float16) {}
-PD_BUILD_PHI_KERNEL(matmul_grad, mlu, ALL_LAYOUT, emulated::MatmulGrad, float16) {}
+PD_BUILD_PHI_KERNEL(matmul, mlu, ALL_LAYOUT, emulated::Matmul, float16, bfloat16) {}
+PD_BUILD_PHI_KERNEL(matmul_grad, mlu, ALL_LAYOUT, emulated::MatmulGrad, float16, bfloat16) {}
+PD_BUILD_PHI_KERNEL(fused_gemm_epilogue, mlu, ALL_LAYOUT, emulated::FusedLinear, float, float16) {}
+PD_BUILD_PHI_KERNEL(fused_gemm_epilogue_grad, mlu, ALL_LAYOUT, emulated::FusedLinearGrad, float, float16) {}
 PD_BUILD_PHI_KERNEL(full, mlu, ALL_LAYOUT, emulated::Full, float) {}
-PD_BUILD_PHI_KERNEL(add, mlu, ALL_LAYOUT, emulated::Add, float, float16) {}
+PD_BUILD_PHI_KERNEL(add, mlu, ALL_LAYOUT, emulated::Add, float, float16, bfloat16) {}
+PD_BUILD_PHI_KERNEL(add_grad, mlu, ALL_LAYOUT, emulated::AddGrad, float16, bfloat16) {}
 PD_BUILD_PHI_KERNEL(uniform, mlu, ALL_LAYOUT, emulated::Uniform, float) {}
 PD_BUILD_PHI_KERNEL(gaussian, mlu, ALL_LAYOUT, emulated::Gaussian, float) {}
