@@ -1,6 +1,7 @@
 """Running the rules over files."""
 
 import os
+import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -15,8 +16,8 @@ from legacy_migration.sources.text import Source, Unparsed
 from legacy_migration.suppression import Suppressions
 
 _EXCERPT = 100  # characters on each side
-_WORDS = [one.split() for rule in RULES.values() for one in rule.words]
-_WITH_CONFIG_WORDS = _WORDS + [one.split() for rule in RULES.values() for one in rule.config_words]
+_WORDS = [shlex.split(one) for rule in RULES.values() for one in rule.words]
+_WITH_CONFIG_WORDS = _WORDS + [shlex.split(one) for rule in RULES.values() for one in rule.config_words]
 _TEST_FOLDERS = {"test", "tests", "testdata", "fixtures"}
 
 

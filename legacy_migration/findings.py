@@ -28,7 +28,10 @@ class Hit(NamedTuple):
 
 @dataclass(frozen=True)
 class Rule:
-    """`words` spare most files a closer look: the rule needs all the words of one of the strings."""
+    """`words` spare most files a closer look: the rule needs all the words of one of the strings.
+
+    Quotes make one word of several.
+    """
 
     id: str
     severity: Severity

@@ -5,6 +5,9 @@ import os
 EXECUTOR_FLAG = "FLAGS_new_executor_micro_batching"
 
 _WITH_THE_GRAPH_ENGINE = "It went with the parameter server's graph engine: delete it"
+_WITH_THE_OLD_SHARDING = (
+    "Delete it. Sharding now behaves as with its default, so sums may round in another way"
+)
 
 # Each with what a person must do, or None if deleting it loses nothing.
 OTHER_FLAGS: dict[str, str | None] = {
@@ -20,6 +23,11 @@ OTHER_FLAGS: dict[str, str | None] = {
     "FLAGS_prim_enabled": "Delete it. If you need primitive operators, call core._set_prim_all_enabled",
     "FLAGS_tracer_mkldnn_ops_off": "Rename it to FLAGS_tracer_onednn_ops_off",
     "FLAGS_tracer_mkldnn_ops_on": "Rename it to FLAGS_tracer_onednn_ops_on",
+    "FLAGS_dynamic_static_unified_comm": (
+        "Delete it: Paddle's Python now always sets up the new communication library"
+    ),
+    "FLAGS_shard_use_reduce": _WITH_THE_OLD_SHARDING,
+    "FLAGS_shard_norm_align_dp": _WITH_THE_OLD_SHARDING,
     "FLAGS_graph_edges_debug_node_id": _WITH_THE_GRAPH_ENGINE,
     "FLAGS_graph_edges_debug_node_num": _WITH_THE_GRAPH_ENGINE,
     "FLAGS_graph_edges_split_debug": _WITH_THE_GRAPH_ENGINE,
@@ -51,6 +59,12 @@ FLEET_EXECUTOR = (
     "paddle.static.Executor()._run_using_fleet_executor",
     *(f"paddle.base.core.{name}" for name in FLEET_EXECUTOR_CORE),
 )
+# They ran one predictor over several ranks.
+DISTRIBUTED_INFERENCE = (
+    "paddle.base.core.DistConfig",
+    "paddle.inference.Config().dist_config",
+    "paddle.inference.Config().set_dist_config",
+)
 EXECUTION_STRATEGY = (
     "paddle.static.ExecutionStrategy",
     "paddle.base.ExecutionStrategy",
@@ -59,6 +73,10 @@ EXECUTION_STRATEGY = (
     "paddle.distributed.fleet.DistributedStrategy().execution_strategy",
     "paddle.static.BuildStrategy().enable_sequential_execution",
     "paddle.static.BuildStrategy().fix_op_run_order",
+    "paddle.static.BuildStrategy().gradient_scale_strategy",
+    "paddle.static.BuildStrategy().is_distribution",
+    "paddle.static.BuildStrategy().remove_unnecessary_lock",
+    "paddle.static.BuildStrategy.GradientScaleStrategy",
 )
 USE_NEW_EXECUTOR = "paddle.distributed.auto_parallel.static.utils.use_new_executor"
 FROM_GENERATOR = "paddle.io.DataLoader.from_generator"
@@ -74,6 +92,14 @@ OTHER_NAMES: dict[str, str | None] = {
     "paddle.base.core.save_lod_tensor": "paddle.base.core.save_dense_tensor",
     "paddle.base.core.save_lod_tensor_to_memory": "paddle.base.core.save_dense_tensor_to_memory",
     "paddle.base.core.get_spmd_rule": "paddle.base.core.get_phi_spmd_rule",
+    "paddle.base.core.LoDTensorBlockingQueue": "paddle.base.core.DenseTensorBlockingQueue",
+    "paddle.base.core.init_lod_tensor_blocking_queue": "paddle.base.core.init_dense_tensor_blocking_queue",
+    "paddle.base.dygraph.to_variable": "paddle.to_tensor",
+    "paddle.base.dygraph.base.to_variable": "paddle.to_tensor",
+    "paddle.framework.to_variable": "paddle.to_tensor",
+    "paddle.jit.api.not_to_static": "paddle.jit.not_to_static",
+    "paddle.jit.dy2static.utils_helper": "paddle.jit.api.set_dynamic_shape",
+    "paddle.distributed.checkpoint": "paddle.distributed.flex_checkpoint.dcp",
     "paddle.base.core.LodRankTable": None,
     "paddle.base.core.ProgramDescTracer": None,
     "paddle.base.core.SPMDRuleBase": None,
@@ -81,9 +107,25 @@ OTHER_NAMES: dict[str, str | None] = {
     "paddle.distributed.passes.pipeline_pass_base": (
         "paddle.distributed.passes.pipeline_scheduler_pass.pipeline_pass_base"
     ),
+    "paddle.distributed.fleet.layers.mpu.determinate_seed": None,
     "paddle.distributed.fleet.layers.mpu.random.determinate_seed": None,
     "paddle.distributed.fleet.recompute.recompute.swith_rng_state_tracker": (
         "paddle.distributed.fleet.recompute.recompute.switch_rng_state_tracker"
+    ),
+}
+
+_META_PARALLEL = "paddle.distributed.fleet.meta_parallel"
+# Each class or method with a keyword's old name and its new one.
+KEYWORDS = {
+    f"{_META_PARALLEL}.LayerDesc": ("layer_func", "layer_func_or_spec"),
+    "paddle.distributed.ProcessMesh.get_dim_size": ("dim_name", "dim"),
+    f"{_META_PARALLEL}.sharding.group_sharded_optimizer_stage2.GroupShardedOptimizerStage2": (
+        "pertrain_sync_models",
+        "pretrain_sync_models",
+    ),
+    f"{_META_PARALLEL}.sharding.group_sharded_stage3.GroupShardedStage3": (
+        "pertrain_sync_models",
+        "pretrain_sync_models",
     ),
 }
 

@@ -4,6 +4,7 @@ from legacy_migration.rules import (
     auto_annotation,
     auto_engine,
     changed_meaning,
+    dtype_comparison,
     engine_internals,
     execution_strategy,
     executor_flag,
@@ -13,6 +14,7 @@ from legacy_migration.rules import (
     pir_disabled,
     removed_flag,
     removed_name,
+    renamed_keyword,
     static_mode,
     stream_schedule,
     unchecked_file,
@@ -23,7 +25,7 @@ from legacy_migration.rules import (
 _MODULES = (
     *(auto_engine, auto_annotation, generator_dataloader, engine_internals, static_mode),
     *(executor_flag, use_new_executor, removed_flag, pir_disabled),
-    *(fleet_executor, stream_schedule, execution_strategy, fluid, removed_name),
-    *(unsupported_option, changed_meaning, unchecked_file),
+    *(fleet_executor, stream_schedule, execution_strategy, fluid, removed_name, renamed_keyword),
+    *(unsupported_option, changed_meaning, dtype_comparison, unchecked_file),
 )
 RULES = {module.RULE.id: module.RULE for module in _MODULES}

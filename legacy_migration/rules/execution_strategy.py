@@ -21,7 +21,7 @@ RULE = Rule(
     "execution-strategy",
     "error",
     "`ExecutionStrategy`, or another setting of the ParallelExecutor",
-    "Paddle 3 has removed that executor, with `DistributedStrategy.execution_strategy` and two fields of "
+    "Paddle 3 has removed that executor, with `DistributedStrategy.execution_strategy` and some fields of "
     "`BuildStrategy`",
     "Delete it and the lines that set its fields. To run in order, set `FLAGS_new_executor_sequential_run`",
     find,
@@ -29,8 +29,11 @@ RULE = Rule(
         "ExecutionStrategy",
         "execution_strategy",
         "ParallelExecutor",
-        "enable_sequential_execution",
-        "fix_op_run_order",
+        *(
+            f"paddle {path.rpartition('.')[2]}"
+            for path in removed.EXECUTION_STRATEGY
+            if "BuildStrategy" in path
+        ),
     ),
     fixes="removes imports that are not used",
 )

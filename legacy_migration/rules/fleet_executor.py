@@ -12,6 +12,7 @@ from legacy_migration.sources.python_code import Code
 from legacy_migration.sources.python_names import text_of
 
 _OPTIONS = "_pipeline_opt"
+_ONE_PREDICTOR = "Export the model for one device, or run it on several with the runtime's Engine and predict"
 _IN_FLUID = [f"paddle.fluid.core.{name}" for name in removed.FLEET_EXECUTOR_CORE]
 
 
@@ -21,6 +22,8 @@ def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
     for node, path in code.uses(*removed.FLEET_EXECUTOR, *_IN_FLUID):
         message = f"{shown(path)} went with the fleet executor"
         yield from hit_on_absent(code, node, message, fix=removal_if_unused(code, node, project))
+    for node, path in code.uses(*removed.DISTRIBUTED_INFERENCE):
+        yield from hit_on_absent(code, node, f"{shown(path)} went with the fleet executor", _ONE_PREDICTOR)
     carriers = {
         getattr(code.assigned(one), "id", None) for one in code.of(ast.Attribute) if one.attr == _OPTIONS
     }
@@ -56,7 +59,7 @@ def _makes_pass(code: Code, user: ast.AST) -> bool:
 RULE = Rule(
     "fleet-executor",
     "error",
-    "The fleet executor's modules, classes, `fleet_opt` or pass",
+    "The fleet executor's modules, classes, `fleet_opt`, pass or a predictor's `dist_config`",
     "Paddle 3 has removed it. `TaskNode` and its like do not import, and a program's `fleet_opt` is "
     "ignored in silence, so that its tasks do not run as described",
     "Describe the pipeline with `shard_tensor` and `strategy.pipeline`, for the runtime's Engine to schedule",
@@ -64,6 +67,7 @@ RULE = Rule(
     (
         *("fleet_executor", "fleet_opt", removed.FLEET_EXECUTOR_PASS),
         *("paddle FleetExecutor", "paddle TaskNode", "paddle DependType", "paddle DistModel"),
+        *("paddle DistConfig", "paddle Config dist_config"),
     ),
     fixes="removes imports that are not used",
 )

@@ -8,6 +8,11 @@ from legacy_migration.project import Project
 from legacy_migration.rules.common import hit_on_absent, removal_if_unused
 from legacy_migration.sources.parsed import Parsed
 
+_AS_A_MODULE = (
+    *("distributed.checkpoint", "dist.checkpoint", "'from paddle.distributed import' ' checkpoint'"),
+    *(f"checkpoint.{name}" for name in ("save_state_dict", "load_state_dict", "metadata", "utils")),
+)
+
 
 def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
     if not (code := parsed.code):
@@ -19,6 +24,12 @@ def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
         yield from hit_on_absent(code, node, f"{path} is gone", remedy, fix)
 
 
+def _words(name: str) -> list[str]:
+    """Half of all training code has the word checkpoint, so its ways of being a module are spelled out."""
+    forms = _AS_A_MODULE if name == "checkpoint" else [name]
+    return [f"paddle {one}" for one in forms]
+
+
 RULE = Rule(
     "removed-name",
     "error",
@@ -26,6 +37,6 @@ RULE = Rule(
     "These internals are gone, among others: " + ", ".join(f"`{path}`" for path in removed.OTHER_NAMES),
     "Use the successor that the finding names",
     find,
-    tuple(f"paddle {path.rpartition('.')[2]}" for path in removed.OTHER_NAMES),
+    tuple(one for path in removed.OTHER_NAMES for one in _words(path.rpartition(".")[2])),
     fixes="removes imports that are not used",
 )

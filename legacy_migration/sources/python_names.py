@@ -25,6 +25,10 @@ _SAME = {
     f"{RUNTIME}.engine.Engine": f"{RUNTIME}.Engine",
     **dict.fromkeys(("paddle.core", "paddle.framework.core", "paddle.base.libpaddle"), "paddle.base.core"),
     **dict.fromkeys(("paddle.base.Executor", "paddle.base.executor.Executor"), "paddle.static.Executor"),
+    **dict.fromkeys(
+        ("paddle.base.BuildStrategy", "paddle.base.compiler.BuildStrategy"), "paddle.static.BuildStrategy"
+    ),
+    "paddle.base.core.AnalysisConfig": "paddle.inference.Config",
     "paddle.distributed.fleet.DistributedStrategy().build_strategy": "paddle.static.BuildStrategy()",
     "paddle.distributed.fleet.base.distributed_strategy.DistributedStrategy": (
         "paddle.distributed.fleet.DistributedStrategy"

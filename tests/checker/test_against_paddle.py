@@ -1,6 +1,7 @@
 """The tables and the fixes, on the installed Paddle."""
 
 import importlib
+import inspect
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -12,7 +13,7 @@ from paddle.distributed.auto_parallel import Strategy
 from paddle.distributed.passes import new_pass
 
 from legacy_migration import removed
-from legacy_migration.rules import engine_internals, unsupported_option
+from legacy_migration.rules import dtype_comparison, engine_internals, unsupported_option
 from legacy_migration.runtime import Engine
 from tests.legacy.old_models import Mlp
 from tests.legacy.test_recorded import DATA, SCRIPTS, assert_same, losses_of, printed_losses
@@ -29,7 +30,7 @@ def resolve(path):
 
 
 GONE = [*removed.FLEET_EXECUTOR, *removed.EXECUTION_STRATEGY, *removed.OTHER_NAMES]
-GONE += [removed.USE_NEW_EXECUTOR, removed.FROM_GENERATOR, removed.FLUID]
+GONE += [*removed.DISTRIBUTED_INFERENCE, removed.USE_NEW_EXECUTOR, removed.FROM_GENERATOR, removed.FLUID]
 
 
 @pytest.mark.parametrize("path", GONE)
@@ -40,6 +41,18 @@ def test_a_removed_name_is_gone_from_a_place_that_exists(path):
         resolve(path)
     if successor := removed.OTHER_NAMES.get(path):
         assert resolve(successor)
+
+
+@pytest.mark.parametrize("path", removed.KEYWORDS)
+def test_a_keyword_has_its_new_name(path):
+    parameters = inspect.signature(resolve(path)).parameters
+    assert [name in parameters for name in removed.KEYWORDS[path]] == [False, True]
+
+
+def test_a_dtype_equals_no_vartype():
+    for old, new in dtype_comparison.DTYPES.items():
+        dtype = paddle.to_tensor([1]).astype(resolve(new)).dtype
+        assert (dtype == resolve(old), dtype == resolve(new)) == (False, True)
 
 
 @pytest.mark.parametrize("flag", sorted(removed.FLAGS))

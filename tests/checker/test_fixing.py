@@ -61,6 +61,13 @@ CHANGES = {
         -auto.Engine(m)
         +LegacyEngine(m)
     """,
+    "keywords.py": """
+         from paddle.distributed import ProcessMesh, fleet
+        -fleet.meta_parallel.LayerDesc(layer_func=Block)
+        -ProcessMesh([0], ["x"]).get_dim_size(dim_name = "x")
+        +fleet.meta_parallel.LayerDesc(layer_func_or_spec=Block)
+        +ProcessMesh([0], ["x"]).get_dim_size(dim = "x")
+    """,
     "flags.py": """
          import os, paddle
          if old:
@@ -273,6 +280,7 @@ def test_a_file_that_is_named_answers_to_its_whole_repository(repo):
         "from paddle.distributed.fleet import auto\nauto.shard_tensor(x, mesh, ['x'])\n",
         "from paddle.distributed.fleet.fleet_executor_utils import TaskNode\n__all__ = ['TaskNode']\n",
         "import paddle.fluid as fluid\nfluid.layers.fc(x)\n",
+        "mesh.get_dim_size(dim_name='x')\n",
         f"import paddle\ntry:\n    paddle.set_flags({{'{INERT}': 1}})\nexcept ValueError:\n    other()\n",
         "import paddle\npaddle.set_flags({'FLAGS_cpu_deterministic': 1})\n",
         "import paddle\npaddle.enable_static()\n" + MOVED + "Engine(m, f, paddle.optimizer.SGD(0.1))\n",

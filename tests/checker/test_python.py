@@ -151,6 +151,7 @@ SAMPLES = {
         strategy.build_strategy.fix_op_run_order = True  <- execution-strategy
         build = paddle.static.BuildStrategy()
         build.enable_sequential_execution = True  <- execution-strategy
+        paddle.base.BuildStrategy().remove_unnecessary_lock = True  <- execution-strategy
     """,
     "fluid": """
         import paddle
@@ -187,7 +188,44 @@ SAMPLES = {
     "other names": """
         from paddle.base import core
         core.LoDTensorArray()  <- removed-name
+        from paddle.base.dygraph import to_variable  <- removed-name
+        try:
+            from paddle.jit.api import set_dynamic_shape
+        except ImportError:
+            from paddle.jit.dy2static.utils_helper import set_dynamic_shape
     """,
+    "the checkpoint module": "from paddle.distributed.checkpoint.metadata import Metadata  <- removed-name",
+    "the checkpoint module by name": "from paddle.distributed import fleet, checkpoint  <- removed-name",
+    "that module as a member": "import paddle.distributed as d\nd.checkpoint.utils  <- removed-name",
+    "a predictor on several ranks": """
+        from paddle import inference
+        config = inference.Config(model, weights)
+        config.set_dist_config(config.dist_config())  <- fleet-executor fleet-executor
+        other.dist_config()
+    """,
+    "keywords": """
+        from paddle.distributed.fleet.meta_parallel import LayerDesc, SharedLayerDesc
+        LayerDesc(layer_func=Block)  <- renamed-keyword
+        SharedLayerDesc("embedding", layer_func=Embedding)
+        other.LayerDesc(layer_func=Block)
+        get_mesh().get_dim_size(dim_name="mp")  <- renamed-keyword
+    """,
+    "a mesh of its own": """
+        class Mesh:
+            def get_dim_size(self, dim_name): ...
+        mesh.get_dim_size(dim_name="mp")
+    """,
+    "dtypes": """
+        import paddle
+        from paddle.base import core
+        from legacy_migration.runtime import Engine
+        p.dtype == core.VarDesc.VarType.FP16  <- dtype-comparison?
+        p.dtype not in (core.VarDesc.VarType.FP16, core.VarDesc.VarType.BF16)  <- dtype-comparison?
+        p.dtype == core.VarDesc.VarType.FP16 or p.dtype == core.DataType.FLOAT16
+        p.dtype in [core.VarDesc.VarType.FP16, paddle.float16]
+        p.type == core.VarDesc.VarType.FP16, p.astype(core.VarDesc.VarType.FP16)
+    """,
+    "dtypes without an engine": "from paddle.base import core\np.dtype == core.VarDesc.VarType.FP16",
     "strategy": """
         from paddle.distributed.fleet import auto
         strategy = auto.Strategy()
