@@ -61,7 +61,7 @@ class _Checker:
         is_telling = any(
             all(map(has, words)) for words in (_WORDS if sources.is_python(source) else _WITH_CONFIG_WORDS)
         )
-        parsed = sources.parse(source, only_validate=not is_telling)
+        parsed = self._project.parsed(source) if is_telling else sources.parse(source, only_validate=True)
         if not is_telling and not parsed.failure:
             return False, []
         # Tests keep files that are broken on purpose, and a first line only suggests a kind.

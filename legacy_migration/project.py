@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from legacy_migration import removed, sources
 from legacy_migration.discovery import discover, repository_of
 from legacy_migration.modules import Modules
+from legacy_migration.reexports import Reexports
 from legacy_migration.sources import flags, inheritance, python_imports
 from legacy_migration.sources.documents import Config, Document
 from legacy_migration.sources.flags import Way
@@ -40,8 +41,13 @@ class _Survey:
         default_factory=set
     )  # they may make an Engine, or use the executor flag
     engine_makers: set[tuple[str, str]] = field(default_factory=set)
+
+
+@dataclass
+class _Listing:
     python_files: list[Path] = field(default_factory=list)
     other_files: list[Path] = field(default_factory=list)
+    telling: list[Source] = field(default_factory=list)  # they may have an Engine or a flag
     outside: set[Path] = field(default_factory=set)  # the folders above it
 
 
@@ -52,6 +58,7 @@ class Project:
         """`edited` holds, by real path, what `fix` has not written yet."""
         self._paths, self._edited = paths, edited or {}
         self.parse, self._takers = cache(self._parse), cache(self._find_takers)
+        self._reexports = Reexports(lambda: self.modules, lambda path: self._parse(path, sources.parse).code)
         self._answers: dict[object, Any] = {}
 
     def once(self, question: Callable[["Project"], Answer]) -> Answer:
@@ -61,6 +68,16 @@ class Project:
 
     def read(self, path: Path) -> Source:
         return (self._edited and self._edited.get(os.path.realpath(path))) or Source.read(path)
+
+    def parsed(self, source: Source) -> Parsed:
+        """With what the other files tell of its names."""
+        parsed = sources.parse(source)
+        try:
+            if parsed.code and "auto" in source.text:
+                self._reexports.explain(parsed.code)
+        except RecursionError:
+            return sources.unparsed(source, sources.TOO_DEEP)
+        return parsed
 
     def configs(self, parsed: Parsed) -> Iterator[Config]:
         return (self.config(document)[0] for document in parsed.documents)
@@ -105,11 +122,11 @@ class Project:
 
     @property
     def engine_files(self) -> set[Path]:
-        return self._known.engine_files
+        return (self._survey or _Survey()).engine_files
 
     @property
     def deciding_files(self) -> set[Path]:
-        return self._known.deciding_files
+        return (self._survey or _Survey()).deciding_files
 
     @cached_property
     def modules(self) -> Modules:
@@ -135,9 +152,9 @@ class Project:
     def other_texts(self) -> Iterator[str]:
         return (self.read(path).text for path in self._known.other_files)
 
-    def _parse(self, path: Path) -> Parsed:
+    def _parse(self, path: Path, parse: Callable[[Source], Parsed] | None = None) -> Parsed:
         try:
-            return sources.parse(self.read(path))
+            return (parse or self.parsed)(self.read(path))
         except Unparsed as failure:
             return Parsed(Source(path, b""), failure=failure)
 
@@ -145,8 +162,8 @@ class Project:
         return [path for path, text in self._importers.get(module, ()) if name in text]
 
     @property
-    def _known(self) -> _Survey:
-        return self._survey or _Survey()
+    def _known(self) -> _Listing:
+        return self._listing or _Listing()
 
     @cached_property
     def _importers(self) -> dict[str, list[tuple[Path, str]]]:
@@ -160,19 +177,32 @@ class Project:
 
     @cached_property
     def _survey(self) -> _Survey | None:
+        if not self._listing:
+            return None
+        survey = _Survey()
+        for source in self._listing.telling:
+            _note(survey, self.parsed(source), self._listing.outside)
+        return survey
+
+    @cached_property
+    def _listing(self) -> _Listing | None:
         """None if there is too much to read, and then the rules assume the worst."""
         roots = dict.fromkeys(map(_root_of, self._paths))
         # Git often ignores a file of settings, such as .env.
         files = list(islice(discover([*self._paths, *roots], only_folders=True), MAX_FILES + 1))
         if len(files) > MAX_FILES:
             return None
-        survey = _Survey(outside={one for root in roots for one in Path(os.path.realpath(root)).parents})
+        listing = _Listing(outside={one for root in roots for one in Path(os.path.realpath(root)).parents})
         for found in files:
             try:
-                _note(survey, self.read(found.path))
+                source = self.read(found.path)
             except Unparsed:
                 continue  # a folder, or data
-        return survey
+            own = listing.python_files if sources.is_python(source) else listing.other_files
+            own.append(Path(os.path.realpath(found.path)))
+            if _may_have_engine(source.text) or ("FLAGS_" in source.text and flags.NAME.search(source.text)):
+                listing.telling.append(source)
+        return listing
 
 
 def _root_of(path: Path) -> Path:
@@ -186,31 +216,31 @@ def module_of(path: Path) -> str:
     return path.parent.name if path.stem == "__init__" else path.stem
 
 
-def _note(survey: _Survey, source: Source) -> None:
+def _may_have_engine(text: str) -> bool:
+    return "Engine" in text and ("auto" in text or "legacy_migration" in text)
+
+
+def _note(survey: _Survey, parsed: Parsed, outside: set[Path]) -> None:
+    source, code = parsed.source, parsed.code
     text, path = source.text, Path(os.path.realpath(source.path))
-    is_python = sources.is_python(source)
-    (survey.python_files if is_python else survey.other_files).append(path)
-    may_have_engine = "Engine" in text and ("auto" in text or "legacy_migration" in text)
-    if not may_have_engine and not ("FLAGS_" in text and flags.NAME.search(text)):
-        return
-    parsed = sources.parse(source)
-    code = parsed.code
     engines = {path for _, path in code.uses(*ENGINES)} if code else set()
     survey.engines.update(
         {OUR_ENGINE} if code and engines and code.calls("legacy_migration.install") else engines
     )
     if code and engines:
-        packages = takewhile(lambda one: one.parent not in survey.outside, path.parents)
+        packages = takewhile(lambda one: one.parent not in outside, path.parents)
         names = {module_of(path), *(one.name for one in packages)}
         survey.engine_makers.update(product(names, _engine_makers(code)))
         survey.engine_files.add(path)
-    if is_python and (engines or removed.EXECUTOR_FLAG in text or (parsed.failure and may_have_engine)):
+    is_deciding = engines or removed.EXECUTOR_FLAG in text or (parsed.failure and _may_have_engine(text))
+    if is_deciding and sources.is_python(source):
         survey.deciding_files.add(path)
 
     harmless = {
         use.offset
         for use in parsed.flags
         if use.way is not Way.MENTION
+        and text[use.offset - 2 : use.offset] != "${"  # that reads it too
         and (
             use.name != removed.EXECUTOR_FLAG
             or (use.value is not None and removed.means_new_executor(use.value))

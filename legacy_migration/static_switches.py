@@ -4,11 +4,10 @@ import ast
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from legacy_migration import sources
 from legacy_migration.call_graph import Block, Edge, Node, call_graph
 from legacy_migration.graphs import reached, reaching
 from legacy_migration.project import ENGINES, Project
-from legacy_migration.sources.python_outline import AS_SCRIPT, ON_IMPORT, Outline
+from legacy_migration.sources.python_outline import ANY, AS_SCRIPT, ON_IMPORT, Outline
 
 ENABLE, DISABLE, INSTALL = "paddle.enable_static", "paddle.disable_static", "legacy_migration.install"
 
@@ -19,8 +18,8 @@ def verdicts(project: Project) -> dict[tuple[Path, int], bool]:
     places, outlines = {}, {}
     lent: set[Node] = set()  # a context manager's switch holds for whatever its user runs
     for path in _concerned(project):
-        # Not through the project, which would keep each tree.
-        if code := sources.parse(project.read(path)).code:
+        # Not by project.parse, which would keep each tree.
+        if code := project.parsed(project.read(path)).code:
             own = {name: code.calls(name) for name in calls}
             for name, found in own.items():
                 calls[name].update(found)
@@ -57,7 +56,7 @@ class _Jobs:
         self._undoing = reaching(disables | installs, self._named)
 
     def possible(self) -> set[Node]:
-        blocks = [one for one in self._possible_makers if isinstance(one, Block)]
+        blocks = [one for one in self._possible_makers if isinstance(one, Block) and one.name != ANY]
         starts = [*blocks, *(Block(one.path, ON_IMPORT) for one in blocks)]
         return reached(starts, self._until_install)
 

@@ -21,8 +21,9 @@ _FLEETX_KEYS = ("Global", "micro_batch_size"), ("Global", "local_batch_size"), (
 
 
 def with_auto(*names: str) -> tuple[str, ...]:
-    """The words of a file that reaches one of these in Paddle's auto parallel."""
-    return tuple(f"paddle {way} {name}" for way in ("auto_parallel", "fleet auto") for name in names)
+    """The words of a file that reaches one of these in Paddle's auto parallel, or through a module."""
+    ways = "paddle auto_parallel ", "paddle fleet auto ", "auto.", "auto_parallel.", "'auto as' "
+    return tuple(way + name for way in ways for name in names)
 
 
 def shown(path: str) -> str:

@@ -17,13 +17,20 @@ from legacy_migration.sources.text import Edit
 
 _CORE = f"{removed.FLUID}.core"
 _MESSAGE = "paddle.fluid is gone"
-_IN_A_COMMAND = re.compile(r"python[\d.]* +-c +.{0,200}?(?P<use>\bpaddle(?:\.| import )fluid\b)")
+_PADDLE = re.compile("paddle")
+# After `python -c`, or on a line of its own as in a here-document.
+_IN_A_COMMAND = re.compile(
+    r"(?:python[\d.]* +-c +.{0,200}?|(?m:^)[ \t]*(?:import|from) +)(?P<use>\bpaddle(?:\.| import )fluid\b)"
+)
 
 
 def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
     if not (code := parsed.code):
+        text = parsed.source.text
+        in_prose = {one.start() for span in parsed.prose for one in _PADDLE.finditer(text, *span)}
         for found in parsed.source.outside_comments(_IN_A_COMMAND):
-            yield Hit(parsed.source, found.start("use"), _MESSAGE)
+            if found.start("use") not in in_prose:
+                yield Hit(parsed.source, found.start("use"), _MESSAGE)
         return
     renamed = cache(partial(_renamed, code))
     for node, _path in code.uses(removed.FLUID):

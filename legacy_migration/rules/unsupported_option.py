@@ -7,6 +7,7 @@ from legacy_migration import removed
 from legacy_migration.findings import Hit, Rule
 from legacy_migration.project import Project
 from legacy_migration.rules.common import is_fleetx, strategy_settings, with_auto
+from legacy_migration.sources.documents import Setting
 from legacy_migration.sources.parsed import Parsed
 
 _FIELDS = {
@@ -29,6 +30,7 @@ _IN_FLEETX = {
     ("Engine", "mix_precision", "use_fp16_guard"): ("amp", "use_fp16_guard"),
     ("Engine", "mix_precision", "use_bf16_guard"): ("amp", "use_bf16_guard"),
 }
+_SPARED_LAYERS = "Model", "no_recompute_layers"
 
 
 def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
@@ -47,6 +49,15 @@ def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
                 yield Hit(
                     setting.source, setting.entry.start, message, removed.STRATEGY_FIELDS[section][field]
                 )
+        layers, recompute = config.own(*_SPARED_LAYERS), config.get("Model", "use_recompute")
+        if layers and recompute and recompute.is_on and _is_filled(layers) and project.has_engine:
+            message = f"{'.'.join(_SPARED_LAYERS)} is not carried over"
+            yield Hit(layers.source, layers.entry.start, message, _FIELDS["recompute.no_recompute_segments"])
+
+
+def _is_filled(setting: Setting) -> bool:
+    """A command gives its list as text."""
+    return bool(setting.entry.value.entries) or any(map(str.isdigit, setting.text or ""))
 
 
 RULE = Rule(
@@ -56,6 +67,6 @@ RULE = Rule(
     "Paddle 3 skips some in silence, quantisation among them. The runtime's Engine refuses them all",
     "Follow the finding's remedy, which depends on the option",
     find,
-    (*with_auto("Strategy"), *(".".join(keys) for keys in _IN_FLEETX)),
-    tuple(" ".join(keys) for keys in _IN_FLEETX),
+    (*with_auto("Strategy"), *(".".join(keys) for keys in (*_IN_FLEETX, _SPARED_LAYERS))),
+    tuple(" ".join(keys) for keys in (*_IN_FLEETX, _SPARED_LAYERS)),
 )

@@ -5,7 +5,7 @@ import re
 import sys
 import warnings
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, TypeVar
@@ -42,6 +42,11 @@ class Code(Names):
         self._columns: dict[int, list[int]] = {}
         self._calls: dict[tuple[str, ...], list[ast.Call]] = {}
         self._guards: dict[tuple[ast.AST, str], bool] = {}
+        self.references = list(self._references())
+
+    def assume(self, meanings: Mapping[ast.AST, frozenset[str]]) -> None:
+        """What only other files tell. It must come before the rules' questions."""
+        self._known, self._calls = dict(meanings.items()), {}
         self.references = list(self._references())
 
     def of(self, kind: type[Kind]) -> list[Kind]:

@@ -128,7 +128,9 @@ class _Script:
                 self._parsed.flags += flags.assignments(self._source, *self._span(node))
             elif node.type == "variable_name" and "expansion" in parent.type:
                 if (name := self._text(node)) in flags.WATCHED:
-                    self._parsed.flags.append(FlagUse(name, self._source, self._span(node)[0], Way.MENTION))
+                    start, end = self._span(node)
+                    way = Way.ENVIRONMENT if self._source.text.startswith(("=", ":="), end) else Way.MENTION
+                    self._parsed.flags.append(FlagUse(name, self._source, start, way))
             elif node.type == "comment" and self._text(node).startswith(("#SBATCH", "#PBS")):
                 directive = self._text(node).partition(" #")[0]
                 start = self._span(node)[0]

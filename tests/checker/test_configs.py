@@ -139,3 +139,14 @@ def test_a_value_keeps_its_meaning_once_the_engines_have_moved(repo):
     repo.write({"gpt.yaml": BASE + "  seed: 1\n", "train.py": OLD_ENGINE})
     assert repo.found() == ["gpt.yaml:4 changed-meaning", "train.py:2 auto-engine"]
     assert repo.fix().status == 0
+
+
+def test_layers_that_recompute_spares(repo):
+    files = {
+        "job.py": "from legacy_migration.runtime import Engine\nEngine(m)",
+        "base.yaml": "Global: {}\nEngine: {}\nModel: {use_recompute: True, no_recompute_layers: []}",
+        "a.yaml": "_base_: base.yaml\nModel: {no_recompute_layers: [0]}  <- unsupported-option?",
+        "b.yaml": "_base_: base.yaml\nModel: {no_recompute_layers: [0], use_recompute: False}",
+        "a.sh": "python job.py -c base.yaml -o Model.no_recompute_layers=[1,2]  <- unsupported-option?",
+    }
+    assert_marks(repo, files)

@@ -200,6 +200,11 @@ KEPT = {
         "a.py": SETTING + "import b\n" + OLD_ENGINE,
         "b.py": "import os\nos.getenv('@FLAG')",
     },
+    "an engine by way of a helper's auto": {
+        "a.py": SETTING + "import b\n" + OLD_ENGINE,
+        "b.py": "from c import auto\nauto.Engine(m)",
+        "c.py": "from paddle.distributed.fleet import auto",
+    },
     "a broken helper": {"a.py": SETTING + "import b\n" + OLD_ENGINE, "b.py": "def f(:"},
     "a compiled helper": {
         "a.py": SETTING + "from j import b\n" + OLD_ENGINE,

@@ -64,6 +64,8 @@ SAMPLES = {
         engine.fit(data), engine.note, engine.main_program, engine.dataloader_from_generator(data)._steps
         engine.serial_main_program  <- engine-internals
         engine.save("path", training=False)  <- engine-internals
+        engine.save("path", training=training)  <- engine-internals?
+        engine.save("path", True)
         engine.enable_job_schedule_profiler = engine._skip_build = True  <- engine-internals engine-internals
         def given(other: Engine):
             return other.dist_context  <- engine-internals
@@ -301,6 +303,32 @@ def test_static_mode_is_found_in_the_script_that_imports_the_engines_maker(repo)
         "c.py": script.format("from lib.core.run import SIZE\nfrom other import build", ""),
     }
     assert_marks(repo, files)
+
+
+def test_auto_is_followed_through_the_projects_modules(repo):
+    files = {
+        "lib/compat.py": "from paddle.distributed import fleet\nfrom paddle.distributed.fleet import auto",
+        "lib/__init__.py": "from .compat import *",
+        "lib/net.py": "from . import auto as ap\nap.shard_tensor(x, mesh, [None])  <- auto-annotation",
+        "a.py": "from lib import auto\ne = auto.Engine(m)  <- auto-engine\ne.cost()  <- engine-internals",
+        "b.py": "from lib import *\nfleet.auto.Engine(m)  <- auto-engine",
+        "c.py": "from lib import compat\ncompat.auto.Engine(m)  <- auto-engine",
+        "cars/__init__.py": "from . import auto",
+        "cars/auto.py": "class Engine: pass",
+        "d.py": "from cars import auto\nauto.Engine()",
+    }
+    assert_marks(repo, files)
+    repo.fix()
+    assert repo.found() == ["a.py:4 engine-internals", "b.py:2 auto-engine"]
+
+
+def test_an_engine_from_another_file_is_known_by_its_name_and_its_members(repo):
+    hooks = (
+        "def dump(engine, helper):\n    engine.serial_main_program{}\n    helper.dist_context, engine.cost"
+    )
+    assert_marks(repo, {"hooks.py": hooks.format("")})
+    job = "from legacy_migration.runtime import Engine\nEngine(m)"
+    assert_marks(repo, {"hooks.py": hooks.format("  <- engine-internals?"), "job.py": job})
 
 
 def test_columns_count_characters(repo):

@@ -130,3 +130,16 @@ def test_a_valid_form_that_the_grammar_lacks(repo):
     assert repo.write({"a.sh": rare}).found() == []
     repo.write({"a.sh": rare + "python train.py -o Engine.max_steps=3\n"})
     assert repo.found() == ["a.sh:2 unchecked-file", "a.sh:3 changed-meaning"]
+
+
+def test_a_default_sets_the_flag_and_a_here_document_may_be_python(repo):
+    script = """
+        : "${@FLAG:=False}"  <- executor-flag
+        python - <<EOF
+        import paddle.fluid as fluid  <- fluid
+        EOF
+        cat <<EOF
+        import paddle.fluid
+        EOF
+    """
+    assert_marks(repo, {"a.sh": script})

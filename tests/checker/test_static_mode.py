@@ -96,7 +96,8 @@ PROJECTS = {
     },
     "a function that only a static script calls": {
         "env.py": SETUP + "\ndef seed(): pass",
-        "job.py": MOVED + "import env\nenv.seed()\nEngine(m)",
+        "run.py": BUILD,
+        "job.py": "import env, run\nenv.seed()\nrun.build()",
         "export.py": "import env\nenv.setup()",
     },
     "a static script that shares the job's package": {
