@@ -30,7 +30,7 @@ class Hit(NamedTuple):
 class Rule:
     """`words` spare most files a closer look: the rule needs all the words of one of the strings.
 
-    Quotes make one word of several.
+    Quotes make one word of several. A word that many strings begin with is searched for only once.
     """
 
     id: str

@@ -22,7 +22,13 @@ _FLEETX_KEYS = ("Global", "micro_batch_size"), ("Global", "local_batch_size"), (
 
 def with_auto(*names: str) -> tuple[str, ...]:
     """The words of a file that reaches one of these in Paddle's auto parallel, or through a module."""
-    ways = "paddle auto_parallel ", "paddle fleet auto ", "auto.", "auto_parallel.", "'auto as' "
+    ways = (
+        "paddle auto_parallel ",
+        "paddle fleet auto ",
+        "auto. auto.",
+        "auto_parallel auto_parallel.",
+        "'auto as' ",
+    )
     return tuple(way + name for way in ways for name in names)
 
 

@@ -49,5 +49,5 @@ RULE = Rule(
     "half precision is skipped in silence. Only the variables of 2.6's programs still have a `VarType`",
     "Compare with `paddle.float16` and its like, which is right on both versions",
     find,
-    tuple(f"paddle .dtype VarType.{name}" for name in _NEW_NAMES),
+    tuple(f"paddle VarType .dtype VarType.{name}" for name in _NEW_NAMES),
 )

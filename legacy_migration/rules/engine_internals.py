@@ -81,5 +81,5 @@ RULE = Rule(
     "So is such a member of an `engine` that comes from another file",
     "Use `main_program`, `inputs`, `labels` and `scope`, and `fetch` for what the model computes",
     find,
-    (*with_auto("Engine"), "legacy_migration Engine", *(f"ngine.{name}" for name in _TELLING)),
+    (*with_auto("Engine"), "legacy_migration Engine", *(f"ngine. ngine.{name}" for name in _TELLING)),
 )

@@ -33,6 +33,6 @@ RULE = Rule(
     + ", ".join(f"`{name}`" for name in removed.OTHER_FLAGS),
     "Delete it",
     find,
-    tuple(removed.OTHER_FLAGS),
+    tuple(f"FLAGS_ {name}" for name in removed.OTHER_FLAGS),
     fixes="deletes those that have no successor, unless the project reads them",
 )

@@ -8,10 +8,16 @@ from legacy_migration.project import Project
 from legacy_migration.rules.common import hit_on_absent, removal_if_unused
 from legacy_migration.sources.parsed import Parsed
 
-_AS_A_MODULE = (
-    *("distributed.checkpoint", "dist.checkpoint", "'from paddle.distributed import' ' checkpoint'"),
-    *(f"checkpoint.{name}" for name in ("save_state_dict", "load_state_dict", "metadata", "utils")),
-)
+# Names that most training code has in another sense, with the words that narrow them down.
+_COMMON = {
+    "checkpoint": (
+        *("distributed.checkpoint", "dist.checkpoint", "'paddle.distributed import' ', checkpoint'"),
+        *("'distributed import checkpoint'", "'distributed import (' ' checkpoint'"),
+        *(f"checkpoint.{name}" for name in ("save_state_dict", "load_state_dict", "metadata", "utils")),
+    ),
+    "not_to_static": ("jit.api not_to_static", "api.not_to_static"),
+    "topology": ("topology auto_parallel static", "static.topology"),
+}
 
 
 def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
@@ -25,9 +31,7 @@ def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
 
 
 def _words(name: str) -> list[str]:
-    """Half of all training code has the word checkpoint, so its ways of being a module are spelled out."""
-    forms = _AS_A_MODULE if name == "checkpoint" else [name]
-    return [f"paddle {one}" for one in forms]
+    return [f"paddle {one}" for one in _COMMON.get(name, [name])]
 
 
 RULE = Rule(
