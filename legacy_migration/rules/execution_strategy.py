@@ -26,11 +26,11 @@ RULE = Rule(
     "Delete it and the lines that set its fields. To run in order, set `FLAGS_new_executor_sequential_run`",
     find,
     (
-        "ExecutionStrategy",
-        "execution_strategy",
+        "trategy ExecutionStrategy",
+        "trategy execution_strategy",
         "ParallelExecutor",
         *(
-            f"paddle {path.rpartition('.')[2]}"
+            f"trategy paddle {path.rpartition('.')[2]}"
             for path in removed.EXECUTION_STRATEGY
             if "BuildStrategy" in path
         ),

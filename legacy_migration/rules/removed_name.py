@@ -8,6 +8,7 @@ from legacy_migration.project import Project
 from legacy_migration.rules.common import hit_on_absent, removal_if_unused
 from legacy_migration.sources.parsed import Parsed
 
+_STEMS = "LoDTensor", "_lod_tensor"  # one search rules out several names
 # Names that most training code has in another sense, with the words that narrow them down.
 _COMMON = {
     "checkpoint": (
@@ -31,7 +32,8 @@ def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
 
 
 def _words(name: str) -> list[str]:
-    return [f"paddle {one}" for one in _COMMON.get(name, [name])]
+    stem = next((one for one in _STEMS if one in name), name)
+    return [f"paddle {stem} {one}" for one in _COMMON.get(name, [name])]
 
 
 RULE = Rule(

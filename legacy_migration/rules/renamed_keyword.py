@@ -51,6 +51,6 @@ RULE = Rule(
     + ", ".join(f"`{name}({old}=)`" for name, old in _RENAMED),
     "Write the name that the finding gives",
     find,
-    tuple(f"{name} {old}" for name, old in _RENAMED),
+    tuple(f"{old} {name}" for name, old in _RENAMED),
     fixes="renames it where the imports show that the call is Paddle's",
 )

@@ -67,6 +67,6 @@ RULE = Rule(
     "Paddle 3 skips some in silence, quantisation among them. The runtime's Engine refuses them all",
     "Follow the finding's remedy, which depends on the option",
     find,
-    (*with_auto("Strategy"), *(".".join(keys) for keys in (*_IN_FLEETX, _SPARED_LAYERS))),
+    (*with_auto("Strategy"), *(f"{keys[0]}. {'.'.join(keys)}" for keys in (*_IN_FLEETX, _SPARED_LAYERS))),
     tuple(" ".join(keys) for keys in (*_IN_FLEETX, _SPARED_LAYERS)),
 )
