@@ -3,7 +3,6 @@
 from contextlib import nullcontext
 
 import paddle
-from paddle.distributed.auto_parallel.static.process_group import new_process_group
 from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer import (
     DygraphShardingOptimizerV2,
@@ -54,33 +53,3 @@ def fill():
     # The ranks read the same batches already.
     tensor_parallel.broadcast_input_data = lambda groups, *inputs, **named: (inputs, named)
     paddle.distributed.ParallelEnv._device_id = 0
-
-
-def fill_static_sends():
-    """Programs have no send or receive on the CPU. Between two ranks a broadcast is both."""
-    executor = paddle.base.executor._StandaloneExecutor
-    create = executor.__init__
-
-    def with_broadcasts(self, place, plan, scope):
-        for program in map(plan.ir_program, plan.job_types()):
-            for op in program.global_block().ops:
-                if op.name() in ("pd_op.send_v2", "pd_op.recv_v2"):
-                    with paddle.static.program_guard(program):
-                        _replace_by_broadcast(op)
-        create(self, place, plan, scope)
-
-    executor.__init__ = with_broadcasts
-
-
-def _replace_by_broadcast(op):
-    # All of a process's operators share one communicator.
-    ring, rank = new_process_group([0, 1]).id, paddle.distributed.get_rank()
-    paddle.pir.set_insertion_point(op)
-    if op.name() == "pd_op.send_v2":
-        paddle._C_ops.broadcast(op.operand_source(0), ring, rank)
-    else:
-        received = op.result(0)
-        received.replace_all_uses_with(
-            paddle._C_ops.broadcast(paddle.zeros(received.shape, received.dtype), ring, 1 - rank)
-        )
-    op.erase()

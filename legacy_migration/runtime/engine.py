@@ -56,6 +56,7 @@ class Engine(Loops):
         self._chosen_executor = new_executor
         self._mode: str | None = None
         self._layout: Layout | None = None
+        self._updater: Any = None  # the optimizer, sharded if the strategy says so
         self._programs: dict[str, Program] = {}
         self._readers: dict[str, GeneratorLoader] = {}
         self._fetched: list[str] = []
@@ -314,10 +315,13 @@ class Engine(Loops):
             self._layout = layout
             place_parameters(self._model, layout)
             strategies.decorate_for_amp(self._model, self.optimizer, strategy)
-        optimizer = None
-        if mode == "train":
-            optimizer = strategies.for_optimizer(self.optimizer, self._model, strategy, layout)
-        factor = strategies.gradient_factor(strategy, layout.replicas)
+        # All modes share the weights, so they are cut before the first is built.
+        if not self._updater and self.optimizer and (mode == "train" or strategies.shards_weights(strategy)):
+            self._updater = strategies.for_optimizer(self.optimizer, self._model, strategy, layout)
+        optimizer = self._updater if mode == "train" else None
+        factor = (
+            1 if strategies.scales_loss(strategy) else strategies.gradient_factor(strategy, layout.replicas)
+        )
         tracer = Tracer(layout, loss, self._metrics, len(labels), factor, is_training=mode == "train")
         program = Program(self._model, optimizer, tracer, strategy, inputs, labels, self.scope)
         if self._pending_restore:

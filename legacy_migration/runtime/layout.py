@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,17 @@ class Layout:
         return [self.first_mesh, *self.mesh_of_layer.values(), self.last_mesh]
 
     @property
+    def stages(self) -> list[frozenset[int]]:
+        """The ranks that a forward pass goes through, in order. A mesh that spans others is no stage."""
+        visited = [frozenset(mesh.process_ids) for mesh in self.meshes]
+        distinct = set(visited)
+        return [own for own, _ in groupby(one for one in visited if not any(each < one for each in distinct))]
+
+    @property
+    def stage(self) -> int:
+        return next((at for at, own in enumerate(self.stages) if ranks.rank() in own), 0)
+
+    @property
     def replicas(self) -> int:
         return int(self.first_mesh.get_dim_size(self.data_axis)) if self.data_axis else 1
 
@@ -51,7 +63,7 @@ def discover(model: Any, loss: Any, inputs: list[Any], labels: list[Any]) -> Lay
     world = dist.ProcessMesh(list(range(ranks.world_size())), dim_names=["data"])
     if ranks.world_size() == 1:
         return Layout(world, world, None)
-    scout = _Scout(model)
+    scout = _Scout(model, inputs[0].name)
 
     def job(inputs: list[Any], labels: list[Any]) -> None:
         outputs = traced(model)(*inputs)
@@ -79,8 +91,23 @@ def name_of_source(tensor: Any) -> str | None:
     return tensor.name if tensor.get_defining_op().name() in ("builtin.parameter", "pd_op.data") else None
 
 
+def _comes_from_data(tensor: Any) -> bool:
+    """A tied weight, for one, reaches its second use as a copy."""
+    seen, waiting = set(), [tensor] if isinstance(tensor, paddle.pir.Value) else []
+    while waiting:
+        op = waiting.pop().get_defining_op()
+        if op is None or op.name() == "pd_op.data":  # a block's argument has no operator
+            return True
+        if op.id() not in seen:
+            seen.add(op.id())
+            waiting += [one for one in op.operands_source() if one.initialized()]
+    return False
+
+
 class _Scout:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, first_input: str) -> None:
+        self._first_input = first_input
+        self._axis_of_activations: str | None = None
         self._own = {id(one): one.parameters(include_sublayers=False) for one in model.sublayers(True)}
         self._parameters = {one.name for one in model.parameters()}
         self._annotated = {
@@ -93,6 +120,9 @@ class _Scout:
             self._annotated.setdefault(name, annotation)
         if name not in self._parameters:
             self._events.append(annotation)
+            axis = annotation.spec[0] if annotation.spec else None
+            if axis and not self._axis_of_activations and _comes_from_data(tensor):
+                self._axis_of_activations = axis
 
     def enter(self, mesh: Any) -> None:
         self._events.append(Annotation(mesh, None))
@@ -104,12 +134,10 @@ class _Scout:
         self._events.append(id(layer))
 
     def layout(self) -> Layout | None:
-        activations = [one for one in self._events if isinstance(one, Annotation)]
         named = [self._mesh_named_by(event) for event in self._events]
         if (first := next((one for one in named if one is not None), None)) is None:
             return None
-        data_axis = next((spec[0] for _, spec in activations if spec and spec[0]), None)
-        layout = Layout(first, first, data_axis, self._annotated)
+        layout = Layout(first, first, self._data_axis(), self._annotated)
         # A layer without annotations stays where the one before it is.
         for event, mesh in zip(self._events, named, strict=True):
             layout.last_mesh = layout.last_mesh if mesh is None else mesh
@@ -117,6 +145,17 @@ class _Scout:
                 layout.mesh_of_layer.setdefault(event, layout.last_mesh)
         _check(layout)
         return layout
+
+    def _data_axis(self) -> str | None:
+        """The fed data's annotations come first, since an activation's first axis may be the sequence's."""
+        fed = {
+            name: spec[0]
+            for name, (_, spec) in self._annotated.items()
+            if spec and name not in self._parameters
+        }
+        return next(
+            filter(None, fed.values()), None if self._first_input in fed else self._axis_of_activations
+        )
 
     def _mesh_named_by(self, event: Annotation | int) -> Any:
         if isinstance(event, Annotation):

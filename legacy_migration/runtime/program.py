@@ -10,13 +10,15 @@ import paddle.distributed as dist
 from paddle.base import core
 from paddle.base.data_feeder import convert_dtype
 from paddle.base.dygraph.base import switch_to_static_graph
+from paddle.distributed.auto_parallel.static import pir_pass
 from paddle.distributed.auto_parallel.static.dist_input_spec import DistributedInputSpec
 from paddle.distributed.auto_parallel.static.helper import ProgramHelper
 
 from legacy_migration.errors import MigrationError
-from legacy_migration.runtime import communication, strategy, updates
+from legacy_migration.runtime import communication, randomness, strategy, updates
 from legacy_migration.runtime.annotations import as_it_is
 from legacy_migration.runtime.layout import Layout
+from legacy_migration.runtime.loss_scaling import LossScaler
 from legacy_migration.runtime.specs import divided
 from legacy_migration.runtime.tracing import Tracer
 from paddle_ucx.backend import places, ranks
@@ -49,15 +51,21 @@ class Program:
         self.local_shapes = {one.name: one.local_shape for own in specs for one in own}
         self._dtypes = {one.name: convert_dtype(one.dtype) for one in (*inputs, *labels)}
 
-        new_strategy = strategy.translated(old_strategy, training=optimizer is not None)
+        new_strategy = strategy.translated(old_strategy, tracer.layout, training=optimizer is not None)
         trained = [one.name for one in model.parameters() if not one.stop_gradient]
         loss = as_it_is(lambda *values: tracer.finish(*values))
+        scaler = None
+        if strategy.scales_loss(old_strategy):
+            scaler = LossScaler(old_strategy.amp, strategy.gradient_factor(old_strategy, self.replicas))
         try:
             with (
                 paddle.static.scope_guard(scope),
                 communication.while_building(),
-                updates.as_on_two_six(model, optimizer),
+                randomness.under_control(),
+                updates.as_on_two_six(model, optimizer, scaler),
                 patch.object(ProgramHelper, "init_pir", lambda helper, *_: _put_in_scope(helper, scope)),
+                # Paddle takes the stages to be runs of ranks, in ascending order.
+                patch.object(pir_pass, "get_pp_stage_by_pp_degree", lambda _: tracer.layout.stage),
                 tracer.watching(model),
             ):
                 built = dist.to_static(model, None, loss, optimizer, new_strategy, input_spec=specs)

@@ -10,6 +10,7 @@ from paddle.distributed.auto_parallel import Strategy
 from legacy_migration import removed
 from legacy_migration.errors import MigrationError
 from legacy_migration.runtime.layout import Layout
+from paddle_ucx.backend import ranks
 
 _SCHEDULES = {"1F1B", "FThenB", "Eager1F1B"}
 
@@ -48,16 +49,24 @@ def merged_runs(strategy: Any) -> int:
 
 
 def gradient_factor(strategy: Any, replicas: int) -> float:
-    """The loss carries the averaging. Paddle's own now comes after clipping, and only for Adam and SGD."""
+    """Paddle's own averaging now comes after clipping, and only for Adam and SGD."""
     merged = micro_steps(strategy) if strategy.pipeline.enable or strategy.gradient_merge.avg else 1
     return 1 / (merged * (replicas if strategy.gradient_scale else 1))
 
 
-def translated(strategy: Any, training: bool) -> Any:
+def scales_loss(strategy: Any) -> bool:
+    return bool(strategy.amp.enable and strategy.amp.dtype == "float16")
+
+
+def translated(strategy: Any, layout: Layout, training: bool) -> Any:
     """Evaluation gets nothing that belongs to an update."""
     new = dist.Strategy()
     new.return_numpy = strategy.return_numpy
     new._amp, new._pipeline = deepcopy(strategy.amp), deepcopy(strategy.pipeline)
+    if strategy.pipeline.enable:
+        # 2.6 counted the stages itself. With the default of one, 1F1B's ranks wait for each other.
+        new._pipeline.pp_degree = len(layout.stages)
+        new._pipeline.schedule_mode = _schedule(strategy.pipeline, layout.stages)
     if training:
         new._recompute = deepcopy(strategy.recompute)
         new.gradient_merge.enable = merged_runs(strategy) > 1
@@ -65,10 +74,24 @@ def translated(strategy: Any, training: bool) -> Any:
     return new
 
 
+def _schedule(pipeline: Any, stages: list[frozenset[int]]) -> str:
+    """The order of the micro-batches changes no result. Today's 1F1B needs one for each stage."""
+    if pipeline.schedule_mode == "FThenB" or pipeline.accumulate_steps < len(stages):
+        return "FThenB"
+    if sum(map(len, stages)) > ranks.world_size():
+        remedy = 'Use "FThenB", since the forward pass comes back to ranks that it has left'
+        _refuse("pipeline.schedule_mode", pipeline.schedule_mode, remedy)
+    return "1F1B"
+
+
 def decorate_for_amp(model: Any, optimizer: Any, strategy: Any) -> None:
     """2.6 cast the weights for O2 itself."""
     if strategy.amp.enable and strategy.amp.level.lower() == "o2":
         paddle.amp.decorate(model, optimizer, level="O2", dtype=strategy.amp.dtype, master_weight=True)
+
+
+def shards_weights(strategy: Any) -> bool:
+    return bool(strategy.sharding.enable and strategy.sharding.stage == 3)
 
 
 def for_optimizer(optimizer: Any, model: Any, strategy: Any, layout: Layout) -> Any:
@@ -79,7 +102,13 @@ def for_optimizer(optimizer: Any, model: Any, strategy: Any, layout: Layout) -> 
         return optimizer
     if sharding.degree != replicas:
         _refuse("sharding.degree", sharding.degree, f"Set it to the number of replicas, {replicas}")
-    stages = {1: dist.ShardingStage1, 2: dist.ShardingStage2, 3: dist.ShardingStage3}
+    if sharding.stage == 3 and replicas < ranks.world_size():
+        _refuse("sharding.stage", 3, "Use 2: beside tensor or pipeline parallelism Paddle's stage 3 fails")
+    if not isinstance(optimizer, paddle.optimizer.AdamW | paddle.optimizer.SGD):
+        remedy = f"Turn it off, or use AdamW or SGD in place of {type(optimizer).__name__}"
+        _refuse("sharding.enable", True, remedy)
+    # In a program Paddle's stage 2 shards no more than stage 1, and with a loss scale it fails.
+    stages = {1: dist.ShardingStage1, 2: dist.ShardingStage1, 3: dist.ShardingStage3}
     if sharding.stage not in stages:
         _refuse("sharding.stage", sharding.stage, "Use 1, 2 or 3")
     return dist.shard_optimizer(optimizer, stages[sharding.stage](layout.data_axis, layout.first_mesh))

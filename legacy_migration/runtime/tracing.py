@@ -10,6 +10,7 @@ import paddle.distributed as dist
 from paddle.distributed.auto_parallel.api import dtensor_from_local, dtensor_to_local
 
 from legacy_migration.errors import MigrationError
+from legacy_migration.runtime import randomness
 from legacy_migration.runtime.annotations import Annotation, heard_by, traced
 from legacy_migration.runtime.layout import Layout, name_of_source
 from paddle_ucx.backend import ranks
@@ -81,6 +82,7 @@ class Tracer:
         (loss,) = _only(traced(self.loss)(*values))
         if self.is_training:
             _check_scalar(loss)
+            randomness.label(paddle.static.default_main_program(), self.layout.replica)
         self.marks.loss = _mark(loss)
         for metric in self.metrics:
             self.marks.metrics.append(list(map(_mark, paddle.utils.flatten(traced(metric.compute)(*values)))))

@@ -19,7 +19,9 @@ from old_models import (
     adamw,
     cluster,
     fixed,
+    float16,
     mlp_engine,
+    overflowing,
     points,
     sentences,
     strategy,
@@ -259,6 +261,42 @@ def scheduler_stepped_by_epoch():
     engine = auto.Engine(model, nn.MSELoss(), optimizer, cluster=cluster())
     engine.fit(points(8), batch_size=4, epochs=3, callbacks=callbacks, verbose=0)
     return record.seen
+
+
+def _with_overflows(level, **fields):
+    """The losses, and the scale after each run."""
+    model, scaling = Mlp(), float16(level=level, incr_every_n_steps=2, decr_every_n_nan_or_inf=1)
+    engine = auto.Engine(
+        model, nn.MSELoss(), adamw(model), cluster=cluster(), strategy=strategy(amp=scaling, **fields)
+    )
+    loader = generator(engine, overflowing(32, 5, 22))
+    return [engine.run(batch, fetch_list=["loss_scaling_0"]) for batch in loader]
+
+
+@job(["fleet"])
+def overflows_at_o1():
+    return _with_overflows("o1")
+
+
+@job(["fleet"])
+def overflows_at_o2():
+    return _with_overflows("o2")
+
+
+@job(["fleet"])
+def overflows_within_merged_steps():
+    return _with_overflows("o2", gradient_merge={"k_steps": 2})
+
+
+@job(["fleet"], ranks=2)
+def overflows_on_one_replica():
+    return _with_overflows("o2")
+
+
+@job(["fleet"])
+def fixed_loss_scale():
+    engine = mlp_engine(amp=float16(use_dynamic_loss_scaling=False, init_loss_scaling=128.0))
+    return losses(engine, generator(engine, points(16)))
 
 
 def _five_runs(name, load, save, **fields):

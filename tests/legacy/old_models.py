@@ -41,6 +41,13 @@ def points(*shape):
     return Rows(random.randn(*shape, WIDTH).astype("float32"), random.randn(*shape, 2).astype("float32"))
 
 
+def overflowing(count, *spoiled):
+    """These samples' gradients are not finite."""
+    rows = points(count)
+    rows.columns[1][list(spoiled), 0] = np.inf
+    return rows
+
+
 def sentences(count):
     """Words and a mask, then a class."""
     random = np.random.RandomState(1)
@@ -96,6 +103,11 @@ def strategy(**fields):
     return auto.Strategy(
         {name: {"enable": True, **one} if isinstance(one, dict) else one for name, one in fields.items()}
     )
+
+
+def float16(**fields):
+    """AMP's section for the CPU, which scales the loss and has no float16 kernels."""
+    return {"custom_black_list": ["matmul_v2", "elementwise_add"], **fields}
 
 
 def mlp_engine(model=None, loss=None, **fields):

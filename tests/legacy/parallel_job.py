@@ -1,6 +1,6 @@
 """Annotated jobs, which 2.6.2 cannot run on a CPU. They must train as they do on one rank.
 
-Usage: parallel_job.py RESULTS CASE...  A rank writes RESULTS/CASE.RANK.json.
+Usage: parallel_job.py RESULTS CASE...  A rank writes RESULTS/CASE.RANK.json. CASE-amp scales the loss.
 """
 
 import json
@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import paddle
-from old_models import Mlp, adamw, points, strategy
+from old_models import Mlp, adamw, float16, points, strategy
 from paddle import nn
 from paddle.distributed.fleet import auto
 
-from tests import gloo_gaps
+from tests.legacy import static_gaps
 
-gloo_gaps.fill_static_sends()
+static_gaps.fill(Path(sys.argv[1]), several_groups=False)
 RANKS = paddle.distributed.get_world_size()
 
 
@@ -37,10 +37,8 @@ def cut_weights(model, x):
     auto.shard_tensor(model.second.weight, mesh, ["model", None])
 
 
-def two_stages(model, x):
-    meshes = [
-        auto.ProcessMesh(ranks, dim_names=["data"]) for ranks in np.arange(RANKS).reshape(2, -1).tolist()
-    ]
+def two_stages(model, x, order=(0, 1)):
+    meshes = [auto.ProcessMesh([rank], dim_names=["data"]) for rank in order]
     auto.shard_tensor(x, meshes[0], ["data", None])
     auto.shard_tensor(model.first.weight, meshes[0], [None, None])
     auto.shard_tensor(model.second.weight, meshes[1], [None, None])
@@ -58,27 +56,42 @@ def cut_by_shard_op():
     return Wrapped()
 
 
+def pipeline(schedule, micro_batches, annotate=two_stages):
+    return Annotated(annotate), {"pipeline": {"accumulate_steps": micro_batches, "schedule_mode": schedule}}
+
+
 CASES = {
     "tensor": lambda: (Annotated(cut_weights), {}),
     "shard_op": lambda: (cut_by_shard_op(), {}),
     "stages": lambda: (Annotated(two_stages), {}),
-    "pipeline": lambda: (
-        Annotated(two_stages),
-        {"pipeline": {"accumulate_steps": 2, "schedule_mode": "FThenB"}},
-    ),
+    "pipeline": lambda: pipeline("FThenB", 2),
+    "1F1B": lambda: pipeline("1F1B", 4),
+    "eager_and_descending": lambda: pipeline("Eager1F1B", 4, lambda model, x: two_stages(model, x, (1, 0))),
+    "short_1F1B": lambda: pipeline("1F1B", 1),
     "data": lambda: (Mlp(), {}),
     "merge": lambda: (Mlp(), {"gradient_merge": {"k_steps": 2}}),
-    **{f"sharding{n}": lambda n=n: (Mlp(), {"sharding": {"stage": n, "degree": RANKS}}) for n in (1, 2)},
+    **{f"sharding{n}": lambda n=n: (Mlp(), {"sharding": {"stage": n, "degree": RANKS}}) for n in (1, 2, 3)},
 }
 
 
+def overflow_in_one_corner(model, rows):
+    """Of the first weight's gradient, in the first step. One stage, share or shard alone sees it."""
+    with paddle.no_grad():
+        model.first.weight[0], model.second.weight[6:] = 0, 0
+    rows.columns[0][0, 0] = 1e37
+
+
 def trained(case, folder, load):
-    model, fields = CASES[case]()
+    (model, fields), rows = CASES[case.removesuffix("-amp")](), points(24)
+    if case.endswith("-amp"):
+        fields["amp"] = float16(level="o2", decr_every_n_nan_or_inf=1)
+        if not load:
+            overflow_in_one_corner(model, rows)
     model.second.bias.optimize_attr["learning_rate"] = 0.5
     engine = auto.Engine(model, nn.MSELoss(), adamw(model), strategy=strategy(**fields), new_executor=False)
     if load:
         engine.load(folder / f"{case}-first")
-    engine.fit(points(24), batch_size=8, verbose=0)
+    engine.fit(rows, batch_size=8, verbose=0)
     logs = engine.evaluate(points(8), batch_size=8, verbose=0)
     engine.save(folder / f"{case}-{'second' if load else 'first'}")
     return np.mean(logs["loss"]).item() if "loss" in logs else None

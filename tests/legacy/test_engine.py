@@ -14,6 +14,7 @@ from paddle.static import InputSpec
 from legacy_migration import MigrationError, removed
 from legacy_migration.runtime import Engine, shard_tensor
 from legacy_migration.runtime import strategy as strategies
+from legacy_migration.runtime.layout import Layout
 from tests.legacy.old_models import WIDTH, Mlp, Rows, Stream, Transformer, adamw, points, sentences, strategy
 from tests.processes import ROOT
 
@@ -132,6 +133,56 @@ def test_recompute_runs_its_segment_twice():
     assert (count(), count(recompute={})) == (1, 2)
 
 
+def test_recompute_needs_no_segment():
+    assert (
+        mlp(recompute={}).fit(points(8), None, 4, verbose=0).history
+        == mlp().fit(points(8), None, 4, verbose=0).history
+    )
+
+
+class Masked(nn.Layer):
+    """Its loss is the sum of its gradient, if both saw the same mask."""
+
+    def __init__(self, mask):
+        super().__init__()
+        self.mask, self.weight = mask, self.create_parameter([WIDTH], nn.initializer.Constant(1.0))
+
+    def forward(self, x):
+        return paddle.distributed.auto_parallel.recompute(self.segment)(x * self.weight)
+
+    def segment(self, x):
+        return self.mask(x * 1.0) * 2.0
+
+
+@pytest.mark.parametrize("pipelined", [{}, {"pipeline": {"accumulate_steps": 2}}], ids=["plain", "pipeline"])
+@pytest.mark.parametrize(
+    "mask",
+    [
+        nn.Dropout(),
+        lambda x: x * (paddle.rand(x.shape) + 0.5).floor(),
+        lambda x: x * paddle.bernoulli(paddle.full(x.shape, 0.5)),
+    ],
+    ids=["dropout", "rand", "bernoulli"],
+)
+def test_recompute_sees_the_mask_of_the_forward_pass(mask, pipelined):
+    def losses(seed):
+        paddle.seed(seed)
+        model, ones = Masked(mask), np.ones((2, WIDTH), "float32")
+        optimizer = paddle.optimizer.SGD(1.0, parameters=model.parameters())
+        fields = strategy(recompute={}, **pipelined)
+        engine = Engine(model, lambda out, worth: (out * worth).sum(), optimizer, strategy=fields)
+        engine.prepare(*(InputSpec(ones.shape, name=name) for name in "xy"), mode="train")
+        for _ in range(3):
+            engine.scope.find_var(model.weight.name).get_tensor().set(ones[0], paddle.CPUPlace())
+            loss = engine.run({"x": ones, "y": ones * 2 ** np.arange(WIDTH, dtype="float32")})["loss"].mean()
+            assert loss == (1 - model.weight.numpy()).sum()
+            yield loss
+
+    first, again, other = (list(losses(seed)) for seed in (1, 1, 2))
+    assert first == again != other
+    assert len(set(first)) == 3
+
+
 def test_fit_prints_progress_and_saves_each_epoch(tmp_path, capsys):
     mlp().fit(points(8), batch_size=4, epochs=2, log_freq=1, save_dir=str(tmp_path))
     assert "step 2/2 - loss" in capsys.readouterr().out
@@ -244,7 +295,7 @@ def test_a_field_without_an_equivalent_is_named(section, field):
 def test_amp_and_pipeline_fields_reach_the_new_strategy():
     old = strategy(amp={"dtype": "bfloat16", "custom_black_list": ["tanh"]}, pipeline={"accumulate_steps": 4})
     for training in True, False:
-        new = strategies.translated(old, training)
+        new = strategies.translated(old, Layout(ONE_RANK, ONE_RANK, None), training)
         assert (new.amp.to_dict(), new.pipeline.to_dict()) == (old.amp.to_dict(), old.pipeline.to_dict())
 
 

@@ -5,7 +5,6 @@ import re
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from tests.processes import ROOT, launch, python
@@ -93,47 +92,3 @@ def test_jobs_continue_from_our_files_as_from_those_of_two_six(results, tmp_path
     )
     for name in names:
         assert_same([json.loads((tmp_path / f"{name}.0.json").read_text())], RECORDED[name])
-
-
-PARALLEL = "tensor", "shard_op", "stages", "pipeline", "data", "sharding1", "sharding2"
-
-
-@pytest.fixture(scope="module")
-def parallel(tmp_path_factory):
-    alone, paired = (tmp_path_factory.mktemp(name) for name in ("alone", "paired"))
-    python("-m", "legacy_migration", "run", HERE / "parallel_job.py", alone, "data")
-    launch(COMMAND, "run", HERE / "parallel_job.py", paired, *PARALLEL, logs=paired / "logs")
-    return alone, paired
-
-
-@pytest.mark.parametrize("case", PARALLEL)
-def test_two_ranks_train_save_and_continue_like_one(parallel, case):
-    from legacy_migration.runtime import checkpoints
-
-    alone, paired = parallel
-    seen = [json.loads((paired / f"{case}.{rank}.json").read_text()) for rank in (0, 1)]
-    losses = np.mean([one for one in seen if None not in one], axis=0)
-    assert_same(losses.tolist(), json.loads((alone / "data.0.json").read_text()))
-
-    parts, _, got = checkpoints.read(paired / f"{case}-second", False)
-    for name, expected in checkpoints.read(alone / "data-second", False)[2].items():
-        np.testing.assert_allclose(got[name], expected, atol=1e-6)
-    held = [one.shape for one in parts["linear_0.w_0"]]
-    assert held == {"tensor": [(8, 6)] * 2, "stages": [(8, 12)], "pipeline": [(8, 12)]}.get(
-        case, [(8, 12)] * 2
-    )
-    moments = [
-        own
-        for name, own in checkpoints.read(paired / f"{case}-second", True)[0].items()
-        if "0.w_0_moment1" in name
-    ]
-    assert (moments[0][0].size == 48) == (case in ("tensor", "sharding1", "sharding2"))
-
-
-def test_a_model_that_reduces_over_samples_is_refused_on_two_replicas(tmp_path):
-    launch(COMMAND, "run", HERE / "refused_job.py", logs=tmp_path)
-
-
-def test_two_axes_are_refused_on_the_cpu(tmp_path):
-    with pytest.raises(AssertionError, match="on the CPU Paddle would use one of them for all"):
-        launch(COMMAND, "run", HERE / "parallel_job.py", tmp_path, "tensor", logs=tmp_path, ranks=4)
