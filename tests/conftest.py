@@ -20,8 +20,8 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
-def plugin_env(tmp_path_factory):
-    return plugin_device.build(tmp_path_factory.mktemp("plugin"))
+def plugin_env(request):
+    return plugin_device.build_once(request.config.cache.mkdir("emulated_mlu"))
 
 
 @pytest.fixture(autouse=True)

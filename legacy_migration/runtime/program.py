@@ -1,6 +1,7 @@
 """One mode of a job, built by `dist.to_static` and run by Paddle's executor."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -15,10 +16,9 @@ from paddle.distributed.auto_parallel.static.dist_input_spec import DistributedI
 from paddle.distributed.auto_parallel.static.helper import ProgramHelper
 
 from legacy_migration.errors import MigrationError
-from legacy_migration.runtime import communication, randomness, strategy, updates
+from legacy_migration.runtime import communication, fallbacks, precision, randomness, strategy, updates
 from legacy_migration.runtime.annotations import as_it_is
 from legacy_migration.runtime.layout import Layout
-from legacy_migration.runtime.loss_scaling import LossScaler
 from legacy_migration.runtime.specs import divided
 from legacy_migration.runtime.tracing import Tracer
 from paddle_ucx.backend import places, ranks
@@ -56,11 +56,15 @@ class Program:
         loss = as_it_is(lambda *values: tracer.finish(*values))
         scaler = None
         if strategy.scales_loss(old_strategy):
-            scaler = LossScaler(old_strategy.amp, strategy.gradient_factor(old_strategy, self.replicas))
+            scaler = precision.LossScaler(
+                old_strategy.amp, strategy.gradient_factor(old_strategy, self.replicas)
+            )
         try:
             with (
                 paddle.static.scope_guard(scope),
                 communication.while_building(),
+                fallbacks.while_building(),
+                precision.half_for_float32(),
                 randomness.under_control(),
                 updates.as_on_two_six(model, optimizer, scaler),
                 patch.object(ProgramHelper, "init_pir", lambda helper, *_: _put_in_scope(helper, scope)),
@@ -83,6 +87,7 @@ class Program:
             _put_in_scope(self._engine.program_helper, scope)
             for part in self._parts:
                 part.set_is_test_attr()  # Paddle leaves dropout on
+        self._running = fallbacks.waiting if fallbacks.prepare(self._parts, self._place) else nullcontext
         self._fed = {op.attrs()["name"] for op in self.main.global_block().ops if op.name() == "pd_op.data"}
         self._results = {name: value for name in self.marks.all() if (value := self._find(name)) is not None}
         self._updating = self._executor(self._plan)
@@ -106,7 +111,8 @@ class Program:
     @switch_to_static_graph  # type: ignore[untyped-decorator]
     def _run(self, executor: Any, feed: dict[str, Any]) -> Sequence[Any]:
         fetched = list(self._results.values())
-        with paddle.static.scope_guard(self.scope):  # the learning rate is written to the global one
+        # The learning rate is written to the global scope.
+        with paddle.static.scope_guard(self.scope), self._running():
             return list(
                 executor.run(self.main, feed=feed, fetch_list=fetched, return_numpy=self._return_numpy)
             )
@@ -138,9 +144,6 @@ class Program:
         return next((one for one in found if not paddle.pir.is_fake_value(one)), None)
 
     def _executor(self, plan: Any) -> Any:
-        if isinstance(self._place, paddle.CustomPlace):
-            # The fast collector would free what was copied from the host before a late kernel has read it.
-            paddle.set_flags({"FLAGS_fast_eager_deletion_mode": False})
         executor = paddle.static.Executor(self._place)
         if plan is not None:
             executor._set_plan(plan)

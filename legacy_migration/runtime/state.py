@@ -16,6 +16,7 @@ from paddle_ucx.errors import some_of
 
 MERGED = "@GRAD@MERGE"
 MERGE_STEP = "gradient_merge_step"
+_MASTER = "_fp32_master"
 _OF_THE_OPTIMIZER = "learning_rate", "loss_scaling", "num_good_steps", "num_bad_steps"
 
 
@@ -88,6 +89,10 @@ def restore(program: Program, whole: Mapping[str, Array], *, strict: bool, with_
         )
     saved = {_role(name, program.parameter_names): name for name in whole}
     sources = {name: saved.get(_role(name, program.parameter_names)) for name in wanted}
+    for name in held:
+        # The next update would put a master that is left as it was over the loaded weight.
+        if (weight := _weight_of_master(name, program.parameter_names)) in whole and not sources.get(name):
+            wanted[name], sources[name] = held[name], weight
     missing = [name for name, source in sources.items() if source is None and not _may_be_new(name)]
     if strict and missing:
         raise MigrationError(
@@ -114,11 +119,19 @@ def restore(program: Program, whole: Mapping[str, Array], *, strict: bool, with_
 
 
 def _role(name: str, parameters: Set[str]) -> str:
-    """The optimizer's variables are numbered by how many the process has made, and had a prefix on 2.6."""
-    stem = re.sub(r"^opt_|_\d+$", "", name)
+    """The optimizer's variables are numbered by how many the process has made, and had prefixes on 2.6.
+
+    With a master weight, the moments are named after it.
+    """
+    stem = re.sub(rf"^(opt_)+|{_MASTER}_\d+(?=_)|_\d+$", "", name)
     owners = (stem[:at] for at, letter in enumerate(stem) if letter == "_")
     is_the_optimizers = stem in _OF_THE_OPTIMIZER or not parameters.isdisjoint(owners)
     return stem if is_the_optimizers and name not in parameters else name
+
+
+def _weight_of_master(name: str, parameters: Set[str]) -> str:
+    role = _role(name, parameters)
+    return role.removesuffix(_MASTER) if role.endswith(_MASTER) else ""
 
 
 def _may_be_new(name: str) -> bool:

@@ -10,7 +10,7 @@ import paddle
 from paddle.distributed.passes import auto_parallel_gradient_merge
 from paddle.distributed.passes.auto_parallel_recompute_pir import AutoParallelRecomputePIRPass as Recompute
 
-from legacy_migration.runtime.loss_scaling import LossScaler
+from legacy_migration.runtime.precision import LossScaler
 from paddle_ucx.patching import around, wrapped
 
 _MEAN_GRADIENT, _CENTERED = 5, 10  # among the operator's arguments

@@ -94,5 +94,5 @@ def main(case, folder):
 
 
 for case in sys.argv[2:]:
-    with paddle.utils.unique_name.guard():
+    with paddle.utils.unique_name.guard(), static_gaps.in_two_dtypes():
         main(case, Path(sys.argv[1], case))

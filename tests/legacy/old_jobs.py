@@ -20,6 +20,7 @@ from old_models import (
     cluster,
     fixed,
     float16,
+    half_engine,
     mlp_engine,
     overflowing,
     points,
@@ -335,6 +336,15 @@ def saving_within_a_merged_step():
 @job(["fleet"])
 def continuing_within_a_merged_step():
     return _five_runs("merging", True, False, gradient_merge={"k_steps": 2})
+
+
+@job(["fleet"])
+def saving_master_weights():
+    """2.6.2 cannot run a step in half precision on the CPU."""
+    engine, path = half_engine(Mlp(), level="o2", dtype="bfloat16"), str(SAVED / "masters" / "step")
+    generator(engine, points(4))
+    engine.save(path)
+    return sorted(engine.load(path, load_optimizer=False)[0])
 
 
 @job(ranks=2)

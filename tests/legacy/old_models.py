@@ -116,6 +116,11 @@ def mlp_engine(model=None, loss=None, **fields):
     return auto.Engine(model, loss or nn.MSELoss(), optimizer, cluster=cluster(), strategy=strategy(**fields))
 
 
+def half_engine(model, **amp):
+    amp = {"custom_black_list": ["tanh"], "init_loss_scaling": 256.0, **amp}
+    return auto.Engine(model, nn.MSELoss(), adamw(model), cluster=cluster(), strategy=strategy(amp=amp))
+
+
 def transformer_engine(last_epoch=-1, **fields):
     model, metric = Transformer(), paddle.metric.Accuracy(topk=(1, 2))
     return auto.Engine(

@@ -1,10 +1,12 @@
 """Annotated jobs, which 2.6.2 cannot run on a CPU. They must train as they do on one rank.
 
-Usage: parallel_job.py RESULTS CASE...  A rank writes RESULTS/CASE.RANK.json. CASE-amp scales the loss.
+Usage: parallel_job.py RESULTS CASE...  A rank writes RESULTS/CASE.RANK.json.
+CASE-amp scales the loss, and CASE-mixed-amp does so for gradients of two dtypes.
 """
 
 import json
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -82,7 +84,7 @@ def overflow_in_one_corner(model, rows):
 
 
 def trained(case, folder, load):
-    (model, fields), rows = CASES[case.removesuffix("-amp")](), points(24)
+    (model, fields), rows = CASES[case.split("-")[0]](), points(24)
     if case.endswith("-amp"):
         fields["amp"] = float16(level="o2", decr_every_n_nan_or_inf=1)
         if not load:
@@ -100,7 +102,8 @@ def trained(case, folder, load):
 for case in sys.argv[2:]:
     losses = []
     for load in False, True:
-        with paddle.utils.unique_name.guard():
+        dtypes = static_gaps.in_two_dtypes() if "mixed" in case else nullcontext()
+        with paddle.utils.unique_name.guard(), dtypes:
             losses.append(trained(case, Path(sys.argv[1]), load))
         if RANKS > 1:
             paddle.distributed.barrier()

@@ -5,11 +5,13 @@ Their messages are files, so a send never waits for its receiver.
 
 import time
 from collections import Counter
+from unittest.mock import patch
 
 import numpy as np
 import paddle
 from paddle.distributed import get_rank
 from paddle.distributed.auto_parallel.static.process_group import get_process_group
+from paddle.static.amp.decorator import OptimizerWithMixedPrecision
 
 from legacy_migration.runtime import communication
 
@@ -76,6 +78,16 @@ def fill(folder, *, several_groups):
         create(self, place, plan, scope)
 
     executor.__init__ = filled
+
+
+def in_two_dtypes(first=slice(0, None, 2), second=slice(1, None, 2)):
+    """On a card O2 leaves the norms in float32, and their gradients are checked for overflow apart."""
+
+    def split(optimizer, pairs):
+        gradients = [gradient for _, gradient in pairs]
+        return gradients, gradients[first], gradients[second]
+
+    return patch.object(OptimizerWithMixedPrecision, "_split_grads", split)
 
 
 def _replace(op, operator):

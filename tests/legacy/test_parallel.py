@@ -11,6 +11,7 @@ from tests.processes import launch, python
 
 PAIRED = "tensor", "shard_op", "stages", "pipeline", "eager_and_descending", "short_1F1B", "data"
 PAIRED += "sharding1", "sharding2", "sharding3", "tensor-amp", "1F1B-amp", "sharding1-amp"
+PAIRED += "tensor-mixed-amp", "1F1B-mixed-amp", "sharding1-mixed-amp"
 HYBRID = "1-2-2-model_first-sharding2-amp", "2-2-1-sharding1-amp-recompute", "2-1-2-bare_input"
 HYBRID += ("1-4-1-sharding3",)
 DROPPING = "2-1-2-dropout", "2-1-2-dropout-recompute"
@@ -41,8 +42,8 @@ def hybrid(tmp_path_factory):
 
 @pytest.mark.parametrize("case", PAIRED)
 def test_two_ranks_train_save_and_continue_like_one(paired, case):
-    (alone, together), kind = paired, case.removesuffix("-amp")
-    reference = case.replace(kind, "data")
+    (alone, together), kind = paired, case.split("-")[0]
+    reference = "data" if kind == case else "data-amp"
     seen = [json.loads((together / f"{case}.{rank}.json").read_text()) for rank in (0, 1)]
     losses = np.mean([one for one in seen if None not in one], axis=0)
     assert_same(losses.tolist(), json.loads((alone / f"{reference}.0.json").read_text()))

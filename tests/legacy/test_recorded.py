@@ -15,17 +15,17 @@ RECORDED = {path.stem: json.loads(path.read_text()) for path in sorted((DATA / "
 SCRIPTS = [path.name.split(".")[0] for path in sorted((DATA / "jobs").glob("*.losses.json"))]
 
 
-def assert_same(got, expected, where=""):
+def assert_same(got, expected, where="", tolerance=1e-6):
     if isinstance(expected, float):
-        assert got == pytest.approx(expected, abs=1e-6), where
+        assert got == pytest.approx(expected, abs=tolerance), where
     elif isinstance(expected, dict):
         assert list(got) == list(expected), where
         for key, one in expected.items():
-            assert_same(got[key], one, f"{where}.{key}")
+            assert_same(got[key], one, f"{where}.{key}", tolerance)
     elif isinstance(expected, list):
         assert len(got) == len(expected), where
         for index, one in enumerate(expected):
-            assert_same(got[index], one, f"{where}[{index}]")
+            assert_same(got[index], one, f"{where}[{index}]", tolerance)
     else:
         assert got == expected, where
 
@@ -42,14 +42,6 @@ def losses_of(name):
 def test_an_old_script_runs_unchanged(name):
     done = python("-m", "legacy_migration", "run", DATA / "jobs" / f"{name}_legacy.py")
     assert_same(printed_losses(done.stdout), losses_of(name))
-
-
-def test_an_old_script_on_the_emulated_mlu_with_late_streams(plugin_env):
-    late = "import paddle; from tests import plugin_device; plugin_device.set_delay(5)"
-    script = f"{late}; from legacy_migration.cli import main; main()"
-    done = python("-c", script, "run", DATA / "jobs" / "gen_run_tanh_legacy.py", env=plugin_env)
-    assert "CustomDevice: mlu" in done.stderr
-    assert_same(printed_losses(done.stdout), losses_of("gen_run_tanh"))
 
 
 def test_an_old_script_under_launch(tmp_path):

@@ -1,6 +1,8 @@
 """An emulated MLU: a Paddle device plugin on host memory, with asynchronous streams and collectives."""
 
 import ctypes
+import fcntl
+import hashlib
 import os
 import subprocess
 from importlib.util import find_spec
@@ -20,6 +22,21 @@ def build(folder):
     flags += ["-isystem", paddle_root / "include"]
     inputs = [*sorted(Path(__file__).parent.glob("*.cc")), paddle_root / "libs" / "libphi_core.so"]
     subprocess.run(["g++", *flags, *inputs, "-o", folder / LIBRARY], check=True, timeout=240)
+    return {"CUSTOM_DEVICE_ROOT": str(folder)}
+
+
+def build_once(cache):
+    """As `build`, which takes 20 s, but once for each Paddle and state of the sources."""
+    sources = [one for one in sorted(Path(__file__).parent.iterdir()) if one.is_file()]
+    sources.append(Path(find_spec("paddle").origin).parent / "version" / "__init__.py")
+    digest = hashlib.sha256(b"".join(bytes(one) + one.read_bytes() for one in sources))
+    folder = cache / digest.hexdigest()[:16]
+    folder.mkdir(exist_ok=True)
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "ready").exists():
+            build(folder)
+            (folder / "ready").touch()
     return {"CUSTOM_DEVICE_ROOT": str(folder)}
 
 

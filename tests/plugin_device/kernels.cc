@@ -45,7 +45,7 @@ template <typename T>
 void Full(const capi::DeviceContext& context, const capi::IntArray& shape, const capi::Scalar& value, PD_DataType,
           capi::DenseTensor* out) {
   out->Resize(shape.GetData());
-  Fill<T>(context, out, std::mt19937_64(), [constant = value.to<T>()](auto&) { return constant; });
+  Fill<T>(context, out, std::mt19937_64(), [constant = T(value.to<double>())](auto&) { return constant; });
 }
 
 // What multiplies the elements that dropout keeps.
@@ -132,17 +132,29 @@ void Sum(const capi::DeviceContext& context, capi::DenseTensor* out, std::functi
   });
 }
 
+template <typename T, typename Operation>
+void Pairwise(const capi::DeviceContext& context, const capi::DenseTensor& x, const capi::DenseTensor& y,
+              capi::DenseTensor* out, Operation operation) {
+  Sum<T>(context, out,
+         [=, left = Floats(x), right = Floats(y), shape = out->dims(), left_shape = x.dims(),
+          right_shape = y.dims()](Sums& sums) {
+           for (size_t at = 0; at < sums.size(); ++at) {
+             sums[at] = operation(left[Broadcast(at, shape, left_shape)], right[Broadcast(at, shape, right_shape)]);
+           }
+         });
+}
+
 // A float32 master gradient is given half-precision terms.
 template <typename T>
 void Add(const capi::DeviceContext& context, const capi::DenseTensor& x, const capi::DenseTensor& y,
          capi::DenseTensor* out) {
-  Sum<T>(context, out,
-         [left = Floats(x), right = Floats(y), shape = out->dims(), left_shape = x.dims(),
-          right_shape = y.dims()](Sums& sums) {
-           for (size_t at = 0; at < sums.size(); ++at) {
-             sums[at] = left[Broadcast(at, shape, left_shape)] + right[Broadcast(at, shape, right_shape)];
-           }
-         });
+  Pairwise<T>(context, x, y, out, std::plus<float>());
+}
+
+template <typename T>
+void Multiply(const capi::DeviceContext& context, const capi::DenseTensor& x, const capi::DenseTensor& y,
+              capi::DenseTensor* out) {
+  Pairwise<T>(context, x, y, out, std::multiplies<float>());
 }
 
 template <typename T>
@@ -174,23 +186,30 @@ void Contiguous(const capi::DeviceContext& context, const capi::DenseTensor& x, 
   });
 }
 
-// An all_gather into a list ends with it. The fallback would not wait for the collective's stream.
+// An all_gather into a list ends with it, and so does a fused broadcast or all_reduce. The fallback would not
+// wait for the collective's stream, and leaves the parts on the host.
 template <typename T>
-void SplitWithNum(const capi::DeviceContext& context, const capi::DenseTensor& x, int count, const capi::Scalar& axis,
-                  std::vector<capi::DenseTensor*> outs) {
+void Split(const capi::DeviceContext& context, const capi::DenseTensor& x, const capi::IntArray&,
+           const capi::Scalar& axis, std::vector<capi::DenseTensor*> outs) {
   std::vector<int64_t> shape = x.dims();
-  size_t rows = 1, first = (axis.to<int>() + shape.size()) % shape.size();
+  size_t rows = 1, skipped = 0, first = (axis.to<int>() + shape.size()) % shape.size();
   for (size_t outer = 0; outer < first; ++outer) rows *= shape[outer];
-  for (int part = 0; part < count; ++part) {
-    T* values = reinterpret_cast<T*>(OnHost(context.Alloc<T>(outs[part])));
-    if (!x.numel()) continue;
-    T* source = reinterpret_cast<T*>(OnHost(x.data<T>()));
-    Stream::Of(static_cast<C_Stream>(context.stream())).Launch([=, width = x.numel() / rows / count] {
-      for (size_t row = 0; row < rows; ++row) {
-        std::copy_n(source + (row * count + part) * width, width, values + row * width);
-      }
+  for (capi::DenseTensor* out : outs) {
+    T* values = reinterpret_cast<T*>(OnHost(context.Alloc<T>(out)));
+    if (!out->numel()) continue;
+    T* source = reinterpret_cast<T*>(OnHost(x.data<T>())) + skipped;
+    size_t width = out->numel() / rows, whole = x.numel() / rows;
+    Stream::Of(static_cast<C_Stream>(context.stream())).Launch([=] {
+      for (size_t row = 0; row < rows; ++row) std::copy_n(source + row * whole, width, values + row * width);
     });
+    skipped += width;
   }
+}
+
+template <typename T>
+void SplitWithNum(const capi::DeviceContext& context, const capi::DenseTensor& x, int, const capi::Scalar& axis,
+                  std::vector<capi::DenseTensor*> outs) {
+  Split<T>(context, x, capi::IntArray(nullptr), axis, outs);
 }
 
 // Its fallback leaves the result on the host, where Paddle then adds a tied head's gradient to it.
@@ -205,17 +224,32 @@ void EmbeddingGrad(const capi::DeviceContext& context, const capi::DenseTensor& 
   });
 }
 
-// In a static program the fallback updates a copy on the host.
+// A static program runs an operator where its input lies, so after the fallback's cast a product would too.
 template <typename T>
-void Sgd(const capi::DeviceContext& context, const capi::DenseTensor& weight, const capi::DenseTensor& rate,
-         const capi::DenseTensor& gradient, const paddle::optional<capi::DenseTensor>&, bool, capi::DenseTensor* out,
-         capi::DenseTensor*) {
-  size_t count = weight.numel();
-  auto values = [](const capi::DenseTensor& tensor) { return reinterpret_cast<T*>(OnHost(tensor.data<T>())); };
-  T *old = values(weight), *step = values(rate), *slope = values(gradient);
-  T* updated = reinterpret_cast<T*>(OnHost(context.Alloc<T>(out)));
-  Stream::Of(static_cast<C_Stream>(context.stream())).Launch([=] {
-    for (size_t at = 0; at < count; ++at) updated[at] = old[at] - *step * slope[at];
+void Cast(const capi::DeviceContext& context, const capi::DenseTensor& x, PD_DataType dtype, capi::DenseTensor* out) {
+  auto copy = [values = Floats(x)](Sums& sums) {
+    for (size_t at = 0; at < sums.size(); ++at) sums[at] = values[at];
+  };
+  if (dtype == PD_DataType::FLOAT16) return Sum<phi::dtype::float16>(context, out, copy);
+  if (dtype == PD_DataType::BFLOAT16) return Sum<phi::dtype::bfloat16>(context, out, copy);
+  if (dtype == PD_DataType::FLOAT32) return Sum<float>(context, out, copy);
+  if (dtype == PD_DataType::FLOAT64) return Sum<double>(context, out, copy);
+  if (dtype == PD_DataType::INT64) return Sum<int64_t>(context, out, copy);
+  if (dtype == PD_DataType::INT32) return Sum<int>(context, out, copy);
+  if (dtype == PD_DataType::BOOL) return Sum<bool>(context, out, copy);
+  Fail("this cast is not emulated");
+}
+
+// A static program's copy has no fallback.
+template <typename T>
+void Assign(const capi::DeviceContext& context, const paddle::optional<capi::DenseTensor>& x, capi::DenseTensor* out) {
+  Cast<T>(context, *x, x->dtype(), out);
+}
+
+template <typename T>
+void SquaredNorm(const capi::DeviceContext& context, const capi::DenseTensor& x, capi::DenseTensor* out) {
+  Sum<T>(context, out, [values = Floats(x), count = x.numel()](Sums& sums) {
+    for (int64_t at = 0; at < count; ++at) sums[0] += values[at] * values[at];
   });
 }
 
@@ -289,15 +323,20 @@ using phi::dtype::float16;
 PD_BUILD_PHI_KERNEL(contiguous, mlu, ALL_LAYOUT, emulated::Contiguous, float, float16, bfloat16, int64_t, bool) {}
 PD_BUILD_PHI_KERNEL(dropout, mlu, ALL_LAYOUT, emulated::Dropout, float) {}
 PD_BUILD_PHI_KERNEL(dropout_grad, mlu, ALL_LAYOUT, emulated::DropoutGrad, float) {}
-PD_BUILD_PHI_KERNEL(split_with_num, mlu, ALL_LAYOUT, emulated::SplitWithNum, float, int, int64_t, uint8_t) {}
+PD_BUILD_PHI_KERNEL(split, mlu, ALL_LAYOUT, emulated::Split, float, float16, bfloat16) {}
+PD_BUILD_PHI_KERNEL(split_with_num, mlu, ALL_LAYOUT, emulated::SplitWithNum, float, float16, bfloat16, int, int64_t,
+                    uint8_t) {}
 PD_BUILD_PHI_KERNEL(embedding_grad, mlu, ALL_LAYOUT, emulated::EmbeddingGrad, float, float16, bfloat16) {}
-PD_BUILD_PHI_KERNEL(sgd, mlu, ALL_LAYOUT, emulated::Sgd, float) {}
+PD_BUILD_PHI_KERNEL(cast, mlu, ALL_LAYOUT, emulated::Cast, float, float16, bfloat16) {}
+PD_BUILD_PHI_KERNEL(assign_raw, mlu, ALL_LAYOUT, emulated::Assign, float, float16, bfloat16) {}
+PD_BUILD_PHI_KERNEL(squared_l2_norm, mlu, ALL_LAYOUT, emulated::SquaredNorm, float16, bfloat16) {}
 PD_BUILD_PHI_KERNEL(matmul, mlu, ALL_LAYOUT, emulated::Matmul, float16, bfloat16) {}
 PD_BUILD_PHI_KERNEL(matmul_grad, mlu, ALL_LAYOUT, emulated::MatmulGrad, float16, bfloat16) {}
 PD_BUILD_PHI_KERNEL(fused_gemm_epilogue, mlu, ALL_LAYOUT, emulated::FusedLinear, float, float16) {}
 PD_BUILD_PHI_KERNEL(fused_gemm_epilogue_grad, mlu, ALL_LAYOUT, emulated::FusedLinearGrad, float, float16) {}
-PD_BUILD_PHI_KERNEL(full, mlu, ALL_LAYOUT, emulated::Full, float) {}
+PD_BUILD_PHI_KERNEL(full, mlu, ALL_LAYOUT, emulated::Full, float, float16, bfloat16, int) {}
 PD_BUILD_PHI_KERNEL(add, mlu, ALL_LAYOUT, emulated::Add, float, float16, bfloat16) {}
+PD_BUILD_PHI_KERNEL(multiply, mlu, ALL_LAYOUT, emulated::Multiply, float16) {}
 PD_BUILD_PHI_KERNEL(add_grad, mlu, ALL_LAYOUT, emulated::AddGrad, float16, bfloat16) {}
 PD_BUILD_PHI_KERNEL(uniform, mlu, ALL_LAYOUT, emulated::Uniform, float) {}
 PD_BUILD_PHI_KERNEL(gaussian, mlu, ALL_LAYOUT, emulated::Gaussian, float) {}

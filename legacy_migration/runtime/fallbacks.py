@@ -1,0 +1,95 @@
+"""Operators that a device leaves to the CPU. Today's executor loses their writes, and races them."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import paddle
+from paddle.autograd.backward_utils import ValueDict
+from paddle.base import core, libpaddle
+
+from legacy_migration.errors import LegacyWarning, MigrationError
+from paddle_ucx.backend import places
+from paddle_ucx.errors import some_of
+from paddle_ucx.patching import around
+
+_REWRITE_GRADIENTS = "pd_op.check_finite_and_unscale_", "pd_op.update_loss_scaling_"
+
+
+@contextmanager
+def while_building() -> Iterator[None]:
+    to_dense = around(libpaddle.pir.apply_dist2dense_pass, _with_results_used)
+    with patch.object(libpaddle.pir, "apply_dist2dense_pass", to_dense):
+        yield
+
+
+def prepare(parts: Sequence[Any], place: Any) -> bool:
+    """Make the parts of a step safe to run. Returns whether they must run under `waiting`."""
+    if isinstance(place, paddle.CPUPlace):
+        return False
+    device, left = places.current_device(), _left_to_the_cpu(parts)
+    for op in filter(_updates_state, left):
+        cause = f"{device} has no kernel for it, and the CPU's would update a copy of the state"
+        raise MigrationError(_kernel(op), cause, "Use an optimizer or a layer that the device has")
+    if not isinstance(place, paddle.CustomPlace):
+        return False
+    # The fast collector would free what was copied from the host before a late kernel has read it.
+    paddle.set_flags({"FLAGS_fast_eager_deletion_mode": False})
+    for value in (one for part in parts for one in part.global_block().kwargs().values()):
+        if not value.persistable:  # Paddle declares that all results of earlier parts lie on the device
+            value.place_attr = libpaddle.Place()
+    if not left:
+        return False
+    names = some_of(sorted(set(map(_kernel, left))))
+    message = f"{device} has no kernels for {names}. Each operator is waited for, which is slower."
+    warnings.warn(message, LegacyWarning, stacklevel=2)
+    return True
+
+
+@contextmanager
+def waiting() -> Iterator[None]:
+    """A copy to the host does not wait for a tensor that has been in a list with one of the CPU's."""
+    before = paddle.get_flags("FLAGS_benchmark")
+    paddle.set_flags({"FLAGS_benchmark": True})
+    try:
+        yield
+    finally:
+        paddle.set_flags(before)
+
+
+def _left_to_the_cpu(parts: Sequence[Any]) -> list[Any]:
+    kernels = core._get_registered_phi_kernels("all")
+    on_cpu = {name for name in kernels if all(key.startswith(("(CPU", "(ONEDNN")) for key in kernels[name])}
+    ops = (op for part in parts for op in part.global_block().ops)
+    return [op for op in ops if _kernel(op) in on_cpu and op.num_operands()]
+
+
+def _updates_state(op: Any) -> bool:
+    is_in_place = op.name().endswith("_")
+    return is_in_place and any(one.initialized() and one.persistable for one in op.operands_source())
+
+
+def _kernel(op: Any) -> str:
+    return str(op.name().removeprefix("pd_op.").removesuffix("_"))
+
+
+def _with_results_used(to_dense: Callable[[Any], None], program: Any) -> None:
+    """Paddle goes on with the gradients that it gave to these operators. One from the CPU is still scaled."""
+    to_dense(program)
+    for op in [one for one in program.global_block().ops if one.name() in _REWRITE_GRADIENTS]:
+        gradients, rewritten = op.operand_source(0).get_defining_op().operands_source(), ValueDict()
+        with paddle.static.program_guard(program):
+            paddle.pir.set_insertion_point_after(op)
+            results = paddle._C_ops.builtin_split(op.result(0))
+        split = results[0].get_defining_op()
+        split.op_role = op.op_role
+        for gradient, result in zip(gradients, results, strict=True):
+            if not gradient.persistable:  # a merged one stays on the device
+                rewritten[gradient] = result
+        ops = program.global_block().ops
+        for later in ops[ops.index(split) :]:
+            for operand in later.operands():
+                if operand.source() in rewritten:
+                    operand.set_source(rewritten[operand.source()])
