@@ -1,6 +1,6 @@
 """One rank of a job that saves folded models, or that resumes them at another size and trains on.
 
-Usage: resizing_job.py FOLDER save|resume
+Usage: resizing_job.py FOLDER save|resume [MODEL]
 """
 
 import sys
@@ -113,12 +113,31 @@ class Training:
         np.savez(f"{self.checkpoint}.{when}.{where}.npz", **state, **more)
 
 
-def main(folder, action):
+def run(folder, action, name):
+    training = Training(folder, name, MODELS[name])
+    getattr(training, action)()
+    training.go_on()
+
+
+def assert_resumed_alike(folder, model, ranks):
+    saved = noted(folder, f"{model}.saved", 2)
+    slots = {key.partition("/")[2] for key in saved}
+    assert slots == {"", "moment1", "moment2", "beta1_pow_acc", "beta2_pow_acc"}
+    assert_same(noted(folder, f"{model}.saved", ranks), saved)
+
+    later, expected = (noted(folder, f"{model}.later", size) for size in (ranks, 2))
+    assert later.keys() == expected.keys()
+    for key, array in expected.items():  # the sums are in another order
+        np.testing.assert_allclose(later[key], array, 0, 1e-5 * abs(array).max() + 1e-9, err_msg=key)
+
+
+def main(folder, action, only=None):
     comparing.start()
-    for name, descriptions in MODELS.items():
-        training = Training(folder, name, descriptions)
-        getattr(training, action)()
-        training.go_on()
+    if only:
+        run(folder, action, only)
+        return
+    for name in MODELS:
+        run(folder, action, name)
     training = Training(folder, "moving_head", MOVING_HEAD)
     if paddle.distributed.get_world_size() == 4:
         with pytest.raises(ucx.CheckpointError, match=r"lacks 'shared_layers\.words\.weight'"):
@@ -128,4 +147,4 @@ def main(folder, action):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])
+    main(Path(sys.argv[1]), *sys.argv[2:])

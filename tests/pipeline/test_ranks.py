@@ -8,7 +8,8 @@ from typing import NamedTuple
 import pytest
 
 from tests import plugin_device
-from tests.processes import launch
+from tests.pipeline import resizing_job
+from tests.processes import launch, python
 
 ANYWHERE = """transformer transformer_without_early_send head_of_another_class weight_tied_across_ranks
     awkward_values frozen_first_stages hooks main_grad delayed_loss_scaling stock_split_linears
@@ -16,7 +17,7 @@ ANYWHERE = """transformer transformer_without_early_send head_of_another_class w
     order_of_send_and_weight_gradients"""
 ON_CARDS = """recompute_interval amp_with_a_scaler half_precision_gradients half_precision_updates
     half_precision_in_overlapped_passes amp_casts_only_what_the_model_computes scaler_without_float16
-    delayed_streams"""
+    saving_for_one_process delayed_streams"""
 FAILURES = "refusals_on_all_ranks bad_data_stops_all_ranks failing_stage different_calls absent_rank"
 
 
@@ -71,3 +72,11 @@ def test_case(started, job, case):
     assert all((folder / f"{case}.{rank}").exists() for rank in range(JOBS[job].ranks)), failure
     if case == JOBS[job].cases.split()[-1]:
         assert failure is None
+
+
+@pytest.mark.parametrize("job", ["2-mlu"])
+def test_what_two_cards_saved_resumes_on_one(started, job, plugin_env):
+    folder, ended = started[job]
+    ended.result()
+    python(resizing_job.__file__, folder, "resume", "tied_across_ranks", env=plugin_env)
+    resizing_job.assert_resumed_alike(folder, "tied_across_ranks", 1)

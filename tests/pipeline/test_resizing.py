@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import numpy as np
 import paddle
 import pytest
 
@@ -32,15 +31,7 @@ def ranks(request, folder):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_it_resumes_with_equal_state_and_trains_on_alike(folder, ranks, model):
-    saved = noted(folder, f"{model}.saved", 2)
-    slots = {key.partition("/")[2] for key in saved}
-    assert slots == {"", "moment1", "moment2", "beta1_pow_acc", "beta2_pow_acc"}
-    assert_same(noted(folder, f"{model}.saved", ranks), saved)
-
-    later, expected = (noted(folder, f"{model}.later", size) for size in (ranks, 2))
-    assert later.keys() == expected.keys()
-    for key, array in expected.items():  # the sums are in another order
-        np.testing.assert_allclose(later[key], array, 0, 1e-5 * abs(array).max() + 1e-9, err_msg=key)
+    resizing_job.assert_resumed_alike(folder, model, ranks)
 
 
 def test_it_resumes_in_a_model_that_is_no_pipeline(folder):

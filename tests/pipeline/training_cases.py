@@ -20,7 +20,7 @@ from paddle.distributed.fleet.utils import sequence_parallel_utils as sequence
 
 import paddle_ucx as ucx
 from tests import gloo_gaps, plugin_device
-from tests.pipeline import card_gaps, models
+from tests.pipeline import card_gaps, models, resizing_job
 from tests.pipeline.comparing import (
     Comparison,
     Whole,
@@ -350,6 +350,11 @@ def fleet_hooks_and_files(folder):
             one.set_value(np.zeros(one.shape, "float32"))
         load()
         assert all((one.numpy() == old).all() for one, old in zip(layers.parameters(), saved, strict=True))
+
+
+def saving_for_one_process(folder):
+    """test_ranks.py resumes it."""
+    resizing_job.run(folder, "save", "tied_across_ranks")
 
 
 def order_of_send_and_weight_gradients(folder):

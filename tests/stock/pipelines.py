@@ -10,6 +10,8 @@ import numpy as np
 import paddle
 
 import paddle_ucx as ucx
+from paddle_ucx.backend import ranks
+from paddle_ucx.backend.layers import is_tensor_parallel
 from paddle_ucx.pipeline.runtime import DualPipeV
 from tests.samples import assert_same, noise, reference
 from tests.trainers.runs import ARGUMENTS, FORMERS, Samples, collate, library
@@ -63,7 +65,11 @@ def arguments(output, **more):
 def with_known_weights(model):
     """A stage's own initial weights depend on its rank. Of a tied weight's names, the first counts."""
     for key, tensor in reversed(model.state_dict().items()):
-        tensor.set_value(0.3 * noise(*tensor.shape, seed=zlib.crc32(key.encode())))
+        peers, shape = ranks.tensor_parallel_group(), list(tensor.shape)
+        axis, parts = (tensor.split_axis, len(peers)) if is_tensor_parallel(tensor) else (0, 1)
+        shape[axis] *= parts
+        shares = np.split(0.3 * noise(*shape, seed=zlib.crc32(key.encode())), parts, axis)
+        tensor.set_value(paddle.to_tensor(shares[peers.index(ranks.rank()) % parts]).astype(tensor.dtype))
     return model
 
 
@@ -103,17 +109,18 @@ def stored(folder, part):
     return {key.replace("lm_head", tied): array for key, array in found.items()}
 
 
-def assert_trained_alike(logged, output, alone, since=-1):
+def assert_trained_alike(logged, output, alone, since=-1, tolerance=1e-4):
     """`alone` is a stock trainer that has trained in one process."""
     wanted = after(since, alone.logged)
     assert [line[:2] for line in logged] == [line[:2] for line in wanted]
-    np.testing.assert_allclose([line[2] for line in logged], [line[2] for line in wanted], rtol=1e-6)
+    np.testing.assert_allclose([line[2] for line in logged], [line[2] for line in wanted], tolerance / 100)
     for part in "model", "optimizer":
         ours, theirs = (stored(Path(one) / LAST, part) for one in (output, alone.args.output_dir))
         assert ours
         assert ours.keys() == theirs.keys()
         for key, expected in theirs.items():
-            np.testing.assert_allclose(ours[key], expected, 0, 1e-4 * abs(expected).max() + 1e-9, err_msg=key)
+            most = tolerance * (abs(expected).max() + 1e-5)
+            np.testing.assert_allclose(ours[key].astype("float32"), expected, 0, most, err_msg=key)
 
 
 def run_cases(cases, folder, names):

@@ -10,7 +10,7 @@ import paddle_ucx as ucx
 from tests import plugin_device
 from tests.processes import launch
 from tests.samples import assert_same, reference
-from tests.stock import gpt_job, pipelines
+from tests.stock import gpt_job, grid_job, pipelines
 from tests.stock.pipelines import LAST, result, stored
 
 LIKE_ONE_PROCESS = {"cpu": ["without_dropout"], "mlu": ["delayed_scaling_and_recompute"]}
@@ -48,9 +48,9 @@ def jobs(tmp_path_factory, plugin_env):
         yield {device: pool.submit(run, device, tmp_path_factory.mktemp(device)) for device in CASES}
 
 
-def unpipelined(output):
+def unpipelined(output, **more):
     # The pipeline's evaluation loss is a mean over micro-batches.
-    args = pipelines.arguments(output, per_device_eval_batch_size=2)
+    args = pipelines.arguments(output, per_device_eval_batch_size=2, **more)
     return pipelines.trainer(
         GPTForCausalLM(gpt_job.config(0.0)), args, pipelines.Padded(16), pipelines.InOrder
     )
@@ -99,6 +99,24 @@ def test_what_save_wrote_of_the_pipeline_resumes_in_the_plain_model(jobs, tmp_pa
     assert trainer.lr_scheduler.last_epoch == 4
     for part in "model", "optimizer":
         assert_same(stored(tmp_path / "again", part), stored(output / LAST, part))
+
+
+@pytest.fixture(scope="module")
+def grid(tmp_path_factory, plugin_env):
+    folder, env = tmp_path_factory.mktemp("grid"), plugin_env | plugin_device.COLLECTIVES
+    cards = {"devices": "0,1,2,3", "env": env | {"EMULATED_CARDS": "4"}}
+    launch(Path(grid_job.__file__), folder, *grid_job.CASES, logs=folder / "logs", **cards)
+    return folder
+
+
+@pytest.mark.parametrize(("case", "tolerance"), [*zip(grid_job.CASES, [1e-4, 4e-2, 4e-3], strict=True)])
+def test_beside_other_parallelism_it_trains_as_one_process_does_in_float32(grid, tmp_path, case, tolerance):
+    """The job has also resumed each case, and found the same bits."""
+    clipping = {name: value for name, value in grid_job.CASES[case].items() if name == "max_grad_norm"}
+    trainer = unpipelined(tmp_path, **clipping)
+    pipelines.with_known_weights(trainer.model)
+    trainer.train()
+    pipelines.assert_trained_alike(result(grid, case), grid / case, trainer, tolerance=tolerance)
 
 
 @pairs(CASES)
