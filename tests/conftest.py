@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import pytest
@@ -17,6 +18,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the trainers collect at each save, and would go through all that is imported
 
 
 @pytest.fixture(scope="session")
