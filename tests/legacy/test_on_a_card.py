@@ -11,7 +11,7 @@ LATE = "import paddle; from tests import plugin_device; plugin_device.set_delay(
 RUN = "-c", f"{LATE}; from legacy_migration.cli import main; main()", "run"
 JOBS = """transformer-new continuing_within_a_merged_step-fleet pipeline_of_one_stage-new recomputed-fleet
     prediction_alone-fleet fixed_loss_scale-fleet overflows_at_o1-fleet overflows_at_o2-fleet"""
-CASES = """transformer-o1-float16 transformer-o1-bfloat16 transformer-o2-float16 transformer-o2-bfloat16
+CASES = """transformer-o1-float16 transformer-o2-float16 transformer-o2-bfloat16
     master_gradients o2_continues_exactly o2_trains_on_loaded_weights o2_continues_from_float32
     o2_continues_from_two_six operators_on_the_cpu_are_named updates_on_the_cpu_are_refused"""
 

@@ -29,7 +29,7 @@ def build_once(cache):
     """As `build`, which takes 20 s, but once for each Paddle and state of the sources."""
     sources = [one for one in sorted(Path(__file__).parent.iterdir()) if one.is_file()]
     sources.append(Path(find_spec("paddle").origin).parent / "version" / "__init__.py")
-    digest = hashlib.sha256(b"".join(bytes(one) + one.read_bytes() for one in sources))
+    digest = hashlib.sha256(b"".join(map(Path.read_bytes, sources)))
     folder = cache / digest.hexdigest()[:16]
     folder.mkdir(exist_ok=True)
     with open(folder / "lock", "w") as lock:
