@@ -1,28 +1,20 @@
 """Operators that a device leaves to the CPU. Today's executor loses their writes, and races them."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
-from unittest.mock import patch
 
 import paddle
 from paddle.autograd.backward_utils import ValueDict
 from paddle.base import core, libpaddle
+from paddle.base.framework import flag_guard
 
 from legacy_migration.errors import LegacyWarning, MigrationError
 from paddle_ucx.backend import places
 from paddle_ucx.errors import some_of
-from paddle_ucx.patching import around
 
 _REWRITE_GRADIENTS = "pd_op.check_finite_and_unscale_", "pd_op.update_loss_scaling_"
-
-
-@contextmanager
-def while_building() -> Iterator[None]:
-    to_dense = around(libpaddle.pir.apply_dist2dense_pass, _with_results_used)
-    with patch.object(libpaddle.pir, "apply_dist2dense_pass", to_dense):
-        yield
 
 
 def prepare(parts: Sequence[Any], place: Any) -> bool:
@@ -48,15 +40,28 @@ def prepare(parts: Sequence[Any], place: Any) -> bool:
     return True
 
 
-@contextmanager
-def waiting() -> Iterator[None]:
+def waiting() -> AbstractContextManager[None]:
     """A copy to the host does not wait for a tensor that has been in a list with one of the CPU's."""
-    before = paddle.get_flags("FLAGS_benchmark")
-    paddle.set_flags({"FLAGS_benchmark": True})
-    try:
-        yield
-    finally:
-        paddle.set_flags(before)
+    return flag_guard("FLAGS_benchmark", True)  # type: ignore[no-any-return]
+
+
+def use_unscaled_gradients(program: Any) -> None:
+    """Paddle goes on with the gradients that it gave to these operators. One from the CPU is still scaled."""
+    for op in [one for one in program.global_block().ops if one.name() in _REWRITE_GRADIENTS]:
+        gradients, rewritten = op.operand_source(0).get_defining_op().operands_source(), ValueDict()
+        with paddle.static.program_guard(program):
+            paddle.pir.set_insertion_point_after(op)
+            results = paddle._C_ops.builtin_split(op.result(0))
+        split = results[0].get_defining_op()
+        split.op_role = op.op_role
+        for gradient, result in zip(gradients, results, strict=True):
+            if not gradient.persistable:  # a merged one stays on the device
+                rewritten[gradient] = result
+        ops = program.global_block().ops
+        for later in ops[ops.index(split) :]:
+            for operand in later.operands():
+                if operand.source() in rewritten:
+                    operand.set_source(rewritten[operand.source()])
 
 
 def _left_to_the_cpu(parts: Sequence[Any]) -> list[Any]:
@@ -73,23 +78,3 @@ def _updates_state(op: Any) -> bool:
 
 def _kernel(op: Any) -> str:
     return str(op.name().removeprefix("pd_op.").removesuffix("_"))
-
-
-def _with_results_used(to_dense: Callable[[Any], None], program: Any) -> None:
-    """Paddle goes on with the gradients that it gave to these operators. One from the CPU is still scaled."""
-    to_dense(program)
-    for op in [one for one in program.global_block().ops if one.name() in _REWRITE_GRADIENTS]:
-        gradients, rewritten = op.operand_source(0).get_defining_op().operands_source(), ValueDict()
-        with paddle.static.program_guard(program):
-            paddle.pir.set_insertion_point_after(op)
-            results = paddle._C_ops.builtin_split(op.result(0))
-        split = results[0].get_defining_op()
-        split.op_role = op.op_role
-        for gradient, result in zip(gradients, results, strict=True):
-            if not gradient.persistable:  # a merged one stays on the device
-                rewritten[gradient] = result
-        ops = program.global_block().ops
-        for later in ops[ops.index(split) :]:
-            for operand in later.operands():
-                if operand.source() in rewritten:
-                    operand.set_source(rewritten[operand.source()])

@@ -1,6 +1,6 @@
 """One mode of a job, built by `dist.to_static` and run by Paddle's executor."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 from unittest.mock import patch
@@ -8,7 +8,7 @@ from unittest.mock import patch
 import numpy as np
 import paddle
 import paddle.distributed as dist
-from paddle.base import core
+from paddle.base import core, libpaddle
 from paddle.base.data_feeder import convert_dtype
 from paddle.base.dygraph.base import switch_to_static_graph
 from paddle.distributed.auto_parallel.static import pir_pass
@@ -22,6 +22,7 @@ from legacy_migration.runtime.layout import Layout
 from legacy_migration.runtime.specs import divided
 from legacy_migration.runtime.tracing import Tracer
 from paddle_ucx.backend import places, ranks
+from paddle_ucx.patching import around
 
 
 class Program:
@@ -59,13 +60,14 @@ class Program:
             scaler = precision.LossScaler(
                 old_strategy.amp, strategy.gradient_factor(old_strategy, self.replicas)
             )
+        to_dense = around(libpaddle.pir.apply_dist2dense_pass, _mended)
         try:
             with (
                 paddle.static.scope_guard(scope),
                 communication.while_building(),
-                fallbacks.while_building(),
+                patch.object(libpaddle.pir, "apply_dist2dense_pass", to_dense),
                 precision.half_for_float32(),
-                randomness.under_control(),
+                randomness.unrepeatable_kept(),
                 updates.as_on_two_six(model, optimizer, scaler),
                 patch.object(ProgramHelper, "init_pir", lambda helper, *_: _put_in_scope(helper, scope)),
                 # Paddle takes the stages to be runs of ranks, in ascending order.
@@ -163,6 +165,13 @@ class Program:
 
     def _plan_of(self, jobs: list[Any]) -> Any:
         return core.Plan(jobs, {job.type(): self._plan.ir_program(job.type()) for job in jobs})
+
+
+def _mended(to_dense: Callable[[Any], None], program: Any) -> None:
+    """The first moment at which the program is one rank's, and the last before it is cut into parts."""
+    to_dense(program)
+    fallbacks.use_unscaled_gradients(program)
+    randomness.add_seeds(program)
 
 
 def _put_in_scope(helper: Any, scope: Any) -> None:

@@ -2,8 +2,8 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from functools import cache
 from itertools import count
 from typing import Any
@@ -11,12 +11,11 @@ from unittest.mock import patch
 
 import numpy as np
 import paddle
-from paddle.base import core, libpaddle
+from paddle.base import core
 from paddle.distributed.auto_parallel import random as manual
 from paddle.distributed.passes.auto_parallel_recompute_pir import AutoParallelRecomputePIRPass as Recompute
 
 from paddle_ucx.backend import ranks
-from paddle_ucx.patching import around
 
 _SEED_OPERAND = {"pd_op.dropout": 1, "pd_op.fused_dropout_add": 2}
 _UNSEEDED = {"bernoulli", "binomial", "dirichlet", "exponential_", "gumbel_softmax", "multinomial"}
@@ -34,20 +33,13 @@ def label(program: Any, replica: int) -> None:
             op.set_str_attr(_STREAM, f"{index} {part}")
 
 
-@contextmanager
-def under_control() -> Iterator[None]:
-    to_dense = around(libpaddle.pir.apply_dist2dense_pass, _with_seeds)
-    with (
-        patch.object(libpaddle.pir, "apply_dist2dense_pass", to_dense),
-        # The pass keeps the results of the operators for which this holds.
-        patch.object(Recompute, "is_seed_used_by_dropout", lambda _, op: _cannot_be_repeated(op)),
-    ):
-        yield
+def unrepeatable_kept() -> AbstractContextManager[Any]:
+    """The recompute pass keeps the results of the operators for which this method holds."""
+    return patch.object(Recompute, "is_seed_used_by_dropout", lambda _, op: _cannot_be_repeated(op))
 
 
-def _with_seeds(to_dense: Callable[[Any], None], program: Any) -> None:
+def add_seeds(program: Any) -> None:
     """The program is one rank's by now, and has its recomputed copies."""
-    to_dense(program)
     copies = defaultdict(list)
     for op in _operators(program.global_block()):
         if op.has_attr(_STREAM):
