@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import re
 import socket
 import subprocess
 import sys
@@ -69,8 +68,4 @@ def launch(script, *arguments, logs, ranks=2, devices=None, env=None, timeout=28
         finally:
             launcher.terminate()  # it ends its ranks
     rank_logs = [path.read_text(errors="replace") for path in sorted(Path(logs).glob("workerlog.*"))]
-    # Paddle's store aborts rank 0, with no traceback, if a peer hangs up while its C++ destructors run.
-    aborted_at_exit = re.search(r"rank 0 status failed .* code -6 ", output) and "Traceback" not in output
-    assert launcher.returncode == 0 or aborted_at_exit, "\n".join(
-        text[-3000:] for text in [*rank_logs, output]
-    )
+    assert launcher.returncode == 0, "\n".join(text[-3000:] for text in [*rank_logs, output])

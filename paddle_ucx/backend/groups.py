@@ -9,7 +9,7 @@ import paddle
 from paddle.base import core
 from paddle.distributed import collective
 
-from paddle_ucx.backend import network, ranks, rendezvous, tensors
+from paddle_ucx.backend import network, ranks, store, tensors
 from paddle_ucx.patching import around
 
 _STORE_SECONDS = 900
@@ -51,7 +51,7 @@ def give_gloo_groups_own_stores() -> None:
 def _with_own_store(
     create: Callable[..., Any],
     backend: str,
-    store: Any,
+    given: Any,
     rank: int,
     size: int,
     name: str,
@@ -59,7 +59,7 @@ def _with_own_store(
     **named: Any,
 ) -> Any:
     if backend != "gloo":
-        return create(backend, store, rank, size, name, *more, **named)
+        return create(backend, given, rank, size, name, *more, **named)
     with own_store(name, rank, size) as meeting_place:
         return create(backend, meeting_place, rank, size, name, *more, **named)
 
@@ -67,7 +67,7 @@ def _with_own_store(
 @contextmanager
 def own_store(name: str, rank: int, size: int) -> Iterator[Any]:
     """For the members of one group, served by its first until all have met."""
-    key, server, shared = f"paddle_ucx/store/{name}", None, rendezvous.connected_store()
+    key, server, shared = f"paddle_ucx/store/{name}", None, store.shared().client
     if rank == 0:
         server, port = _serve()
         shared.set(key, f"{network.own_host()}:{port}")
@@ -78,7 +78,7 @@ def own_store(name: str, rank: int, size: int) -> Iterator[Any]:
     if shared.add(f"{key}/met", 1) == size:
         shared.set(f"{key}/all", "met")
     if server:
-        # One that lived on could abort its process at exit, when a client hangs up.
+        # One that lived on could abort its process at exit: see `store._Exit`.
         shared.wait(f"{key}/all")
 
 

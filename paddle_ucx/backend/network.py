@@ -4,6 +4,33 @@ import ctypes
 import os
 import socket
 from ipaddress import ip_address
+from typing import NamedTuple
+
+# Through libc, because wrapping a descriptor in a socket object can make it non-blocking. None of these calls
+# waits, so they keep the GIL: to win it back from a busy thread would cost each of them 5 ms.
+_libc = ctypes.PyDLL(None)
+
+
+class Connection(NamedTuple):
+    """A TCP connection of this process that Paddle's C++ code holds. Each end is an IPv4 host and a port."""
+
+    descriptor: int
+    own_end: tuple[str, int]
+    other_end: tuple[str, int]
+
+    def set_option(self, level: int, option: int, value: int) -> None:
+        _libc.setsockopt(self.descriptor, level, option, ctypes.byref(ctypes.c_int(value)), 4)
+
+    def limit_silence(self, seconds: int) -> None:
+        """Let the kernel end it if the other host is silent that long, or with 0 never."""
+        self.set_option(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
+        self.set_option(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 2)
+        self.set_option(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * seconds)
+        self.set_option(socket.SOL_SOCKET, socket.SO_KEEPALIVE, seconds > 0)
+
+    def hang_up(self) -> None:
+        """Its holder then reads the end of the stream."""
+        _libc.shutdown(self.descriptor, socket.SHUT_RDWR)
 
 
 def master() -> tuple[str, int]:
@@ -31,13 +58,31 @@ def listen() -> socket.socket:
     return socket.create_server((address, 0))
 
 
-def send_without_delay(port: int) -> None:
+def connections() -> list[Connection]:
+    pairs = []
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if (other := _end("getpeername", descriptor)) and (own := _end("getsockname", descriptor)):
+            pairs.append(Connection(descriptor, own, other))
+    return pairs
+
+
+def clients_of(port: int) -> list[Connection]:
+    """Those that this process has accepted on a port."""
+    return [connection for connection in connections() if connection.own_end[1] == port]
+
+
+def send_without_delay(port: int) -> list[Connection]:
     """A store's client sends a request in pieces with Nagle's algorithm on, which costs 40 ms a call."""
-    # Through libc, because wrapping a descriptor in a socket object can make it non-blocking.
-    libc, address = ctypes.CDLL(None), ctypes.create_string_buffer(128)
-    for descriptor in map(int, os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else ()):
-        connected = not libc.getpeername(descriptor, address, ctypes.byref(ctypes.c_uint(len(address))))
-        if connected and int.from_bytes(address.raw[2:4], "big") == port:
-            libc.setsockopt(
-                descriptor, socket.IPPROTO_TCP, socket.TCP_NODELAY, ctypes.byref(ctypes.c_int(1)), 4
-            )
+    to_store = [connection for connection in connections() if connection.other_end[1] == port]
+    for connection in to_store:
+        connection.set_option(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return to_store
+
+
+def _end(call: str, descriptor: int) -> tuple[str, int] | None:
+    """Paddle's store knows only IPv4."""
+    address = ctypes.create_string_buffer(128)
+    failed = getattr(_libc, call)(descriptor, address, ctypes.byref(ctypes.c_uint(len(address))))
+    if failed or ctypes.c_ushort.from_buffer(address).value != socket.AF_INET:
+        return None
+    return socket.inet_ntoa(address.raw[4:8]), int.from_bytes(address.raw[2:4], "big")
