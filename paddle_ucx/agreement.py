@@ -5,17 +5,13 @@ from contextlib import suppress
 from functools import wraps
 from typing import Any, TypeVar
 
-from paddle_ucx import errors, records
+from paddle_ucx import disk, errors, records
 from paddle_ucx.backend import ranks, rendezvous
-from paddle_ucx.errors import CheckpointError, ExplainedError
+from paddle_ucx.errors import CheckpointError, ExplainedError, RankLostError, UnavailableError
 
 Result = TypeVar("Result")
 
 LAST_WORD_SECONDS = 10.0
-
-
-class RankLostError(CheckpointError):
-    """The ranks could not agree, so some may still be at work."""
 
 
 def together(
@@ -44,11 +40,12 @@ def together(
             own_errors.append(error)
         known = _explained(task, own_errors[-1])
         fields = [known.subject, f"{known.cause} (on rank {ranks.rank()})", known.remedy]
-        return {"task": task, "error": [type(known).__name__, *fields]}
+        kind = next(base for base in type(known).__mro__ if base.__module__ == errors.__name__)
+        return {"task": task, "error": [kind.__name__, *fields]}
 
     def judge(messages: list[Any]) -> dict[str, Any]:
-        if failed := next((message for message in messages if "error" in message), None):
-            return dict(failed)
+        if failed := [message for message in messages if "error" in message]:
+            return dict(max(failed, key=lambda message: isinstance(_raised(message), UnavailableError)))
         return attempt(lambda: combine(_results(task, messages)))
 
     message = attempt(work)
@@ -63,12 +60,13 @@ def together(
     except (TimeoutError, ConnectionError) as error:
         if own_errors:
             raise own_errors[0] from None
-        raise RankLostError(task, str(error), "Every rank must make this call; see that rank's log") from None
-    if own_errors:
-        raise own_errors[0]
-    if "error" in answer:
-        raise getattr(errors, answer["error"][0], CheckpointError)(*answer["error"][1:])
-    return answer["result"]
+        raise RankLostError(task, str(error), "See that rank's log. Every rank must make this call") from None
+    if "error" not in answer:
+        return answer["result"]
+    # Damage lets a search go on and unavailable storage does not, so all ranks must see the same of the two.
+    agreed, own = _raised(answer), next(iter(own_errors), None)
+    is_overruled = isinstance(own, ExplainedError) and not isinstance(own, UnavailableError)
+    raise agreed if own is None or (is_overruled and isinstance(agreed, UnavailableError)) else own
 
 
 def on_each(task: str, work: Callable[[], Result]) -> Result:
@@ -76,6 +74,11 @@ def on_each(task: str, work: Callable[[], Result]) -> Result:
     kept: list[Result] = []
     together(task, wraps(work)(lambda: kept.append(work())))
     return kept[0]
+
+
+def on_first(task: str, work: Callable[[], Any]) -> Any:
+    """For work that rank 0 does for all, once they have come. Its result must be of JSON's types."""
+    return together(task, lambda: None, wraps(work)(lambda _: work()))
 
 
 def among_distinct(task: str, value: Any, combine: Callable[[dict[int, Any]], Any]) -> tuple[Any, int]:
@@ -110,6 +113,12 @@ def require_same(subject: str, values: list[Any]) -> Any:
     return values[0]
 
 
+def _raised(message: dict[str, Any]) -> ExplainedError:
+    kind, *fields = message["error"]
+    error: ExplainedError = getattr(errors, kind)(*fields)
+    return error
+
+
 def _results(task: str, messages: list[Any]) -> list[Any]:
     for rank, message in enumerate(messages):
         if (message["task"], message["step"]) != (task, messages[0]["step"]):
@@ -124,7 +133,7 @@ def _explained(task: str, error: BaseException) -> ExplainedError:
     if isinstance(error, ExplainedError):
         return error
     if isinstance(error, OSError):
-        return CheckpointError(
+        return (CheckpointError if disk.is_damage(error) else UnavailableError)(
             error.filename or task,
             f"the storage failed ({error.strerror or error})",
             "Check the folder, its permissions and its free space",

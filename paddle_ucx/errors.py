@@ -32,8 +32,29 @@ class UnavailableError(CheckpointError):
     """Nothing is known to be damaged: the path is absent, closed to this user or in another format."""
 
 
+class RankLostError(CheckpointError):
+    """The ranks could not agree, so some may still be at work."""
+
+
+class OptimizerGoneError(CheckpointError):
+    """A checkpoint has no optimizer state, perhaps since it was deleted to save space."""
+
+    @classmethod
+    def of(cls, folder: object, cause: str) -> "OptimizerGoneError":
+        return cls(
+            folder,
+            cause,
+            "Use an earlier checkpoint, or start from this one's weights: in a trainer set "
+            "ignore_load_lr_and_optim=True, and in your own loop resume without an optimizer",
+        )
+
+
 class RngError(ExplainedError):
     """Random state cannot be saved or restored exactly."""
+
+
+class RngUnavailableError(RngError, UnavailableError):
+    """An RNG file cannot be read now, or by this release. That is no reason to reseed."""
 
 
 class JobChangedError(RngError):

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import pickletools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -43,6 +44,23 @@ def load(raw: bytes, admitted: Mapping[tuple[str, str], type[Inert]]) -> Any:
             return admitted[module, name]
 
     return Unpickler(io.BytesIO(raw)).load()
+
+
+def scan(raw: bytes) -> tuple[dict[str, Any], set[str]]:
+    """From the opcodes of any pickle: the booleans and floats under each name, and every string.
+
+    Raises ValueError if it is damaged.
+    """
+    values: dict[str, Any] = {}
+    strings, last = set(), None
+    for opcode, argument, _ in pickletools.genops(raw):
+        if isinstance(last, str) and opcode.name in ("NEWTRUE", "NEWFALSE", "BINFLOAT"):
+            values[last] = argument if opcode.name == "BINFLOAT" else opcode.name == "NEWTRUE"
+        if opcode.name not in ("MEMOIZE", "BINPUT", "LONG_BINPUT", "FRAME"):
+            last = argument
+        if isinstance(argument, str):
+            strings.add(argument)
+    return values, strings
 
 
 def load_numbers(raw: bytes) -> Any:

@@ -1,12 +1,13 @@
 """The JSON files that this package writes: each has a format name, a version and a checksum."""
 
 import json
+import stat
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from paddle_ucx import disk, jsontext
-from paddle_ucx.errors import CheckpointError, ExplainedError, UnavailableError
+from paddle_ucx.errors import CheckpointError, ExplainedError, RngUnavailableError, UnavailableError
 
 
 class RecordFormat(NamedTuple):
@@ -54,11 +55,12 @@ class RecordFormat(NamedTuple):
 
     def read_bytes(self, path: Path, limit: int) -> bytes:
         try:
-            if path.stat().st_size > limit or not path.is_file():
+            status = disk.retried(path.stat)
+            if status.st_size > limit or not stat.S_ISREG(status.st_mode):
                 raise self.error(
                     path, f"it is damaged: not a file of at most {limit:,} bytes", self.if_damaged
                 )
-            return path.read_bytes()
+            return disk.retried(path.read_bytes)
         except OSError as error:
             cause = f"reading failed ({error.strerror})"
             if disk.is_damage(error):
@@ -66,8 +68,10 @@ class RecordFormat(NamedTuple):
             raise self._unavailable(path, cause, "Check this user's access to it, and the storage") from None
 
     def _unavailable(self, path: Path, cause: str, remedy: str) -> ExplainedError:
-        """For what is not damage, which `latest` must not pass over."""
-        return (UnavailableError if self.error is CheckpointError else self.error)(path, cause, remedy)
+        """For what is not damage, which `latest` must not skip."""
+        return (UnavailableError if self.error is CheckpointError else RngUnavailableError)(
+            path, cause, remedy
+        )
 
 
 def checksum(values: Any) -> str:

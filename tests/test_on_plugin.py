@@ -18,6 +18,7 @@ sys.exit(pytest.main(sys.argv[1:]))
         "checkpoint/test_targets.py",
         "checkpoint/staging_cases.py",
         "training/test_resume.py",
+        "training/test_failed_loads.py",
         "training/card_cases.py",
         "rng/test_snapshot.py",
         "rng/card_cases.py",

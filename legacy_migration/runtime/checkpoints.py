@@ -111,6 +111,8 @@ def _prefix(path: Any) -> Path:
         raise MigrationError(
             repr(path), "it names no file", "Give a folder and the start of the files' names"
         )
+    if disk.is_url(path):
+        raise MigrationError(path, *disk.NO_URL)
     return Path(path)
 
 

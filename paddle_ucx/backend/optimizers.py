@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import paddle
+from paddle.base import unique_name
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer import (
     DygraphShardingOptimizerV2,
 )
@@ -35,6 +36,25 @@ def _chain(optimizer: Optimizer) -> list[Optimizer]:
     fields = getattr(optimizer, "__dict__", {})
     inner = fields.get("_inner_opt") or fields.get("_optim")
     return [optimizer, *(_chain(inner) if inner and inner is not optimizer else ())]
+
+
+def is_optimizer(value: object) -> bool:
+    return isinstance(_chain(value)[-1], paddle.optimizer.Optimizer)
+
+
+def kind_of(optimizer: Optimizer) -> str:
+    return type(_chain(optimizer)[-1]).__name__
+
+
+def keeps_master_weights(optimizer: Optimizer) -> bool:
+    return bool(getattr(_chain(optimizer)[-1], "_multi_precision", False))
+
+
+def tensors_of(optimizer: Optimizer) -> list[Tensor]:
+    """Its accumulators and master weights, as far as it has made them."""
+    fields = getattr(_chain(optimizer)[-1], "__dict__", {})
+    tables = [*fields.get("_accumulators", {}).values(), fields.get("_master_weights", {})]
+    return [tensor for table in tables for tensor in table.values()]
 
 
 def innermost(optimizer: Optimizer) -> Optimizer:
@@ -100,6 +120,12 @@ def _adopt_pending(optimizer: Optimizer) -> None:
             _create(inner, parameter, group)
 
 
+def start_rest_anew(optimizer: Optimizer) -> None:
+    """After set_state_dict, Paddle fails at a parameter for which it was given no state."""
+    _adopt_pending(optimizer)
+    innermost(optimizer)._accumulators_holder = {}
+
+
 def _slot_name(inner: Optimizer, kind: str) -> str:
     return kind.removeprefix(f"{inner._name}_") + "_0"
 
@@ -122,6 +148,7 @@ def slots_for(
     created: set[str] = getattr(inner, "_already_create_accumulator", set())
     before = dict(inner._master_weights), set(created), inner._accumulators_holder
     accumulators = {kind: dict(by_target) for kind, by_target in inner._accumulators.items()}
+    name_counts = dict(unique_name.generator.ids)
     inner._accumulators_holder = {}
     try:
         slots = {}
@@ -134,6 +161,8 @@ def slots_for(
     except BaseException:
         inner._master_weights, inner._already_create_accumulator, inner._accumulators_holder = before
         inner._accumulators = defaultdict(dict, accumulators)
+        # The libraries' writers take every accumulator's name to end in _0, at the next attempt too.
+        unique_name.generator.ids = defaultdict(int, name_counts)
         raise
 
 
@@ -181,5 +210,10 @@ def refresh_master(parameter: Tensor, master: Tensor) -> None:
 
 def schedule_of(optimizer: Optimizer) -> Any:
     """The LR scheduler, or None if the rate is a number."""
-    rate = _chain(optimizer)[-1]._learning_rate
+    rate = getattr(_chain(optimizer)[-1], "_learning_rate", None)
     return rate if isinstance(rate, paddle.optimizer.lr.LRScheduler) else None
+
+
+def schedule_kind_of(optimizer: Optimizer) -> str | None:
+    scheduler = schedule_of(optimizer)
+    return None if scheduler is None else type(scheduler).__name__

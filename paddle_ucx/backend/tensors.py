@@ -1,5 +1,6 @@
 """The memory behind Paddle tensors."""
 
+from collections.abc import Iterable
 from inspect import signature
 from math import prod
 from typing import Any, NamedTuple
@@ -95,6 +96,17 @@ def has_gradient(tensor: Tensor) -> bool:
 
 def is_gathered(tensor: Tensor) -> bool:
     return hasattr(tensor, "fw_storage") and bool(tensor._is_initialized())
+
+
+def are_finite(candidates: Iterable[Tensor]) -> bool:
+    """Each is tested where it lies, and the host waits for none until all are queued."""
+    verdicts = [
+        paddle.isfinite(tensor.detach()).all()
+        for tensor in candidates
+        if tensor._is_initialized()
+        and dtype_name(tensor.dtype) in ("bfloat16", "float16", "float32", "float64")
+    ]
+    return all(map(bool, verdicts))
 
 
 def memory_of(tensor: Tensor) -> Memory:

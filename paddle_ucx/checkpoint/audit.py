@@ -1,15 +1,16 @@
 """Reading whole files, to make their checksums or to hold them against a manifest."""
 
-import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import stat
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from threading import local
 
-from paddle_ucx import jsontext
-from paddle_ucx.checkpoint import checksums, manifest
+from paddle_ucx import disk, jsontext
+from paddle_ucx.checkpoint import checksums, filenames, manifest
 from paddle_ucx.checkpoint.checksums import CHUNK_BYTES, Checksums
-from paddle_ucx.checkpoint.files import OpenFile, mismatch
+from paddle_ucx.checkpoint.files import Fingerprint, OpenFile, mismatch, status_of
+from paddle_ucx.checkpoint.locate import names_in
 from paddle_ucx.checkpoint.manifest import Manifest
 from paddle_ucx.checkpoint.threads import streaming_threads
 from paddle_ucx.checkpoint.workers import run_all
@@ -46,6 +47,20 @@ def measure(folder: Path, names: Iterable[str]) -> dict[str, Checksums]:
     }
 
 
+def sync_and_measure(folder: Path, names: Collection[str]) -> dict[str, Checksums]:
+    """For files that other code has written."""
+    for name in names:
+        disk.sync(folder / name)
+    for inner in {(folder / name).parent for name in names}:
+        disk.sync_folder(inner)
+    return measure(folder, names)
+
+
+def essential_files(listing: Manifest) -> list[str]:
+    """Those that decide whether a checkpoint is complete."""
+    return [name for name in listing.files if not filenames.is_editable(name)]
+
+
 def check_sizes(listing: Manifest, names: Iterable[str]) -> None:
     """Enough to tell a torn or half-copied checkpoint, without reading tensor data."""
     for name in names:
@@ -73,13 +88,21 @@ def share_out(sizes: Mapping[str, int], ranks: int) -> list[list[str]]:
     return [by_size[rank::ranks] for rank in range(ranks)]
 
 
-def files_in(folder: Path) -> Iterator[str]:
+def files_in(folder: Path, prefix: str = "") -> dict[str, Fingerprint]:
     """What a manifest lists. Hidden files are signals and temporary files."""
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        for path in (Path(parent, name) for name in names if not name.startswith(".")):
-            if path.name not in (manifest.NAME, manifest.UNFINISHED) and path.is_file():
-                yield path.relative_to(folder).as_posix()
+    files: dict[str, Fingerprint] = {}
+    for name in names_in(folder):
+        if name.startswith(".") or name in (manifest.NAME, manifest.UNFINISHED, filenames.LOADERS_CACHE):
+            continue
+        status = status_of(folder / name, follow_links=False)
+        if status and stat.S_ISDIR(status.st_mode):
+            files |= files_in(folder / name, f"{prefix}{name}/")
+            continue
+        if status and stat.S_ISLNK(status.st_mode):
+            status = status_of(folder / name)
+        if status and stat.S_ISREG(status.st_mode):
+            files[prefix + name] = Fingerprint(status.st_size, status.st_mtime_ns, status.st_ino)
+    return files
 
 
 def _size(path: Path) -> int:

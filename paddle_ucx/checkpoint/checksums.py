@@ -1,6 +1,6 @@
 """A file's checksums: one for each chunk, so that a part of it can be checked without the rest."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 CHUNK_BYTES = 1 << 20
@@ -14,6 +14,11 @@ class Checksums(NamedTuple):
 
     def of_chunk(self, number: int) -> str:
         return self.chunks[number * DIGITS : (number + 1) * DIGITS]
+
+
+def merged(by_rank: Iterable[Mapping[str, Any]]) -> dict[str, Checksums]:
+    """What each rank has sent of its files, as JSON."""
+    return {name: Checksums(*fields) for files in by_rank for name, fields in files.items()}
 
 
 def digest(buffers: Iterable[Any]) -> str:

@@ -1,31 +1,155 @@
-"""Putting a new checkpoint in an old one's place, so that one of them is whole at every moment.
+"""Putting a new checkpoint in an old one's place, so that one of them is complete at every moment.
 
 Hidden folders lie beside the checkpoint, and their names end with its own.
 """
 
 import ctypes
-import fcntl
 import os
-import re
-import secrets
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import threading
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 from paddle_ucx import disk
-from paddle_ucx.checkpoint import manifest
-from paddle_ucx.checkpoint.locate import STEP_FOLDER, is_part_file
+from paddle_ucx.checkpoint import access, audit, history, lock, manifest, replacing
+from paddle_ucx.checkpoint.checksums import Checksums
+from paddle_ucx.checkpoint.files import exists, is_folder
+from paddle_ucx.checkpoint.locate import STEP_FOLDER
+from paddle_ucx.checkpoint.manifest import Manifest
+from paddle_ucx.checkpoint.removal import PREVIOUS_PREFIX, SCRATCH, discard, scratch_for
+from paddle_ucx.checkpoint.replacing import OldContent
 from paddle_ucx.errors import CheckpointError
 
-PREVIOUS_PREFIX = ".ucx-previous."
-
-_SCRATCH = re.compile(r"\.ucx-scratch\.[0-9a-f]{8}\.(.*)", re.DOTALL)
-_OTHER_STATE = re.compile(
-    r"ucx_(manifest|(state|rng|data)_\d+)\.json|ucx_batches_\d+\.safetensors|ucx_unfinished"
-    r"|rng_state(_\d+)?\.pth|(scheduler|scaler)\.pdparams|trainer_state\.(json|bin)|training_args\.bin"
-)
 _AT_CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
+
+# The folders that this process is saving. Its own lock does not keep it from them.
+_in_progress: set[Path] = set()
+_guard = threading.RLock()
+
+
+class Transaction:
+    """One save of one folder, from `stage` or `begin_in_place` to `commit`. `close` must follow."""
+
+    def __init__(self, path: Path) -> None:
+        self.folder = Path(os.path.realpath(path))
+        # A checkpoint-N that is a link to another disk still has its place among its neighbours.
+        self._named = path if STEP_FOLDER.fullmatch(path.name) else self.folder
+        self._staging: Path | None = None
+        self._old: OldContent | None = None
+        make_folder(self.folder.parent)
+        with ExitStack() as stack:
+            self._lock = stack.enter_context(lock.held(self.folder))
+            self._lock.require_held()
+            with _guard:
+                if self.folder in _in_progress:
+                    raise lock.BusyError(
+                        self.folder, "this process is already saving it", "Save to another folder"
+                    )
+                _in_progress.add(self.folder)
+                stack.callback(_in_progress.discard, self.folder)
+                _clear_leftovers(self.folder)
+            self._cleanup = stack.pop_all()
+
+    def stage(self, overwrite: bool) -> Path:
+        """A new, empty folder to write in."""
+        _settle_previous(self.folder)
+        self._examine(self.folder, overwrite)
+        self._staging = self._make_staging()
+        return self._staging
+
+    def begin_in_place(self, early_files: Mapping[str, str]) -> None:
+        """For a writer that knows only the final name. The folder is marked unfinished until the commit.
+
+        `early_files` are in the folder and belong to this save. Each comes with the name that it is to have.
+        """
+        folder, previous = self.folder, previous_of(self.folder)
+        if not _is_unfinished(folder):
+            _settle_previous(folder)
+            if (
+                is_folder(folder)
+                and not manifest.is_ours(folder)
+                and audit.files_in(folder).keys() <= early_files.keys()
+            ):
+                disk.replace(folder / manifest.UNFINISHED, b"")
+                return
+        self._examine(previous if exists(previous) else folder, overwrite=True)
+        staging = self._make_staging()
+        disk.replace(staging / manifest.UNFINISHED, b"")
+        replacing.link_all(folder, staging, early_files)
+        if exists(previous):
+            discard(folder)
+        elif self._old:
+            folder.rename(previous)
+        staging.rename(folder)
+        disk.sync_folder(folder.parent)
+
+    def commit(
+        self, sums: Mapping[str, Checksums], job: dict[str, Any] | None = None, finite: bool | None = None
+    ) -> Manifest:
+        """`sums` are of files that are synced. The folder's others are synced and measured here."""
+        folder, written = self.folder, self._staging or self.folder
+        self._lock.require_held()
+        audit.check_sizes(Manifest(written, dict(sums)), sums)
+        record = history.next_commit(self._named, finite)
+        if record and record.abandoned:
+            manifest.ROLLBACK_FORMAT.write(written / manifest.ROLLBACK, record._asdict())
+        rest = audit.sync_and_measure(written, [name for name in audit.files_in(written) if name not in sums])
+        listing = Manifest(written, {**sums, **rest}, record, job)
+        manifest.write(listing)
+        old = folder if self._staging else previous_of(folder)
+        if self._old:
+            self._old.carry_over(old, written)
+            self._old.pass_access_on(old, written, [*listing.files, manifest.NAME])
+        self._lock.require_held()
+        if self._staging:
+            old = self._publish(self._staging)
+        else:
+            (folder / manifest.UNFINISHED).unlink()
+            disk.sync_folder(folder)
+        history.note_commit(self._named)
+        if self._old:
+            self._old.carry_over(old, folder)  # what others have added meanwhile
+            discard(old)
+        return listing._replace(folder=folder)
+
+    def abandon(self) -> None:
+        """Undo `begin_in_place`, once nothing writes to the folder any more."""
+        self._lock.require_held()
+        if _is_unfinished(self.folder):
+            discard(self.folder)
+        _settle_previous(self.folder)
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _examine(self, old: Path, overwrite: bool) -> None:
+        if exists(old):
+            self._old = OldContent(old, overwrite)
+            self._old.require_replaceable()
+
+    def _make_staging(self) -> Path:
+        staging = scratch_for(self.folder)
+        self._cleanup.callback(discard, staging)
+        if self._old:
+            previous = previous_of(self.folder)
+            access.make_private_folder(staging, previous if exists(previous) else self.folder)
+        else:
+            staging.mkdir()
+        return staging
+
+    def _publish(self, staging: Path) -> Path:
+        """Returns where the old content is now."""
+        folder, old = self.folder, staging
+        disk.sync_folder(staging)
+        if not self._old:
+            staging.rename(folder)
+        elif not _exchange(staging, folder):
+            # NFS and its like cannot exchange. Between the two renames, `surviving` finds the old one.
+            old = folder.rename(previous_of(folder))
+            staging.rename(folder)
+        disk.sync_folder(folder.parent)
+        return old
 
 
 def previous_of(folder: Path) -> Path:
@@ -36,159 +160,51 @@ def previous_of(folder: Path) -> Path:
 def surviving(folder: Path) -> Path:
     """The folder, or its previous content if a save over it was cut short."""
     real = Path(os.path.realpath(folder))
-    return previous_of(real) if _is_unfinished(real) and os.path.isdir(previous_of(real)) else folder
+    return previous_of(real) if _is_unfinished(real) and is_folder(previous_of(real)) else folder
 
 
-@contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """A new, empty folder to write in, for `publish`. It is locked, so that no other save clears it away."""
-    _prepare(folder)
-    if Path.cwd().is_relative_to(folder) or any(os.path.ismount(inner) for inner, _, _ in os.walk(folder)):
-        raise CheckpointError(
-            folder,
-            "a save replaces its folder, and this one holds a mount point or the working directory",
-            "Save to a folder inside it, such as checkpoint-100",
-        )
-    staging = _scratch_for(folder)
-    staging.mkdir()
-    try:
-        with _locked(staging):
-            yield staging
-    finally:
-        discard(staging)
-
-
-def publish(staging: Path, folder: Path) -> None:
-    if not folder.exists():
-        disk.sync_folder(staging)
-        staging.rename(folder)
-        disk.sync_folder(folder.parent)
-        return
-    _carry_over(folder, staging)
-    shutil.copymode(folder, staging)
-    old = staging
-    if not _exchange(staging, folder):
-        # NFS and its like cannot exchange. Between the two renames, `surviving` finds the old one.
-        old = folder.rename(previous_of(folder))
-        staging.rename(folder)
-    disk.sync_folder(folder.parent)
-    _carry_over(old, folder)  # what others have added meanwhile
-    discard(old)
-
-
-def begin_in_place(folder: Path) -> None:
-    """For a writer that knows only the final name. The folder counts as torn until `finish_in_place`."""
-    _prepare(folder)
-    staging = _scratch_for(folder)
-    staging.mkdir()
-    disk.replace(staging / manifest.UNFINISHED, b"")
-    if folder.exists():
-        folder.rename(previous_of(folder))
-    staging.rename(folder)
-    disk.sync_folder(folder.parent)
-
-
-def finish_in_place(folder: Path) -> None:
-    if previous_of(folder).exists():
-        _carry_over(previous_of(folder), folder)
-    (folder / manifest.UNFINISHED).unlink()
-    disk.sync_folder(folder)
-    discard(previous_of(folder))
-
-
-def abandon_in_place(folder: Path) -> None:
-    """Once nothing writes to it any more."""
-    if _is_unfinished(folder):
-        discard(folder)
-    _roll_back(folder)
-
-
-def _roll_back(folder: Path) -> None:
-    if previous_of(folder).exists() and _is_unfinished(folder):
-        discard(folder)
-        previous_of(folder).rename(folder)
-
-
-def discard(folder: Path) -> None:
-    """Renamed first, so that no half-deleted checkpoint is left under a name that is read."""
-    doomed = _scratch_for(folder)
-    with suppress(OSError):
-        folder.rename(doomed)
-    shutil.rmtree(doomed, ignore_errors=True)
-
-
-def _prepare(folder: Path) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise CheckpointError(folder, "it is a file, and a checkpoint is a folder", "Choose another name")
-    made = [parent for parent in folder.parents if not parent.exists()]
-    folder.parent.mkdir(parents=True, exist_ok=True)
+def make_folder(folder: Path) -> None:
+    made = [parent for parent in (folder, *folder.parents) if not parent.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
     for parent in made:
         disk.sync_folder(parent.parent)
-    _roll_back(folder)
-    discard(previous_of(folder))
-    for name in os.listdir(folder.parent):
-        # Left by a killed save. A job seldom saves the same step again, so its other steps count too.
-        if (left := _SCRATCH.fullmatch(name)) and (
-            left[1] == folder.name or (STEP_FOLDER.fullmatch(left[1]) and STEP_FOLDER.fullmatch(folder.name))
-        ):
-            with suppress(OSError), _locked(folder.parent / name):
-                discard(folder.parent / name)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Raises BlockingIOError if a live save holds it. Some network filesystems have no locks."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if isinstance(error, BlockingIOError):
-                raise
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _is_unfinished(folder: Path) -> bool:
-    return not os.path.exists(folder) or os.path.exists(folder / manifest.UNFINISHED)
+    return not exists(folder) or exists(folder / manifest.UNFINISHED)
 
 
-def _scratch_for(folder: Path) -> Path:
-    name = left[1] if (left := _SCRATCH.fullmatch(folder.name)) else folder.name.removeprefix(PREVIOUS_PREFIX)
-    return folder.parent / f".ucx-scratch.{secrets.token_hex(4)}.{name}"
+def _settle_previous(folder: Path) -> None:
+    """Finish what a killed save over the folder left half done."""
+    if not exists(previous := previous_of(folder)):
+        return
+    if _is_unfinished(folder):
+        discard(folder)
+        previous.rename(folder)
+    else:
+        discard(previous)
 
 
-def _carry_over(old: Path, new: Path) -> None:
-    """Keep what is not the old checkpoint's state, such as a tokenizer."""
-    names = os.listdir(old)
-    if manifest.UNFINISHED in names or any(map(is_part_file, names)):
-        names = [name for name in names if not is_part_file(name) and not _OTHER_STATE.fullmatch(name)]
-    _link_absent(old, new, names)
+def _clear_leftovers(own: Path) -> None:
+    """Of killed saves beside this one. Whoever holds a folder's lock knows that no other job is at work."""
+    for hidden in os.listdir(own.parent):
+        if scratch := SCRATCH.fullmatch(hidden):
+            name = scratch[1]
+        elif hidden.startswith((PREVIOUS_PREFIX, lock.PREFIX)):
+            name = hidden.split(".", 2)[2]
+        else:
+            continue
+        folder = own.parent / name
+        if folder.parent != own.parent or (folder in _in_progress and not (scratch and folder == own)):
+            continue
+        with suppress(CheckpointError, OSError), lock.held(folder, wait=False):
+            if scratch:
+                discard(own.parent / hidden)
+            else:
+                _settle_previous(folder)
 
 
-def _link_absent(old: Path, new: Path, names: list[str]) -> None:
-    for source, target in ((old / name, new / name) for name in names):
-        if source.is_dir() and not source.is_symlink():
-            if not os.path.lexists(target):
-                target.mkdir()
-                _link_absent(source, target, os.listdir(source))
-                shutil.copystat(source, target)
-        elif not os.path.lexists(target):
-            _link_or_copy(source, target)
-    disk.sync_folder(new)
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    try:
-        os.link(source, target, follow_symlinks=False)
-    except OSError:
-        shutil.copy2(source, target, follow_symlinks=False)
-        if not target.is_symlink():
-            disk.sync(target)
-
-
-def _exchange(one: Path, other: Path) -> bool:
+def _exchange(first: Path, second: Path) -> bool:
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
     here = _AT_CURRENT_FOLDER
-    return rename is not None and not rename(here, bytes(one), here, bytes(other), _RENAME_EXCHANGE)
+    return rename is not None and not rename(here, bytes(first), here, bytes(second), _RENAME_EXCHANGE)

@@ -44,7 +44,7 @@ def deliver(read: Read, data: Array, file: OpenFile) -> None:
         if values.dtype == target.dtype:
             # NumPy moves plain integers fastest, and leaves their bits alone.
             plain = f"u{target.itemsize}"
-            _copy(target.view(plain), values.view(plain))
+            copy(target.view(plain), values.view(plain))
         else:
             _cast(piece, values)
 
@@ -56,14 +56,14 @@ def _cast(piece: Piece, values: Array) -> None:
             if target.dtype == np.float16 and values.dtype.name == "bfloat16":
                 # The direct cast does not report overflow.
                 values = values.astype(np.float32)
-            _copy(target, values)
+            copy(target, values)
     except FloatingPointError:
         raise CheckpointError(
             piece.tensor.key, f"it has values too large for {target.dtype.name}", "Load it in a wider dtype"
         ) from None
 
 
-def _copy(target: Array, values: Array) -> None:
+def copy(target: Array, values: Array) -> None:
     if target.ndim != 2 or abs(target.strides[0]) >= abs(target.strides[1]):
         np.copyto(target, values, casting="unsafe")
         return

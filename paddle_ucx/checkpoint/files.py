@@ -15,7 +15,7 @@ from paddle_ucx.errors import CheckpointError, UnavailableError
 COPY_AGAIN = "Copy or download the file again, or use an earlier checkpoint"
 MAX_BUFFERS = 1024  # IOV_MAX
 
-_ALTERED = f"{COPY_AGAIN}. If you changed it on purpose, delete ucx_manifest.json"
+ALTERED = f"{COPY_AGAIN}. If you changed it on purpose, run `paddle-ucx accept` on its folder"
 
 
 class Fingerprint(NamedTuple):
@@ -34,12 +34,10 @@ class OpenFile:
         self._listed: Checksums | None = None
         self._kept_number, self._kept_chunk = -1, bytearray()
         try:
-            # Without O_NONBLOCK, opening a named pipe would wait for ever.
-            self.fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            self.fd = disk.retried(self._open)
         except OSError as error:
             raise access_error(path, error) from None
         try:
-            os.set_blocking(self.fd, True)
             self.fingerprint = self._current_fingerprint()
             if expected not in (None, self.fingerprint):
                 raise self._changed()
@@ -76,7 +74,7 @@ class OpenFile:
             raise CheckpointError(
                 self.path,
                 f"the file {cause}: it has {size:,} bytes, and {listed.size:,} were saved",
-                _ALTERED,
+                ALTERED,
             )
         self._listed = listed
 
@@ -110,8 +108,8 @@ class OpenFile:
         while size:
             try:
                 count = os.preadv(self.fd, buffers, offset)
-            except OSError as error:
-                raise access_error(self.path, error) from None
+            except OSError:
+                count = self._read_again(buffers, offset)
             if not count:
                 raise CheckpointError(self.path, f"the file was cut short at byte {offset:,}", COPY_AGAIN)
             offset += count
@@ -119,9 +117,29 @@ class OpenFile:
             if size:
                 buffers = after(buffers, count)
 
+    def _open(self) -> int:
+        # Without O_NONBLOCK, opening a named pipe would wait for ever.
+        descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
+        os.set_blocking(descriptor, True)
+        return descriptor
+
+    def _read_again(self, buffers: Sequence[Any], offset: int) -> int:
+        def attempt() -> int:
+            # A stale NFS handle never recovers.
+            stale, self.fd = self.fd, self._open()
+            os.close(stale)
+            if self._current_fingerprint() != self.fingerprint:
+                raise self._changed()
+            return os.preadv(self.fd, buffers, offset)
+
+        try:
+            return disk.retried(attempt)
+        except OSError as error:
+            raise access_error(self.path, error) from None
+
     def _current_fingerprint(self) -> Fingerprint:
         try:
-            status = os.fstat(self.fd)
+            status = disk.retried(lambda: os.fstat(self.fd))
         except OSError as error:
             raise access_error(self.path, error) from None
         if not stat.S_ISREG(status.st_mode):
@@ -129,14 +147,14 @@ class OpenFile:
         return Fingerprint(status.st_size, status.st_mtime_ns, status.st_ino)
 
     def _changed(self) -> CheckpointError:
-        return CheckpointError(
+        return UnavailableError(
             self.path, "the file changed while it was being loaded", "Wait for its writer to finish"
         )
 
 
 def mismatch(path: Path, chunk: int) -> CheckpointError:
     cause = f"the file is damaged: the chunk from byte {chunk * CHUNK_BYTES:,} does not match its checksum"
-    return CheckpointError(path, cause, _ALTERED)
+    return CheckpointError(path, cause, ALTERED)
 
 
 def is_inside(name: str) -> bool:
@@ -154,6 +172,23 @@ def after(buffers: Sequence[Any], count: int) -> list[Any]:
     return [memoryview(buffers[filled])[count:], *buffers[filled + 1 :]]
 
 
+def status_of(path: Path, follow_links: bool = True) -> os.stat_result | None:
+    try:
+        return disk.status(path, follow_links)
+    except OSError as error:
+        raise access_error(path, error) from None
+
+
+def exists(path: Path) -> bool:
+    """A broken link counts."""
+    return status_of(path, follow_links=False) is not None
+
+
+def is_folder(path: Path) -> bool:
+    status = status_of(path)
+    return status is not None and stat.S_ISDIR(status.st_mode)
+
+
 def access_error(path: Path, error: OSError) -> CheckpointError:
     if error.errno in (errno.ENOENT, errno.ELOOP) and os.path.islink(path):
         return CheckpointError(
@@ -166,4 +201,4 @@ def access_error(path: Path, error: OSError) -> CheckpointError:
     if isinstance(error, PermissionError):
         return UnavailableError(path, "permission to read it is denied", "Give this user read access")
     kind = CheckpointError if disk.is_damage(error) else UnavailableError
-    return kind(path, f"reading failed ({error.strerror})", "Check the storage and its mount")
+    return kind(path, f"reading failed ({error.strerror})", "Check the storage and its mount, then try again")

@@ -35,6 +35,16 @@ class Quantisation(NamedTuple):
     scales: tuple[StoredTensor, ...]
 
 
+class Block(NamedTuple):
+    """A box of a model's tensor, and where a file in another layout has it."""
+
+    origin: tuple[int, ...]
+    shape: tuple[int, ...]
+    stored_key: str
+    stored_origin: tuple[int, ...]
+    axes: tuple[int, ...]  # for each axis of the box, the stored tensor's
+
+
 class StoredTensor(NamedTuple):
     key: str
     shard: Shard
@@ -43,6 +53,7 @@ class StoredTensor(NamedTuple):
     offset: int  # from the start of the file
     nbytes: int
     quantisation: Quantisation | None = None
+    blocks: tuple[tuple[Block, StoredTensor], ...] = ()  # if it is put together from those, not from `offset`
 
     @property
     def loaded_dtype(self) -> str | None:

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from paddle_ucx import jsontext
-from paddle_ucx.checkpoint import foreign, manifest
+from paddle_ucx.checkpoint import foreign, layout, manifest
 from paddle_ucx.checkpoint.files import COPY_AGAIN, is_inside
 from paddle_ucx.checkpoint.header import Header, Shard, StoredTensor, read_header
 from paddle_ucx.checkpoint.locate import Location, require_every_rank, unmergeable
@@ -29,12 +29,21 @@ class Part(NamedTuple):
     announces_master_weights: bool = False
 
 
-def open_part(location: Location) -> Part:
-    return open_part_with(location, manifest.read(location.folder))
+def open_part(location: Location, as_stored: bool = False) -> Part:
+    """`as_stored` leaves the tensors that `save` converted for a library as they are in the files."""
+    listing = manifest.read(location.folder)
+    if listing and location.files == [location.path] and location.path.name not in listing.files:
+        listing = None  # the user's own file, which only lies in a checkpoint's folder
+    return (_open_as_stored if as_stored else open_part_with)(location, listing)
 
 
 def open_part_with(location: Location, listing: Manifest | None) -> Part:
     """For a caller that has the folder's manifest already."""
+    part = _open_as_stored(location, listing)
+    return part._replace(tensors=layout.as_in_model(part.shards, part.tensors))
+
+
+def _open_as_stored(location: Location, listing: Manifest | None) -> Part:
     index = location.index_file
     content = _read_json(index, listing) if index else {}
     if index and (weight_map := _weight_map(content, index, location)) is not None:
@@ -67,6 +76,8 @@ def _open_listed(
 ) -> Part:
     paths = {name: _path_inside(index, name) for name in sorted(set(weight_map.values()))}
     rivals = [file.name for file in location.files if file not in paths.values()]
+    if listing:  # committed beside the index, it is a callback's export
+        rivals = [name for name in rivals if name not in listing.files]
     if rivals and location.path != index:
         raise CheckpointError(
             location.path,

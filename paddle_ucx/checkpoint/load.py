@@ -11,8 +11,9 @@ from typing import Any
 
 from paddle_ucx.backend import places, tensors
 from paddle_ucx.backend.tensors import Memory, Tensor
-from paddle_ucx.checkpoint import pages, ties
+from paddle_ucx.checkpoint import failed_loads, pages, ties
 from paddle_ucx.checkpoint.dtypes import FLOATS
+from paddle_ucx.checkpoint.failed_loads import PARTLY_WRITTEN
 from paddle_ucx.checkpoint.header import StoredTensor
 from paddle_ucx.checkpoint.index import Part, open_part
 from paddle_ucx.checkpoint.locate import PathLike, locate
@@ -25,7 +26,6 @@ from paddle_ucx.checkpoint.transfer import Transfer, fill
 from paddle_ucx.errors import CheckpointError, some_of
 
 _log = logging.getLogger("paddle_ucx")
-_PARTLY_WRITTEN = "The target is partly written: do not use it until a load has succeeded"
 
 
 @dataclass(frozen=True)
@@ -148,24 +148,31 @@ def load_into(
     matched = match(model, source, strict, keys, slices, transpose)
     if matched.unexpected and not matched.loaded:
         _log.warning("%s: nothing is loaded, as the target has none of its keys", source.path)
-    reader = write_matched(matched, source, count, progress)
+    reader = write_matched(matched, source, count, progress, model)
     seconds = time.perf_counter() - started
     return LoadReport(
         matched.loaded, matched.missing, matched.unexpected, reader.bytes_read, seconds, reader.threads
     )
 
 
-def write_matched(matched: Match, source: Part, count: ThreadCount, progress: bool | None) -> Reader:
-    """Fill the targets. The closed reader has the figures."""
+def write_matched(
+    matched: Match, source: Part, count: ThreadCount, progress: bool | None, model: Any = None
+) -> Reader:
+    """Fill the targets, which are the `model`'s. The closed reader has the figures."""
     with Reader(count) as reader:
         for twins in matched.twins:
             ties.require_equal(*twins, reader)
     transfers = [_with_memory(transfer) for transfer in matched.transfers]
-    with _writing(source), Reader(count) as reader, _progress_bar(reader, source, transfers, progress):
+    with (
+        _writing(source, matched, model),
+        Reader(count) as reader,
+        _progress_bar(reader, source, transfers, progress),
+    ):
         for transfer in transfers:
             tensors.mark_modified(transfer.memory.tensor)
         fill(transfers, reader)
     for target, filled in zip(matched.transfers, transfers, strict=True):
+        failed_loads.clear(target.memory.tensor)
         if filled is not target:
             tensors.materialise(target.memory.tensor, filled.memory.tensor)
     return reader
@@ -220,15 +227,16 @@ def _with_memory(transfer: Transfer) -> Transfer:
 
 
 @contextmanager
-def _writing(source: Part) -> Iterator[None]:
+def _writing(source: Part, matched: Match, model: Any) -> Iterator[None]:
     try:
         yield
-    except CheckpointError as error:
-        raise CheckpointError(error.subject, error.cause, f"{error.remedy}. {_PARTLY_WRITTEN}") from None
-    except Exception as error:
-        raise CheckpointError(source.path, f"loading failed ({error!r})", _PARTLY_WRITTEN) from error
-    except BaseException:
-        _log.warning("%s: loading was interrupted. %s.", source.path, _PARTLY_WRITTEN)
+    except BaseException as error:
+        failed_loads.mark(source.path, [transfer.memory.tensor for transfer in matched.transfers], model)
+        if isinstance(error, CheckpointError):
+            raise type(error)(error.subject, error.cause, f"{error.remedy}. {PARTLY_WRITTEN}") from None
+        if isinstance(error, Exception):
+            raise CheckpointError(source.path, f"loading failed ({error!r})", PARTLY_WRITTEN) from error
+        _log.warning("%s: loading was interrupted. %s.", source.path, PARTLY_WRITTEN)
         raise
 
 

@@ -9,11 +9,11 @@ from typing import NamedTuple, NoReturn
 
 from paddle_ucx import disk
 from paddle_ucx.checkpoint import foreign
-from paddle_ucx.checkpoint.files import COPY_AGAIN, access_error
+from paddle_ucx.checkpoint.files import COPY_AGAIN, access_error, is_folder
 from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
 
 PARTS = ("model", "optimizer", "master_weights", "peft_model")
-STEP_FOLDER = re.compile(r"checkpoint-(\d+)")
+STEP_FOLDER = re.compile(r"checkpoint-([0-9]+)")
 
 PathLike = str | os.PathLike[str]
 
@@ -41,13 +41,15 @@ class UnmergeableError(UnavailableError):
 def as_path(path: PathLike) -> Path:
     if not disk.is_path(path):
         raise UnavailableError("path", f"{path!r} is not a path", "Give a str or a Path")
+    if disk.is_url(path):
+        raise UnavailableError(os.fspath(path), *disk.NO_URL)
     return Path(os.path.expanduser(path))
 
 
 def existing_path(path: PathLike) -> Path:
     expanded = as_path(path)
     try:
-        expanded.stat()
+        disk.retried(expanded.stat)
     except OSError as error:
         if isinstance(error, FileNotFoundError | NotADirectoryError) and not os.path.islink(expanded):
             raise UnavailableError(
@@ -64,21 +66,22 @@ def part_of(name: str) -> str | None:
 
 def parts_at(path: Path) -> list[str]:
     """The parts that the path holds, whole or not; at least one."""
-    if not path.is_dir():
+    if not is_folder(path):
         return [part_of(path.name) or "model"]
     names = names_in(path)
     return parts_among(names) or _explain_absence(path, "model", names)
 
 
-def locate(path: PathLike, part: str) -> Location:
+def locate(path: PathLike, part: str, names: list[str] | None = None) -> Location:
+    """`names` are those of a folder's files that count. By default all do."""
     if part not in PARTS:
         raise CheckpointError(
             "part", f"{part!r} is not a part of a checkpoint", f"Use one of {some_of(PARTS)}"
         )
     path = existing_path(path)
-    if not path.is_dir():
+    if not is_folder(path):
         return _locate_file(path, part)
-    names = names_in(path)
+    names = names_in(path) if names is None else names
     index = path / index_name(part) if index_name(part) in names else None
     files = [path / name for name in names if _is_unlisted_file(name, part)]
     if not index and not files:
@@ -148,7 +151,7 @@ def _locate_file(path: Path, part: str) -> Location:
 
 def names_in(folder: Path) -> list[str]:
     try:
-        return sorted(os.listdir(folder))
+        return sorted(disk.retried(lambda: os.listdir(folder)))
     except OSError as error:
         raise access_error(folder, error) from None
 

@@ -12,6 +12,7 @@ from math import prod
 from numbers import Integral
 from typing import NamedTuple
 
+from paddle_ucx.checkpoint import layout
 from paddle_ucx.checkpoint.boxes import Array, Shape
 from paddle_ucx.checkpoint.header import StoredTensor
 from paddle_ucx.checkpoint.index import Part
@@ -97,21 +98,23 @@ class Selection(NamedTuple):
         """The pieces that fill `target`: the whole loaded tensor, or its box at `origin`."""
         origin = origin or (0,) * len(self.shape)
         if self.ranges is None:
-            return [self._piece(origin, target)]
+            return self._pieces(origin, target)
         axis, pieces = self.axis, []
         position = -origin[axis]
         for wanted in self.ranges:
             start, stop = max(position, 0), min(position + len(wanted), target.shape[axis])
             if start < stop:
                 source = (*origin[:axis], wanted.start + start - position, *origin[axis + 1 :])
-                pieces.append(self._piece(source, target[(slice(None),) * axis + (slice(start, stop),)]))
+                pieces += self._pieces(source, target[(slice(None),) * axis + (slice(start, stop),)])
             position += len(wanted)
         return pieces
 
-    def _piece(self, origin: Shape, target: Array) -> Piece:
+    def _pieces(self, origin: Shape, target: Array) -> list[Piece]:
         if self.transposed:
-            return Piece(self.tensor, origin[::-1], target.T)
-        return Piece(self.tensor, origin, target)
+            origin, target = origin[::-1], target.T
+        if self.tensor.blocks:
+            return [Piece(*fields) for fields in layout.stored_boxes(self.tensor, origin, target)]
+        return [Piece(self.tensor, origin, target)]
 
 
 def select(tensor: StoredTensor, share: Slice | None = None, transposed: bool = False) -> Selection:

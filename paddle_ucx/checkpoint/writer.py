@@ -9,15 +9,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from itertools import zip_longest
+from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from paddle_ucx import jsontext
 from paddle_ucx.backend.tensors import Memory
-from paddle_ucx.checkpoint import checksums
+from paddle_ucx.checkpoint import boxes, checksums, convert, layout
 from paddle_ucx.checkpoint.checksums import CHUNK_BYTES, Checksums
 from paddle_ucx.checkpoint.dtypes import STORED_AS
 from paddle_ucx.checkpoint.files import MAX_BUFFERS, after
+from paddle_ucx.checkpoint.header import Block
 from paddle_ucx.checkpoint.threads import streaming_threads
 from paddle_ucx.checkpoint.transfer import stream_bytes
 from paddle_ucx.checkpoint.workers import run_all
@@ -25,6 +29,35 @@ from paddle_ucx.errors import CheckpointError
 
 _WINDOW_BYTES = 4 * CHUNK_BYTES
 _METADATA = "__metadata__"
+
+
+class Converted(NamedTuple):
+    """A tensor of another layout. It is put together on the host when its turn comes."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    blocks: list[tuple[Block, Memory]]
+
+    @property
+    def itemsize(self) -> int:
+        return self.blocks[0][1].itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.itemsize
+
+    def values(self) -> boxes.Array:
+        plain = f"u{self.itemsize}"  # NumPy moves integers fastest
+        stored, on_host = np.empty(self.shape, plain), {}
+        for block, memory in self.blocks:
+            if id(memory) not in on_host:
+                [flat] = stream_bytes(memory, memory.nbytes)
+                on_host[id(memory)] = flat.view(plain).reshape(memory.shape)
+            convert.copy(*layout.both_views(block, stored, on_host[id(memory)]))
+        return boxes.as_bytes(stored)
+
+
+Contents = Mapping[str, Memory | Converted]
 
 
 def require_storable(key: str, memory: Memory) -> None:
@@ -35,14 +68,17 @@ def require_storable(key: str, memory: Memory) -> None:
 
 
 def write_files(
-    folder: Path, contents: Mapping[str, Mapping[str, Memory]], threads: int | None
+    folder: Path,
+    contents: Mapping[str, Contents],
+    threads: int | None,
+    metadata: Mapping[str, Mapping[str, str]] | None = None,
 ) -> dict[str, Checksums]:
     """Write and sync new files, given each one's tensors by key. Raises OSError."""
     count = streaming_threads(threads)
     with ExitStack() as stack:
         files = [stack.enter_context((folder / name).open("xb", buffering=0)) for name in contents]
         streams = [
-            _tasks(name, file.fileno(), memories)
+            _tasks(name, file.fileno(), memories, (metadata or {}).get(name, {"format": "np"}))
             for (name, memories), file in zip(contents.items(), files, strict=True)
         ]
         # By turns, because most filesystems let one thread at a time write to a file.
@@ -64,21 +100,23 @@ def content_digest(memory: Memory) -> str:
     return checksums.digest([described]) + checksums.digest(stream_bytes(memory, _WINDOW_BYTES))
 
 
-def _tasks(name: str, descriptor: int, memories: Mapping[str, Memory]) -> Iterator[Any]:
+def _tasks(name: str, descriptor: int, memories: Contents, metadata: Mapping[str, str]) -> Iterator[Any]:
     # The widest types first, so that every tensor is aligned.
     ordered = dict(sorted(memories.items(), key=lambda entry: -entry[1].itemsize))
 
     def buffers() -> Iterator[Any]:
-        yield _header(name, ordered)
+        yield _header(name, ordered, metadata)
         for memory in ordered.values():
-            yield from stream_bytes(memory, _WINDOW_BYTES)
+            yield from (
+                [memory.values()] if isinstance(memory, Converted) else stream_bytes(memory, _WINDOW_BYTES)
+            )
 
     for number, window in enumerate(_windows(buffers())):
         yield partial(_write, name, descriptor, window, number * _WINDOW_BYTES)
 
 
-def _header(name: str, memories: Mapping[str, Memory]) -> bytes:
-    entries: dict[str, Any] = {_METADATA: {"format": "np"}}
+def _header(name: str, memories: Contents, metadata: Mapping[str, str]) -> bytes:
+    entries: dict[str, Any] = {_METADATA: metadata}
     end = 0
     for key, memory in memories.items():
         start, end = end, end + memory.nbytes

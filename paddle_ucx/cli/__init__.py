@@ -4,10 +4,17 @@ import argparse
 from collections.abc import Sequence
 
 from paddle_ucx import __version__
-from paddle_ucx.cli import bench, doctor, inspect, plan, verify
+from paddle_ucx.cli import accept, bench, doctor, inspect, plan, verify
 from paddle_ucx.console import STATUSES, guarded
 
-_COMMANDS = {"inspect": inspect, "verify": verify, "bench": bench, "plan": plan, "doctor": doctor}
+_COMMANDS = {
+    "inspect": inspect,
+    "verify": verify,
+    "accept": accept,
+    "bench": bench,
+    "plan": plan,
+    "doctor": doctor,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

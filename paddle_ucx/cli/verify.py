@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from paddle_ucx.checkpoint import audit, manifest
+from paddle_ucx.checkpoint import audit, filenames, manifest
 from paddle_ucx.checkpoint.index import Part
-from paddle_ucx.checkpoint.locate import existing_path
+from paddle_ucx.checkpoint.locate import existing_path, parts_among
 from paddle_ucx.cli import survey
 from paddle_ucx.console import FINE, FOUND, counted, error_fields, print_json, print_line
 from paddle_ucx.errors import CheckpointError, UnavailableError
@@ -24,8 +24,10 @@ def run(arguments: argparse.Namespace) -> int:
     except UnavailableError:
         raise
     except CheckpointError as error:
-        return _report(arguments, [], {"files": 0, "errors": [error]})
-    findings = survey.survey(arguments)
+        return _report(arguments, [], {"files": 0, "errors": [error], "edited": []})
+    # We do not open pickles or a flex_checkpoint, but an attached trainer gives them checksums too.
+    is_opaque = listing and path.is_dir() and not arguments.part and not parts_among(list(listing.files))
+    findings = [] if is_opaque else survey.survey(arguments)
     return _report(arguments, findings, listing and _audit(listing, path, findings, arguments))
 
 
@@ -36,15 +38,18 @@ def _audit(
     if arguments.part or not path.is_dir():
         shards = {shard.path for _, part in findings if isinstance(part, Part) for shard in part.shards}
         names = [name for name in names if listing.folder / name in shards]
-    errors = []
+    errors, edited = [], []
     for name in names:
         try:
             (audit.check_sizes if arguments.quick else audit.check)(listing, [name])
         except UnavailableError:
             raise
         except CheckpointError as error:
-            errors.append(error)
-    return {"files": len(names), "errors": errors}
+            if filenames.is_editable(name):
+                edited.append(name)
+            else:
+                errors.append(error)
+    return {"files": len(names) - len(edited), "errors": errors, "edited": edited}
 
 
 def _report(
@@ -70,6 +75,8 @@ def _report(
             print_line(f"{label}: DAMAGED: {outcome}")
     for error in audited["errors"] if audited else ():
         print_line(f"manifest: DAMAGED: {error}")
+    for name in audited["edited"] if audited else ():
+        print_line(f"note: {name} was edited or removed after the save. No resume reads it.")
     if status == FINE and audited and audited["files"]:
         checked = "sizes" if arguments.quick else "sizes and checksums"
         print_line(f"The structure is sound, and the {checked} of {counted(audited['files'], 'file')} match.")

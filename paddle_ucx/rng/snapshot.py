@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import Any
 
 from paddle_ucx.backend import places, ranks, rendezvous
-from paddle_ucx.errors import JobChangedError, RngError, some_of
+from paddle_ucx.errors import JobChangedError, RngError, RngUnavailableError, some_of
 from paddle_ucx.rng import providers
 from paddle_ucx.rng.providers import DEVICE_PREFIX, REGISTERED_PREFIX, TRACKER, Provider
 from paddle_ucx.rng.seeds import Seeds
@@ -51,16 +51,19 @@ def restore_or_reseed(obtain: Callable[[], RngState], reseed: int | None) -> boo
         _restore(obtain(), table, before)
         return True
     require_seed(reseed)
-    cause = None
+    failure = None
     try:
         _restore(obtain(), table, before)
     except RngError as error:
-        cause = f"{error.subject}: {error.cause}"
+        failure = error
     # If only some ranks reseeded, the streams that a tensor-parallel group shares would part.
-    if rendezvous.true_on_all(cause is None):
+    if rendezvous.true_on_all(failure is None):
         return True
     # A restore may have added streams to the tracker, which the rank that failed does not have.
     _put_back(table, before)
+    if not rendezvous.true_on_all(not isinstance(failure, RngUnavailableError)):
+        raise failure or RngUnavailableError(_SUBJECT, "another rank cannot read its file", "See its log")
+    cause = failure and f"{failure.subject}: {failure.cause}"
     reseed_all(int(reseed), cause or "Another rank could not restore its RNG state")
     return False
 

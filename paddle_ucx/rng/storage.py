@@ -1,11 +1,12 @@
 """Saving a rank's state in a checkpoint's folder, and finding it there again."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from paddle_ucx import disk
 from paddle_ucx.backend import ranks
-from paddle_ucx.errors import RngError
+from paddle_ucx.errors import RngError, RngUnavailableError
 from paddle_ucx.rng import fileformat, stock
 from paddle_ucx.rng.snapshot import capture, restore_or_reseed, world_size_error
 from paddle_ucx.rng.state import RESEED, RngState
@@ -27,14 +28,20 @@ def load(directory: str | os.PathLike[str], *, reseed: int | None = None) -> boo
 def _folder(directory: str | os.PathLike[str]) -> Path:
     if not disk.is_path(directory):
         raise RngError("directory", f"{directory!r} is not a path", "Name the checkpoint's folder")
+    if disk.is_url(directory):
+        raise RngError(os.fspath(directory), *disk.NO_URL)
     return Path(os.path.expanduser(directory))
 
 
-def find(folder: Path) -> RngState:
-    """This rank's state."""
+def find(folder: Path, files: Collection[str] | None = None) -> RngState:
+    """This rank's state, from among the given files or else all that are there."""
     try:
-        names = sorted(os.listdir(folder))
+        names = sorted(files or disk.retried(lambda: os.listdir(folder)))
     except OSError as error:
+        if not disk.is_damage(error):
+            raise RngUnavailableError(
+                folder, f"reading failed ({error.strerror})", "Check this user's access, and the storage"
+            ) from None
         raise RngError(
             folder, f"the RNG state is missing ({error.strerror})", "Name the checkpoint's folder"
         ) from None

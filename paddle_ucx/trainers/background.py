@@ -74,5 +74,21 @@ class BackgroundWrites:
         self.paths += [Path(os.path.realpath(path)) for path in paths]
 
 
+def stop_writers(trainer: Any) -> None:
+    """The trainer stops them only at a normal end, and a process cannot exit while they run."""
+    writer = getattr(getattr(trainer, "unified_checkpoint_handler", None), "async_handler", None)
+    for kind, flag in _FLAGS.items():
+        if (process := getattr(writer, f"_process_{kind}", None)) is None:
+            continue
+        busy = getattr(writer, flag)
+        while process.is_alive():
+            if busy[0] == 0:
+                busy[0] = -1
+            process.join(0.05)
+        # As before its first save, in case `train` is called again.
+        setattr(writer, f"_process_{kind}", None)
+        busy.get_obj()[0] = 0
+
+
 def _failed(path: str) -> CheckpointError:
     return CheckpointError(path, "the process that was writing it failed", "Check its log and the free space")

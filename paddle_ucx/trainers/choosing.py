@@ -1,21 +1,24 @@
 """Which checkpoint a trainer resumes from, and whether it holds all that the trainer needs."""
 
+import logging
 import secrets
 from pathlib import Path
 from typing import Any
 
-from paddle_ucx.agreement import RankLostError, together
+from paddle_ucx.agreement import on_each, on_first, together
 from paddle_ucx.backend import ranks
-from paddle_ucx.checkpoint import audit
-from paddle_ucx.checkpoint.locate import as_path
-from paddle_ucx.errors import CheckpointError, RngError, UnavailableError
+from paddle_ucx.checkpoint import audit, filenames, history, manifest
+from paddle_ucx.checkpoint.files import exists
+from paddle_ucx.checkpoint.locate import PathLike, as_path, is_part_file
+from paddle_ucx.errors import CheckpointError, OptimizerGoneError, RngError, UnavailableError
 from paddle_ucx.rng import fileformat, stock
-from paddle_ucx.training import folders
-from paddle_ucx.training.latest import candidates, pass_over, require_whole
+from paddle_ucx.training import folders, latest
+from paddle_ucx.training.latest import Candidate
 from paddle_ucx.training.resume import open_together
 from paddle_ucx.training.source import Source
 
 _TASK = "choosing a checkpoint"
+_log = logging.getLogger("paddle_ucx")
 
 
 def is_shared(output_dir: str) -> bool:
@@ -24,12 +27,12 @@ def is_shared(output_dir: str) -> bool:
         return True
     folder = as_path(output_dir)
 
-    def make_probe(_: object) -> str:
+    def make_probe() -> str:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / (name := f".ucx-probe.{secrets.token_hex(4)}")).touch()
         return name
 
-    probe = folder / together(_TASK, lambda: None, make_probe)
+    probe = folder / on_first(_TASK, make_probe)
 
     def remove_probe(seen: list[bool]) -> bool:
         probe.unlink()
@@ -38,46 +41,142 @@ def is_shared(output_dir: str) -> bool:
     return bool(together(_TASK, lambda: folders.appears(probe), remove_probe))
 
 
-def newest_whole(output_dir: str) -> Source:
-    """A collective call, in which the ranks share the reading."""
-    for name in together(_TASK, lambda: None, lambda _: [folder.name for folder in candidates(output_dir)]):
-        folder = as_path(output_dir) / name
-        try:
-            return _read_through(folder)
-        except RankLostError:
-            raise
-        except (CheckpointError, RngError) as error:
-            pass_over(folder, error)
-    raise UnavailableError(
-        output_dir,
-        "it holds no whole checkpoint",
-        "To start anew in that case, pass resume_from_checkpoint=ucx.latest(output_dir)",
+def choose(wish: PathLike | bool, args: Any, reseeds: bool) -> tuple[Source | None, bool]:
+    """A collective call. Also returns whether the checkpoint has been read through."""
+    if isinstance(wish, bool):
+        if source := _newest(args):
+            return source, True
+        raise UnavailableError(
+            args.output_dir,
+            "it holds no whole checkpoint",
+            "To start anew in that case, pass resume_from_checkpoint=ucx.latest(output_dir)",
+        )
+    named = on_each(_TASK, lambda: as_path(wish))
+
+    def judge(names: list[str]) -> bool:
+        return len(set(names)) == 1 and _is_own_unfinished_save(named, args, reseeds)
+
+    if together(_TASK, lambda: named.name, judge):
+        _log.warning("The save of %s did not finish. Continuing from the last one that did.", named)
+        return _newest(args), True
+    return open_together(named), False
+
+
+def is_rollback(source: Source, args: Any) -> bool:
+    """Whether the output folder has later checkpoints than this one of its own."""
+    entries = _own_entries(source.folder, args)
+    return any(
+        entry.step > own.step for own in entries if own.folder.name == source.folder.name for entry in entries
     )
 
 
-def _read_through(folder: Path) -> Source:
-    together(_TASK, lambda: None, lambda _: require_whole(folder, checksums=False))
-    source = open_together(folder)
-    source.check_together(source.listing.files if source.listing else ())
-    return source
-
-
 def require_resumable(source: Source, state_file: str, args: Any, reseeds: bool) -> None:
-    """A collective call. The loader checks the shards as it reads them."""
+    """A collective call."""
     if args.ignore_load_lr_and_optim:
         return
-    if state_file not in source.names:
-        raise CheckpointError(
-            source.folder / state_file,
-            "the trainer's state is missing, so the step is unknown",
-            "Use an earlier checkpoint, or set ignore_load_lr_and_optim to start anew from its weights",
-        )
-    if listing := source.listing:
-        needed = [
+
+    def examine() -> None:
+        if state_file not in source.names:
+            raise CheckpointError(
+                source.folder / state_file,
+                "the trainer's state is missing, so the step is unknown",
+                "Use an earlier checkpoint, or set ignore_load_lr_and_optim to start anew from its weights",
+            )
+        source.require_optimizer()
+        if listing := source.listing:
+            audit.check_sizes(listing, _for_a_resume(source, reseeds))
+
+    on_first(_TASK, examine)
+
+
+def files_to_check(source: Source, args: Any, reseeds: bool) -> set[str]:
+    """A collective call: the listed files that the trainer may read. Any other that it would is refused."""
+    if not (listing := source.listing):
+        return set()
+    is_unified = any(map(is_part_file, listing.files))
+
+    def is_read(name: str) -> bool:
+        if not args.ignore_load_lr_and_optim:
+            return True
+        # Master weights and a flex_checkpoint's metadata are read even then.
+        is_skipped = name.startswith("optimizer") and not name.endswith(".metadata")
+        return filenames.has_tensors(name) and (args.should_load_sharding_stage1_model or not is_skipped)
+
+    def examine() -> list[str]:
+        present = audit.files_in(source.folder)
+        for name in sorted(present.keys() - listing.files.keys()):
+            is_export = is_unified and filenames.has_tensors(name) and not name.endswith(".index.json")
+            if filenames.is_state(name) and is_read(name) and not is_export and not name.startswith("ucx_"):
+                raise manifest.not_committed(source.folder / name)
+        needed = latest.needed_files(listing, weights_only=True)
+        return [
             name
-            for name in listing.files
-            if not fileformat.NAME_PATTERN.fullmatch(name)
-            and not (reseeds and stock.NAME_PATTERN.fullmatch(name))
+            for name in _for_a_resume(source, reseeds)
+            if name in needed or (name in present and is_read(name))
         ]
-        together(_TASK, lambda: None, lambda _: audit.check_sizes(listing, needed))
-        source.check_together(set(needed).intersection(source.side_files()))
+
+    return set(on_first(_TASK, examine))
+
+
+def _for_a_resume(source: Source, reseeds: bool) -> list[str]:
+    """The RNG's reader checks its own files."""
+    return [
+        name
+        for name in (audit.essential_files(source.listing) if source.listing else ())
+        if not fileformat.NAME_PATTERN.fullmatch(name)
+        and not (reseeds and stock.NAME_PATTERN.fullmatch(name))
+    ]
+
+
+def _newest(args: Any) -> Source | None:
+    """A collective call, in which the ranks share the reading."""
+    parent, weights_only, opened = as_path(args.output_dir), args.ignore_load_lr_and_optim, []
+
+    def listed() -> list[Candidate]:
+        return [Candidate(*fields) for fields in on_first(_TASK, lambda: latest.candidates(parent))]
+
+    def check(folder: Path) -> None:
+        on_first(_TASK, lambda: latest.require_complete(folder, False, weights_only))
+        opened.append(source := open_together(folder))
+        source.check_together(latest.needed_files(source.listing, weights_only) if source.listing else ())
+
+    return opened[-1] if latest.search(parent, listed, check) else None
+
+
+def _is_own_unfinished_save(named: Path, args: Any, reseeds: bool) -> bool:
+    """The libraries' `get_last_checkpoint` takes the highest number, whatever has become of that save."""
+    entries = _own_entries(named, args)
+    entry = next((entry for entry in entries if entry.folder.name == named.name), None)
+    if entry is None or entry.is_unfinished:
+        return entry is not None
+    if entry.step < max(other.step for other in entries):
+        return False
+    if entry.is_abandoned:
+        _require_deliberate(named, args)
+    if manifest.is_ours(named) or not exists(named):
+        return False
+    try:
+        latest.require_complete(named, False, args.ignore_load_lr_and_optim)
+    except (UnavailableError, OptimizerGoneError):
+        return False
+    except (CheckpointError, RngError) as error:
+        # With a seed, a resume does without the RNG's files.
+        return not (reseeds and "rng" in f"{Path(error.subject).name} {error.cause}".lower())
+    return False
+
+
+def _require_deliberate(named: Path, args: Any) -> None:
+    chosen = args.resume_from_checkpoint
+    if not isinstance(chosen, str | Path) or folders.real(chosen) != folders.real(named):
+        raise CheckpointError(
+            named,
+            "it has the highest number, but a rollback has abandoned its run and another has saved since",
+            "To continue the run that saved last, pass resume_from_checkpoint=True, or move the abandoned "
+            "checkpoints away. To return to this one, set the training arguments' resume_from_checkpoint",
+        )
+
+
+def _own_entries(folder: Path, args: Any) -> list[history.Entry]:
+    """Those of the output folder, if the folder lies in it."""
+    is_own = folders.real(folder.parent) == folders.real(args.output_dir) and exists(folder)
+    return history.entries(folder.parent) if is_own else []

@@ -2,21 +2,24 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from paddle_ucx import jsontext, patching
-from paddle_ucx.agreement import first_given, on_each, together
+from paddle_ucx.agreement import first_given, on_each, on_first, together
 from paddle_ucx.backend import layers, optimizers, ranks
-from paddle_ucx.checkpoint import manifest
+from paddle_ucx.backend.tensors import Tensor
+from paddle_ucx.checkpoint import failed_loads, manifest
 from paddle_ucx.checkpoint.load import collector_paused
-from paddle_ucx.checkpoint.locate import UnmergeableError, index_name, part_of
+from paddle_ucx.checkpoint.locate import UnmergeableError, as_path, index_name, part_of
 from paddle_ucx.checkpoint.threads import thread_count
 from paddle_ucx.errors import CheckpointError, some_of
+from paddle_ucx.trainers import best, comparing
 from paddle_ucx.trainers.seams import Library, bound
-from paddle_ucx.training import folders, names
+from paddle_ucx.training import describing, folders, latest, names
+from paddle_ucx.training.exactness import Exactness
 from paddle_ucx.training.restore import Filling, Restorer, unclaimed_anywhere
-from paddle_ucx.training.resume import open_together, warn_of_unclaimed_state
+from paddle_ucx.training.resume import open_together
 from paddle_ucx.training.source import Source
 from paddle_ucx.training.splits import UnknownSplitError
 
@@ -31,31 +34,51 @@ class _NeedsStockError(Exception):
 
 
 class Loading:
-    def __init__(self, trainer: Any, library: Library, finish_saving: Callable[[], None]) -> None:
+    def __init__(
+        self, trainer: Any, library: Library, exactness: Exactness, finish_saving: Callable[[], None]
+    ) -> None:
         self._trainer, self._library, self._finish_saving = trainer, library, finish_saving
+        self._exactness = exactness
         self._source: Source | None = None
         self._unchecked: set[str] = set()  # shards that nothing has held against the manifest yet
-        self._has_loaded = False
+        self._has_loaded = self._is_resuming = self._is_unified = False
+        self._written: list[Tensor] = []  # by a load that is still under way
         self._until_optimizer_is_set: ExitStack | None = None
 
-    def use(self, source: Source, checked: bool) -> None:
-        self._source = source
-        listed = source.listing.files if source.listing and not checked else ()
-        self._unchecked = {name for name in listed if name.endswith(".safetensors")}
+    def resume_from(self, source: Source, unchecked: set[str]) -> None:
+        """A collective call. What our loader will not check as it reads is checked now, before its use."""
+        trainer = self._trainer
+        self._source, self._unchecked = source, unchecked
+        self._is_resuming = not trainer.args.ignore_load_lr_and_optim
+        self._is_unified = self._library.particulars.loads_unified(trainer.args) and bool(source.parts)
+        self._check(lambda name: not (self._is_unified and name.endswith(".safetensors") and part_of(name)))
+        if self._is_resuming and not self._is_unified:
+            comparing.check_weights(trainer, source, self._exactness)
 
     @contextmanager
     def in_place_of_stock(self) -> Iterator[None]:
+        trainer = self._trainer
         with ExitStack() as stack:
-            if handler := getattr(self._trainer, "unified_checkpoint_handler", None):
-                stack.enter_context(
-                    patching.wrapped(self._trainer, _load_optimizer_and_scheduler=self._around_optimizer)
-                )
+            stack.enter_context(
+                patching.wrapped(trainer, _load_optimizer_and_scheduler=self._around_optimizer)
+            )
+            stack.enter_context(patching.wrapped(trainer.callback_handler, on_train_end=self._on_train_end))
+            if hasattr(trainer, "_load_flex_checkpoint"):
+                stack.enter_context(patching.wrapped(trainer, _load_flex_checkpoint=self._around_flex))
+            if handler := getattr(trainer, "unified_checkpoint_handler", None):
                 stack.enter_context(
                     patching.wrapped(
                         handler, load_unified_checkpoint=self._weights, load_unified_optimizer=self._optimizer
                     )
                 )
-            yield
+            try:
+                yield
+            except BaseException:
+                if self._written and self._source:
+                    failed_loads.mark(self._source.folder, self._written, trainer.model, trainer.optimizer)
+                if trainer.runtime_timer.timer.started_:  # or it would refuse the next `train`
+                    trainer.runtime_timer.stop()
+                raise
 
     def finish(self) -> None:
         """Check what the trainer has read by other ways."""
@@ -64,33 +87,91 @@ class Loading:
                 "%s is loaded on the stock path: the trainer does not read it as a unified checkpoint.",
                 self._source.folder,
             )
-        weights_only = self._trainer.args.ignore_load_lr_and_optim
-        self._check(lambda part: not weights_only or part in _WEIGHT_PARTS)
-        self._source = None  # this run may save over it
+            self._written = self._saved_weights()
+        self._check(lambda name: self._is_resuming or part_of(name) in _WEIGHT_PARTS)
+        self._source, self._written = None, []  # this run may save over it
+        self._has_loaded = self._is_resuming = False
+
+    def _on_train_end(self, stock: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        """The trainer has just read a pickled best model, with no place at which to check it first."""
+        trainer = self._trainer
+        folder = trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint
+        if folder and not self._has_loaded and on_first(_TASK, lambda: best.is_pickled(as_path(folder))):
+            try:
+                best.check_weights(as_path(folder))
+            except CheckpointError:
+                failed_loads.mark(folder, self._saved_weights(), trainer.model)
+                raise
+        return stock(*arguments, **named)
 
     def _weights(self, stock: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-        call = bound(stock, arguments, named)
+        call, trainer, returned = bound(stock, arguments, named), self._trainer, None
         source, model = self._open(call["resume_from_checkpoint"]), call["model"]
+
+        def match() -> Filling:
+            filling = Restorer(source, model, self._exactness).weights()
+            if self._is_resuming:
+                self._exactness.check_casts(source.folder, filling.casts(trainer.optimizer))
+            return filling
+
         try:
-            filling = self._agree(
-                "weights", self._why_stock(model), lambda: Restorer(source, model).weights()
-            )
+            filling = self._agree("weights", self._why_stock(model), match)
         except _NeedsStockError:
             self._prepare_stock(
                 source, _WEIGHT_PARTS if set(_WEIGHT_PARTS) & set(source.parts) else ("master_weights",), call
             )
-            return stock(**call)
-        if unexpected := unclaimed_anywhere(filling):
-            _log.warning("%s has weights that the model lacks: %s.", source.folder, some_of(unexpected))
-        self._run(filling)
-        return None
+            if self._is_resuming:
+                comparing.check_weights(trainer, source, self._exactness)
+            self._written = self._saved_weights()
+            returned = stock(**call)
+        else:
+            unexpected = unclaimed_anywhere(filling)
+            if self._is_resuming:
+                self._exactness.check_unused_weights(source.folder, unexpected)
+            elif unexpected:
+                _log.warning("%s has weights that the model lacks: %s.", source.folder, some_of(unexpected))
+            self._written = filling.targets
+            self._run(filling)
+        if not self._is_resuming:
+            self._written = []
+        return returned
 
     def _around_optimizer(self, stock: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        source = self._compare(by_description=not self._is_unified)
         with ExitStack() as self._until_optimizer_is_set:
             try:
-                return stock(*arguments, **named)
+                returned = stock(*arguments, **named)
             finally:
                 self._until_optimizer_is_set = None
+        has_idle = source and source.job and source.job.without_state
+        if (
+            source
+            and not self._is_unified
+            and (has_idle or self._exactness.allows("missing_optimizer_state"))
+        ):
+            with suppress(ValueError):  # its state is not by parameter
+                optimizers.start_rest_anew(self._trainer.optimizer)
+        return returned
+
+    def _around_flex(self, stock: Callable[..., Any], folder: str) -> Any:
+        self._compare(by_description=True)
+        return self._library.particulars.load_flex(self._trainer, stock, folder)
+
+    def _compare(self, by_description: bool) -> Source | None:
+        """Once the optimizer exists. Returns the checkpoint if it is being resumed from."""
+        if not (self._source and self._is_resuming):
+            return None
+        comparing.check_small_state(self._trainer, self._source, self._exactness)
+        if by_description:
+            comparing.check_optimizer(self._trainer, self._source, self._exactness)
+        return self._source
+
+    def _saved_weights(self) -> list[Tensor]:
+        """An adapter's checkpoint has only what is trained."""
+        model = self._trainer.model
+        weights = describing.all_weights(model).values()
+        has_all = not hasattr(layers.without_parallelism(model), "get_trainable_state_dict")
+        return [tensor for tensor in weights if has_all or not tensor.stop_gradient]
 
     def _optimizer(self, stock: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         call, args = bound(stock, arguments, named), self._trainer.args
@@ -111,13 +192,14 @@ class Loading:
                     "optimizer state",
                     why,
                     lambda: stack.enter_context(
-                        Restorer(source, model).optimizer_state(optimizer, from_weights)
+                        Restorer(source, model, self._exactness).optimizer_state(optimizer, from_weights)
                     ),
                 )
-                warn_of_unclaimed_state(source, filling)
+                self._exactness.check_unused_state(source.folder, unclaimed_anywhere(filling))
                 self._run(filling)
         except _NeedsStockError:
             self._prepare_stock(source, _OPTIMIZER_PARTS, call)
+            comparing.check_optimizer(self._trainer, source, self._exactness)
             return stock(**call)
         self._count_quantised_resume(source, index)
         # The state is in place already. The trainer broadcasts what it gets from here, and then sets it.
@@ -131,8 +213,9 @@ class Loading:
         self._has_loaded = True
         self._finish_saving()  # load_best_model_at_end may want the last one
         if self._source is None or folders.real(path) != folders.real(self._source.folder):
-            self.use(source := open_together(path), False)
-            return source
+            self._source = source = open_together(path)
+            self._unchecked = set(latest.needed_files(source.listing, False) if source.listing else ())
+            self._unchecked = {name for name in self._unchecked if name.endswith(".safetensors")}
         return self._source
 
     def _why_stock(self, model: Any) -> str | None:
@@ -192,14 +275,14 @@ class Loading:
         read = set(together(_TASK, lambda: sorted(read), lambda parts: sorted(set().union(*parts))))
         self._unchecked = {name for name in self._unchecked if part_of(name) not in read}
 
-    def _check(self, wanted: Callable[[str | None], bool]) -> None:
-        if self._source and (due := {name for name in self._unchecked if wanted(part_of(name))}):
+    def _check(self, is_due: Callable[[str], object]) -> None:
+        if self._source and (due := set(filter(is_due, self._unchecked))):
             self._source.check_together(due)
             self._unchecked -= due
 
     def _prepare_stock(self, source: Source, parts: tuple[str, ...], call: dict[str, Any]) -> None:
         """Keep the stock loader from its silent faults."""
-        self._check(parts.__contains__)
+        self._check(lambda name: part_of(name) in parts)
 
         def examine() -> None:
             for name in set(parts) & set(source.parts):

@@ -1,12 +1,32 @@
 """What is particular to PaddleFormers."""
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+
+from paddle_ucx.backend import flex
+from paddle_ucx.checkpoint.files import exists
 
 PACKAGE, TESTED_VERSION = "paddleformers", "1.2.0"
 
 
 def splits_parameters(args: Any) -> bool:
     return bool(args.sharding_parallel_size > 1 and args.split_param)
+
+
+def loads_unified(args: Any) -> bool:
+    return bool(args.load_checkpoint_format == "unified_checkpoint")
+
+
+def load_flex(trainer: Any, load: Callable[[str], None], folder: str) -> None:
+    """The trainer's `load` takes fleet for granted, and the optimizer's files even when they go unused."""
+    args = trainer.args
+    is_whole = all(any(Path(folder, part).glob("*.distcp")) for part in ("optimizer_state", "master_weight"))
+    if args.ignore_load_lr_and_optim and not is_whole and exists(Path(folder, "model_state")):
+        flex.load(trainer.model, Path(folder, "model_state"), args.aoa_config, args.load_via_cpu)
+        return
+    with flex.without_fleet(trainer.optimizer):
+        load(folder)
 
 
 def saves_elsewhere(args: Any) -> str | None:

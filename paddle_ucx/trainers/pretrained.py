@@ -12,7 +12,9 @@ from types import ModuleType
 from typing import Any
 
 from paddle_ucx import patching
-from paddle_ucx.backend import layers, places
+from paddle_ucx.backend import flex, layers, places
+from paddle_ucx.checkpoint import audit, filenames, manifest
+from paddle_ucx.checkpoint.files import is_folder
 from paddle_ucx.checkpoint.index import open_part
 from paddle_ucx.checkpoint.load import load_part
 from paddle_ucx.checkpoint.locate import locate
@@ -42,6 +44,7 @@ def fast_loading() -> Iterator[None]:
     with ExitStack() as stack:
         for particulars in libraries:
             stack.enter_context(_rebound(particulars, reader))
+        stack.enter_context(flex.before_each_load(_check_weights))
         yield
     if not reader.calls:
         _log.warning(
@@ -90,7 +93,16 @@ class _FileReader:
         if reason not in self._reasons:
             self._reasons.add(reason)
             _log.warning("%s is loaded on the stock path: %s.", call["checkpoint_file"], reason)
+        path = Path(call["checkpoint_file"])
+        if (listing := manifest.read(path.parent)) and path.name in listing.files:
+            audit.check(listing, [path.name])
         return stock(*arguments, **named)
+
+
+def _check_weights(folder: Path) -> None:
+    """For PaddleFormers' default loader, which does not come through `load_state_dict`."""
+    if is_folder(folder) and (listing := manifest.read(folder)):
+        audit.check(listing, list(filter(filenames.is_model_state, listing.files)))
 
 
 def _why_stock(call: dict[str, Any]) -> str | None:
@@ -102,7 +114,7 @@ def _why_stock(call: dict[str, Any]) -> str | None:
 
 
 def _read(call: dict[str, Any]) -> dict[str, Any]:
-    part = open_part(locate(call["checkpoint_file"], "model"))
+    part = open_part(locate(call["checkpoint_file"], "model"), as_stored=True)
     wanted, actions = call["fliter_dict_keys"], call["tensor_parallel_split_mapping"] or {}
     keys = set(part.tensors) if wanted is None else part.tensors.keys() & wanted
     layout = part.shards[0].metadata.get("format")

@@ -35,13 +35,20 @@ _SEAMS = {
                 "resume_from_checkpoint",
                 "ignore_keys_for_eval",
             ),
-            ("_load_rng_state", "on_epoch_begin", "on_epoch_end", "on_step_begin", "on_step_end"),
+            (
+                "_load_rng_state",
+                "on_train_begin",
+                "on_epoch_begin",
+                "on_epoch_end",
+                "on_step_begin",
+                "on_step_end",
+            ),
         ),
         "_load_from_checkpoint": _Seam(("resume_from_checkpoint",), ("load_unified_checkpoint",)),
         "_load_optimizer_and_scheduler": _Seam(("checkpoint",), ("load_unified_optimizer", "set_state_dict")),
         "_load_rng_state": _Seam(("checkpoint",)),
         "_maybe_log_save_evaluate": _Seam(
-            ("tr_loss", "model", "epoch", "ignore_keys_for_eval"), ("_save_checkpoint",)
+            ("tr_loss", "model", "epoch", "ignore_keys_for_eval"), ("_save_checkpoint", "on_save")
         ),
         "_save_checkpoint": _Seam(("model",), ("PREFIX_CHECKPOINT_DIR", "output_dir", "_rotate_checkpoints")),
         "_rotate_checkpoints": _Seam((), ("_sorted_checkpoints",)),
@@ -135,6 +142,7 @@ def _checked(library: Library, trainer: Any) -> Library:
         (
             particulars.splits_parameters(trainer.args),
             particulars.saves_elsewhere(trainer.args),
+            particulars.loads_unified(trainer.args),
             library.state_file,
         )
     except AttributeError as error:

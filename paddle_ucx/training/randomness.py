@@ -7,7 +7,7 @@ from paddle_ucx import rng
 from paddle_ucx.agreement import first_given, together
 from paddle_ucx.backend import ranks
 from paddle_ucx.checkpoint import audit, checksums
-from paddle_ucx.errors import CheckpointError, JobChangedError, RngError
+from paddle_ucx.errors import CheckpointError, JobChangedError, RngError, UnavailableError
 from paddle_ucx.rng import RngState, fileformat, snapshot, storage
 from paddle_ucx.training.source import Source
 
@@ -24,8 +24,16 @@ class Randomness(NamedTuple):
             snapshot.reseed_all(self.seed, self.cause)
 
 
+def is_seed(reseed: int | None) -> bool:
+    """False is an integer to Python, and to people it means no reseeding."""
+    return reseed is not None and reseed is not False
+
+
 def decide(source: Source, reseed: int | None) -> Randomness:
-    """A collective call. On other ranks or devices no state can be exact, so that alone is no error."""
+    """A collective call. On other ranks or devices no state can be exact, so that alone is no error.
+
+    `reseed=False` makes it one.
+    """
     found = []
 
     def look() -> str:
@@ -35,12 +43,13 @@ def decide(source: Source, reseed: int | None) -> Randomness:
             name = fileformat.file_name(ranks.rank())
             if source.listing and name in source.listing.files:
                 audit.check(source.listing, [name])
-            state = storage.find(source.folder)
+            state = storage.find(source.folder, source.listing and source.listing.files)
             with rng.fork(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 rng.restore(state)
         except (RngError, CheckpointError) as error:
-            if reseed is None and not isinstance(error, JobChangedError):
+            may_reseed = is_seed(reseed) or (reseed is None and isinstance(error, JobChangedError))
+            if not may_reseed or isinstance(error, UnavailableError):
                 raise
             return f"{error.subject}: {error.cause}"
         found.append(state)

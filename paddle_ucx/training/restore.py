@@ -21,6 +21,7 @@ from paddle_ucx.checkpoint.selection import Slice, slices_by_key
 from paddle_ucx.checkpoint.threads import ThreadCount
 from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
 from paddle_ucx.training import names, splits
+from paddle_ucx.training.exactness import Exactness, is_rounded
 from paddle_ucx.training.source import Source
 
 _log = logging.getLogger("paddle_ucx")
@@ -34,6 +35,21 @@ class Filling(NamedTuple):
     of_shares: bool  # whether it sees only the keys that it saved itself
     afterwards: list[Callable[[], None]]
 
+    @property
+    def targets(self) -> list[Tensor]:
+        return [transfer.memory.tensor for matched, _ in self.matches for transfer in matched.transfers]
+
+    def casts(self, optimizer: Optimizer | None = None) -> list[tuple[str, str, str]]:
+        """Each key whose dtype changes, with both. A weight whose master is kept loses nothing."""
+        has_masters = optimizer is not None and optimizers.keeps_master_weights(optimizer)
+        return [
+            (selection.tensor.key, saved, memory.dtype)
+            for matched, _ in self.matches
+            for selection, memory in matched.transfers
+            if (saved := str(selection.tensor.loaded_dtype)) != memory.dtype
+            and not (has_masters and saved == "float32" and not memory.tensor.stop_gradient)
+        ]
+
     def run(self, count: ThreadCount) -> None:
         for matched, part in self.matches:
             write_matched(matched, part, count, None)
@@ -42,8 +58,10 @@ class Filling(NamedTuple):
 
 
 class Restorer:
-    def __init__(self, source: Source, model: Any, slices: Mapping[str, Slice] | None = None) -> None:
-        self._source, self._model = source, model
+    def __init__(
+        self, source: Source, model: Any, exactness: Exactness, slices: Mapping[str, Slice] | None = None
+    ) -> None:
+        self._source, self._model, self._exactness = source, model, exactness
         self._weights = names.weights_of(model)
         stored = [part for part in ("model", "peft_model", "master_weights") if part in source.parts]
         if "peft_model" in stored and layers.is_adapter(model):
@@ -90,7 +108,6 @@ class Restorer:
         parameters = {
             name: one for name, one in optimizers.parameters(optimizer, True).items() if name in keys
         }
-        self._check_kind(optimizer, bool(stored))
         saved = {*stored, *(masters.tensors if masters else ())}
         key_of = {name: key for name in parameters for key in reversed(keys[name]) if key in saved}
         shapes = {
@@ -98,8 +115,8 @@ class Restorer:
         }
         if optimizers.splits_parameters(optimizer):
             shapes = self._flat_shapes(key_of, stored, part, masters)
-        elif fresh := [keys[name][0] for name in trained if name not in key_of]:
-            self._note_fresh(fresh, optimizer, part)
+        else:
+            self._check_fresh([keys[name] for name in trained if name not in key_of], optimizer, part)
         with optimizers.slots_for(optimizer, shapes, allocate) as slots:
             afterwards = [
                 _resetter(parameters[name], one) for name, one in slots.items() if name not in key_of
@@ -109,7 +126,13 @@ class Restorer:
             matches += self._match_masters(found, masters, weights_as_masters, afterwards)
             claimed = {key for name in key_of for key in keys[name]}
             unclaimed = [key for key in stored if key not in claimed]
-            yield Filling(matches, unclaimed, self._source.has_shares(part.name), afterwards)
+            filling = Filling(matches, unclaimed, self._source.has_shares(part.name), afterwards)
+            # After the accumulators: where they do not fit, allowing another optimizer would not help.
+            self._check_kind(optimizer, bool(stored))
+            self._exactness.check_casts(
+                self._source.folder, [cast for cast in filling.casts() if is_rounded(*cast[1:])]
+            )
+            yield filling
 
     def _flat_shapes(
         self,
@@ -131,25 +154,38 @@ class Restorer:
             shapes[name] = max(one.shape for one in held if len(one.shape) == 1)
         return shapes
 
-    def _note_fresh(self, keys: list[str], optimizer: Optimizer, part: Part) -> None:
-        if not self._source.listing and any("-of-" not in shard.path.name for shard in part.shards):
-            # Nothing else tells that the last ranks' files of an unmerged optimizer are absent.
+    def _check_fresh(self, parameters: list[list[str]], optimizer: Optimizer, part: Part) -> None:
+        """Of trained parameters with no saved state, each given by its keys."""
+        source = self._source
+        # One that has had no gradient has no state, in the saved job as well.
+        idle = set(source.job.without_state if source.job else ())
+        fresh = [keys[0] for keys in parameters if idle.isdisjoint(keys)]
+        if not fresh or (not part.tensors and optimizers.kind_of(optimizer) == "SGD"):
+            return
+        is_unmerged = not source.listing and any("-of-" not in shard.path.name for shard in part.shards)
+        if is_unmerged and not self._exactness.allows("missing_optimizer_state"):
+            # Nothing else tells that the last ranks' files are absent.
             raise CheckpointError(
-                self._source.folder,
-                f"its unmerged optimizer has no state for {some_of(keys)}",
-                "Gather the files of all ranks in this folder",
+                source.folder,
+                f"its unmerged optimizer has no state for {some_of(fresh)}",
+                "Gather the files of all ranks in this folder. If they are here, "
+                "allow=['missing_optimizer_state'] starts that state anew",
             )
-        if part.tensors or (not self._source.state and _kind(optimizer) != "SGD"):
-            _log.warning(
-                "%s has no optimizer state for %s, which start anew.", self._source.folder, some_of(keys)
-            )
+        if source.listing and not source.job:
+            # Its manifest shows that nothing is lost, and does not say which parameters were idle.
+            if part.tensors:
+                _log.warning(
+                    "%s has no optimizer state for %s, which start anew.", source.folder, some_of(fresh)
+                )
+            return
+        self._exactness.check_missing_state(source.folder, fresh)
 
     def _check_kind(self, optimizer: Optimizer, any_stored: bool) -> None:
-        saved, kind = self._source.state and self._source.state["optimizer"], _kind(optimizer)
-        if saved and saved != kind:
-            if not any_stored:
-                raise _other_optimizer(self._source, f"it was saved with {saved}, not {kind}")
-            _log.warning("%s was saved with %s, and goes on with %s.", self._source.folder, saved, kind)
+        source, kind = self._source, optimizers.kind_of(optimizer)
+        saved = source.job.optimizer if source.job else source.state and source.state["optimizer"]
+        if saved and saved != kind and not any_stored:
+            raise _other_optimizer(source, f"it was saved with {saved}, not {kind}")
+        self._exactness.check_kinds("other_optimizer", source.folder, saved or None, kind)
 
     def _match_accumulators(
         self,
@@ -164,7 +200,7 @@ class Restorer:
                 raise _other_optimizer(
                     self._source,
                     f"it holds {sorted(stored.get(key, ()))} for {key!r}, and "
-                    f"{_kind(optimizer)} keeps {sorted(accumulators)}",
+                    f"{optimizers.kind_of(optimizer)} keeps {sorted(accumulators)}",
                 )
             for slot, tensor in accumulators.items():
                 targets[stored[key][slot]] = tensor
@@ -186,17 +222,12 @@ class Restorer:
         }
         wanted = {key: one.master for key, one in slots.items() if one.master is not None}
         if unused := [key for key in slots if key in apart and key not in wanted and key not in exact]:
-            _log.warning(
-                "The optimizer keeps no master weights, so those of %s are dropped.", some_of(unused)
-            )
+            cause = f"it has master weights for {some_of(unused)}, and the optimizer keeps none"
+            self._exactness.differs("rounding", self._source.folder, cause)
         if lacking := [key for key in wanted if key not in apart and key not in exact]:
             if not weights_as_masters:
-                raise CheckpointError(
-                    self._source.folder,
-                    f"it has no master weights for {some_of(lacking)}",
-                    "Resume with the saved multi_precision setting. In a trainer, master_weight_compatible "
-                    "in unified_checkpoint_config makes them from the weights",
-                )
+                cause = f"it has no master weights for {some_of(lacking)}"
+                self._exactness.differs("missing_master_weights", self._source.folder, cause)
             afterwards += [_refresher(self._weights[key], wanted[key]) for key in lacking]
         from_weights = {key: one for key, one in wanted.items() if key not in apart and key in exact}
         inner, keys = layers.unwrapped(self._model), list(from_weights)
@@ -261,11 +292,12 @@ def _resetter(parameter: Tensor, slots: Slots) -> Callable[[], None]:
 
 
 def _other_optimizer(source: Source, cause: str) -> CheckpointError:
-    return CheckpointError(source.folder, cause, "Resume with the saved kind of optimizer, or without one")
-
-
-def _kind(optimizer: Optimizer) -> str:
-    return type(optimizers.innermost(optimizer)).__name__
+    return CheckpointError(
+        source.folder,
+        cause,
+        "Resume with the saved kind of optimizer, or take the weights alone: resume without an optimizer, "
+        "or in a trainer set ignore_load_lr_and_optim=True",
+    )
 
 
 def unclaimed_anywhere(filling: Filling) -> list[str]:

@@ -9,13 +9,15 @@ from typing import Any
 from paddle_ucx import records
 from paddle_ucx.agreement import on_each, require_same, together
 from paddle_ucx.backend.optimizers import Optimizer
-from paddle_ucx.checkpoint import commit
+from paddle_ucx.checkpoint import commit, failed_loads, history
+from paddle_ucx.checkpoint.files import exists, is_folder
 from paddle_ucx.checkpoint.load import collector_paused
 from paddle_ucx.checkpoint.locate import PathLike, as_path, existing_path
 from paddle_ucx.checkpoint.selection import Slice
 from paddle_ucx.checkpoint.threads import thread_count
 from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
 from paddle_ucx.training import folders, randomness, schedule
+from paddle_ucx.training.exactness import Allowed, Exactness
 from paddle_ucx.training.restore import Filling, Restorer, unclaimed_anywhere
 from paddle_ucx.training.source import Source
 
@@ -33,6 +35,7 @@ def resume(
     reseed: int | None = None,
     slices: Mapping[str, Slice] | None = None,
     threads: int | None = None,
+    allow: Allowed = (),
 ) -> Any:
     """Put back what `save` or a stock trainer wrote, and return the `extra` that was saved.
 
@@ -40,40 +43,38 @@ def resume(
 
     Args:
         scaler: A GradScaler.
-        reseed: A seed with which to go on if the RNG state is missing or damaged.
+        reseed: A seed with which to go on if the RNG state is missing or damaged. False forbids
+            reseeding, even on other ranks or devices.
         slices: This rank's share of whole tensors, for a model with no tensor-parallel mappings of its own.
         threads: A fixed number of threads.
+        allow: The differences from the saved job that are meant, by the words that their errors give.
     """
+    exactness = on_each(_TASK, lambda: Exactness(allow, "resume"))
     source = open_together(path)
-    # Files that were deleted to save space are missed only if they are needed.
-    present = together(
-        _TASK,
-        lambda: None,
-        lambda _: [name for name in source.side_files() if (source.folder / name).exists()],
-    )
-    source.check_together(present)
-    with ExitStack() as stack:
+
+    def present_files(optimizer_given: list[bool]) -> list[str]:
+        if require_same("an optimizer", optimizer_given):
+            source.require_optimizer()
+        # Files that were deleted to save space are missed only if they are needed.
+        return [name for name in source.side_files() if exists(source.folder / name)]
+
+    source.check_together(together(_TASK, lambda: optimizer is not None, present_files))
+    with ExitStack() as marking, ExitStack() as stack:
 
         def prepare() -> tuple[list[Filling], list[Callable[[], None]]]:
             thread_count(threads)
-            restorer = Restorer(source, model, slices)
+            restorer = Restorer(source, model, exactness, slices)
             fillings, restorers = [restorer.weights()], []
             if optimizer is not None:
-                _require_optimizer(source)
                 fillings.append(stack.enter_context(restorer.optimizer_state(optimizer)))
-                restorers.append(_schedule_restorer(source, optimizer))
-            return fillings, [*restorers, _scaler_restorer(source, scaler)]
+                restorers.append(_schedule_restorer(source, optimizer, exactness))
+            exactness.check_casts(source.folder, fillings[0].casts(optimizer))
+            return fillings, [*restorers, _scaler_restorer(source, scaler, optimizer, exactness)]
 
         fillings, restorers = on_each(_TASK, prepare)
-        if unexpected := unclaimed_anywhere(fillings[0]):
-            raise CheckpointError(
-                source.folder,
-                f"the model lacks {some_of(unexpected)}",
-                "Check that its configuration is the saved one; to load only some weights, use load_into",
-            )
-        if together(_TASK, lambda: optimizer is not None, lambda given: require_same("an optimizer", given)):
-            warn_of_unclaimed_state(source, fillings[1])
-        _warn_of_casts(fillings[0])
+        exactness.check_unused_weights(source.folder, unclaimed_anywhere(fillings[0]))
+        if optimizer is not None:
+            exactness.check_unused_state(source.folder, unclaimed_anywhere(fillings[1]))
         random_state = randomness.decide(source, reseed)
 
         def fill() -> None:
@@ -83,36 +84,23 @@ def resume(
                 restore()
             random_state.apply()
 
+        # On every rank, and after the optimizer has lost the state that was made for it.
+        marking.callback(failed_loads.mark, source.folder, fillings[0].targets, model, optimizer)
         on_each(_TASK, fill)
+        marking.pop_all()
+    if optimizer is not None:
+        history.note_resume(as_path(path))
     return _extra(source)
 
 
 def open_together(path: PathLike) -> Source:
     """A collective call, which also makes sure that all ranks mean one checkpoint."""
     source = on_each(_TASK, lambda: Source(_folder(path)))
-    if not source.listing and source.names & {"ucx_state_0.json", "ucx_data_0.json"}:
-        _log.warning("%s has lost its manifest, so it is read unchecked.", source.folder)
     # Hosts may mount the folder in different places.
     identity = records.checksum(source.listing.files) if source.listing else ""
     named = f"{folders.real(source.folder).name} {identity[:8]}".strip()
     together(_TASK, lambda: named, lambda all_named: require_same("the checkpoint to resume from", all_named))
     return source
-
-
-def warn_of_unclaimed_state(source: Source, filling: Filling) -> None:
-    """A collective call."""
-    if dropped := unclaimed_anywhere(filling):
-        _log.warning(
-            "%s has optimizer state for %s, which the optimizer does not hold.",
-            source.folder,
-            some_of(dropped),
-        )
-
-
-def _warn_of_casts(weights: Filling) -> None:
-    transfers = [transfer for matched, _ in weights.matches for transfer in matched.transfers]
-    if cast := [one.tensor.key for one, memory in transfers if one.tensor.loaded_dtype != memory.dtype]:
-        _log.warning("%s were saved in another dtype, and are cast.", some_of(cast))
 
 
 def _folder(path: PathLike) -> Path:
@@ -124,35 +112,33 @@ def _folder(path: PathLike) -> Path:
     folder = existing_path(commit.surviving(named))
     if folder != named:
         _log.warning("A save over %s was cut short. Resuming from what it held before.", named)
-    if not folder.is_dir():
+    if not is_folder(folder):
         raise UnavailableError(folder, "it is a file", "Name the checkpoint's folder")
     return folder
 
 
-def _require_optimizer(source: Source) -> None:
-    if source.state and source.state["optimizer"] is None:
-        raise CheckpointError(source.folder, "it was saved without an optimizer", "Resume without one")
-
-
-def _schedule_restorer(source: Source, optimizer: Optimizer) -> Callable[[], None]:
+def _schedule_restorer(source: Source, optimizer: Optimizer, exactness: Exactness) -> Callable[[], None]:
     if source.state:
-        return schedule.restorer(optimizer, source.state["schedule"])
+        return schedule.restorer(optimizer, source.state["schedule"], source.folder, exactness)
     state = source.numbers_in(schedule.SCHEDULER_FILE)
     if state is None:
         raise CheckpointError(
             source.folder / schedule.SCHEDULER_FILE, "the file is missing", "Use an earlier checkpoint"
         )
-    return schedule.restorer(optimizer, {"state": state})
+    saved = {"state": state} | ({"kind": source.job.lr_scheduler} if source.job else {})
+    return schedule.restorer(optimizer, saved, source.folder, exactness)
 
 
-def _scaler_restorer(source: Source, scaler: Any) -> Callable[[], None]:
+def _scaler_restorer(
+    source: Source, scaler: Any, optimizer: Optimizer | None, exactness: Exactness
+) -> Callable[[], None]:
     state = source.state["scaler"] if source.state else source.numbers_in(schedule.SCALER_FILE)
     if scaler is None or not scaler.is_enable():
-        if state:
-            _log.warning("%s has a loss scale, which is restored only if scaler= is given.", source.folder)
+        if state and optimizer is not None:
+            exactness.differs("loss_scale", source.folder, "it has a loss scale, and no scaler= is given")
         return lambda: None
     if state is None:
-        raise CheckpointError(source.folder, "it has no loss scale", "Resume without scaler=")
+        exactness.differs("loss_scale", source.folder, "it has no loss scale for the scaler")
     # Outside float16 a scaler turns itself off at its first step, and then has no state.
     return lambda: scaler.load_state_dict(state) if state else None
 

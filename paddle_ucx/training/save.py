@@ -3,7 +3,7 @@
 import json
 import pickle
 from collections import defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,13 +12,15 @@ from paddle_ucx.agreement import among_distinct, on_each, require_same, together
 from paddle_ucx.backend import layers, optimizers, places, ranks, tensors
 from paddle_ucx.backend.optimizers import Optimizer
 from paddle_ucx.backend.tensors import Memory, Tensor
-from paddle_ucx.checkpoint import audit, commit, manifest, writer
+from paddle_ucx.checkpoint import audit, checksums, failed_loads, writer
 from paddle_ucx.checkpoint.checksums import Checksums
-from paddle_ucx.checkpoint.locate import PathLike, index_name, own_file_name
+from paddle_ucx.checkpoint.commit import Transaction
+from paddle_ucx.checkpoint.locate import PathLike, as_path, index_name, own_file_name
 from paddle_ucx.checkpoint.threads import streaming_threads
 from paddle_ucx.errors import CheckpointError
-from paddle_ucx.training import folders, names, placement, schedule, statefile
+from paddle_ucx.training import describing, folders, names, placement, pretrained, schedule, statefile
 from paddle_ucx.training.placement import Holding
+from paddle_ucx.training.pretrained import Conversion
 
 _TASK = "save"
 
@@ -39,6 +41,7 @@ def save(
     *,
     scaler: Any = None,
     threads: int | None = None,
+    overwrite: bool = False,
 ) -> None:
     """Write a checkpoint, all or nothing. Under launch every rank must call this, with one shared folder.
 
@@ -49,6 +52,7 @@ def save(
         extra: JSON's types, such as the step and the position in the data. `resume` returns it.
         scaler: A GradScaler.
         threads: A fixed number of threads.
+        overwrite: Whether to replace weights in that folder that this package did not save.
     """
 
     def collect() -> tuple[Path, _Parts, dict[str, Any]]:
@@ -57,43 +61,46 @@ def save(
 
     folder, parts, state = on_each(_TASK, collect)
     plans = _plan(parts)
+    conversion = pretrained.conversion_of(
+        model, {key: held.memory for key, held in parts["model"].items()}, plans["model"]["index"]
+    )
+    job = describing.describe_all_ranks(model, optimizer)
     with ExitStack() as stack:
-        staging, same_extra = _stage(folder, list(parts), state["extra"], stack)
-        _write(staging, folder, parts, plans, state | {"same_extra": same_extra}, model, threads)
+        transaction: Transaction  # on rank 0
 
+        def begin(calls: list[Any]) -> tuple[str, bool]:
+            nonlocal transaction
+            require_same("path", [name for name, _, _ in calls])
+            require_same("the parts to save", [held for _, held, _ in calls])
+            transaction = stack.enter_context(closing(Transaction(as_path(path))))
+            return transaction.stage(overwrite).name, len({digest for _, _, digest in calls}) == 1
 
-def _write(
-    staging: Path,
-    folder: Path,
-    parts: _Parts,
-    plans: dict[str, Any],
-    state: dict[str, Any],
-    model: Any,
-    threads: int | None,
-) -> None:
-    def write() -> dict[str, Checksums]:
-        if not folders.appears(staging):
-            raise CheckpointError(
-                folder, "the ranks do not see the same folder", "Save to storage that all hosts share"
-            )
-        sums = writer.write_files(staging, _files_to_write(parts, plans), threads)
-        job = {"world_size": ranks.world_size(), "topology": ranks.topology()}
-        record = statefile.file_name(ranks.rank())
-        statefile.FORMAT.write(staging / record, state | job | _placed(plans))
-        return sums | audit.measure(staging, [record, rng.save(staging).name])
+        name, same_extra = together(
+            _TASK, lambda: (folder.name, list(parts), records.checksum(state["extra"])), begin
+        )
+        staging = folder.parent / name
 
-    def publish(sums_by_rank: list[dict[str, Any]]) -> None:
-        sums = {name: Checksums(*fields) for written in sums_by_rank for name, fields in written.items()}
-        _write_descriptions(staging, plans, state, model)
-        rest = [name for name in audit.files_in(staging) if name not in sums]
-        for name in rest:
-            disk.sync(staging / name)
-        # Where there are no locks, a save beside this one may have cleared the folder.
-        audit.check_sizes(manifest.Manifest(staging, sums), sums)
-        manifest.write(staging, sums | audit.measure(staging, rest))
-        commit.publish(staging, folder)
+        def write() -> dict[str, Checksums]:
+            if not folders.appears(staging):
+                raise CheckpointError(
+                    folder, "the ranks do not see the same folder", "Save to storage that all hosts share"
+                )
+            sums = _write_tensors(staging, parts, plans, conversion, threads)
+            ranks_state = {
+                "same_extra": same_extra,
+                "world_size": ranks.world_size(),
+                "topology": ranks.topology(),
+            }
+            record = statefile.file_name(ranks.rank())
+            statefile.FORMAT.write(staging / record, state | ranks_state | _placed(plans))
+            return sums | audit.measure(staging, [record, rng.save(staging).name])
 
-    together(f"saving {folder.name}", write, publish)
+        def commit(sums_by_rank: list[dict[str, Any]]) -> None:
+            _write_descriptions(staging, plans, state, conversion)
+            pretrained.write_config(staging, model, conversion)
+            transaction.commit(checksums.merged(sums_by_rank), job and job._asdict())
+
+        together(f"saving {folder.name}", write, commit)
 
 
 def _tensors(model: Any, optimizer: Optimizer | None) -> _Parts:
@@ -116,6 +123,7 @@ def _tensors(model: Any, optimizer: Optimizer | None) -> _Parts:
                 )
             if slots.master is not None:
                 parts["master_weights"][key] = _held(key, slots.master, weights[key], split, True)
+    failed_loads.require_loaded(held.memory.tensor for part in parts.values() for held in part.values())
     for device in {held.memory.device for part in parts.values() for held in part.values()} - {places.HOST}:
         places.synchronize(device)
     return parts
@@ -145,7 +153,7 @@ def _held(key: str, tensor: Tensor, parameter: Tensor, split: bool = False, upda
 def _small_state(optimizer: Optimizer | None, extra: Any, scaler: Any) -> dict[str, Any]:
     state = {"extra": statefile.as_json(extra, "extra"), "optimizer": None, "schedule": None, "scaler": None}
     if optimizer is not None:
-        state["optimizer"] = type(optimizers.innermost(optimizer)).__name__
+        state["optimizer"] = optimizers.kind_of(optimizer)
         state["schedule"] = statefile.as_json(schedule.capture(optimizer), "LR schedule")
     if scaler is not None:
         state["scaler"] = statefile.as_json(scaler.state_dict(), "scaler")
@@ -202,50 +210,55 @@ def _placed(plans: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _stage(folder: Path, parts: list[str], extra: Any, stack: ExitStack) -> tuple[Path, bool]:
-    def make(calls: list[Any]) -> tuple[str, bool]:
-        require_same("path", [name for name, _, _ in calls])
-        require_same("the parts to save", [held for _, held, _ in calls])
-        return stack.enter_context(commit.staged(folder)).name, len({digest for _, _, digest in calls}) == 1
-
-    name, same_extra = together(_TASK, lambda: (folder.name, parts, records.checksum(extra)), make)
-    return folder.parent / name, same_extra
-
-
-def _shard_names(part: str, index: dict[str, int]) -> dict[int, str]:
+def _shard_names(part: str, index: dict[str, int], conversion: Conversion | None) -> dict[int, str]:
     # One file a rank: a stock trainer in one process reads only the first.
     writers = sorted(set(index.values()))
-    return {rank: f"{part}-{n:05}-of-{len(writers):05}.safetensors" for n, rank in enumerate(writers, 1)}
+    # PaddleFormers' from_pretrained reads all safetensors in a folder, and these have the weights' keys.
+    inner = f"{part}/" if conversion and part == "master_weights" else ""
+    return {
+        rank: f"{inner}{part}-{n:05}-of-{len(writers):05}.safetensors" for n, rank in enumerate(writers, 1)
+    }
 
 
-def _files_to_write(parts: _Parts, plans: dict[str, Any]) -> dict[str, dict[str, Memory]]:
-    rank = ranks.rank()
-    files: dict[str, dict[str, Memory]] = defaultdict(dict)
+def _write_tensors(
+    staging: Path, parts: _Parts, plans: dict[str, Any], conversion: Conversion | None, threads: int | None
+) -> dict[str, Checksums]:
+    rank, metadata = ranks.rank(), {}
+    files: dict[str, Any] = defaultdict(dict)
     for part, plan in plans.items():
         index = plan["index"] or {}
-        shard = _shard_names(part, index).get(rank, "")
+        shard = _shard_names(part, index, conversion).get(rank, "")
         for key, held in parts[part].items():
             if index.get(key) == rank:
                 files[shard][key] = held.memory
             elif plan["own"].get(key) == rank:
                 files[own_file_name(part, rank)][key] = held.memory
-    return files
+        if shard:
+            (staging / shard).parent.mkdir(exist_ok=True)
+        if shard and conversion and part == "model":
+            files[shard], metadata[shard] = conversion.of_file(files[shard])
+    sums = writer.write_files(staging, files, threads, metadata)
+    for inner in {(staging / name).parent for name in files} - {staging}:
+        disk.sync_folder(inner)
+    return sums
 
 
-def _write_descriptions(staging: Path, plans: dict[str, Any], state: dict[str, Any], model: Any) -> None:
+def _write_descriptions(
+    staging: Path, plans: dict[str, Any], state: dict[str, Any], conversion: Conversion | None
+) -> None:
     """What the stock libraries look for beside the shards."""
     for part, plan in plans.items():
         if plan["index"] is not None:
-            shards = _shard_names(part, plan["index"])
+            shards = _shard_names(part, plan["index"], conversion)
+            writers = (
+                conversion.by_stored_key(plan["index"]) if conversion and part == "model" else plan["index"]
+            )
             index: dict[str, Any] = {
                 "metadata": {"total_size": plan["total_size"]},
-                "weight_map": {key: shards[rank] for key, rank in plan["index"].items()},
+                "weight_map": {key: shards[rank] for key, rank in writers.items()},
             }
             if part == "optimizer":
                 index["master_weights"] = "master_weights" in plans
             (staging / index_name(part)).write_text(json.dumps(index, indent=2))
     if "state" in (state["schedule"] or ()):
         (staging / schedule.SCHEDULER_FILE).write_bytes(pickle.dumps(state["schedule"]["state"], protocol=4))
-    config = getattr(layers.unwrapped(model), "config", None)
-    if hasattr(config, "save_pretrained"):
-        config.save_pretrained(str(staging))  # type: ignore[union-attr]

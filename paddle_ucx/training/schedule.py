@@ -5,11 +5,13 @@ import warnings
 from collections.abc import Callable
 from copy import copy
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from paddle_ucx.backend import optimizers
 from paddle_ucx.backend.optimizers import Optimizer
 from paddle_ucx.errors import CheckpointError
+from paddle_ucx.training.exactness import Exactness
 
 SCHEDULER_FILE, SCALER_FILE = "scheduler.pdparams", "scaler.pdparams"
 
@@ -38,11 +40,16 @@ def set_undeclared_state(scheduler: Any, states: list[dict[str, Any]]) -> None:
         vars(one).update({key: value for key, value in state.items() if key in vars(one)})
 
 
-def restorer(optimizer: Optimizer, saved: dict[str, Any]) -> Callable[[], None]:
+def restorer(
+    optimizer: Optimizer, saved: dict[str, Any], folder: Path, exactness: Exactness
+) -> Callable[[], None]:
     """Check that the saved schedule fits, and return what restores it."""
     scheduler = optimizers.schedule_of(optimizer)
+    if scheduler is None and "rate" in saved:
+        return lambda: _restore_rate(optimizers.innermost(optimizer), saved["rate"])
     if scheduler is None:
-        return lambda: _restore_rate(optimizers.innermost(optimizer), saved)
+        exactness.check_kinds("other_lr_scheduler", folder, saved.get("kind", "an LR scheduler"), None)
+        return lambda: None
     if "state" not in saved:
         raise _misfit(f"it was saved with the constant rate {saved['rate']}", scheduler)
     trials = [copy(one) for one in _nested(scheduler)]
@@ -52,8 +59,7 @@ def restorer(optimizer: Optimizer, saved: dict[str, Any]) -> Callable[[], None]:
         set_state(trials[0], saved)
     except (KeyError, RuntimeError, TypeError):
         raise _misfit(f"the saved one has only {list(saved['state'])}", scheduler) from None
-    if saved.get("kind") not in (None, kind := type(scheduler).__name__):
-        _log.warning("The LR schedule was saved from a %s, and goes on as a %s.", saved["kind"], kind)
+    exactness.check_kinds("other_lr_scheduler", folder, saved.get("kind"), type(scheduler).__name__)
     return lambda: set_state(scheduler, saved)
 
 
@@ -72,13 +78,10 @@ def _nested(scheduler: Any) -> list[Any]:
     return [scheduler, *(_nested(inner) if hasattr(inner, "set_state_dict") else ())]
 
 
-def _restore_rate(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    rate = optimizer.get_lr()
-    if "rate" not in saved:
-        _log.warning("The saved LR schedule is not restored: the optimizer has the constant rate %g.", rate)
-    elif saved["rate"] != rate:
-        _log.warning("The learning rate goes back from %g to the saved %g.", rate, saved["rate"])
-        optimizer.set_lr(float(saved["rate"]))
+def _restore_rate(optimizer: Optimizer, saved: float) -> None:
+    if saved != (rate := optimizer.get_lr()):
+        _log.warning("The learning rate goes back from %g to the saved %g.", rate, saved)
+        optimizer.set_lr(float(saved))
 
 
 def _misfit(cause: str, scheduler: Any) -> CheckpointError:

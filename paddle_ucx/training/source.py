@@ -7,14 +7,15 @@ from typing import Any
 from paddle_ucx import pickles
 from paddle_ucx.agreement import together
 from paddle_ucx.backend import ranks
-from paddle_ucx.checkpoint import audit, manifest
-from paddle_ucx.checkpoint.files import COPY_AGAIN
+from paddle_ucx.checkpoint import audit, filenames, manifest
+from paddle_ucx.checkpoint.files import COPY_AGAIN, exists
 from paddle_ucx.checkpoint.index import Part, open_part_with, read_headers
 from paddle_ucx.checkpoint.locate import locate, names_in, own_file_name, parts_among
-from paddle_ucx.errors import CheckpointError, UnavailableError
+from paddle_ucx.errors import CheckpointError, OptimizerGoneError, UnavailableError, some_of
 from paddle_ucx.rng import fileformat
 from paddle_ucx.rng.snapshot import describe_topology
 from paddle_ucx.training import statefile
+from paddle_ucx.training.job import JobDescription
 
 _MAX_PICKLE_BYTES = 10_000_000
 
@@ -24,7 +25,8 @@ class Source:
         self.folder = folder
         self.listing = manifest.read(folder)
         # A file that the manifest lists and that has gone must be missed, not taken for never saved.
-        self.names = {*names_in(folder), *(self.listing.files if self.listing else ())}
+        self.names = set(self.listing.files if self.listing else names_in(folder))
+        self.job = JobDescription.of(self.listing)
         self.parts = parts_among(sorted(self.names))
         self.state = self._read_state(0)
         saved = self.state and (self.state["world_size"], tuple(map(tuple, self.state["topology"])))
@@ -38,7 +40,7 @@ class Source:
             self._require_same_layout(name)
             opened = Part(name, self.folder, [], {}, [])
         else:
-            opened = open_part_with(locate(self.folder, name), self.listing)
+            opened = open_part_with(locate(self.folder, name, sorted(self.names)), self.listing)
         own = self.state["own"].get(name, {}) if self.state and self.same_layout else {}
         paths = {rank: self.folder / own_file_name(name, rank) for rank in set(own.values())}
         headers = dict(zip(paths, read_headers(list(paths.values()), self.listing), strict=True))
@@ -56,9 +58,23 @@ class Source:
         """The listed files that neither the loader nor the RNG's reader will check."""
         return [
             name
-            for name in (self.listing.files if self.listing else ())
+            for name in (audit.essential_files(self.listing) if self.listing else ())
             if not name.endswith(".safetensors") and not fileformat.NAME_PATTERN.fullmatch(name)
         ]
+
+    def require_optimizer(self) -> None:
+        """Say what is gone, before a loader stumbles over the first file."""
+        saved = list(
+            filter(
+                filenames.is_optimizer_state,
+                self.listing.files if self.listing else audit.files_in(self.folder),
+            )
+        )
+        if not saved:
+            how = "it was saved without an optimizer" if self.listing else "it has no optimizer files"
+            raise OptimizerGoneError.of(self.folder, how)
+        if gone := [name for name in saved if not exists(self.folder / name)]:
+            raise OptimizerGoneError.of(self.folder, f"its optimizer files {some_of(gone)} are missing")
 
     def check_together(self, names: Iterable[str]) -> None:
         """A collective call, in which each rank reads some of the files through."""

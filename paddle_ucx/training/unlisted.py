@@ -1,53 +1,85 @@
 """Whether a checkpoint without a manifest was finished, as far as its files tell."""
 
-import pickletools
 import re
+from collections import Counter
 from pathlib import Path
+from typing import Any
 
-from paddle_ucx import jsontext
-from paddle_ucx.checkpoint import audit, manifest
+from paddle_ucx import jsontext, pickles
+from paddle_ucx.checkpoint import audit, filenames, manifest
+from paddle_ucx.checkpoint.filenames import TRAINER_STATES, TRAINING_ARGUMENTS
 from paddle_ucx.checkpoint.files import COPY_AGAIN, OpenFile
 from paddle_ucx.checkpoint.header import read_header
 from paddle_ucx.checkpoint.index import Part, misses_master_weights, open_part
-from paddle_ucx.checkpoint.locate import UnmergeableError, locate, names_in, parts_among
-from paddle_ucx.errors import CheckpointError
-from paddle_ucx.rng import fileformat, stock
-from paddle_ucx.training import schedule, statefile
+from paddle_ucx.checkpoint.locate import UnmergeableError, index_name, locate, names_in, parts_among
+from paddle_ucx.errors import CheckpointError, OptimizerGoneError
+from paddle_ucx.rng import stock
+from paddle_ucx.training import schedule
 
-TRAINER_STATES = ("trainer_state.json", "trainer_state.bin")
-
-_ARGUMENTS = "training_args.bin"
 _PICKLED = re.compile(
     r".*\.(pdparams|pdopt|distcp|metadata)|rng_state.*\.pth|trainer_state\.bin|training_args\.bin"
 )
-_PICKLED_WEIGHTS = re.compile(r"(?!scheduler\.|scaler\.).*\.pdparams|model_state/.*\.distcp")
-_PICKLED_OPTIMIZER = re.compile(r".*\.pdopt|optimizer_state/.*\.distcp")
+# With optim_shard_num, each rank cuts its file into this many.
+_PIECE = re.compile(r"((optimizer|master_weights)\..*safetensors)_shard_\d+")
+_WITHOUT_MASTER_WEIGHTS = {"remove_master_weight", "skip_save_model_weight"}
 
 
-def require_finished(folder: Path) -> None:
-    parts, files = parts_among(names_in(folder)), list(audit.files_in(folder))
-    opened = {part: _open(folder, part) for part in parts}
+def require_finished(folder: Path, weights_only: bool = False) -> None:
+    files = [name for name in audit.files_in(folder) if not (weights_only and _is_optimizers_own(name))]
+    pieces = [name for name in files if _PIECE.fullmatch(name)]
+    parts = set(parts_among([name for name in names_in(folder) if name in files]))
     for name in filter(_PICKLED.fullmatch, files):
         _require_pickle_end(folder / name)
-    if not set(parts) - {"optimizer"} and not any(map(_PICKLED_WEIGHTS.fullmatch, files)):
+    _require_flex_files(folder, files)
+    if not any(filenames.has_tensors(name) and not _is_optimizers_own(name) for name in files):
         raise _lacks(folder, "weights")
-    if statefile.file_name(0) in files:
-        state = statefile.FORMAT.read(folder / statefile.file_name(0))
-        _require(folder, files, [fileformat.file_name(rank) for rank in range(state["world_size"])])
-        if state["optimizer"] and "optimizer" not in parts:
-            raise _lacks(folder, "optimizer state")
+    opened = [_open(folder, part) for part in sorted(parts - {"optimizer"})]
+    if weights_only:
         return
     _require_trainer_state(folder, files)
-    flags = _flags_in(folder / _ARGUMENTS) if _ARGUMENTS in files else {}
-    if flags.get("save_rng_states", True):
+    options, words = (
+        _arguments_in(folder / TRAINING_ARGUMENTS) if TRAINING_ARGUMENTS in files else ({}, set())
+    )
+    if options.get("save_rng_states", True):
         _require_rng(folder, files)
-    if not flags.get("ignore_save_lr_and_optim", False):
-        # The stock trainers write the schedule last.
-        _require(folder, files, [schedule.SCHEDULER_FILE])
-        if "optimizer" not in parts and not any(map(_PICKLED_OPTIMIZER.fullmatch, files)):
-            raise _lacks(folder, "optimizer state")
-        if misses_master_weights(list(filter(None, opened.values()))):
-            raise _lacks(folder, "master weights, though its index announces them")
+    if options.get("ignore_save_lr_and_optim", False):
+        return
+    # The trainers write the schedule last.
+    _require(folder, files, [schedule.SCHEDULER_FILE])
+    if not any(_is_optimizers_own(name) and not name.endswith(".json") for name in files):
+        raise OptimizerGoneError.of(folder, "it has no optimizer files")
+    if pieces:
+        _require_pieces(folder, pieces)
+    elif "optimizer" in parts:
+        opened.append(_open(folder, "optimizer"))
+    if misses_master_weights(list(filter(None, opened))) and not words & _WITHOUT_MASTER_WEIGHTS:
+        raise _lacks(folder, "master weights, though its index announces them")
+
+
+def _is_optimizers_own(name: str) -> bool:
+    """Not the master weights, which can stand for the model's."""
+    return name.startswith("optimizer") and filenames.is_optimizer_state(name)
+
+
+def _require_pieces(folder: Path, pieces: list[str]) -> None:
+    expected = _json_in(folder / index_name("optimizer")).get("optim_shard_num")
+    for name, count in Counter(name.rpartition("_shard_")[0] for name in pieces).items():
+        if count != expected:
+            raise _lacks(folder, f"{expected} pieces of {name!r}")
+    for name in pieces:
+        read_header(folder / name)
+
+
+def _require_flex_files(folder: Path, files: list[str]) -> None:
+    """Each folder of a flex_checkpoint has metadata, which names its data files."""
+    for inner in {name.rpartition("/")[0] for name in files if name.endswith((".distcp", ".metadata"))}:
+        prefix = f"{inner}/" if inner else ""
+        metadata = [name for name in files if re.fullmatch(rf"{re.escape(prefix)}\d+\.metadata", name)]
+        if not metadata and inner != "ema_state":
+            raise _lacks(folder / inner, "metadata")
+        for name in metadata:
+            named = re.findall(rb"\d+_\d+\.distcp", manifest.read_small_file(folder / name, None, 1 << 32))
+            _require(folder, files, [prefix + data.decode() for data in set(named)])
 
 
 def _open(folder: Path, part: str) -> Part | None:
@@ -63,11 +95,14 @@ def _require_trainer_state(folder: Path, files: list[str]) -> None:
     if not any(name in files for name in TRAINER_STATES):
         raise _lacks(folder, "trainer state")
     if TRAINER_STATES[0] in files:
-        path = folder / TRAINER_STATES[0]
-        try:
-            jsontext.parse_object(jsontext.as_utf8(manifest.read_small_file(path, None)), infinite=True)
-        except ValueError as error:
-            raise CheckpointError(path, f"the file {error}", COPY_AGAIN) from None
+        _json_in(folder / TRAINER_STATES[0])
+
+
+def _json_in(path: Path) -> dict[str, Any]:
+    try:
+        return jsontext.parse_object(jsontext.as_utf8(manifest.read_small_file(path, None)), infinite=True)
+    except ValueError as error:
+        raise CheckpointError(path, f"the file {error}", COPY_AGAIN) from None
 
 
 def _require_rng(folder: Path, files: list[str]) -> None:
@@ -87,18 +122,11 @@ def _require_pickle_end(path: Path) -> None:
             raise CheckpointError(path, "the file is truncated", COPY_AGAIN)
 
 
-def _flags_in(path: Path) -> dict[str, bool]:
-    """The booleans among the pickled training arguments, read from the opcodes without running any."""
-    flags, name = {}, None
+def _arguments_in(path: Path) -> tuple[dict[str, Any], set[str]]:
     try:
-        for opcode, argument, _ in pickletools.genops(manifest.read_small_file(path, None)):
-            if opcode.name in ("NEWTRUE", "NEWFALSE") and isinstance(name, str):
-                flags[name] = opcode.name == "NEWTRUE"
-            if opcode.name not in ("MEMOIZE", "BINPUT", "LONG_BINPUT", "FRAME"):
-                name = argument
+        return pickles.scan(manifest.read_small_file(path, None))
     except ValueError:
         raise CheckpointError(path, "the file is damaged", COPY_AGAIN) from None
-    return flags
 
 
 def _require(folder: Path, files: list[str], needed: list[str]) -> None:

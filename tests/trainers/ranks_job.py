@@ -1,8 +1,10 @@
 """One of two ranks. Fleet starts once in a process, so a launch runs all the cases of one layout."""
 
 import gc
+import os
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 import paddle
@@ -10,6 +12,7 @@ import pytest
 from paddle.distributed import fleet
 
 import paddle_ucx as ucx
+from paddle_ucx.checkpoint import manifest
 from tests import gloo_gaps
 from tests.samples import STOCK, assert_same
 from tests.trainers import runs
@@ -62,9 +65,8 @@ def exact_resumes():
         ),
     }
     if FORMERS:
-        formats = dict.fromkeys(["save_checkpoint_format", "load_checkpoint_format"], "flex_checkpoint")
         paddle.Tensor.cuda = lambda tensor: tensor  # its loader wants a GPU
-        jobs["flex"] = Job(arguments | formats, lambda: Samples(count))
+    jobs["default format"] = Job(arguments | runs.DEFAULT_FORMAT, lambda: Samples(count))
     for name, job in jobs.items():
         print("CASE", name, flush=True)
         assert_resumes_from_every_checkpoint(job, output / name, [2, 4, 7])
@@ -100,6 +102,30 @@ def async_saves_are_sealed_before_rotation():
     assert_continues(job.ours(folder, True), whole, 3)
 
 
+def callbacks_may_export_and_exit():
+    class Exporting(runs.library.TrainerCallback):
+        def on_save(self, args, state, control, **others):
+            folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+            (folder / f"mine{rank}.json").write_text("{}")
+            if not rank and state.global_step == 1:  # as save_pretrained does
+                for shard in folder.glob("model-*"):
+                    shard.unlink()
+                (folder / "model.safetensors").write_text("an export")
+            if state.global_step == 2:
+                sys.exit()
+
+    job = Job(arguments | {"max_steps": 3}, lambda: Samples(count))
+    whole = job.ours(output / "no callback")
+    for name in "", "async_save":
+        folder = output / f"exported {name}"
+        with pytest.raises(SystemExit):
+            job.ours(folder, callbacks=[Exporting()], unified_checkpoint_config=name)
+        assert ucx.latest(folder) == folder / "checkpoint-2"
+        for step in 1, 2:
+            assert {"mine0.json", "mine1.json"} <= manifest.read(folder / f"checkpoint-{step}").files.keys()
+            assert_continues(job.ours(output / "after export", folder / f"checkpoint-{step}"), whole, step)
+
+
 def a_change_of_layout_warns_about_the_rng():
     job = Job({"max_steps": 4}, lambda: Samples(64))
     with warnings.catch_warnings(record=True) as caught:
@@ -108,6 +134,39 @@ def a_change_of_layout_warns_about_the_rng():
     assert not [warning for warning in caught if "RNG" in str(warning.message)]
     with pytest.warns(RuntimeWarning, match="the topology changed"):
         assert_same(job.ours(output / "ours", STOCK / "nlp2-tp").first_weights, stock.first_weights)
+
+
+def the_librarys_own_checkpoints_count_under_every_option():
+    """The CPU has no 16-bit AdamW, so each rank makes its state without a step."""
+    options = [[], ["skip_save_model_weight"], ["remove_master_weight"], ["ignore_merge_optimizer"]]
+    options += [
+        ["ignore_merge_optimizer", name] for name in ("skip_save_model_weight", "remove_master_weight")
+    ]
+    changes = [{"unified_checkpoint_config": config} for config in options]
+    changes += [{"ignore_save_lr_and_optim": True}, runs.DEFAULT_FORMAT]
+    if FORMERS:
+        changes += [
+            {"unified_checkpoint_config": options[3], "optim_shard_num": 2},
+            {"save_rng_states": False},
+        ]
+    for number, change in enumerate(changes):
+        folder = output / f"option{number}"
+        trainer = Job(arguments).trainer(folder)
+        vars(trainer.args).update(change, bf16=True)
+        own = trainer.model.to(dtype="bfloat16").parameters()[rank::2]
+        trainer.optimizer = paddle.optimizer.AdamW(parameters=own, multi_precision=True)
+        trainer.optimizer._create_accumulators(paddle.static.default_main_program().global_block(), own)
+        trainer.create_scheduler(10)
+        trainer.dp_group = fleet.get_hybrid_communicate_group().get_data_parallel_group()
+        trainer.state.global_step = 1
+        trainer._save_checkpoint(trainer.model)
+        paddle.distributed.barrier()
+        assert ucx.latest(folder) == folder / "checkpoint-1", change
+        for last in sorted(folder.rglob("optimizer*"), key=lambda path: path.stat().st_size)[-1:]:
+            if last.is_file():
+                on_rank_0(partial(os.truncate, last, 100))
+                with pytest.raises(ucx.CheckpointError, match="truncated"):
+                    ucx.latest(folder)
 
 
 def a_new_rank_takes_the_schedules_counters_from_the_first():
@@ -138,10 +197,14 @@ true_takes_the_same_whole_checkpoint_on_both()
 print("CASE async", flush=True)
 async_saves_are_sealed_before_rotation()
 print("CASE rest", flush=True)
+if layout == "data":
+    callbacks_may_export_and_exit()
 if layout == "data" and not FORMERS:
     a_change_of_layout_warns_about_the_rng()
 if layout == "data":
     a_new_rank_takes_the_schedules_counters_from_the_first()
+if layout == "sharding":
+    the_librarys_own_checkpoints_count_under_every_option()
 if layout == "tensor":
     the_models_own_mappings_serve_resume_and_from_pretrained()
 print("every case passed")

@@ -1,5 +1,6 @@
 """Real trainers on a tiny model with dropout, in whichever of the two libraries is installed."""
 
+import os
 import random
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -32,6 +33,11 @@ if FORMERS:
     paddle.device.synchronize = lambda device=None: (
         None
     )  # it calls this when accumulating, and the CPU refuses
+# What each library saves by default: flex_checkpoint, or pickles.
+DEFAULT_FORMAT = {"unified_checkpoint": False}
+if FORMERS:
+    DEFAULT_FORMAT |= dict.fromkeys(["save_checkpoint_format", "load_checkpoint_format"], "flex_checkpoint")
+FORMATS = {"unified": {}, "default": DEFAULT_FORMAT}
 
 
 class Samples(paddle.io.Dataset):
@@ -95,6 +101,14 @@ class Restarting(Recording):
         return self.lr_scheduler
 
 
+class Rotating(Recording):
+    """PaddleNLP rotates only under launch."""
+
+    def _save_checkpoint(self, *arguments, **named):
+        super()._save_checkpoint(*arguments, **named)
+        self._rotate_checkpoints(use_mtime=True, output_dir=self.args.output_dir)
+
+
 def build_model(args=None, seed=7, lora=False, **shape):
     # PaddleNLP's Llama has no dropout, and PaddleFormers' Qwen2 needs paddlefleet.
     family = "Llama" if FORMERS else "Qwen2"
@@ -138,8 +152,13 @@ class Job:
             lambda trainer: None, output, resume if resume in (None, True) else str(resume), **arguments
         )
 
-    def ours(self, output, resume=None, reseed=None, **arguments):
-        return self.run(lambda trainer: ucx.attach(trainer, reseed=reseed), output, resume, **arguments)
+    def ours(self, output, resume=None, reseed=None, allow=(), callbacks=(), **arguments):
+        def prepare(trainer):
+            for callback in callbacks:
+                trainer.add_callback(callback)
+            ucx.attach(trainer, reseed=reseed, allow=allow)
+
+        return self.run(prepare, output, resume, **arguments)
 
     def run(self, prepare, output, resume=None, **arguments):
         # Paddle's generated names start anew, as in a new process. A resumed model starts with other weights.
@@ -150,6 +169,10 @@ class Job:
             prepare(trainer)
             trainer.train(resume_from_checkpoint=resume)
         return trainer
+
+
+def checkpoints(output):
+    return sorted(name for name in os.listdir(output) if "checkpoint" in name)
 
 
 def continues(resumed, whole, step):

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import time
 
 import numpy as np
 import paddle
@@ -21,6 +20,7 @@ from tests.trainers.runs import (
     Stream,
     assert_continues,
     build_model,
+    checkpoints,
     library,
     models,
 )
@@ -28,10 +28,6 @@ from tests.training.jobs import weights
 from tests.training.test_commit import room_for
 
 SHORT = Job({"max_steps": 3})
-
-
-def checkpoints(output):
-    return sorted(name for name in os.listdir(output) if "checkpoint" in name)
 
 
 def test_a_save_gains_a_manifest_and_stays_readable_without_us(tmp_path):
@@ -43,17 +39,8 @@ def test_a_save_gains_a_manifest_and_stays_readable_without_us(tmp_path):
     assert_continues(SHORT.stock(tmp_path / "resumed", tmp_path / "ours" / "checkpoint-2"), whole, 2)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_from_pretrained_reads_what_save_wrote(tmp_path, dtype):
-    model = build_model().to(dtype=dtype)
-    ucx.save(tmp_path / "c", model)
-    options = {"load_checkpoint_format": "unified_checkpoint", "convert_from_hf": False} if FORMERS else {}
-    loaded = type(model).from_pretrained(str(tmp_path / "c"), dtype=dtype, **options)
-    assert_same(loaded.state_dict(), weights(model))
-
-
 def test_the_stock_trainer_reads_the_optimizer_that_save_wrote(tmp_path):
-    job = Job({"max_steps": 3, **({"convert_from_hf": False} if FORMERS else {})})
+    job = SHORT
     whole = job.ours(tmp_path)
     trainer = job.trainer(tmp_path / "plain")
     trainer.create_optimizer_and_scheduler(3)
@@ -62,26 +49,6 @@ def test_the_stock_trainer_reads_the_optimizer_that_save_wrote(tmp_path):
     for pattern in "trainer_state.*", "rng_state*":
         shutil.copy(next((tmp_path / "checkpoint-2").glob(pattern)), tmp_path / "ours")
     assert_continues(job.stock(tmp_path / "stock", tmp_path / "ours"), whole, 2)
-
-
-def test_rotation_deletes_torn_checkpoints_first_and_never_the_new_one(tmp_path):
-    job = Job({"max_steps": 2, "save_total_limit": 2})
-    (tmp_path / "checkpoint-50").mkdir()
-    os.utime(tmp_path / "checkpoint-50", (time.time() + 1000,) * 2)
-
-    def rotate_as_under_launch(trainer):
-        save = trainer._save_checkpoint
-
-        def save_and_rotate(*arguments, **named):
-            save(*arguments, **named)
-            trainer._rotate_checkpoints(use_mtime=True, output_dir=trainer.args.output_dir)
-
-        trainer._save_checkpoint = save_and_rotate
-
-    job.run(rotate_as_under_launch, tmp_path, save_total_limit=1)
-    assert checkpoints(tmp_path) == ["checkpoint-50"]
-    job.run(lambda trainer: rotate_as_under_launch(ucx.attach(trainer)), tmp_path)
-    assert checkpoints(tmp_path) == ["checkpoint-1", "checkpoint-2"]
 
 
 def test_a_failed_save_over_a_checkpoint_leaves_it_whole(tmp_path):
@@ -237,14 +204,6 @@ def test_a_generator_that_appears_late_gets_one_warning(tmp_path, caplog):
 
     Job({"max_steps": 3}, Late).ours(tmp_path)
     assert caplog.text.count("'dataset.late' did not exist") == 1
-
-
-def test_a_rewritten_config_does_not_make_a_checkpoint_torn(tmp_path):
-    SHORT.ours(tmp_path)
-    build_model(intermediate_size=1024).config.save_pretrained(str(tmp_path / "checkpoint-3"))
-    assert ucx.latest(tmp_path) == tmp_path / "checkpoint-3"
-    os.truncate(tmp_path / "checkpoint-3" / "config.json", 100)
-    assert ucx.latest(tmp_path) == tmp_path / "checkpoint-2"
 
 
 if not FORMERS:

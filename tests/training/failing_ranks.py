@@ -11,7 +11,7 @@ import paddle
 import pytest
 
 import paddle_ucx as ucx
-from paddle_ucx.checkpoint import commit
+from paddle_ucx.checkpoint import commit, failed_loads
 from tests.training.jobs import flip_bit
 from tests.training.test_commit import room_for
 
@@ -41,12 +41,13 @@ with refused("do not see the same folder"):
 with refused("rank 1 is at 'resume'"):
     (ucx.resume if rank else ucx.save)(folder, state)
 # Rank 1 is interrupted while it waits, and rank 0 while it publishes.
-publish, commit.publish = commit.publish, lambda *folders: time.sleep(2) or interrupt()
+publish = commit.Transaction.commit
+commit.Transaction.commit = lambda *arguments: time.sleep(2) or interrupt()
 signal.signal(signal.SIGALRM, interrupt)
 signal.alarm(rank)
 with pytest.raises(KeyboardInterrupt):
     ucx.save(folder, state, extra="new")
-commit.publish = publish
+commit.Transaction.commit = publish
 assert ucx.resume(folder, state) == "old"
 assert sorted(os.listdir(output)) == ["c", "host0"]
 
@@ -54,4 +55,7 @@ if rank:
     flip_bit(folder / "model-00002-of-00002.safetensors", 30_000_000)
 with refused("model-00002-of-00002.*checksum"):
     ucx.resume(folder, state)
+# Rank 0 has read its own share without fault, and the model as a whole is still half loaded.
+with refused("failed midway"):
+    failed_loads.require_loaded(state.values())
 print("every failure was raised")

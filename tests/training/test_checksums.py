@@ -67,7 +67,8 @@ def test_every_way_of_reading_is_checked(wide, key, options):
         with pytest.raises(ucx.CheckpointError, match=f"{SHARD}.*checksum"):
             ucx.load(wide, keys=key, **options)
         flip_element(wide, key, row, column)
-    (wide / "ucx_manifest.json").unlink()
+    for path in wide.glob("ucx_*"):
+        path.unlink()
     assert_same(ucx.load(wide, keys=key, **options)[key], clean)
 
 

@@ -1,7 +1,8 @@
-import fcntl
 import os
 import resource
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
 
 import paddle
 import pytest
@@ -78,7 +79,8 @@ def test_saving_again_drops_the_old_state_and_keeps_other_files(tmp_path):
 def test_a_checkpoint_that_was_moved_aside_is_found_and_put_back(tmp_path, caplog):
     model, folder = build(1), tmp_path / "checkpoint-3"
     ucx.save(folder, model, extra="old")
-    commit.begin_in_place(folder)
+    with closing(commit.Transaction(folder)) as transaction:
+        transaction.begin_in_place({})
     (folder / "model.safetensors").touch()
     with pytest.raises(ucx.CheckpointError, match="has not finished"):
         ucx.load(folder)
@@ -100,20 +102,42 @@ def test_a_folder_that_cannot_be_replaced_is_refused(tmp_path, monkeypatch):
     assert os.listdir(tmp_path) == ["file"]
 
 
-@pytest.mark.parametrize("has_locks", [True, False])
-def test_a_save_beside_one_in_progress_never_leaves_it_hollow(tmp_path, monkeypatch, has_locks):
+def test_a_save_beside_one_in_progress_leaves_it_alone(tmp_path, monkeypatch):
     ucx.save(tmp_path / "checkpoint-1", build(1), extra="old")
     write_files = writer.write_files
 
-    def save_another_meanwhile(*arguments):
+    def save_others_meanwhile(*arguments):
         sums = write_files(*arguments)
         monkeypatch.setattr(writer, "write_files", write_files)
         ucx.save(tmp_path / "checkpoint-2", build(2))
+        with pytest.raises(ucx.CheckpointError, match="already saving it"):
+            ucx.save(tmp_path / "checkpoint-1", build(2))
         return sums
 
-    monkeypatch.setattr(writer, "write_files", save_another_meanwhile)
-    if not has_locks:
-        monkeypatch.setattr(fcntl, "flock", lambda *arguments: os.close(-1))
-    with nullcontext() if has_locks else pytest.raises(ucx.CheckpointError, match="missing"):
-        ucx.save(tmp_path / "checkpoint-1", build(1), extra="new")
-    assert ucx.resume(tmp_path / "checkpoint-1", build(3)) == ("new" if has_locks else "old")
+    monkeypatch.setattr(writer, "write_files", save_others_meanwhile)
+    ucx.save(tmp_path / "checkpoint-1", build(1), extra="new")
+    assert ucx.resume(tmp_path / "checkpoint-1", build(3)) == "new"
+
+
+def test_the_next_save_clears_what_killed_ones_left_under_any_name(tmp_path):
+    ucx.save(tmp_path / "step_1", build(1), extra="kept")
+    (tmp_path / "step_1").rename(tmp_path / ".ucx-previous.step_1")
+    (tmp_path / ".ucx-scratch.0123abcd.step_2").mkdir()
+    (tmp_path / ".ucx-lock.step_2").touch()
+    ucx.save(tmp_path / "step_3", build(1))
+    assert sorted(os.listdir(tmp_path)) == ["step_1", "step_3"]
+    assert ucx.resume(tmp_path / "step_1", build(2)) == "kept"
+
+
+@pytest.mark.parametrize(
+    "url", ["s3://bucket/c", Path("gs://bucket/c"), "hdfs:///c", "simplecache::bos://b/c"]
+)
+def test_a_url_is_not_taken_for_a_folder(tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    calls = [ucx.latest, ucx.load, ucx.rng.save, ucx.rng.load]
+    for call in *calls, partial(ucx.save, model=build(1)), partial(ucx.resume, model=build(1)):
+        with pytest.raises(ucx.UcxError, match="URLs are not supported"):
+            call(url)
+    assert not os.listdir(tmp_path)
+    ucx.save("run:1/c", build(1))
+    assert os.listdir(tmp_path) == ["run:1"]

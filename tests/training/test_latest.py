@@ -3,13 +3,23 @@ import json
 import os
 import pickle
 import shutil
-from pathlib import Path
+import subprocess
+import sys
+from contextlib import closing
+from functools import partial
 
 import pytest
 
 import paddle_ucx as ucx
-from tests.samples import STOCK
+from paddle_ucx import disk
+from paddle_ucx.checkpoint import audit
+from paddle_ucx.checkpoint.commit import Transaction
+from paddle_ucx.training.unlisted import require_finished
+from tests import faults
+from tests.samples import STOCK, assert_same, noise, reference, write_checkpoint
 from tests.training.jobs import adamw, build, flip_bit, train
+
+SHARD = "model-00001-of-00001.safetensors"
 
 
 def save(folder):
@@ -27,7 +37,7 @@ def stock(name):
 def test_the_highest_step_counts_and_other_names_do_not(tmp_path):
     assert ucx.latest(tmp_path) is None
     assert ucx.latest(tmp_path / "not yet made") is None
-    for name in "checkpoint-10", "checkpoint-9", "checkpoint-11.bak", "best":
+    for name in "checkpoint-9", "checkpoint-10", "checkpoint-11.bak", "best":
         save(tmp_path / name)
     assert ucx.latest(str(tmp_path)) == tmp_path / "checkpoint-10"
 
@@ -40,7 +50,7 @@ def test_a_checkpoint_with_any_file_missing_or_cut_short_is_passed_over(tmp_path
     older, newer = save(tmp_path / "checkpoint-1"), make(tmp_path / "checkpoint-2")
     assert ucx.latest(tmp_path) == newer
     for path in sorted(newer.iterdir()):
-        if path.name == "config.json" or (path.name, damage) == ("ucx_manifest.json", os.unlink):
+        if path.name == "config.json":
             continue
         content = path.read_bytes()
         damage(path)
@@ -62,11 +72,12 @@ def test_a_stock_checkpoint_needs_no_optimizer_only_if_its_arguments_say_so(tmp_
     folder = stock("nlp-base")(tmp_path / "checkpoint-3")
     for path in *folder.glob("optimizer*"), folder / "scheduler.pdparams":
         path.unlink()
-    for meant in False, True:
-        (folder / "training_args.bin").write_bytes(
-            pickle.dumps({"fp16": True, "ignore_save_lr_and_optim": meant})
-        )
-        assert ucx.latest(tmp_path) == (folder if meant else None)
+    arguments = folder / "training_args.bin"
+    arguments.write_bytes(pickle.dumps({"fp16": True, "ignore_save_lr_and_optim": False}))
+    with pytest.raises(ucx.CheckpointError, match=r"scheduler\.pdparams: the file is missing"):
+        ucx.latest(tmp_path)
+    arguments.write_bytes(pickle.dumps({"fp16": True, "ignore_save_lr_and_optim": True}))
+    assert ucx.latest(tmp_path) == folder
 
 
 def test_a_later_format_is_not_taken_for_damage(tmp_path):
@@ -77,13 +88,147 @@ def test_a_later_format_is_not_taken_for_damage(tmp_path):
         ucx.latest(tmp_path)
 
 
-@pytest.mark.parametrize("code", [errno.ESTALE, errno.EACCES])
-@pytest.mark.parametrize("reader", [(os, "preadv"), (Path, "read_bytes")])
-def test_a_checkpoint_that_merely_cannot_be_read_is_not_passed_over(tmp_path, monkeypatch, code, reader):
-    def fail(*arguments):
-        raise OSError(code, os.strerror(code))
-
-    save(tmp_path / "checkpoint-1")
-    monkeypatch.setattr(*reader, fail)
-    with pytest.raises(ucx.CheckpointError, match=r"(?i)stale|permission"):
+def test_checkpoints_of_which_none_is_usable_are_an_error(tmp_path):
+    for step in 1, 2:
+        flip_bit(save(tmp_path / f"checkpoint-{step}") / SHARD, 3000)
+    with pytest.raises(
+        ucx.CheckpointError, match=r"none of .* is usable.*checkpoint-2.*checksum.*To start anew"
+    ):
         ucx.latest(tmp_path)
+
+
+def test_a_folder_whose_files_were_purged_is_no_first_run(tmp_path):
+    (tmp_path / "checkpoint-500").mkdir()
+    with pytest.raises(ucx.CheckpointError, match="it has no weights"):
+        ucx.latest(tmp_path)
+
+
+def test_a_first_save_that_did_not_finish_leaves_a_first_run(tmp_path):
+    with closing(Transaction(tmp_path / "checkpoint-1")) as transaction:
+        transaction.begin_in_place({})
+    write_checkpoint(tmp_path / "base model", {"w": noise(2)})
+    (tmp_path / "runs").mkdir()
+    assert ucx.latest(tmp_path) is None
+
+
+@pytest.mark.parametrize("make", [save, stock("nlp-base"), stock("pf-default")])
+@pytest.mark.parametrize(
+    "name", ["step_500", "checkpoint_500", "last", "checkpoint-500.bak", "checkpoint-\uff15"]
+)
+def test_names_that_give_no_order_are_an_error(tmp_path, make, name):
+    make(tmp_path / name)
+    with pytest.raises(ucx.CheckpointError, match=f"give no order: '{name}'"):
+        ucx.latest(tmp_path)
+    with pytest.raises(ucx.CheckpointError, match="itself a checkpoint"):
+        ucx.latest(tmp_path / name)
+
+
+@pytest.mark.parametrize("link", ["disk", "disk/run", "disk/run/checkpoint-2"])
+def test_a_link_to_storage_that_is_not_mounted_is_an_error(tmp_path, link):
+    for step in 1, 2:
+        save(tmp_path / "disk" / "run" / f"checkpoint-{step}")
+    shutil.rmtree(tmp_path / link)
+    (tmp_path / link).symlink_to(tmp_path / "unmounted")
+    with pytest.raises(ucx.CheckpointError, match="broken link"):
+        ucx.latest(tmp_path / "disk" / "run")
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.EACCES])
+@pytest.mark.parametrize("call", faults.READS)
+@pytest.mark.parametrize("make", [save, stock("nlp-base")])
+def test_an_io_error_never_goes_back_a_checkpoint(tmp_path, make, call, code):
+    save(tmp_path / "run" / "checkpoint-1")
+    newest = make(tmp_path / "run" / "checkpoint-2")
+    with (
+        faults.failing(call, newest, code),
+        pytest.raises(ucx.CheckpointError, match=r"reading failed|permission"),
+    ):
+        ucx.latest(tmp_path / "run")
+    if code != errno.EACCES:
+        with faults.failing(call, newest, code, times=2) as left:
+            assert ucx.latest(tmp_path / "run") == newest
+        assert left == []
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.ENOTCONN, errno.EACCES])
+@pytest.mark.parametrize("name", ["", "not yet made"])
+def test_a_folder_that_cannot_be_examined_is_not_taken_for_empty(tmp_path, code, name):
+    with (
+        faults.failing("stat", tmp_path, code),
+        pytest.raises(ucx.CheckpointError, match=r"reading failed|permission"),
+    ):
+        ucx.latest(tmp_path / name)
+
+
+def test_an_unreadable_checkpoint_stops_the_search_only_if_it_may_be_the_newest(tmp_path):
+    older, newer = save(tmp_path / "checkpoint-1"), save(tmp_path / "checkpoint-2")
+    with faults.failing("open", older, errno.EACCES):
+        assert ucx.latest(tmp_path) == newer
+    save(older)
+    with faults.failing("open", older, errno.EACCES), pytest.raises(ucx.CheckpointError, match="permission"):
+        ucx.latest(tmp_path)
+
+
+def test_a_lease_is_waited_for(tmp_path, monkeypatch):
+    folder = save(tmp_path / "checkpoint-1")
+    monkeypatch.setattr(disk, "RETRY_PAUSES", ())
+    holding = (
+        "import fcntl, signal, sys, time; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGIO]);"
+        "file = open(sys.argv[1], 'r+'); fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK);"
+        "print(flush=True); asked = signal.sigtimedwait([signal.SIGIO], 60);"
+        "time.sleep(0.3); sys.exit(not asked)"
+    )
+    with subprocess.Popen([sys.executable, "-c", holding, folder / SHARD], stdout=subprocess.PIPE) as server:
+        server.stdout.readline()
+        assert ucx.latest(tmp_path) == folder
+    assert server.returncode == 0
+
+
+@pytest.mark.parametrize("removes", [shutil.rmtree, lambda folder: (folder / SHARD).unlink()])
+def test_a_checkpoint_that_is_rotated_during_the_search_is_no_damage(tmp_path, monkeypatch, caplog, removes):
+    save(tmp_path / "checkpoint-1")
+    doomed, check = save(tmp_path / "checkpoint-2"), audit.check
+
+    def rotate_first(*arguments):
+        monkeypatch.setattr(audit, "check", check)
+        save(tmp_path / "checkpoint-3")
+        removes(doomed)
+        check(*arguments)
+
+    monkeypatch.setattr(audit, "check", rotate_first)
+    assert ucx.latest(tmp_path) == tmp_path / "checkpoint-3"
+    assert not caplog.text
+
+
+def test_a_checkpoint_without_its_optimizer_files_keeps_its_weights(tmp_path):
+    folder, model = save(tmp_path / "checkpoint-1"), build(2)
+    for path in folder.glob("optimizer*"):
+        path.unlink()
+    for resume in partial(ucx.latest, tmp_path), partial(ucx.resume, folder, model, adamw(model)):
+        with pytest.raises(ucx.CheckpointError, match=r"optimizer-00001.* missing.*without an optimizer"):
+            resume()
+    ucx.resume(folder, model)
+    assert_same(model.state_dict(), reference(folder))
+    assert_same(ucx.load(folder), reference(folder))
+
+
+def test_a_checkpoint_that_has_lost_its_manifest_is_incomplete(tmp_path):
+    older, newer = save(tmp_path / "checkpoint-1"), save(tmp_path / "checkpoint-2")
+    (newer / "ucx_manifest.json").unlink()
+    assert ucx.latest(tmp_path) == older
+    for read in ucx.load, partial(ucx.load_into, build(1)), partial(ucx.resume, model=build(1)):
+        with pytest.raises(ucx.CheckpointError, match=r"incomplete.*paddle-ucx accept"):
+            read(newer)
+    with pytest.raises(ucx.CheckpointError, match="incomplete"):
+        ucx.load(newer / SHARD)
+    assert ucx.latest(save(newer).parent) == newer
+
+
+@pytest.mark.parametrize("missing", ["model_state/0_0.distcp", "model_state/0.metadata"])
+def test_a_flex_checkpoint_needs_its_metadata_and_the_files_that_it_names(tmp_path, missing):
+    folder = stock("pf-default")(tmp_path / "checkpoint-1")
+    require_finished(folder, weights_only=True)
+    shutil.copy(folder / "model_state" / "0_0.distcp", folder / "model_state" / "7_0.distcp")
+    (folder / missing).unlink()
+    with pytest.raises(ucx.CheckpointError, match=r"0_0\.distcp: the file is missing|no metadata"):
+        require_finished(folder, weights_only=True)

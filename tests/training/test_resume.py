@@ -324,19 +324,6 @@ def test_a_bfloat16_tensor_in_extra_comes_back_as_its_value(tmp_path):
     assert ucx.resume(tmp_path / "c", build(1)) == 1.5
 
 
-def test_what_fits_but_is_not_the_same_gets_a_warning(saved, caplog):
-    (saved / "ucx_manifest.json").unlink()
-    model = build(2, "float64")
-    ucx.resume(saved, model, paddle.optimizer.Adam(lr.LinearLR(0.1, 5), parameters=model.parameters()))
-    for words in (
-        "with AdamW, and goes on with Adam",
-        "goes on as a LinearLR",
-        "another dtype",
-        "lost its manifest",
-    ):
-        assert words in caplog.text
-
-
 def test_version_1_of_the_formats_still_resumes():
     folder = STOCK.parent / "training" / "v1"
     model = build(2)

@@ -1,0 +1,122 @@
+"""Keeping a model that a failed load has half written from being trained, run or saved.
+
+To read everything twice would halve the speed of every load. So the targets are marked afterwards: each
+gets a NaN as its first element, which shows even in what Paddle saves by itself, and hooks that raise. A mark
+ends when a load of ours succeeds, or when any other overwrites the NaN.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from paddle_ucx import patching
+from paddle_ucx.backend import layers, optimizers, places, tensors
+from paddle_ucx.backend.optimizers import Optimizer
+from paddle_ucx.backend.tensors import Memory, Tensor
+from paddle_ucx.checkpoint import boxes
+from paddle_ucx.errors import CheckpointError
+
+PARTLY_WRITTEN = "The target is partly written, and refuses to be used until a load has succeeded"
+
+_MARK, _GUARD = "_ucx_failed_load", "_ucx_guard"
+
+
+class _Guard:
+    """Checks the marked tensors of a layer or an optimizer before each use, and costs nothing afterwards."""
+
+    def __init__(self, owner: Any, methods: Iterable[str]) -> None:
+        self.marked: list[Tensor] = []
+        for name in methods:
+            if hasattr(type(owner), name):
+                vars(owner)[name] = patching.around(getattr(owner, name), self._call)
+        if layers.is_layer(owner):
+            owner.register_forward_pre_hook(self._check)
+
+    @classmethod
+    def of(cls, owner: Any, *methods: str) -> "_Guard":
+        if _GUARD not in vars(owner):
+            vars(owner)[_GUARD] = cls(owner, methods)
+        guard: _Guard = vars(owner)[_GUARD]
+        return guard
+
+    def _check(self, *_: object) -> None:
+        require_loaded(self.marked)
+        self.marked = []
+
+    def _call(self, method: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        self._check()
+        return method(*arguments, **named)
+
+
+def mark(source: object, weights: Iterable[Tensor], model: Any = None, optimizer: Optimizer = None) -> None:
+    """The optimizer's state is marked too."""
+    marked = _mark(source, weights)
+    for layer in filter(layers.is_layer, (model, layers.without_parallelism(model), layers.unwrapped(model))):
+        _Guard.of(layer, "save_pretrained").marked += marked
+    if optimizers.is_optimizer(optimizer):
+        _Guard.of(optimizer, "step", "minimize").marked += marked + _mark(
+            source, optimizers.tensors_of(optimizer)
+        )
+
+
+def clear(tensor: Tensor) -> None:
+    tensor.__dict__.pop(_MARK, None)
+
+
+def require_loaded(targets: Iterable[Tensor]) -> None:
+    for tensor in targets:
+        if (source := getattr(tensor, "__dict__", {}).get(_MARK)) is None:
+            continue
+        memory = _memory(tensor)
+        if memory and ("float" not in memory.dtype or np.isnan(_first(memory).astype("float32")).all()):
+            raise CheckpointError(
+                source,
+                "loading it failed midway, so the model or its optimizer is partly written",
+                "Load or resume from a complete checkpoint first, or build them anew",
+            )
+        clear(tensor)
+
+
+def _mark(source: object, targets: Iterable[Tensor]) -> list[Tensor]:
+    memories = [memory for memory in map(_memory, targets) if memory]
+    # Only a float can show that something else has loaded it since.
+    floats = [memory for memory in memories if "float" in memory.dtype]
+    for memory in floats:
+        _set_first(memory, np.array([np.nan], memory.dtype))
+    marked = [memory.tensor for memory in floats or memories]
+    for tensor in marked:
+        if not tensor.stop_gradient and _MARK not in vars(tensor):
+            # For a caller that has no Layer, or that calls its parts.
+            tensor.register_hook(partial(_refuse_gradient, weakref.ref(tensor)))
+        vars(tensor)[_MARK] = str(source)
+    return marked
+
+
+def _refuse_gradient(tensor: Callable[[], Tensor], gradient: Tensor) -> None:
+    require_loaded([tensor()])
+
+
+def _memory(tensor: Tensor) -> Memory | None:
+    try:
+        memory = tensors.memory_of(tensor)
+    except ValueError:
+        return None
+    return memory if memory.address else None
+
+
+def _first(memory: Memory) -> boxes.Array:
+    origin = (0,) * len(memory.shape)
+    if memory.device == places.HOST:
+        return np.array([memory.array()[origin]])
+    return tensors.download(memory, origin, memory.itemsize).view(memory.dtype)
+
+
+def _set_first(memory: Memory, value: boxes.Array) -> None:
+    origin = (0,) * len(memory.shape)
+    if memory.device == places.HOST:
+        memory.array()[origin] = value[0]
+    else:
+        tensors.upload(memory, origin, boxes.as_bytes(value))

@@ -1,0 +1,61 @@
+"""What a file in a checkpoint's folder is for, told by its path within the folder."""
+
+import re
+
+from paddle_ucx.checkpoint.locate import is_part_file
+
+TRAINER_STATES = ("trainer_state.json", "trainer_state.bin")
+TRAINING_ARGUMENTS = "training_args.bin"
+# PaddleFormers' from_pretrained writes this into the folder that it reads.
+LOADERS_CACHE = "flex-ckpt.auto_generated.metadata"
+
+_EDITABLE = re.compile(
+    r"[^/]*config\.json|(tokenizer|vocab|merges|chat_template|special_tokens_map|added_tokens)[^/]*"
+    r"|[^/]*\.(model|spm|tiktoken|jinja|py|md|log)"
+)
+_PICKLED_MODEL = re.compile(r"((\w+_)?model_state|peft_model|pytorch_model)[.-][^/]+|model_state/.*")
+_PICKLED_OPTIMIZER = re.compile(
+    r"(optimizer|master_weights)[.-][^/]*\b(pdopt|pdparams)\b[^/]*|(optimizer_state|master_weights?)/.*"
+)
+_OTHER_TENSORS = re.compile(r"\d+_\d+\.distcp|\d+\.metadata|ema_state/.*")
+_SMALL_STATE = re.compile(
+    r"ucx_(manifest|rollback|(state|rng|data)_\d+)\.json|ucx_batches_\d+\.safetensors|ucx_unfinished"
+    r"|rng_state(_\d+)?\.pth|(scheduler|scaler)\.pdparams|trainer_state\.(json|bin)|training_args\.bin"
+    r"|(model|shard)_meta\.json|saved_signal_\d+|\.(checkpoint_done|model_done|saving_info|\w+\.done\.-?\d+)"
+    rf"|{re.escape(LOADERS_CACHE)}"
+)
+_TENSOR_FILE = re.compile(
+    r"[^/]*\.(safetensors|pdparams|pdopt|pdiparams|distcp|bin|pth?|ckpt|gguf|onnx|h5|npz)(\.index\.[^/]+)?"
+)
+
+
+def is_editable(name: str) -> bool:
+    """Configurations, tokenizers and notes. People change them, and no resume reads them."""
+    return bool(_EDITABLE.fullmatch(name)) and not has_tensors(name)
+
+
+def is_model_state(name: str) -> bool:
+    return bool(_PICKLED_MODEL.fullmatch(name)) or _is_of_parts(name, "model", "peft_model")
+
+
+def is_optimizer_state(name: str) -> bool:
+    """Master weights included."""
+    return bool(_PICKLED_OPTIMIZER.fullmatch(name)) or _is_of_parts(name, "optimizer", "master_weights")
+
+
+def is_tensor_state(name: str) -> bool:
+    return is_model_state(name) or is_optimizer_state(name) or bool(_OTHER_TENSORS.fullmatch(name))
+
+
+def is_state(name: str) -> bool:
+    """Whether a loader, ours or a library's, takes a file of this name for a part of the checkpoint."""
+    return bool(_SMALL_STATE.fullmatch(name)) or is_tensor_state(name)
+
+
+def has_tensors(name: str) -> bool:
+    """Whether it holds weights or an optimizer's state, under a standard name or any other."""
+    return is_tensor_state(name) or bool(_TENSOR_FILE.fullmatch(name) and not _SMALL_STATE.fullmatch(name))
+
+
+def _is_of_parts(name: str, *parts: str) -> bool:
+    return name.startswith(parts) and is_part_file(name)

@@ -1,0 +1,35 @@
+"""What a manifest says of the job that saved, so that a resume can tell what it would lose."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from paddle_ucx.checkpoint.manifest import Manifest
+
+
+class JobDescription(NamedTuple):
+    """Of one rank, or of all ranks together. Keys are those of the model's state dict."""
+
+    optimizer: str | None  # its class
+    lr_scheduler: str | None
+    dtypes: dict[str, list[str]]  # the keys that have each
+    with_state: list[str]  # the optimizer has state for them
+    without_state: list[str]  # it holds them, and has not updated them yet
+
+    @classmethod
+    def of(cls, listing: Manifest | None) -> "JobDescription | None":
+        return cls(*(listing.job[name] for name in cls._fields)) if listing and listing.job else None
+
+    @classmethod
+    def merged(cls, by_rank: Mapping[int, Any]) -> "JobDescription":
+        jobs = [cls(*fields) for fields in by_rank.values()]
+        dtypes: dict[str, set[str]] = defaultdict(set)
+        for job in jobs:
+            for dtype, keys in job.dtypes.items():
+                dtypes[dtype].update(keys)
+        with_state = {key for job in jobs for key in job.with_state}
+        return jobs[0]._replace(
+            dtypes={dtype: sorted(keys) for dtype, keys in dtypes.items()},
+            with_state=sorted(with_state),
+            without_state=sorted({key for job in jobs for key in job.without_state} - with_state),
+        )
