@@ -6,8 +6,8 @@ Hidden folders lie beside the checkpoint, and their names end with its own.
 import ctypes
 import os
 import threading
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -160,7 +160,24 @@ def previous_of(folder: Path) -> Path:
 def surviving(folder: Path) -> Path:
     """The folder, or its previous content if a save over it was cut short."""
     real = Path(os.path.realpath(folder))
-    return previous_of(real) if _is_unfinished(real) and is_folder(previous_of(real)) else folder
+    return previous_of(real) if is_folder(previous_of(real)) and _needs_previous(real) else folder
+
+
+@contextmanager
+def backed_up(listing: Manifest) -> Iterator[None]:
+    """Keep links to a committed checkpoint's files, in case the block deletes them and is then killed."""
+    folder = Path(os.path.realpath(listing.folder))
+    staging = scratch_for(folder)
+    with suppress(OSError):  # a mount without hard links has no cheap way
+        access.make_private_folder(staging, folder)
+        for name in *listing.files, manifest.NAME:
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            os.link(folder / name, staging / name)
+        access.copy(folder, staging)
+        staging.rename(previous_of(folder))
+    discard(staging)
+    yield
+    discard(previous_of(folder))
 
 
 def make_folder(folder: Path) -> None:
@@ -174,11 +191,20 @@ def _is_unfinished(folder: Path) -> bool:
     return not exists(folder) or exists(folder / manifest.UNFINISHED)
 
 
+def _needs_previous(folder: Path) -> bool:
+    """Whether its save did not finish, or it has lost files since it was `backed_up`."""
+    if _is_unfinished(folder):
+        return True
+    record = manifest.read_commit(previous := previous_of(folder))
+    is_backup = record is not None and record == manifest.read_commit(folder)
+    return is_backup and not audit.files_in(previous).items() <= audit.files_in(folder).items()
+
+
 def _settle_previous(folder: Path) -> None:
     """Finish what a killed save over the folder left half done."""
     if not exists(previous := previous_of(folder)):
         return
-    if _is_unfinished(folder):
+    if _needs_previous(folder):
         discard(folder)
         previous.rename(folder)
     else:

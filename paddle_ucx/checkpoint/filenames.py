@@ -13,7 +13,9 @@ _EDITABLE = re.compile(
     r"[^/]*config\.json|(tokenizer|vocab|merges|chat_template|special_tokens_map|added_tokens)[^/]*"
     r"|[^/]*\.(model|spm|tiktoken|jinja|py|md|log)"
 )
-_PICKLED_MODEL = re.compile(r"((\w+_)?model_state|peft_model|pytorch_model)[.-][^/]+|model_state/.*")
+_PICKLED_MODEL = re.compile(
+    r"(((lora|prefix|vera|lokr)_)?model_state|peft_model|pytorch_model)[.-][^/]+|model_state/.*"
+)
 _PICKLED_OPTIMIZER = re.compile(
     r"(optimizer|master_weights)[.-][^/]*\b(pdopt|pdparams)\b[^/]*|(optimizer_state|master_weights?)/.*"
 )
@@ -25,7 +27,8 @@ _SMALL_STATE = re.compile(
     rf"|{re.escape(LOADERS_CACHE)}"
 )
 _TENSOR_FILE = re.compile(
-    r"[^/]*\.(safetensors|pdparams|pdopt|pdiparams|distcp|bin|pth?|ckpt|gguf|onnx|h5|npz)(\.index\.[^/]+)?"
+    r"[^/]*\.(safetensors|pdparams|pdopt|pdiparams|distcp|pth?|ckpt|gguf|onnx)(\.index\.[^/]+)?"
+    r"|[^/]*(model|intkey)[^/]*\.bin"
 )
 
 

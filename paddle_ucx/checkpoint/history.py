@@ -50,12 +50,23 @@ def entries(output_dir: Path) -> list[Entry]:
     ]
     last = max(unordered, key=lambda entry: (entry.sequence, entry.step), default=None)
     abandoned = last.commit.abandoned if last and last.commit else {}
+    finished = {entry.folder.name: entry.identity for entry in unordered if not entry.is_unfinished}
+
+    def is_abandoned(entry: Entry) -> bool:
+        is_replaced = finished.get(entry.name, entry.identity) != entry.identity
+        return is_replaced or abandoned.get(entry.name) in (entry.identity, _UNKNOWN)
+
     return sorted(
-        (
-            entry._replace(is_abandoned=abandoned.get(entry.name) in (entry.identity, _UNKNOWN))
-            for entry in unordered
-        ),
+        (entry._replace(is_abandoned=is_abandoned(entry)) for entry in unordered),
         key=lambda entry: (entry.is_abandoned, -entry.step, entry.folder.name != entry.name, -entry.sequence),
+    )
+
+
+def has_earlier(folder: Path) -> bool:
+    """Whether its run has another committed checkpoint beside it."""
+    return any(
+        entry.commit and not entry.is_abandoned and entry.name != folder.name
+        for entry in entries(folder.parent)
     )
 
 
@@ -72,7 +83,9 @@ def next_commit(folder: Path, finite: bool | None) -> CommitRecord | None:
     """For a checkpoint that is about to be committed. Only a `checkpoint-N` has a place in an order."""
     if not (match := STEP_FOLDER.fullmatch(folder.name)):
         return None
-    earlier = [entry for entry in entries(folder.parent) if not entry.is_unfinished]
+    # Of two under one name, the first in the order counts.
+    by_name = {entry.name: entry for entry in reversed(entries(folder.parent)) if not entry.is_unfinished}
+    earlier = list(by_name.values())
     resumed = _resumed.get(os.path.realpath(folder.parent))
     start = next((entry for entry in earlier if entry.name == resumed), None)
 

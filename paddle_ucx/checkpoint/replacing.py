@@ -8,6 +8,7 @@ from pathlib import Path
 from paddle_ucx import disk
 from paddle_ucx.checkpoint import access, audit, filenames, manifest, removal
 from paddle_ucx.checkpoint.files import exists, is_folder
+from paddle_ucx.checkpoint.locate import is_part_file
 from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
 
 
@@ -51,6 +52,9 @@ class OldContent:
         for name in names:
             if template := name if name in present else weights:
                 access.copy(old / template, new / name)
+        for inner in {parent for name in names for parent in Path(name).parents[:-1]}:
+            if is_folder(old / inner):
+                access.copy(old / inner, new / inner)
         access.copy(old, new)
 
     def carry_over(self, old: Path, new: Path, prefix: str = "") -> None:
@@ -72,6 +76,10 @@ class OldContent:
         disk.sync_folder(new)
 
     def _is_state(self, name: str) -> bool:
+        if name == "config.json":  # beside other weights, it would have a library read them wrongly
+            return name in (self._committed or ()) or (
+                self._overwrite and any(map(filenames.has_tensors, self._names))
+            )
         if name in (self._committed or ()):
             return not filenames.is_editable(name)
         if self._overwrite:
@@ -79,8 +87,12 @@ class OldContent:
         return self._is_ours and filenames.is_state(name)
 
     def _foreign_weights(self) -> list[str]:
-        if self._overwrite or (self._is_ours and self._committed is None):
+        if self._overwrite:
             return []
+        if self._committed is None and self._is_ours:  # its manifest is damaged, so only the names tell
+            is_trainers = "ucx_data_0.json" in self._names
+            others = (name for name in self._names if not is_part_file(Path(name).name))
+            return [] if is_trainers else list(filter(filenames.is_tensor_state, others))
         if self._committed is None:
             return list(filter(filenames.has_tensors, self._names))
         # Under any other name they are no part of a checkpoint, and stay.

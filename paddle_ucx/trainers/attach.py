@@ -136,7 +136,9 @@ class _Run:
         if source is None:
             return None
         choosing.require_resumable(source, self._library.state_file, args, reseeds)
-        unchecked = choosing.files_to_check(source, args, reseeds)
+        unchecked = choosing.files_to_check(
+            source, args, self._library.particulars.load_format(args), reseeds
+        )
         if is_read_through and source.listing:
             unchecked -= set(latest.needed_files(source.listing, args.ignore_load_lr_and_optim))
         self._loading.resume_from(source, unchecked)

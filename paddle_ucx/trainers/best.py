@@ -77,4 +77,6 @@ def _is_best(folder: Path, state_file: str, metric: float | None) -> bool:
         raise
     except (CheckpointError, ValueError):
         return True  # only its weights were kept
-    return "best_metric" not in fields or repr(fields["best_metric"]) == repr(metric and float(metric))
+    saved = fields.get("best_metric")
+    # By their text, since NaN does not equal itself.
+    return saved is None or metric is None or repr(float(saved)) == repr(float(metric))

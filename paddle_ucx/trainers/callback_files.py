@@ -6,7 +6,7 @@ from typing import Any
 
 from paddle_ucx.checkpoint import audit, filenames, manifest
 from paddle_ucx.checkpoint.files import Fingerprint, is_folder
-from paddle_ucx.checkpoint.locate import is_part_file
+from paddle_ucx.checkpoint.locate import is_part_file, names_in
 from paddle_ucx.checkpoint.manifest import Manifest
 from paddle_ucx.trainers.seams import Library
 
@@ -46,6 +46,41 @@ class Changes:
         return any(name in saved and filenames.is_state(name) for name in self.deleted) or any(
             name in saved and not may_be_rewritten(name) for name in self.written
         )
+
+
+class EarlyFiles:
+    """Tells what callbacks have written for a coming save, as PaddleFormers' moving average does.
+
+    The folder may also hold an older run's checkpoint of that step.
+    """
+
+    def __init__(self) -> None:
+        self._output_dir, self._existing = Path(), set[str]()
+        self._before_step: dict[str, Files] = {}
+        self._saved: dict[str, Collection[str]] = {}
+
+    def note_output(self, output_dir: Path) -> None:
+        self._output_dir = output_dir
+        self._existing = set(names_in(output_dir) if is_folder(output_dir) else ())
+
+    def note_step(self, name: str) -> None:
+        """Before the step that may be saved under this name."""
+        if name in self._existing:
+            self._before_step = {name: files_at(self._output_dir / name)}
+
+    def note_save(self, folder: Path, saved: Collection[str]) -> None:
+        self._saved = {folder.name: saved}
+
+    def in_folder(self, folder: Path) -> dict[str, str]:
+        """For `Transaction.begin_in_place`."""
+        if folder.name in self._saved:  # the same step is saved a second time
+            names = [name for name in files_at(folder) if name not in self._saved[folder.name]]
+        elif folder.name in self._before_step:
+            names = Changes(folder, self._before_step[folder.name]).written
+        else:
+            is_old = folder.name in self._existing or manifest.is_ours(folder)
+            names = [] if is_old else list(files_at(folder))
+        return {name: name for name in names if not name.startswith("ucx_")}
 
 
 def cover(listing: Manifest, changes: Changes, saved: Collection[str]) -> bool:

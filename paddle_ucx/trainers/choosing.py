@@ -1,7 +1,9 @@
 """Which checkpoint a trainer resumes from, and whether it holds all that the trainer needs."""
 
+import inspect
 import logging
 import secrets
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -54,19 +56,22 @@ def choose(wish: PathLike | bool, args: Any, reseeds: bool) -> tuple[Source | No
     named = on_each(_TASK, lambda: as_path(wish))
 
     def judge(names: list[str]) -> bool:
-        return len(set(names)) == 1 and _is_own_unfinished_save(named, args, reseeds)
+        return len(set(names)) == 1 and _is_picked_in_error(named, args, reseeds)
 
     if together(_TASK, lambda: named.name, judge):
-        _log.warning("The save of %s did not finish. Continuing from the last one that did.", named)
+        _log.warning("%s is unfinished or abandoned. Continuing from the last committed checkpoint.", named)
         return _newest(args), True
     return open_together(named), False
 
 
 def is_rollback(source: Source, args: Any) -> bool:
-    """Whether the output folder has later checkpoints than this one of its own."""
+    """Whether it is of the output folder, and its run had gone further there."""
     entries = _own_entries(source.folder, args)
     return any(
-        entry.step > own.step for own in entries if own.folder.name == source.folder.name for entry in entries
+        entry.step > own.step and not entry.is_abandoned
+        for own in entries
+        if own.folder.name == source.folder.name
+        for entry in entries
     )
 
 
@@ -89,11 +94,10 @@ def require_resumable(source: Source, state_file: str, args: Any, reseeds: bool)
     on_first(_TASK, examine)
 
 
-def files_to_check(source: Source, args: Any, reseeds: bool) -> set[str]:
+def files_to_check(source: Source, args: Any, load_format: str, reseeds: bool) -> set[str]:
     """A collective call: the listed files that the trainer may read. Any other that it would is refused."""
     if not (listing := source.listing):
         return set()
-    is_unified = any(map(is_part_file, listing.files))
 
     def is_read(name: str) -> bool:
         if not args.ignore_load_lr_and_optim:
@@ -105,8 +109,7 @@ def files_to_check(source: Source, args: Any, reseeds: bool) -> set[str]:
     def examine() -> list[str]:
         present = audit.files_in(source.folder)
         for name in sorted(present.keys() - listing.files.keys()):
-            is_export = is_unified and filenames.has_tensors(name) and not name.endswith(".index.json")
-            if filenames.is_state(name) and is_read(name) and not is_export and not name.startswith("ucx_"):
+            if is_read(name) and _is_opened(name, listing.files, load_format):
                 raise manifest.not_committed(source.folder / name)
         needed = latest.needed_files(listing, weights_only=True)
         return [
@@ -116,6 +119,19 @@ def files_to_check(source: Source, args: Any, reseeds: bool) -> set[str]:
         ]
 
     return set(on_first(_TASK, examine))
+
+
+def _is_opened(name: str, listed: Collection[str], load_format: str) -> bool:
+    """Whether the trainer would open a file that the manifest does not list. An export it leaves alone."""
+    if not filenames.is_tensor_state(name):
+        return filenames.is_state(name) and not name.startswith("ucx_")
+    if load_format == "flex_checkpoint":
+        return name.startswith(("model_state/", "optimizer_state/", "master_weight/"))
+    if is_part_file(name):
+        return load_format == "unified_checkpoint" and name.endswith(".index.json")
+    read = [other for other in listed if load_format == "unified_checkpoint" or not is_part_file(other)]
+    roles = filenames.is_model_state, filenames.is_optimizer_state
+    return any(has_role(name) and not any(map(has_role, read)) for has_role in roles)
 
 
 def _for_a_resume(source: Source, reseeds: bool) -> list[str]:
@@ -143,7 +159,7 @@ def _newest(args: Any) -> Source | None:
     return opened[-1] if latest.search(parent, listed, check) else None
 
 
-def _is_own_unfinished_save(named: Path, args: Any, reseeds: bool) -> bool:
+def _is_picked_in_error(named: Path, args: Any, reseeds: bool) -> bool:
     """The libraries' `get_last_checkpoint` takes the highest number, whatever has become of that save."""
     entries = _own_entries(named, args)
     entry = next((entry for entry in entries if entry.folder.name == named.name), None)
@@ -151,8 +167,8 @@ def _is_own_unfinished_save(named: Path, args: Any, reseeds: bool) -> bool:
         return entry is not None
     if entry.step < max(other.step for other in entries):
         return False
-    if entry.is_abandoned:
-        _require_deliberate(named, args)
+    if entry.is_abandoned and not _is_deliberate(named, args):
+        return True
     if manifest.is_ours(named) or not exists(named):
         return False
     try:
@@ -165,15 +181,19 @@ def _is_own_unfinished_save(named: Path, args: Any, reseeds: bool) -> bool:
     return False
 
 
-def _require_deliberate(named: Path, args: Any) -> None:
+def _is_deliberate(named: Path, args: Any) -> bool:
+    """For the highest checkpoint of an abandoned run, which a person may want, and a script picks blindly."""
     chosen = args.resume_from_checkpoint
-    if not isinstance(chosen, str | Path) or folders.real(chosen) != folders.real(named):
-        raise CheckpointError(
-            named,
-            "it has the highest number, but a rollback has abandoned its run and another has saved since",
-            "To continue the run that saved last, pass resume_from_checkpoint=True, or move the abandoned "
-            "checkpoints away. To return to this one, set the training arguments' resume_from_checkpoint",
-        )
+    if isinstance(chosen, str | Path) and folders.real(chosen) == folders.real(named):
+        return True
+    if any("get_last_checkpoint" in caller.frame.f_code.co_names for caller in inspect.stack(0)):
+        return False
+    raise CheckpointError(
+        named,
+        "it has the highest number, but a rollback has abandoned its run and another has saved since",
+        "To continue the run that saved last, pass resume_from_checkpoint=True, or move the abandoned "
+        "checkpoints away. To return to this one, set the training arguments' resume_from_checkpoint",
+    )
 
 
 def _own_entries(folder: Path, args: Any) -> list[history.Entry]:

@@ -50,7 +50,11 @@ class Loading:
         trainer = self._trainer
         self._source, self._unchecked = source, unchecked
         self._is_resuming = not trainer.args.ignore_load_lr_and_optim
-        self._is_unified = self._library.particulars.loads_unified(trainer.args) and bool(source.parts)
+        # A trainer that asks for the unified format reads pickles if there is no index.
+        has_index = any(index_name(part) in source.names for part in source.parts)
+        self._is_unified = (
+            has_index and self._library.particulars.load_format(trainer.args) == "unified_checkpoint"
+        )
         self._check(lambda name: not (self._is_unified and name.endswith(".safetensors") and part_of(name)))
         if self._is_resuming and not self._is_unified:
             comparing.check_weights(trainer, source, self._exactness)

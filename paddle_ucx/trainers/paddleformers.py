@@ -14,8 +14,9 @@ def splits_parameters(args: Any) -> bool:
     return bool(args.sharding_parallel_size > 1 and args.split_param)
 
 
-def loads_unified(args: Any) -> bool:
-    return bool(args.load_checkpoint_format == "unified_checkpoint")
+def load_format(args: Any) -> str:
+    chosen = args.load_checkpoint_format
+    return str(chosen) if chosen in ("unified_checkpoint", "flex_checkpoint") else "pickles"
 
 
 def load_flex(trainer: Any, load: Callable[[str], None], folder: str) -> None:

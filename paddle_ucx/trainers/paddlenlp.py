@@ -10,8 +10,8 @@ def splits_parameters(args: Any) -> bool:
     return args.sharding_parallel_degree > 1 and "split_param" in args.sharding_parallel_config
 
 
-def loads_unified(args: Any) -> bool:
-    return bool(args.unified_checkpoint)
+def load_format(args: Any) -> str:
+    return "unified_checkpoint" if args.unified_checkpoint else "pickles"
 
 
 def saves_elsewhere(args: Any) -> str | None:

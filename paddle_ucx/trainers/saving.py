@@ -10,19 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from paddle_ucx import patching
-from paddle_ucx.agreement import on_each, on_first, require_same, together
+from paddle_ucx.agreement import first_given, on_each, on_first, require_same, together
 from paddle_ucx.backend import ranks
-from paddle_ucx.checkpoint import audit, checksums, commit, failed_loads, lock, manifest
+from paddle_ucx.checkpoint import audit, checksums, commit, failed_loads, history, lock
 from paddle_ucx.checkpoint.checksums import Checksums
 from paddle_ucx.checkpoint.commit import Transaction
 from paddle_ucx.checkpoint.files import Fingerprint, is_folder
-from paddle_ucx.checkpoint.locate import as_path, is_part_file, names_in
+from paddle_ucx.checkpoint.locate import as_path, is_part_file
 from paddle_ucx.checkpoint.manifest import Manifest
 from paddle_ucx.checkpoint.workers import Workers
-from paddle_ucx.errors import UcxError
+from paddle_ucx.errors import CheckpointError, UcxError
 from paddle_ucx.trainers import callback_files
 from paddle_ucx.trainers.background import BackgroundWrites, stop_writers
-from paddle_ucx.trainers.callback_files import Changes, Files
+from paddle_ucx.trainers.callback_files import Changes, EarlyFiles, Files
 from paddle_ucx.trainers.progress import Progress
 from paddle_ucx.trainers.rotation import Rotation, without_copies
 from paddle_ucx.trainers.seams import Library
@@ -72,7 +72,7 @@ class _Save:
     write: Callable[[], Any]
     pending: _PendingChecksums | None = None
     commit: Callable[[list[Any]], None] = lambda sums_by_rank: None
-    early_files: Mapping[str, str] = field(default_factory=dict)
+    early_files: Files = field(default_factory=dict)
     saved: set[str] = field(default_factory=set)  # what the trainer wrote
     in_background: set[str] = field(default_factory=set)
     listing: Manifest | None = None
@@ -84,9 +84,7 @@ class Saving:
         self._trainer, self._library, self._progress = trainer, library, progress
         self._save_in_hand: _Save | None = None
         self._transaction = ExitStack()
-        # On rank 0: the names in the output folder, and the next one's files before its step's callbacks.
-        self._existing: set[str] = set()
-        self._old_files: tuple[str, Files] = ("", {})
+        self._early = EarlyFiles()  # on rank 0
 
     @contextmanager
     def owning_output(self) -> Iterator[None]:
@@ -99,7 +97,7 @@ class Saving:
                 if getattr(args.save_strategy, "value", args.save_strategy) != "no":
                     commit.make_folder(output_dir)
                     stack.enter_context(lock.held(output_dir / lock.ALL_STEPS))
-                self._existing = set(names_in(output_dir) if is_folder(output_dir) else ())
+                self._early.note_output(output_dir)
 
             on_first(_TASK, take)
             yield
@@ -157,7 +155,7 @@ class Saving:
         on_each(_TASK, lambda: failed_loads.require_loaded(describing.all_weights(trainer.model).values()))
         folder = as_path(trainer.args.output_dir) / f"checkpoint-{trainer.state.global_step}"
         save = _Save(folder, partial(save_checkpoint, *arguments, **named))
-        return self._write(save, lambda: self._early_files(folder))
+        return self._write(save, lambda: self._early.in_folder(folder))
 
     def _write(self, save: _Save, early_files: Callable[[], Mapping[str, str]]) -> Any:
         trainer, writes, returned = self._trainer, BackgroundWrites(self._trainer), []
@@ -168,8 +166,13 @@ class Saving:
             nonlocal transaction
             require_same("the checkpoint to save", names)
             transaction = self._transaction.enter_context(closing(Transaction(save.folder)))
-            save.early_files = early_files()
-            transaction.begin_in_place(save.early_files)
+            transaction.begin_in_place(early_files())
+            save.early_files = audit.files_in(real)
+
+        def note_saved(by_rank: list[list[str]]) -> list[list[str]] | None:
+            save.in_background = set().union(*by_rank)
+            save.saved = {*Changes(real, save.early_files).written, *save.in_background}
+            return by_rank if save.saved else None
 
         def write() -> list[str]:
             folders.appears(real)
@@ -179,15 +182,11 @@ class Saving:
 
         def commit_files(job: dict[str, Any] | None, finite: bool, sums_by_rank: list[Any]) -> None:
             save.listing = transaction.commit(checksums.merged(sums_by_rank), job, finite)
-            self._existing.add(real.name)
+            self._early.note_save(save.folder, save.saved)
 
         together(_TASK, lambda: save.folder.name, begin)
         try:
-            in_background = together(_TASK, write, list, has_collectives=True)
-            if on_first(
-                _TASK,
-                lambda: any(in_background) or bool(audit.files_in(real).keys() - save.early_files.values()),
-            ):
+            if in_background := together(_TASK, write, note_saved, has_collectives=True):
                 job = describing.describe_all_ranks(trainer.model, trainer.optimizer)
                 finite = together(_TASK, lambda: describing.is_finite(trainer.model, trainer.optimizer), all)
                 save.commit = wraps(commit_files)(partial(commit_files, job and job._asdict(), finite))
@@ -209,8 +208,7 @@ class Saving:
     def _start_commit(self, save: _Save, in_background: list[list[str]], writes: BackgroundWrites) -> None:
         def share_out(_: object) -> list[list[str]]:
             files = audit.files_in(save.folder)
-            save.in_background = set().union(*in_background)
-            save.saved = (files.keys() - save.early_files.values()) | save.in_background
+            save.saved |= files.keys() - save.early_files.keys()  # with our own records
             # What `on_save` may yet rewrite is left to the commit.
             sizes = {
                 name: files[name].size
@@ -227,63 +225,66 @@ class Saving:
         if not any(in_background):
             self._commit(wait=True)
 
-    def _early_files(self, folder: Path) -> dict[str, str]:
-        """What callbacks have written there in this step. PaddleFormers' moving average is one."""
-        name, old_files = self._old_files
-        if name != folder.name:
-            is_old = folder.name in self._existing or manifest.is_ours(folder)
-            old_files = callback_files.files_at(folder) if is_old else {}
-        return {name: name for name in Changes(folder, old_files).written if not name.startswith("ucx_")}
-
     def _on_save(self, on_save: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-        save, outcome = self._save_in_hand, []
+        save, backup = self._save_in_hand, ExitStack()
         before: dict[str, Fingerprint] = {}
 
         def note_files(listeners: list[bool]) -> bool:
             if save and any(listeners):
                 before.update(callback_files.files_at(save.folder))
+                # Otherwise the one before is still there, and links to thousands of files take time.
+                if save.listing and not history.has_earlier(save.folder):
+                    backup.enter_context(commit.backed_up(save.listing))
             return any(listeners)
 
-        def call() -> None:
-            try:
-                outcome.append(on_save(*arguments, **named))
-            except BaseException as error:
-                if ranks.world_size() > 1 and not _is_orderly_exit(error):
-                    raise
-                outcome.append(error)  # until the checkpoint is seen to
-
-        if save and together(
+        if not save or not together(
             _TASK, lambda: callback_files.has_on_save(self._trainer, self._library), note_files
         ):
-            together(_TASK, call, has_collectives=True)
-            if self._save_in_hand is save:
-                self._take_in_changes(save, before)
-        else:
-            outcome.append(on_save(*arguments, **named))
-        if isinstance(outcome[0], BaseException):
+            control = on_save(*arguments, **named)
+            self.finish(wait=False)
+            return control
+        try:
+            control = on_save(*arguments, **named)
+        except BaseException as error:
+            # After a failure the others may be stuck in a collective, from which only our exit frees them.
             with suppress(UcxError):
+                self._after_on_save(save, before, backup, error)
                 self.finish(wait=True)
-            raise outcome[0]
+            raise
+        if failure := self._after_on_save(save, before, backup, None):
+            self.finish(wait=True)
+            raise CheckpointError("on_save", failure, "See that rank's log. The checkpoint is complete")
         self.finish(wait=False)
-        return outcome[0]
+        return control
 
-    def _take_in_changes(self, save: _Save, before: Files) -> None:
-        """A collective call. What the callbacks added is covered, and what they spoiled is saved again."""
+    def _after_on_save(
+        self, save: _Save, before: Files, backup: ExitStack, error: BaseException | None
+    ) -> str | None:
+        """A collective call. What callbacks added is covered, and what they spoiled is saved again.
+
+        Returns why a rank is ending, if one is.
+        """
         written: list[str] = []
+        ending = error and f"a callback has raised {error!r} on rank {ranks.rank()}"
+        is_hurried = error is not None and not _is_orderly_exit(error)
+        failure: str | None = together(_TASK, lambda: ending, first_given, last_word=is_hurried)
 
         def review() -> str:
-            if not is_folder(save.folder):
-                return "moved"
-            changes = Changes(save.folder, before, save.in_background if save.pending else ())
-            if save.listing:
-                is_intact = callback_files.cover(save.listing, changes, save.saved)
-            else:  # an export may have hit the files that are still being written
-                is_intact = not changes.spoil(save.saved) and not any(map(is_part_file, changes.written))
-            written.extend({*changes.written, *save.early_files.values()} - set(changes.deleted))
+            with backup:
+                if self._save_in_hand is not save:
+                    return "intact"  # the callback has made the trainer save again
+                if not is_folder(save.folder):
+                    return "moved"
+                changes = Changes(save.folder, before, save.in_background if save.pending else ())
+                if save.listing:
+                    is_intact = callback_files.cover(save.listing, changes, save.saved)
+                else:  # an export may have hit the files that are still being written
+                    is_intact = not changes.spoil(save.saved) and not any(map(is_part_file, changes.written))
+            written.extend({*changes.written, *(save.early_files.keys() - save.saved)} - set(changes.deleted))
             return "intact" if is_intact else "spoiled"
 
         if (verdict := on_first(_TASK, review)) == "intact":
-            return
+            return failure
         self._save_in_hand = None
         if save.pending:
             on_each(_TASK, save.pending.drop)
@@ -295,12 +296,11 @@ class Saving:
             self._write(
                 _Save(save.folder, save.write), lambda: callback_files.names_in_new_save(written, save.saved)
             )
+        return failure
 
     def _on_step_begin(self, on_step_begin: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-        name = f"checkpoint-{self._trainer.state.global_step + 1}"
-        if name in self._existing:
-            with suppress(UcxError):  # the save will say so, on every rank
-                self._old_files = name, callback_files.files_at(as_path(self._trainer.args.output_dir) / name)
+        with suppress(UcxError):  # the save will say so, on every rank
+            self._early.note_step(f"checkpoint-{self._trainer.state.global_step + 1}")
         return on_step_begin(*arguments, **named)
 
     def _on_step_end(self, on_step_end: Callable[..., Any], *arguments: Any, **named: Any) -> Any:

@@ -142,7 +142,7 @@ def _checked(library: Library, trainer: Any) -> Library:
         (
             particulars.splits_parameters(trainer.args),
             particulars.saves_elsewhere(trainer.args),
-            particulars.loads_unified(trainer.args),
+            particulars.load_format(trainer.args),
             library.state_file,
         )
     except AttributeError as error:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from paddle_ucx.checkpoint import audit, filenames, history, manifest
 from paddle_ucx.checkpoint.files import exists, is_folder, status_of
 from paddle_ucx.checkpoint.history import Entry
-from paddle_ucx.checkpoint.locate import PathLike, as_path, names_in
+from paddle_ucx.checkpoint.locate import STEP_FOLDER, PathLike, as_path, names_in
 from paddle_ucx.checkpoint.manifest import Manifest
 from paddle_ucx.errors import (
     CheckpointError,
@@ -161,7 +161,7 @@ def _refuse_other_names(parent: Path, ordered: set[str]) -> None:
         name
         for name in names_in(parent)
         if name not in ordered and not name.startswith((".ucx-scratch.", "lost+found"))
-        if is_folder(parent / name) and _is_checkpoint(parent / name)
+        if is_folder(parent / name) and _is_checkpoint(parent / name, or_holds_any=True)
     ]
     if others:
         raise UnavailableError(
@@ -172,11 +172,14 @@ def _refuse_other_names(parent: Path, ordered: set[str]) -> None:
         )
 
 
-def _is_checkpoint(folder: Path) -> bool:
+def _is_checkpoint(folder: Path, or_holds_any: bool = False) -> bool:
     """Weights alone, as of a base model, are none unless we saved them."""
-    names = names_in(folder)
     return manifest.is_ours(folder) or any(
-        name == schedule.SCHEDULER_FILE or filenames.is_optimizer_state(name) for name in names
+        name == schedule.SCHEDULER_FILE
+        or name.endswith(".pdopt")
+        or filenames.is_optimizer_state(name)
+        or (or_holds_any and STEP_FOLDER.fullmatch(name))
+        for name in names_in(folder)
     )
 
 
@@ -195,4 +198,4 @@ def _none_usable(
         remedy = f"{failures[0].remedy}. "
     if abandoned := [other.name for other in listed if other.is_abandoned]:
         remedy += f"A rollback has abandoned {some_of(abandoned)}, from which you can resume by name. "
-    return CheckpointError(parent, cause, f"{remedy}To start anew, move them away or use another folder")
+    return CheckpointError(parent, cause, f"{remedy}To start anew, move them out of it or use another folder")

@@ -37,7 +37,10 @@ def plan(newest: Path, best: Path | None, has_rolled_back: bool) -> tuple[list[P
         entry.folder for entry in complete + incomplete if best and entry.folder.resolve() == best.resolve()
     }
     if own.commit.finite is False:
-        kept |= _last_finite(complete)
+        # Also among those whose optimizer files were deleted to save space.
+        kept |= _last_finite(complete) | _last_finite(
+            [entry for entry in complete + incomplete if _has_weights(entry)]
+        )
         _log.warning("%s holds NaN or infinity. Rotation keeps the last checkpoint that does not.", newest)
     return sorted(kept), [entry.folder for entry in complete + incomplete if entry.folder not in kept]
 
@@ -61,10 +64,18 @@ def _is_complete(entry: Entry) -> bool | None:
     return True
 
 
-def _last_finite(complete: Collection[Entry]) -> set[Path]:
+def _has_weights(entry: Entry) -> bool:
+    try:
+        require_complete(entry.folder, checksums=False, weights_only=True)
+    except (CheckpointError, RngError) as error:
+        return isinstance(error, UnavailableError)
+    return True
+
+
+def _last_finite(entries: Collection[Entry]) -> set[Path]:
     """With all after it of which nothing is known, since any of them may be the last."""
     kept = set()
-    for entry in complete:
+    for entry in sorted(entries, key=lambda entry: (entry.is_abandoned, -entry.step)):
         finite = entry.commit.finite if entry.commit else None
         if finite is not False:
             kept.add(entry.folder)

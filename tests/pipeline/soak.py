@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tests.processes import environment, launch
+from tests.training.test_lost_ranks import start_rank
 
 JOB = Path(__file__).with_name("job.py")
 HOSTS = "192.0.2.1", "192.0.2.2"
@@ -62,6 +63,31 @@ def across_hosts():
         print(f"all 4 reported the cut wire after {wait_for(folder, 'lost_host.*'):.1f} s")
 
 
+def save_across_hosts():
+    """Ranks 0 and 1 are on one host, and rank 2 on another, which falls silent while it writes."""
+    with two_hosts() as names, tempfile.TemporaryDirectory() as scratch, ExitStack() as running:
+        hosts = [0, 0, 1]
+        ends = [f"{HOSTS[host]}:{8091 + rank}" for rank, host in enumerate(hosts)]
+        ranks = [
+            start_rank(
+                running,
+                rank,
+                ends,
+                f"{HOSTS[0]}:8090",
+                scratch,
+                "lost host",
+                "wire",
+                ["ip", "netns", "exec", names[host]],
+            )
+            for rank, host in enumerate(hosts)
+        ]
+        while "writing" not in (line := ranks[2].stdout.readline()):
+            assert line
+        ip("-n", names[1], "link", "set", "wire", "down")
+        for rank, process in enumerate(ranks):
+            print(f"in a save, rank {rank} reported {process.communicate(timeout=60)[0].splitlines()[-1]}")
+
+
 def wait_for(folder, pattern):
     started = time.monotonic()
     while len(list(folder.glob(pattern))) < 4:
@@ -78,3 +104,4 @@ if __name__ == "__main__":
     parser.add_argument("--launches", type=int, default=20)
     starts(parser.parse_args().launches)
     across_hosts()
+    save_across_hosts()

@@ -107,12 +107,12 @@ def callbacks_may_export_and_exit():
         def on_save(self, args, state, control, **others):
             folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
             (folder / f"mine{rank}.json").write_text("{}")
-            if not rank and state.global_step == 1:  # as save_pretrained does
+            if not rank:  # as save_pretrained does
                 for shard in folder.glob("model-*"):
                     shard.unlink()
                 (folder / "model.safetensors").write_text("an export")
             if state.global_step == 2:
-                sys.exit()
+                sys.exit(3 * rank)
 
     job = Job(arguments | {"max_steps": 3}, lambda: Samples(count))
     whole = job.ours(output / "no callback")

@@ -70,6 +70,12 @@ def test_half_precision_comes_back_beside_its_master_weights(tmp_path):
         assert_same(second, first.numpy())
 
 
+def test_a_configuration_does_not_outlast_its_weights(tmp_path):
+    ucx.save(tmp_path / "c", model := build("llama"))
+    ucx.save(tmp_path / "c", model.state_dict())
+    assert not (tmp_path / "c" / "config.json").exists()
+
+
 def test_fast_loading_checks_what_it_leaves_to_the_library(tmp_path):
     ucx.save(tmp_path / "c", model := build("llama"))
     flip_bit(next(tmp_path.glob("c/model-*")), 90_000)

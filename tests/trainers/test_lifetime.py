@@ -1,4 +1,4 @@
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 from tests.trainers.runs import Job, Rotating
 from tests.training.lifetime import Lifetime
@@ -15,4 +15,4 @@ class AttachedTrainer(Lifetime):
 
 
 TestAttachedTrainer = AttachedTrainer.TestCase
-TestAttachedTrainer.settings = settings(max_examples=8, stateful_step_count=16)
+TestAttachedTrainer.settings = settings(max_examples=8, stateful_step_count=16, phases=[Phase.generate])

@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import signal
 from dataclasses import replace
 
 import paddle
@@ -13,7 +14,18 @@ from paddle_ucx.checkpoint import filenames
 from paddle_ucx.cli import main
 from tests import faults
 from tests.samples import assert_same
-from tests.trainers.runs import FORMATS, FORMERS, Job, Recording, assert_continues, checkpoints, library
+from tests.trainers.runs import (
+    FORMATS,
+    FORMERS,
+    Job,
+    Recording,
+    Samples,
+    assert_continues,
+    build_model,
+    checkpoints,
+    collate,
+    library,
+)
 from tests.training.jobs import flip_bit, weights
 
 
@@ -52,8 +64,34 @@ def flip(folder, is_wanted=filenames.is_model_state):
     flip_bit(path, 4 * path.stat().st_size)
 
 
-def test_the_readmes_line_resumes_exactly(job, whole, output):
-    assert_continues(job.ours(output, ucx.latest(output)), whole, 2)
+def test_the_readmes_lines_survive_kills_with_the_librarys_default_arguments(tmp_path):
+    class Preempting(library.TrainerCallback):
+        def on_step_end(self, args, state, control, **others):
+            if state.global_step == kill_at:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    def train(output):
+        needed_on_a_cpu = {"amp_master_grad": False} if FORMERS else {}
+        args = library.TrainingArguments(
+            str(output), device="cpu", max_steps=7, save_steps=2, report_to=[], **needed_on_a_cpu
+        )
+        with paddle.utils.unique_name.guard():
+            trainer = library.Trainer(
+                model=build_model(),
+                args=args,
+                train_dataset=Samples(40),
+                data_collator=collate,
+                callbacks=[Preempting()],
+            )
+            ucx.attach(trainer)
+            trainer.train(resume_from_checkpoint=ucx.latest(output))
+        return trainer.model.state_dict()
+
+    for kill_at in 1, 3, 6:  # noqa: B007
+        assert faults.in_child(lambda: train(tmp_path / "killed"))
+    kill_at = None
+    assert ucx.latest(tmp_path / "killed").name == "checkpoint-4"
+    assert_same(train(tmp_path / "killed"), weights(train(tmp_path / "whole")))
 
 
 def test_edits_of_the_configuration_and_the_tokenizer_change_nothing(job, whole, tmp_path, capsys):
@@ -118,11 +156,15 @@ def test_after_a_rollback_the_abandoned_run_is_continued_only_on_purpose(job, ou
     job.ours(output, True, max_steps=4)
     job.ours(output, output / "checkpoint-1", max_steps=2)
     assert ucx.latest(output) == output / "checkpoint-2"
-    picked = library.get_last_checkpoint(str(output))
+
+    def as_the_libraries_scripts_start(**arguments):
+        return job.ours(output, library.get_last_checkpoint(str(output)), **arguments).losses[0][0]
+
+    highest = str(output / "checkpoint-4")
     with pytest.raises(ucx.CheckpointError, match="a rollback has abandoned its run"):
-        job.ours(output, picked, max_steps=5)
-    assert job.ours(output, True).losses[0][0] == 2
-    assert job.ours(output, picked, max_steps=5, resume_from_checkpoint=picked).losses[0][0] == 4
+        job.ours(output, highest, max_steps=5)
+    assert as_the_libraries_scripts_start(max_steps=3) == 2
+    assert as_the_libraries_scripts_start(max_steps=5, resume_from_checkpoint=highest) == 4
 
 
 def test_without_its_optimizer_files_a_checkpoint_gives_its_weights(job, whole, output):

@@ -41,7 +41,8 @@ def test_nothing_is_deleted_for_a_save_that_fails(tmp_path, monkeypatch):
 def test_a_run_that_starts_anew_by_mistake_does_not_rotate_the_old_one_away(tmp_path):
     JOB.ours(tmp_path, max_steps=6)
     JOB.ours(tmp_path, max_steps=3)
-    assert steps_in(tmp_path) == [2, 3, 5, 6]
+    JOB.ours(tmp_path, True, max_steps=4)
+    assert steps_in(tmp_path) == [3, 4, 5, 6]
 
 
 def test_a_rollback_rotates_the_abandoned_run_first(tmp_path):
@@ -72,6 +73,14 @@ def test_a_run_that_has_diverged_keeps_its_last_finite_checkpoint(tmp_path, what
     assert steps_in(tmp_path) == [2, 5]
 
 
+def test_also_if_only_its_weights_are_left(tmp_path):
+    JOB.ours(tmp_path, callbacks=[Diverging("weight", float("nan"))], max_steps=3)
+    for path in tmp_path.glob("checkpoint-2/optimizer*"):
+        path.unlink()
+    JOB.ours(tmp_path, True)
+    assert steps_in(tmp_path) == [2, 4]
+
+
 def test_a_subclass_keeps_its_own_policy_within_those_bounds(tmp_path):
     class KeepingOdd(Rotating):
         def _rotate_checkpoints(self, use_mtime=False, output_dir=None):
@@ -85,7 +94,7 @@ def test_a_subclass_keeps_its_own_policy_within_those_bounds(tmp_path):
 
 
 class BestAtFirst(Rotating):
-    offset = 0.0
+    offset = 0  # a metric may be an integer
 
     def evaluate(self, *arguments, **named):
         metrics = {"eval_loss": self.state.global_step + self.offset}

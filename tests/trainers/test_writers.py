@@ -107,6 +107,44 @@ def test_a_kill_in_on_save_comes_before_the_rotation(job, whole, tmp_path):
     assert_continues(job.ours(tmp_path, True), whole, 1)
 
 
+@pytest.mark.parametrize("write", [export, own_state])
+@pytest.mark.parametrize("wish", [ucx.latest, library.get_last_checkpoint])
+def test_even_the_first_checkpoint_outlasts_a_kill_in_on_save(job, whole, tmp_path, write, wish):
+    faults.in_child(
+        lambda: job.ours(tmp_path, callbacks=[writing("on_save", lambda *both: (write(*both), os._exit(0)))])
+    )
+    assert_continues(job.ours(tmp_path, wish(str(tmp_path))), whole, 1)
+    assert checkpoints(tmp_path) == ["checkpoint-1", "checkpoint-2", "checkpoint-3"]
+    assert_continues(job.ours(tmp_path / "again", tmp_path / "checkpoint-1"), whole, 1)
+
+
+def test_an_export_before_the_save_does_not_hide_one_after_it(job, whole, tmp_path):
+    job.ours(
+        tmp_path, callbacks=[writing(event, export_other_weights) for event in ("on_step_end", "on_save")]
+    )
+    assert_continues(job.ours(tmp_path / "resumed", tmp_path / "checkpoint-2"), whole, 2)
+
+
+def test_a_step_may_be_saved_twice_over_an_older_runs(job, tmp_path):
+    class SavingAgain(library.TrainerCallback):
+        def on_epoch_end(self, args, state, control, **others):
+            control.should_save = True
+
+    for _ in range(2):
+        job.ours(tmp_path, callbacks=[SavingAgain(), writing("on_step_end", own_state)], max_steps=1)
+        assert_covers_everything(tmp_path / "checkpoint-1")
+        assert (tmp_path / "checkpoint-1" / "ema_state" / "0_0.distcp").exists()
+
+
+def test_subfolders_keep_their_mode(job, tmp_path):
+    for mode in None, 0o700:
+        job.ours(tmp_path, callbacks=[writing("on_step_end", own_state)], max_steps=1)
+        inner = [path for path in (tmp_path / "checkpoint-1").iterdir() if path.is_dir()]
+        assert mode is None or {path.stat().st_mode & 0o777 for path in inner} == {mode}
+        for path in inner:
+            path.chmod(0o700)
+
+
 def test_a_callback_may_move_the_checkpoint_away(job, tmp_path):
     (tmp_path / "archive").mkdir()
     job.ours(
@@ -138,7 +176,7 @@ def test_a_save_over_another_runs_leaves_none_of_its_state(job, tmp_path, run, o
     replaced, fresh = (manifest.read(tmp_path / name / "checkpoint-1") for name in ("a", "b"))
     assert replaced.files.keys() == fresh.files.keys() > {"ema_state/0_0.distcp", "mine.json"}
     extra = audit.files_in(replaced.folder).keys() - fresh.files.keys()
-    assert extra - {"config.json", "generation_config.json"} == {"notes.txt"}
+    assert extra - {"generation_config.json"} == {"notes.txt"}
     assert checkpoints(tmp_path / "a") == ["checkpoint-1"]
 
 

@@ -18,7 +18,8 @@ from paddle_ucx.checkpoint import writer
 folder, case = sys.argv[1:]
 paddle.distributed.init_parallel_env()
 rank, state, write_files = paddle.distributed.get_rank(), {"w": paddle.ones([4])}, writer.write_files
-store.FROZEN_SECONDS = 3
+if case != "lost host":
+    store.FROZEN_SECONDS = 3
 
 
 def while_writing(action):
@@ -41,6 +42,8 @@ if case == "dead while rank 0 is stuck":
     ucx.save(f"{folder}/first", state)
     if rank != 1:
         die() if rank else time.sleep(200)
+if case == "lost host" and rank == 2:
+    while_writing(lambda: print("writing", flush=True) or time.sleep(2))
 if case == "late":
     rendezvous.TIMEOUT_SECONDS = 200 if rank == 0 else 4
     time.sleep(200 * (rank == 2))

@@ -61,6 +61,15 @@ def test_damage_goes_back_within_that_run(tmp_path, damage):
         ucx.latest(tmp_path)
 
 
+def test_nor_does_it_go_to_the_replaced_checkpoint_that_a_kill_has_left(tmp_path):
+    run(tmp_path, 2, 4)
+    shutil.copytree(tmp_path / "checkpoint-4", tmp_path / "copy")
+    run(tmp_path, 4, start=2)
+    (tmp_path / "copy").rename(tmp_path / ".ucx-previous.checkpoint-4")
+    spoil(tmp_path, 4)
+    assert newest(tmp_path) == 2
+
+
 def test_a_rollback_can_be_undone(tmp_path):
     run(tmp_path, 2, 4, 6)
     run(tmp_path, 3, start=2)

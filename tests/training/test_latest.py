@@ -123,6 +123,14 @@ def test_names_that_give_no_order_are_an_error(tmp_path, make, name):
         ucx.latest(tmp_path / name)
 
 
+@pytest.mark.parametrize("name", ["step_10/model.pdopt", "epoch_1/checkpoint-5/ucx_manifest.json"])
+def test_so_are_paddles_own_files_and_checkpoints_one_folder_down(tmp_path, name):
+    (tmp_path / name).parent.mkdir(parents=True)
+    (tmp_path / name).touch()
+    with pytest.raises(ucx.CheckpointError, match="give no order"):
+        ucx.latest(tmp_path)
+
+
 @pytest.mark.parametrize("link", ["disk", "disk/run", "disk/run/checkpoint-2"])
 def test_a_link_to_storage_that_is_not_mounted_is_an_error(tmp_path, link):
     for step in 1, 2:

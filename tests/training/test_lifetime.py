@@ -1,5 +1,5 @@
 import paddle
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 import paddle_ucx as ucx
 from paddle_ucx.checkpoint import commit, removal
@@ -25,4 +25,4 @@ class OwnLoop(Lifetime):
 
 
 TestOwnLoop = OwnLoop.TestCase
-TestOwnLoop.settings = settings(max_examples=25, stateful_step_count=20)
+TestOwnLoop.settings = settings(max_examples=25, stateful_step_count=20, phases=[Phase.generate])

@@ -10,22 +10,30 @@ from tests.processes import ROOT, environment, free_port, launch
 HERE = ROOT / "tests" / "training"
 
 
+def start_rank(stack, rank, ends, master, folder, case, interface="lo", prefix=()):
+    job = {
+        "PADDLE_TRAINERS_NUM": str(len(ends)),
+        "PADDLE_TRAINER_ENDPOINTS": ",".join(ends),
+        "PADDLE_MASTER": master,
+    }
+    job |= {
+        "PADDLE_DISTRI_BACKEND": "gloo",
+        "GLOO_SOCKET_IFNAME": interface,
+        "PADDLE_CURRENT_ENDPOINT": ends[rank],
+    }
+    job |= dict.fromkeys(["PADDLE_TRAINER_ID", "PADDLE_RANK_IN_NODE"], str(rank))
+    command = [*prefix, sys.executable, HERE / "lost_ranks.py", folder, case]
+    process = stack.enter_context(
+        subprocess.Popen(command, env=environment(job), stdout=subprocess.PIPE, text=True)
+    )
+    stack.callback(process.kill)
+    return process
+
+
 def last_lines(tmp_path, case, survivors):
-    ends = [f"127.0.0.1:{free_port()}" for _ in range(3)]
-    job = {"PADDLE_TRAINERS_NUM": "3", "PADDLE_TRAINER_ENDPOINTS": ",".join(ends), "GLOO_SOCKET_IFNAME": "lo"}
-    job |= {"PADDLE_MASTER": f"127.0.0.1:{free_port()}", "PADDLE_DISTRI_BACKEND": "gloo"}
+    master, *ends = (f"127.0.0.1:{free_port()}" for _ in range(4))
     with ExitStack() as stack:
-        ranks = []
-        for rank, end in enumerate(ends):
-            own = {
-                "PADDLE_TRAINER_ID": str(rank),
-                "PADDLE_RANK_IN_NODE": str(rank),
-                "PADDLE_CURRENT_ENDPOINT": end,
-            }
-            command = [sys.executable, HERE / "lost_ranks.py", tmp_path, case]
-            process = subprocess.Popen(command, env=environment(job | own), stdout=subprocess.PIPE, text=True)
-            ranks.append(stack.enter_context(process))
-            stack.callback(process.kill)
+        ranks = [start_rank(stack, rank, ends, master, tmp_path, case) for rank in range(3)]
         lines = [ranks[rank].communicate(timeout=150)[0].splitlines()[-1] for rank in survivors]
         assert [ranks[rank].returncode for rank in survivors] == [0] * len(survivors)
     return lines

@@ -87,21 +87,23 @@ def test_weights_that_we_did_not_save_are_refused(tmp_path, name):
     assert tree(tmp_path) == before
 
 
-def test_so_are_those_that_were_put_into_a_checkpoint_of_ours(tmp_path):
+@pytest.mark.parametrize("names", [["peft_model.safetensors"], ["model_state.pdparams", "ucx_manifest.json"]])
+def test_so_are_those_that_were_put_into_a_checkpoint_of_ours(tmp_path, names):
     ucx.save(tmp_path / "c", build(1))
-    fill(tmp_path / "c", ["peft_model.safetensors"])
+    fill(tmp_path / "c", names)
     with pytest.raises(ucx.CheckpointError, match="did not save"):
         ucx.save(tmp_path / "c", build(1))
 
 
 @pytest.mark.parametrize("old", [PICKLED, FLEX])
 def test_nothing_of_an_older_checkpoint_stays_beside_the_new(tmp_path, save, old):
-    fill(tmp_path / "old", [*old, *SMALL, "tokenizer.json", "notes/a.txt"])
+    fill(tmp_path / "old", [*old, *SMALL, "config.json", "tokenizer.json", "tokens.bin", "notes/a.txt"])
     save(tmp_path / "old")
     save(tmp_path / "fresh")
     assert tree(tmp_path / "old").keys() == {
         *tree(tmp_path / "fresh"),
         "tokenizer.json",
+        "tokens.bin",
         "notes",
         "notes/a.txt",
     }
