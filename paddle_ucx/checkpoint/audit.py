@@ -76,7 +76,8 @@ def check(listing: Manifest, names: Collection[str]) -> None:
     check_sizes(listing, names)
     for name, found in measure(listing.folder, names).items():
         listed = listing.files[name]
-        if found.chunks != listed.chunks and not (listed.values and found.size != listed.size):
+        is_alike = manifest.may_be_laid_out_again(listing.folder / name, found.size, listed)
+        if found.chunks != listed.chunks and not (is_alike and found.values == listed.values):
             chunks = range(len(listed.chunks))
             number = next(one for one in chunks if found.of_chunk(one) != listed.of_chunk(one))
             raise mismatch(listing.folder / name, number)

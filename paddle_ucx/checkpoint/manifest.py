@@ -144,11 +144,17 @@ def read_small_file(path: Path, manifest: Manifest | None, limit: int = jsontext
         if size > limit:
             raise CheckpointError(path, f"it has {size:,} bytes, above the limit of {limit:,}", COPY_AGAIN)
         raw = file.read(0, size)
-        # An editor may lay the same values out again. A flipped bit keeps the size.
-        if listed and not (size != listed.size and listed.values and listed.values == values_checksum(raw)):
+        if listed and not (
+            may_be_laid_out_again(path, size, listed) and listed.values == values_checksum(raw)
+        ):
             file.expect(listed)
             file.check([raw], 0)
     return raw
+
+
+def may_be_laid_out_again(path: Path, size: int, listed: Checksums) -> bool:
+    """By an editor. A change that keeps the size is a flipped bit, unless an index was sorted."""
+    return bool(listed.values) and (size != listed.size or path.name.endswith(".index.json"))
 
 
 def values_checksum(text: bytes) -> str | None:

@@ -105,6 +105,15 @@ def test_json_files_that_were_laid_out_again_still_count_as_whole(small):
     assert ucx.resume(small, model, adamw(model)) == {"step": 2}
 
 
+def test_so_does_an_index_that_was_sorted_and_kept_its_size(small):
+    size = (small / INDEX).stat().st_size
+    assert (small / INDEX).write_text(
+        json.dumps(json.loads((small / INDEX).read_text()), indent=2, sort_keys=True)
+    ) == size
+    assert ucx.latest(small.parent) == small
+    assert len(ucx.load(small)) == 6
+
+
 def test_an_index_with_other_values_is_refused(small):
     index = json.loads((small / INDEX).read_text())
     del index["weight_map"]["0.bias"]
