@@ -42,7 +42,7 @@ def in_child(action, kill_at=None):
     """Run it in a forked process, which gets SIGKILL at its `kill_at`th change to a disk. Whether it did."""
     if child := os.fork():
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        assert status in (0, -signal.SIGKILL)
+        assert status in (0, -signal.SIGKILL), f"the child ended with {status}"
         return bool(status)
     changes = count(1)
 

@@ -191,6 +191,13 @@ def test_fit_prints_progress_and_saves_each_epoch(tmp_path, capsys):
     }
 
 
+def test_a_url_is_not_taken_for_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(MigrationError, match="URLs are not supported"):
+        mlp().fit(points(8), batch_size=4, verbose=0, save_dir="s3://bucket/run")
+    assert not list(tmp_path.iterdir())
+
+
 def test_loading_works_at_any_time_and_from_another_number_of_ranks():
     def loaded(before):
         with paddle.utils.unique_name.guard():

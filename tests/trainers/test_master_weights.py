@@ -4,6 +4,7 @@ import paddle
 import pytest
 
 import paddle_ucx as ucx
+from paddle_ucx.cli import main
 from tests.samples import assert_same, reference
 from tests.trainers.runs import Job, Recording, assert_resumes_from_every_checkpoint
 from tests.training.test_resume import HalfPrecisionMomentum
@@ -37,8 +38,9 @@ def test_master_weights_resume_exactly(tmp_path):
 
 def test_absent_master_weights_are_made_from_the_weights_only_on_request(tmp_path):
     whole, folder = JOB.ours(tmp_path), tmp_path / "checkpoint-2"
-    for path in *folder.glob("master_weights*"), folder / "ucx_manifest.json":
+    for path in folder.glob("master_weights*"):
         path.unlink()
+    assert main(["accept", str(folder)]) == 0
     with pytest.raises(ucx.CheckpointError, match="no master weights"):
         JOB.ours(tmp_path / "again", folder)
     resumed = JOB.ours(tmp_path / "again", folder, unified_checkpoint_config="master_weight_compatible")

@@ -130,13 +130,26 @@ def test_true_neither_starts_anew_nor_goes_back_for_an_io_error(job, output):
 class KilledWhileSaving(Recording):
     def save_model(self, *arguments, **named):
         super().save_model(*arguments, **named)
+        self.die()
+
+    def die(self):
         os._exit(0)
+
+
+class InterruptedWhileSaving(KilledWhileSaving):
+    """As good as a kill for a trainer that is not attached, whose loader's threads do not survive a fork."""
+
+    def die(self):
+        raise KeyboardInterrupt
 
 
 @pytest.mark.parametrize("was_attached", [True, False])
 def test_an_unfinished_save_that_the_script_has_picked_is_passed_over(job, whole, output, was_attached):
-    dying = replace(job, kind=KilledWhileSaving)
-    faults.in_child(lambda: dying.ours(output, True) if was_attached else dying.stock(output, save_steps=3))
+    if was_attached:
+        faults.in_child(lambda: replace(job, kind=KilledWhileSaving).ours(output, True))
+    else:
+        with pytest.raises(KeyboardInterrupt):
+            replace(job, kind=InterruptedWhileSaving).stock(output, save_steps=3)
     picked = library.get_last_checkpoint(str(output))
     assert picked.endswith("checkpoint-3")
     with pytest.raises(ucx.CheckpointError):

@@ -30,7 +30,9 @@ def die(how=signal.SIGKILL):
     os.kill(os.getpid(), how)
 
 
+paddle.distributed.all_reduce(paddle.ones([1]))  # so that no rank dies while gloo still connects
 if case == "dead before the first call" and rank == 1:
+    time.sleep(1)
     die()
 if case == "dead while writing" and rank == 2:
     while_writing(die)
