@@ -55,9 +55,23 @@ def iterating(loader: Loader, iterate: Callable[[], Iterator[Any]]) -> Iterator[
         loader.__class__ = kind
 
 
+class _SoftLimit(int):
+    """How many batches a loader asks for ahead, as a number that its assertion never finds exceeded.
+
+    For each lasting worker that runs dry, Paddle asks for one batch more. The second time, that assertion
+    ends its reading thread, and the job waits for ever.
+    """
+
+    def __ge__(self, outstanding: int) -> bool:
+        return True
+
+
 def stock_iteration(loader: Loader) -> Iterator[Any]:
     batches: Iterator[Any] = DataLoader.__iter__(loader)
-    return _without_overrun(batches) if is_stream(loader) and keeps_workers(loader) else batches
+    if not (is_stream(loader) and keeps_workers(loader)):
+        return batches
+    vars(batches)["_outstanding_capacity"] = _SoftLimit(vars(batches)["_outstanding_capacity"])
+    return _without_overrun(batches)
 
 
 def _without_overrun(batches: Any) -> Iterator[Any]:
