@@ -111,7 +111,7 @@ def files_to_check(source: Source, args: Any, load_format: str, reseeds: bool) -
         for name in sorted(present.keys() - listing.files.keys()):
             if is_read(name) and _is_opened(name, listing.files, load_format):
                 raise manifest.not_committed(source.folder / name)
-        needed = latest.needed_files(listing, weights_only=True)
+        needed = set(latest.needed_files(listing, weights_only=True))
         return [
             name
             for name in _for_a_resume(source, reseeds)
@@ -169,7 +169,7 @@ def _is_picked_in_error(named: Path, args: Any, reseeds: bool) -> bool:
         return False
     if entry.is_abandoned and not _is_deliberate(named, args):
         return True
-    if manifest.is_ours(named) or not exists(named):
+    if manifest.is_ours(named):
         return False
     try:
         latest.require_complete(named, False, args.ignore_load_lr_and_optim)
