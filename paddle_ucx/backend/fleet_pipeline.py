@@ -10,7 +10,7 @@ from paddle.distributed.fleet.meta_optimizers import HybridParallelOptimizer
 from paddle.distributed.fleet.meta_parallel import pipeline_parallel
 
 from paddle_ucx.backend import ranks
-from paddle_ucx.backend.layers import Layer
+from paddle_ucx.backend.layers import Layer, is_layer
 from paddle_ucx.errors import PipelineError
 
 
@@ -53,6 +53,7 @@ class FleetPipeline(pipeline_parallel.PipelineParallel):  # type: ignore[misc]
         super().__init__(layers, fleet.get_hybrid_communicate_group(), strategy())
         self._virtual_pp_world_size, self._virtual_pp_rank = 2, 0
         self._init_user_hooks()
+        self._may_leave_eval_mode = False
 
     @property
     def pipeline_layer(self) -> Layer:
@@ -75,8 +76,45 @@ class FleetPipeline(pipeline_parallel.PipelineParallel):  # type: ignore[misc]
                 "optimizer", "it knows only this rank", "Pass it through fleet.distributed_optimizer first"
             )
         self.optimizer, self.lr_scheduler = optimizer, lr_scheduler
-        self._layers.train()
+        # Paddle switches to training here. That takes all ranks' modes, so the coming step decides.
+        self._may_leave_eval_mode = self.is_all_in_eval_mode()
         return data
+
+    def train(self, mode: bool = True) -> "FleetPipeline":
+        """Through the model's own methods, which may be overridden to keep frozen layers in eval mode."""
+        self._layers.train() if mode else self._layers.eval()
+        self.training = mode
+        return self
+
+    def eval(self) -> "FleetPipeline":
+        return self.train(False)
+
+    def is_all_in_eval_mode(self) -> bool:
+        """Of this rank's layers only."""
+        return not (self._layers.training or any(layer.training for layer in self._layers.sublayers()))
+
+    def take_request_for_training_mode(self) -> bool:
+        """Whether an update was prepared since the last call, with this rank's layers all in eval mode."""
+        is_requested, self._may_leave_eval_mode = self._may_leave_eval_mode, False
+        return is_requested
+
+    @contextmanager
+    def in_eval_mode(self) -> Iterator[None]:
+        """Afterwards each layer has its mode back, and so has the tracer, which follows the latest switch."""
+        roots = self, *filter(is_layer, self._layers._loss_fn)
+        modes = [(layer, layer.training) for root in roots for layer in root.sublayers(include_self=True)]
+        tracer = paddle.framework._dygraph_tracer()
+        was_training, tracer_mode = self._layers.training, tracer._train_mode
+        try:
+            self.eval()
+            yield
+        finally:
+            if was_training:
+                self.train()  # an overridden eval may have done more than set the modes
+            for layer, mode in modes:
+                if layer.training != mode:
+                    layer.training = mode
+            tracer._train_mode = tracer_mode
 
     def prepare_update(self, optimizer: Any, lr_scheduler: Any) -> None:
         self._prepare_training(None, optimizer, lr_scheduler)

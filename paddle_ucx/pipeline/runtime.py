@@ -50,7 +50,10 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
         loss_fn_idx: int = 0,
         return_micro_batch_loss: bool = False,
     ) -> Any:
-        """One step with its update. Every rank gets the loss; with several loss functions, a list."""
+        """One step with its update. Every rank gets the loss; with several loss functions, a list.
+
+        Layers keep their modes, unless the whole model is in eval mode: then it is switched to training.
+        """
         with self._watched():
             self.prepare_update(optimizer, lr_scheduler)
             self.loss_fn_idx = loss_fn_idx
@@ -71,8 +74,7 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
     ) -> Any:
         """The loss on every rank, or each micro-batch's output on the first rank and [] on the others."""
         task = Task(False, loss_fn_idx if compute_loss else None, outputs_to_host=return_host_tensor)
-        with self._watched(), paddle.no_grad():
-            self.pipeline_layer.eval()
+        with self._watched(), paddle.no_grad(), self.in_eval_mode():
             losses, outputs = self._step(task, data)
         return self._as_tensors(losses, False) if compute_loss else outputs
 
@@ -113,13 +115,19 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
         verb = "trains" if task.updates else "finds the gradients of" if task.training else "evaluates"
         call = f"{verb} model {self._number} on {self.accumulate_steps} micro-batches"
         call += " without a loss" if task.loss_index is None else " with a scaler" if task.scaler else ""
-        first_call, is_traced = self._team.from_first([call, bool(self.trace) and ranks.rank() == 0])
+        may_switch = task.training and self.take_request_for_training_mode()
+        first_call, is_traced, may_switch = self._team.from_first(
+            [call, bool(self.trace) and ranks.rank() == 0, may_switch]
+        )
         if call != first_call:
             raise PipelineError(
                 f"rank {ranks.rank()}",
                 f"it {call}, while rank {self._team.ranks[0]} {first_call}",
                 "Make the same calls on every rank of a pipeline",
             )
+        # The ranks are asked only if the first is all in eval mode, so a usual step sends nothing more.
+        if may_switch and self._team.true_on_all(self.is_all_in_eval_mode()):
+            self.train()
         self.begin_step(task.training)
         return bool(is_traced)
 

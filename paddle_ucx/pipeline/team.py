@@ -55,6 +55,9 @@ class Team:
             self.links.tell(self.ranks[self.position - 1], "to first", values)
         return values
 
+    def true_on_all(self, value: bool) -> bool:
+        return bool(self.from_first(all(self.to_first([value]))))
+
     def wait_for_other_pipelines(self) -> None:
         """For first ranks. Gloo would not wait for a slow replica, nor a card notice a dead one."""
         others = [child for child in self._children if child not in self.ranks]

@@ -1,5 +1,6 @@
 """Unusual models and bad input, on a pipeline of one rank. test_one_process.py runs this."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -7,7 +8,7 @@ import paddle
 import pytest
 from paddle import nn
 from paddle.base import core
-from paddle.distributed.fleet.meta_parallel import LayerDesc, SharedLayerDesc
+from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, SharedLayerDesc
 from paddle.distributed.fleet.meta_parallel.parallel_layers.pp_layers import LocalSharedLayerDesc
 from paddle.distributed.fleet.utils import recompute
 
@@ -170,6 +171,114 @@ def test_what_cannot_work_is_explained(forward, loss, data, message):
     )
     with pytest.raises(ucx.PipelineError, match=message):
         model.forward_backward_pipeline(data)
+
+
+class Watched(Dense):
+    """It notes the mode of each of its passes."""
+
+    def __init__(self):
+        super().__init__()
+        self.modes = set()
+
+    def forward(self, x):
+        return recompute(self.compute, x) if paddle.is_grad_enabled() else self.compute(x)
+
+    def compute(self, x):
+        self.modes.add(self.training)
+        return super().forward(x)
+
+
+def watched_model(layer_class=PipelineLayer):
+    """Both stages use one shared layer."""
+    shared = partial(SharedLayerDesc, "ends", Watched, shared_weight_attr="linear")
+    descriptions = [LayerDesc(Dense), shared(), *models.dense(2, Watched), shared(Watched.forward)]
+    layers = folded(descriptions, nn.MSELoss(), layer_class)
+    watched = [layer for layer in layers.sublayers() if isinstance(layer, Watched)]
+    optimizer = paddle.optimizer.SGD(0.1, parameters=layers.parameters())
+    return ucx.pipeline.distributed_model(layers), optimizer, watched
+
+
+def take_modes(watched):
+    modes = [set(layer.modes) for layer in watched]
+    for layer in watched:
+        layer.modes.clear()
+    return modes
+
+
+@pytest.mark.parametrize("micro_batches", [4, 3], ids=["succeeds", "fails"])
+@pytest.mark.parametrize("last_switch", ["train", "eval"])
+def test_evaluation_puts_every_mode_back(micro_batches, last_switch):
+    model, _, watched = watched_model()
+    (loss,) = model.pipeline_layer._loss_fn
+    watched[1].eval()
+    watched[1].linear.train()
+    getattr(loss, last_switch)()
+
+    def modes():
+        layers = *model.sublayers(include_self=True), loss
+        return [layer.training for layer in layers], paddle.framework._dygraph_tracer()._train_mode
+
+    before = modes()
+    with nullcontext() if micro_batches == 4 else pytest.raises(ucx.PipelineError, match="ended after 3"):
+        model.eval_batch(vectors(0, micro_batches), compute_loss=True)
+    assert take_modes(watched) == [{False}] * 3
+    assert modes() == before
+
+
+def test_only_train_batch_switches_a_model_that_is_wholly_in_eval_mode():
+    model, optimizer, watched = watched_model()
+    model.eval()
+    model.eval_batch(vectors(0, 4))
+    model.forward_backward_pipeline(vectors(0, 4))
+    assert take_modes(watched) == [{False}] * 3
+    model.train_batch(vectors(0, 4), optimizer)
+    assert take_modes(watched) == [{True}] * 3
+    assert model.training
+    model.eval().forward_backward_pipeline(vectors(0, 4))
+    assert take_modes(watched) == [{False}] * 3
+
+
+def test_a_model_whose_layers_were_each_put_in_eval_mode_trains_so():
+    model, optimizer, watched = watched_model()
+    for layer in comparing.own_layers(model.pipeline_layer).values():
+        layer.eval()
+    model.train_batch(vectors(0, 4), optimizer)
+    assert take_modes(watched) == [{False}] * 3
+
+
+def test_a_trainers_preparation_switches_as_train_batch_does():
+    model, optimizer, watched = watched_model()
+    model.eval()
+    model.forward_backward_pipeline(model._prepare_training(vectors(0, 4), optimizer, None))
+    assert take_modes(watched) == [{True}] * 3
+    watched[0].eval()
+    model.forward_backward_pipeline(model._prepare_training(vectors(0, 4), optimizer, None))
+    assert take_modes(watched) == [{False}, {True}, {True}]
+
+
+class FrozenEnds(PipelineLayer):
+    is_merged = False
+
+    def train(self):
+        super().train()
+        self.shared_layers["ends"].eval()
+        self.is_merged = False
+
+    def eval(self):
+        super().eval()
+        self.is_merged = True
+
+
+def test_a_models_own_train_and_eval_are_used():
+    model, optimizer, watched = watched_model(FrozenEnds)
+    model.eval()
+    assert model.pipeline_layer.is_merged
+    model.train()
+    model.eval_batch(vectors(0, 4))
+    assert not model.pipeline_layer.is_merged
+    take_modes(watched)
+    model.train_batch(vectors(0, 4), optimizer)
+    assert take_modes(watched) == [{False}, {True}, {True}]
 
 
 def test_training_without_gradients_is_refused():

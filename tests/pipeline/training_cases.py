@@ -121,6 +121,59 @@ def frozen_first_stages(folder):
     Comparison(models.dense(stage_count() + 1), squared_error, vectors, prepare=freeze).step(3)
 
 
+class Moody(Dense):
+    """What it computes and what it remembers depend on its mode. Nothing is random."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1D(WIDTH, epsilon=1.0)
+
+    def forward(self, x):
+        return self.norm(super().forward(x)) * (1.0 if self.training else 0.5)
+
+
+def _modes(layer):
+    return [sublayer.training for sublayer in layer.sublayers(include_self=True)]
+
+
+def _assert_same_modes(compared):
+    """The plain model's modes are the expected ones."""
+    for index, layer in own_layers(compared.layers).items():
+        assert _modes(layer) == _modes(compared.whole.parts[index]), f"the modes of layer {index}"
+
+
+def layers_keep_their_modes(folder):
+    last, middle = stage_count() - 1, stage_count() // 2
+    compared = Comparison(models.dense(stage_count(), Moody), squared_error, vectors)
+
+    def switch(method, *indices):
+        for index in indices:
+            getattr(compared.whole.parts[index], method)()
+            if layer := own_layers(compared.layers).get(index):
+                getattr(layer, method)()
+
+    def check():
+        for _ in range(2):
+            compared.step(3)
+            compared.model.eval_batch(vectors(0, 3), compute_loss=True)
+            _assert_same_modes(compared)
+
+    switch("eval", 1)
+    check()
+
+    # Only one layer trains, and only its rank can see that.
+    for index in last, middle:
+        for model in compared.model, compared.whole:
+            model.eval()
+        switch("train", index)
+        check()
+
+    for model in compared.model, compared.layers:
+        model.eval()
+        compared.whole.train()
+        check()
+
+
 class SharedGradient(PyLayer):
     @staticmethod
     def forward(context, first, second):
