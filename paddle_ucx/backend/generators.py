@@ -13,6 +13,9 @@ from paddle_ucx.backend import places
 Generator = Any
 Tracker = Any
 
+# Fleet adds this stream to its tracker under tensor parallelism.
+TENSOR_PARALLEL_STREAM = "model_parallel_rng"
+
 _ENGINE_WORDS = 312
 
 
@@ -58,6 +61,12 @@ def from_fields(fields: tuple[Any, ...]) -> GeneratorState:
 
 def get_state(generator: Generator) -> GeneratorState:
     return from_fields(generator.get_state().__getstate__())
+
+
+def state_in_use() -> GeneratorState:
+    """Of the stream from which the current device would draw now."""
+    kind = places.kind_of(places.current_device())
+    return get_state(default_generators(kind)[places.own_card(kind)])
 
 
 def set_state(generator: Generator, state: GeneratorState) -> None:

@@ -12,6 +12,7 @@ from paddle_ucx.rng.seeds import Seeds
 
 PYTHON, NUMPY, TRACKER = "python", "numpy", "tracker"
 DEVICE_PREFIX, REGISTERED_PREFIX = "device/", "registered/"
+_SEQUENCE = "seed_sequence"
 
 
 class Provider(Protocol):
@@ -59,12 +60,22 @@ class _RandomStateProvider:
 class _BitGeneratorProvider:
     def __init__(self, source: Any) -> None:
         self._source = source
+        sequence = getattr(source, "seed_seq", None)  # NumPy has it from 1.25, with `spawn`
+        self._sequence: Any = sequence if isinstance(sequence, np.random.SeedSequence) else None
 
     def get(self) -> Any:
-        return plain(self._source.state)
+        has_spawned = self._sequence is not None and self._sequence.n_children_spawned
+        return plain(self._source.state | ({_SEQUENCE: self._sequence.state} if has_spawned else {}))
 
     def set(self, state: Any, same_process: bool) -> None:
         self._source.state = state
+        if (sequence := self._sequence) is None:
+            return
+        # `spawn` draws on the seed sequence, whose count only its constructor sets.
+        if _SEQUENCE in state:
+            type(sequence).__init__(sequence, **state[_SEQUENCE])
+        elif same_process and sequence.n_children_spawned:
+            type(sequence).__init__(sequence, **sequence.state | {"n_children_spawned": 0})
 
     def seed(self, seeds: Seeds) -> None:
         self._source.state = type(self._source)(seeds.number()).state

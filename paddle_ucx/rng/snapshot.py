@@ -6,16 +6,14 @@ from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
 
-from paddle_ucx.backend import places, ranks, rendezvous
+from paddle_ucx.backend import generators, places, ranks, rendezvous
 from paddle_ucx.errors import JobChangedError, RngError, RngUnavailableError, some_of
-from paddle_ucx.rng import providers
+from paddle_ucx.rng import providers, unrestored
 from paddle_ucx.rng.providers import DEVICE_PREFIX, REGISTERED_PREFIX, TRACKER, Provider
 from paddle_ucx.rng.seeds import Seeds
 from paddle_ucx.rng.state import RESEED, RngState
 
 _SUBJECT = "RNG state"
-# Fleet adds this stream to its tracker under tensor parallelism.
-_TENSOR_PARALLEL_STREAM = "model_parallel_rng"
 
 
 def capture() -> RngState:
@@ -39,7 +37,8 @@ def fork() -> Iterator[None]:
     table = providers.table()
     before = _get_all(table)
     try:
-        yield
+        with unrestored.kept():
+            yield
     finally:
         _put_back(table, before)
 
@@ -58,6 +57,7 @@ def restore_or_reseed(obtain: Callable[[], RngState], reseed: int | None) -> boo
         failure = error
     # If only some ranks reseeded, the streams that a tensor-parallel group shares would part.
     if rendezvous.true_on_all(failure is None):
+        reseed_unrestored(int(reseed))
         return True
     # A restore may have added streams to the tracker, which the rank that failed does not have.
     _put_back(table, before)
@@ -75,11 +75,28 @@ def reseed_all(seed: int, cause: str) -> None:
         stacklevel=4,
     )
     table = providers.table()
-    rank, group = ranks.rank(), min(ranks.tensor_parallel_group())
     with _undone_on_error(table, _get_all(table)):
         for name, provider in table.items():
             with _blaming(name, "reseeded", "Unregister it, and seed it yourself"):
-                provider.seed(Seeds(f"{seed}/{name}", rank, group))
+                provider.seed(_seeds(seed, name))
+    unrestored.watch(())
+
+
+def reseed_unrestored(seed: int) -> None:
+    """After a restore for which the user gave a seed: the streams that it had no state for start anew."""
+    if names := unrestored.names():
+        warnings.warn(
+            f"The RNG file has no tracker, so its streams {some_of(names)} are reseeded from {seed}. "
+            "The resume is exact only if the model does not draw from them.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+        providers.table()[TRACKER].seed(_seeds(seed, TRACKER))
+        unrestored.watch(())
+
+
+def _seeds(seed: int, provider: str) -> Seeds:
+    return Seeds(f"{seed}/{provider}", ranks.rank(), min(ranks.tensor_parallel_group()))
 
 
 def require_seed(reseed: object) -> None:
@@ -97,6 +114,7 @@ def _restore(state: RngState, table: dict[str, Provider], before: dict[str, Any]
             if state.streams.get(name) is not None:
                 with _blaming(name, "restored", RESEED):
                     provider.set(state.streams[name], False)
+    unrestored.watch(() if TRACKER in state.streams else before[TRACKER]["names"])
 
 
 @contextmanager
@@ -138,7 +156,7 @@ def describe_topology(topology: Any) -> str:
 
 
 def _is_tensor_parallel(streams: dict[str, Any]) -> bool:
-    return TRACKER in streams and _TENSOR_PARALLEL_STREAM in streams[TRACKER]["names"]
+    return TRACKER in streams and generators.TENSOR_PARALLEL_STREAM in streams[TRACKER]["names"]
 
 
 def _check_streams(state: RngState, present: dict[str, Any]) -> None:
@@ -147,13 +165,6 @@ def _check_streams(state: RngState, present: dict[str, Any]) -> None:
     needed = [name for name in present if name in used or not name.startswith(DEVICE_PREFIX)]
     if state.topology is None and TRACKER not in state.streams:
         needed.remove(TRACKER)
-        if names := list(present[TRACKER]["names"]):
-            warnings.warn(
-                f"The stock RNG file has no tracker, so its streams {some_of(names)} stay as they are. "
-                "The resume is exact only if the model does not draw from them.",
-                RuntimeWarning,
-                stacklevel=5,
-            )
     if missing := [name for name in needed if state.streams.get(name) is None]:
         raise RngError(_SUBJECT, f"the state of {some_of(missing)} is missing", RESEED)
     if unclaimed := [

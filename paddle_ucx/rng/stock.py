@@ -2,7 +2,6 @@
 
 import re
 import struct
-import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,14 +33,21 @@ class _InertGeneratorState(Inert):
 _ADMITTED = pickles.NUMPY_NAMES | {("paddle.base.libpaddle", "GeneratorState"): _InertGeneratorState}
 
 
+class _UnknownCardError(Exception):
+    """The file does not tell which of its cards was the rank's."""
+
+
 class StockFile(NamedTuple):
     path: Path
     world_size: int
     by_rank: dict[int, Any]
 
-    def state_of(self, rank: int) -> RngState:
+    def state_of(self, rank: int, saved_card: int | None = None) -> RngState:
         try:
-            return _translate(self.by_rank[rank], rank, self.world_size)
+            return _translate(self.by_rank[rank], rank, self.world_size, saved_card)
+        except _UnknownCardError as error:
+            remedy = "Tell ucx.rng.load which with saved_card=N, or pass reseed=SEED for new random numbers"
+            raise RngError(self.path, str(error), remedy) from None
         except ValueError as error:
             raise RngError(self.path, f"it cannot be restored exactly: {error}", RESEED) from None
         except (AttributeError, LookupError, TypeError, OverflowError, RecursionError, struct.error):
@@ -91,13 +97,13 @@ def read(path: Path) -> StockFile:
     raise RngError(path, "it is damaged, or of a layout that does not give the world size", DAMAGED)
 
 
-def _translate(saved: dict[str, Any], rank: int, world_size: int) -> RngState:
+def _translate(saved: dict[str, Any], rank: int, world_size: int, saved_card: int | None) -> RngState:
     host = generators.from_fields(saved["cpu"].fields)
     # "cuda" is the list for whichever kind was current.
     cards = _states(saved["cuda"])
     tracked = {name: _states(states) for name, states in saved.get(_TRACKER_KEY, {}).items()}
     kind = _kind(saved["cuda"][0].fields[0], cards, host)
-    own_card = _own_card([cards, *tracked.values()], kind)
+    own_card = _own_card([cards, *tracked.values()], kind, saved_card)
     streams = {
         PYTHON: plain(saved["python"]),
         NUMPY: _numpy_state(*saved["numpy"]),
@@ -145,20 +151,16 @@ def _has_drawn(state: GeneratorState) -> bool:
     return state != generators.seeded_state(state["seed"])
 
 
-def _own_card(streams: list[list[GeneratorState]], kind: str) -> int:
+def _own_card(streams: list[list[GeneratorState]], kind: str, saved_card: int | None) -> int:
     """The file doesn't say which card was the rank's, but usually only that one has drawn."""
+    if saved_card is not None:
+        if saved_card not in range(len(streams[0])):
+            raise _UnknownCardError(f"saved_card is {saved_card!r}, and it holds {len(streams[0])} cards")
+        return int(saved_card)
     drawn = {card for states in streams for card, state in enumerate(states) if _has_drawn(state)}
     if len(drawn) == 1:
         return drawn.pop()
     if kind not in places.card_counts() or all(state == states[0] for states in streams for state in states):
         return 0
-    card = places.own_card(kind)
-    if places.card_counts()[kind] != len(streams[0]) or (drawn and card not in drawn):
-        raise ValueError("the cards have changed, and the file does not tell which one was the rank's")
-    warnings.warn(
-        f"The stock RNG file does not tell which card was the rank's, and {kind}:{card} is assumed. "
-        "The resume is exact only if the rank has not moved.",
-        RuntimeWarning,
-        stacklevel=2,
-    )
-    return card
+    candidates = sorted(drawn or range(len(streams[0])))
+    raise _UnknownCardError(f"it does not tell which of the cards {candidates} was the rank's")

@@ -88,8 +88,26 @@ def test_a_stock_file_of_one_card_that_has_not_drawn_is_not_taken_for_the_cpus(t
     assert draws() == expected
 
 
-def test_a_guess_at_the_ranks_card_is_said_aloud(tmp_path):
+def test_the_ranks_card_is_not_guessed(tmp_path):
     on_every_device()
-    save_as_paddlenlp(tmp_path)
-    with pytest.warns(RuntimeWarning, match="mlu:0 is assumed"):
+    with made_current("mlu:1"):
+        draws()
+        save_as_paddlenlp(tmp_path)
+        expected = draws()
+    with pytest.raises(ucx.RngError, match=r"which of the cards \[0, 1\] was the rank's.*saved_card=N"):
         ucx.rng.load(tmp_path)
+    with pytest.raises(ucx.RngError, match="saved_card is 2, and it holds 2 cards"):
+        ucx.rng.load(tmp_path, saved_card=2)
+    with made_current("mlu:0"):
+        assert ucx.rng.load(tmp_path, saved_card=1)
+        assert draws() == expected
+
+
+def test_a_draw_from_a_stream_that_a_stock_file_lacks_is_refused_on_a_card(tmp_path):
+    with made_current("mlu:1"):
+        paddle.seed(3)
+        get_rng_state_tracker().add("local_seed", 5)
+        save_as_paddlenlp(tmp_path)
+        ucx.rng.load(tmp_path)
+        with pytest.raises(ucx.RngError, match="draws from the tracker's stream 'local_seed'"):
+            draws()

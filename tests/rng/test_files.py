@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
 import paddle_ucx as ucx
-from paddle_ucx.rng import stock
+from paddle_ucx.rng import stock, storage
 from tests.rng.drawing import draws
 from tests.samples import STOCK
 
@@ -195,10 +195,86 @@ def test_a_missing_stock_rank_is_named(as_rank, tmp_path):
         ucx.rng.load(tmp_path)
 
 
-def test_a_stock_file_without_the_tracker_warns_of_streams_that_it_cannot_restore():
+def drop_out(rate):
+    with get_rng_state_tracker().rng_state("local_seed"):
+        return paddle.nn.functional.dropout(paddle.ones([64]), rate).tolist()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_stream_that_a_stock_file_lacks_is_refused_at_its_first_draw():
     get_rng_state_tracker().add("local_seed", 5)
-    with pytest.warns(RuntimeWarning, match="no tracker, so its streams 'local_seed'"):
-        ucx.rng.load(STOCK / "nlp-base")
+    known = ucx.rng.capture()
+    assert ucx.rng.load(STOCK / "nlp-base")
+    paddle.rand([2])
+    assert drop_out(0.0) == [1.0] * 64
+    with ucx.rng.fork():
+        ucx.rng.restore(known)
+        assert 0.0 in drop_out(0.5)
+    with pytest.raises(ucx.RngError, match=r"draws from the tracker's stream 'local_seed'.*reseed=SEED"):
+        drop_out(0.5)
+
+
+def test_with_a_seed_only_the_streams_that_a_stock_file_lacks_start_anew():
+    expected = draws_by_pickle(STOCK / "nlp-base" / "rng_state.pth", 0)
+    get_rng_state_tracker().add("local_seed", 5)
+    masks = [drop_out(0.5)]
+    for seed in 1, 1, 2:
+        with pytest.warns(RuntimeWarning, match=f"'local_seed' are reseeded from {seed}"):
+            ucx.rng.load(STOCK / "nlp-base", reseed=seed)
+        masks.append(drop_out(0.5))
+        assert draws().items() >= expected.items()
+    assert masks[0] != masks[1] == masks[2] != masks[3]
+
+
+def test_a_stream_that_the_program_restores_by_itself_may_draw():
+    tracker = get_rng_state_tracker()
+    tracker.add("local_seed", 5)
+    first = tracker.get_states_tracker()
+    drop_out(0.5)
+    saved, expected = tracker.get_states_tracker(), drop_out(0.5)
+    tracker.set_states_tracker(first)
+    ucx.rng.load(STOCK / "nlp-base")
+    tracker.set_states_tracker(saved)
+    assert drop_out(0.5) == expected
+
+
+def test_files_of_a_save_that_was_cut_short_are_not_mixed_with_older_ones(as_rank, monkeypatch, tmp_path):
+    def run(rank, loads, saves):
+        """As a new process."""
+        as_rank(rank, 3)
+        monkeypatch.setattr(storage, "_save_counts", {})
+        assert not loads or ucx.rng.load(tmp_path)
+        for _ in range(saves):
+            ucx.rng.save(tmp_path)
+
+    for rank in range(3):
+        run(rank, False, 2)
+    for rank in range(3):
+        run(rank, True, 0)
+    run(0, True, 1)
+    for rank, neighbour in (0, 1), (2, 0):
+        with pytest.raises(ucx.RngError, match=f"ranks {rank} and {neighbour} are of different saves"):
+            run(rank, True, 0)
+    for rank in range(3):
+        run(rank, False, 1)
+    for rank in range(3):
+        run(rank, True, 0)
+
+
+@pytest.mark.parametrize(("is_same", "is_later"), [(True, True), (False, False), (False, True)])
+def test_our_file_does_not_hide_a_later_stock_save(tmp_path, is_same, is_later):
+    theirs = Path(shutil.copy(STOCK / "nlp-base" / "rng_state.pth", tmp_path))
+    ucx.rng.load(tmp_path)
+    if not is_same:
+        paddle.rand([1])
+    ours, expected = ucx.rng.save(tmp_path), draws()
+    os.utime(ours if is_later else theirs, (0, 0))
+    if is_later and not is_same:
+        with pytest.raises(ucx.RngError, match=r"ucx_rng_0\.json.*written later, and holds another state"):
+            ucx.rng.load(tmp_path)
+    else:
+        ucx.rng.load(tmp_path)
+        assert draws() == expected
 
 
 def test_a_pickle_cannot_run_anything(tmp_path):

@@ -125,6 +125,21 @@ def test_a_registered_generator_is_saved_and_reseeded(tmp_path, make, draw):
     assert reseeded[0][0] != reseeded[2][0]
 
 
+@pytest.mark.skipif(not hasattr(np.random.Generator, "spawn"), reason="NumPy is older than 1.25")
+def test_a_registered_generator_spawns_the_children_that_it_would_have(tmp_path):
+    def child_draw(generator):
+        return generator.spawn(1)[0].random()
+
+    ucx.rng.register("mine", old := np.random.default_rng())
+    with ucx.rng.fork():
+        first = child_draw(old)
+    assert child_draw(old) == first
+    ucx.rng.save(tmp_path)
+    ucx.rng.register("mine", new := np.random.default_rng())
+    ucx.rng.load(tmp_path)
+    assert child_draw(new) == child_draw(old) != first
+
+
 def test_registrations_must_match_the_saved_ones():
     without = ucx.rng.capture()
     ucx.rng.register("mine", random.Random())
