@@ -4,7 +4,7 @@ import os
 import pickle
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,10 +13,12 @@ import numpy as np
 from legacy_migration.errors import MigrationError
 from paddle_ucx import disk, pickles
 from paddle_ucx.backend.tensors import Array
+from paddle_ucx.errors import some_of
 
 _SUFFIXES = "pdparams", "pdopt", "pdattr"
 _VERSION_KEY, _VERSION = "legacy_migration", 1  # in .pdattr; 2.6's files have none
 _OTHER_CHECKPOINT = "Copy the checkpoint again, or load an earlier one"
+_SAME_NUMBERING = "Build the layers in the saving job's order, under paddle.utils.unique_name.guard()"
 
 
 class Share(NamedTuple):
@@ -27,9 +29,11 @@ class Share(NamedTuple):
     placements: dict[str, dict[str, Any]]
 
 
-def write(path: Any, rank: int, ranks: int, share: Share) -> None:
+def write(path: Any, rank: int, ranks: int, share: Share, names: Mapping[str, str]) -> None:
+    """`names` gives Paddle's name of each of the model's parameters, by its key in the model."""
     prefix = _prefix(path)
-    share = share._replace(placements={_VERSION_KEY: {"version": _VERSION}, **share.placements})
+    header = {"version": _VERSION} | ({} if rank else {"names": dict(names)})
+    share = share._replace(placements={_VERSION_KEY: header, **share.placements})
     prefix.parent.mkdir(parents=True, exist_ok=True)
     files = {
         _file(prefix, rank, suffix): pickle.dumps(part, 4)
@@ -43,8 +47,10 @@ def write(path: Any, rank: int, ranks: int, share: Share) -> None:
             stale.unlink(missing_ok=True)
 
 
-def read(path: Any, with_optimizer: bool) -> tuple[dict[str, list[Array]], dict[str, Any], dict[str, Array]]:
-    """Each variable's parts, where they lay, and its whole."""
+def read(
+    path: Any, with_optimizer: bool, names: Mapping[str, str] | None = None
+) -> tuple[dict[str, list[Array]], dict[str, Any], dict[str, Array]]:
+    """Each variable's parts, where they lay, and its whole. `names` are as for `write`, and must fit."""
     prefix = _prefix(path)
     if not (saved := _ranks_at(prefix)):
         raise MigrationError(
@@ -57,8 +63,23 @@ def read(path: Any, with_optimizer: bool) -> tuple[dict[str, list[Array]], dict[
         for suffix in _SUFFIXES[: 1 + with_optimizer]:
             for name, array in _unpickled(_file(prefix, rank, suffix)).items():
                 parts[name][rank] = array
+    _check_names(prefix, parts.keys(), placements.pop(_VERSION_KEY, {}).get("names", {}), names or {})
     whole = {name: _joined(name, own, placements.get(name)) for name, own in parts.items()}
     return {name: list(own.values()) for name, own in parts.items()}, placements, whole
+
+
+def _check_names(
+    prefix: Path, stored: Collection[str], saved_names: Mapping[str, str], names: Mapping[str, str]
+) -> None:
+    """Paddle numbers layers as they are built, and those numbers decide which weight goes where."""
+    if names and not any(name in stored for name in names.values()):
+        cause = f"it has none of the model's parameters {some_of(list(names.values()))}"
+        raise MigrationError(prefix, f"{cause}, but {some_of(list(stored))}", _SAME_NUMBERING)
+    if saved_names.keys() != names.keys():
+        return  # in a model of another structure, an equal key need not mean the same layer
+    if misplaced := [key for key, name in names.items() if name in stored and name != saved_names[key]]:
+        cause = f"its layers were built in another order, so {some_of(misplaced)} would get others' weights"
+        raise MigrationError(prefix, cause, _SAME_NUMBERING)
 
 
 def own_box(shape: Sequence[int], placement: dict[str, Any], rank: int) -> tuple[slice, ...]:
@@ -101,7 +122,7 @@ def _unpickled(file: Path) -> dict[str, Any]:
     kind = dict if file.suffix == ".pdattr" else np.ndarray
     if not isinstance(content, dict) or not all(isinstance(one, kind) for one in content.values()):
         raise MigrationError(file, "Engine.save did not write it", _OTHER_CHECKPOINT)
-    if kind is dict and (version := content.pop(_VERSION_KEY, {}).get("version", _VERSION)) != _VERSION:
+    if kind is dict and (version := content.get(_VERSION_KEY, {}).get("version", _VERSION)) != _VERSION:
         raise MigrationError(file, f"it has version {version!r} of the format", "Upgrade paddle-ucx")
     return content
 

@@ -83,13 +83,17 @@ def install() -> None:
 def _set_flags(set_flags: Callable[[Any], None], flags: Any) -> None:
     if not isinstance(flags, dict):
         return set_flags(flags)
+    kept = {name: value for name, value in flags.items() if name not in removed.FLAGS}
     for name in sorted(removed.FLAGS & set(flags)):
         if name == removed.EXECUTOR_FLAG:
             os.environ[name] = str(flags[name])
             _warn(f"Paddle 3 has no {name}; it still tells the stand-in Engine what batch_size means.")
+        elif (successor := name.replace("mkldnn", "onednn")) != name:
+            kept.setdefault(successor, flags[name])
+            _warn(f"Paddle 3 has no {name}; {successor} is set in its place.")
         else:
             _warn(f"Paddle 3 has no {name}; it is ignored.")
-    return set_flags({name: value for name, value in flags.items() if name not in removed.FLAGS})
+    return set_flags(kept)
 
 
 def _enable_static(enable_static: Callable[[], None]) -> None:

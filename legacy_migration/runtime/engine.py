@@ -193,13 +193,15 @@ class Engine(Loops):
                 "Load the weights into a new model, and export that with paddle.jit.save",
             )
         program = self._programs.get("train") or self._program()
-        checkpoints.write(path, ranks.rank(), ranks.world_size(), state.capture(program))
+        checkpoints.write(
+            path, ranks.rank(), ranks.world_size(), state.capture(program), self._parameter_names()
+        )
 
     def load(
         self, path: str | os.PathLike[str], strict: bool = True, load_optimizer: bool = True
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """What any number of ranks saved, here or on 2.6. Returns each variable's parts and their places."""
-        parts, placements, whole = checkpoints.read(path, load_optimizer)
+        parts, placements, whole = checkpoints.read(path, load_optimizer, self._parameter_names())
         restore = partial(state.restore, whole=whole, strict=strict, with_optimizer=load_optimizer)
         for mode in filter(self._programs.__contains__, _MODES):
             restore(self._programs[mode])
@@ -275,6 +277,9 @@ class Engine(Loops):
         return make(
             data, batch_size=size, steps_per_epoch=steps, collate_fn=collate_fn, sample_split=split, mode=mode
         )
+
+    def _parameter_names(self) -> dict[str, str]:
+        return {key: parameter.name for key, parameter in self._model.named_parameters()}
 
     def _enter(self, mode: str | None) -> str:
         if mode is not None:

@@ -11,6 +11,7 @@ from paddle.base import core, libpaddle
 from paddle.base.framework import flag_guard
 
 from legacy_migration.errors import LegacyWarning, MigrationError
+from legacy_migration.runtime.blocks import operators
 from paddle_ucx.backend import places
 from paddle_ucx.errors import some_of
 
@@ -67,7 +68,7 @@ def use_unscaled_gradients(program: Any) -> None:
 def _left_to_the_cpu(parts: Sequence[Any]) -> list[Any]:
     kernels = core._get_registered_phi_kernels("all")
     on_cpu = {name for name in kernels if all(key.startswith(("(CPU", "(ONEDNN")) for key in kernels[name])}
-    ops = (op for part in parts for op in part.global_block().ops)
+    ops = (op for part in parts for op in operators(part.global_block()))
     return [op for op in ops if _kernel(op) in on_cpu and op.num_operands()]
 
 

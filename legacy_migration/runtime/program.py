@@ -18,6 +18,7 @@ from paddle.distributed.auto_parallel.static.helper import ProgramHelper
 from legacy_migration.errors import MigrationError
 from legacy_migration.runtime import communication, fallbacks, precision, randomness, strategy, updates
 from legacy_migration.runtime.annotations import as_it_is
+from legacy_migration.runtime.blocks import operators
 from legacy_migration.runtime.layout import Layout
 from legacy_migration.runtime.specs import divided
 from legacy_migration.runtime.tracing import Tracer
@@ -88,7 +89,7 @@ class Program:
         if optimizer is None:
             _put_in_scope(self._engine.program_helper, scope)
             for part in self._parts:
-                part.set_is_test_attr()  # Paddle leaves dropout on
+                _set_for_inference(part)
         self._running = fallbacks.waiting if fallbacks.prepare(self._parts, self._place) else nullcontext
         self._fed = {op.attrs()["name"] for op in self.main.global_block().ops if op.name() == "pd_op.data"}
         self._results = {name: value for name in self.marks.all() if (value := self._find(name)) is not None}
@@ -172,6 +173,13 @@ def _mended(to_dense: Callable[[Any], None], program: Any) -> None:
     to_dense(program)
     fallbacks.use_unscaled_gradients(program)
     randomness.add_seeds(program)
+
+
+def _set_for_inference(program: Any) -> None:
+    """Paddle leaves dropout and BatchNorm training, and its `set_is_test_attr` skips branches and loops."""
+    for op in operators(program.global_block()):
+        if op.has_attr("is_test"):
+            op.set_bool_attr("is_test", True)
 
 
 def _put_in_scope(helper: Any, scope: Any) -> None:

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import cache
 from itertools import count
@@ -15,6 +14,7 @@ from paddle.base import core
 from paddle.distributed.auto_parallel import random as manual
 from paddle.distributed.passes.auto_parallel_recompute_pir import AutoParallelRecomputePIRPass as Recompute
 
+from legacy_migration.runtime.blocks import operators
 from paddle_ucx.backend import ranks
 
 _SEED_OPERAND = {"pd_op.dropout": 1, "pd_op.fused_dropout_add": 2}
@@ -27,7 +27,7 @@ _generator_numbers = count()  # Paddle takes each name once in a process
 
 def label(program: Any, replica: int) -> None:
     """Name each dropout's stream: one for all ranks that hold the same part of its tensor."""
-    for index, op in enumerate(_operators(program.global_block())):
+    for index, op in enumerate(operators(program.global_block())):
         if op.name() in _SEED_OPERAND or (op.has_attr("rng_name") and op.name() != "pd_op.seed"):
             part = _own_part(op.result(0)) if op.result(0).is_dist() else replica
             op.set_str_attr(_STREAM, f"{index} {part}")
@@ -41,7 +41,7 @@ def unrepeatable_kept() -> AbstractContextManager[Any]:
 def add_seeds(program: Any) -> None:
     """The program is one rank's by now, and has its recomputed copies."""
     copies = defaultdict(list)
-    for op in _operators(program.global_block()):
+    for op in operators(program.global_block()):
         if op.has_attr(_STREAM):
             copies[op.str_attr(_STREAM)].append(op)
     for stream, ops in copies.items():
@@ -90,7 +90,7 @@ def _has_own_seed(op: Any, position: int) -> bool:
 
 
 def _cannot_be_repeated(op: Any) -> bool:
-    inner = [one for block in op.blocks() for one in _operators(block)]
+    inner = [one for block in op.blocks() for one in operators(block)]
     return any(map(_draws, inner)) or (_draws(op) and op.name() not in _SEED_OPERAND)
 
 
@@ -106,10 +106,3 @@ def _own_part(value: Any) -> list[int]:
         return []
     place = np.unravel_index(mesh.process_ids.index(ranks.rank()), mesh.shape)
     return [int(at) for at, one in zip(place, value.placements, strict=True) if one.is_shard()]
-
-
-def _operators(block: Any) -> Iterator[Any]:
-    for op in block.ops:
-        yield op
-        for inner in op.blocks():
-            yield from _operators(inner)

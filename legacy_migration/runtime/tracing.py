@@ -12,6 +12,7 @@ from paddle.distributed.auto_parallel.api import dtensor_from_local, dtensor_to_
 from legacy_migration.errors import MigrationError
 from legacy_migration.runtime import randomness
 from legacy_migration.runtime.annotations import Annotation, heard_by, traced
+from legacy_migration.runtime.blocks import operators
 from legacy_migration.runtime.layout import Layout, name_of_source
 from paddle_ucx.backend import ranks
 
@@ -118,7 +119,7 @@ class Tracer:
         return dtensor_to_local(_resharded(value, mesh, placements), mesh, placements)
 
     def _check_replicas_are_apart(self) -> None:
-        for op in paddle.static.default_main_program().global_block().ops:
+        for op in operators(paddle.static.default_main_program().global_block()):
             if (
                 self.is_training
                 and op.name().startswith("pd_op.batch_norm")

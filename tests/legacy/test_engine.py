@@ -54,6 +54,49 @@ def test_preparing_evaluation_keeps_the_trained_weights():
     assert loss_of(engine) < 0.9 * before
 
 
+class Branching(nn.Layer):
+    """Its condition is a tensor, so its layers end up in a block of their own."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Sequential(nn.BatchNorm1D(12), nn.Dropout())
+
+    def forward(self, x):
+        if x.abs().max() < 2:
+            x = self.inner(x)
+        return x
+
+
+def test_evaluation_and_prediction_reach_into_branches():
+    model = Mlp(Branching())
+    engine, (x, y) = mlp(model), map(paddle.to_tensor, points(8).columns)
+    loss, ((outputs,),) = loss_of(engine), engine.predict(points(8), 1, batch_size=8, verbose=0)
+    assert all(layer.training for layer in model.sublayers(include_self=True))
+    assert not model.between.inner[0]._mean.numpy().any()
+    model.eval()
+    np.testing.assert_allclose(outputs, model(x), atol=1e-6)
+    assert loss == pytest.approx(nn.MSELoss()(model(x), y).item())
+
+
+@pytest.mark.parametrize("frozen", [lambda model: model.between, lambda model: model], ids=["part", "whole"])
+def test_layers_in_eval_mode_train_in_it(frozen):
+    model, plain = (Mlp(nn.Sequential(nn.BatchNorm1D(12), nn.Dropout())) for _ in range(2))
+    frozen(model).eval()
+    frozen(plain).eval()
+    losses = mlp(model).fit(points(8), None, 8, 3, valid_data=points(8), verbose=0).history["loss"]
+    optimizer = paddle.optimizer.SGD(0.05, parameters=plain.parameters())
+    x, y = map(paddle.to_tensor, points(8).columns)
+    for loss in losses:
+        expected = nn.MSELoss()(plain(x), y)
+        assert loss == pytest.approx(expected.item(), abs=1e-6)
+        expected.backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    assert [layer.training for layer in model.sublayers(True)] == [
+        layer.training for layer in plain.sublayers(True)
+    ]
+
+
 def test_two_engines_whose_weights_have_the_same_names_stay_apart():
     first = mlp()
     before = loss_of(first)
@@ -276,6 +319,36 @@ def test_another_models_checkpoint_changes_nothing():
         engine.load(SAVED / "alone" / "step")
     assert loss_of(engine) == before
     engine.fit(points(8), batch_size=8, verbose=0)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_load_that_matches_no_parameter_is_refused(strict):
+    engine = Engine(nn.Conv1D(2, 2, 1))
+    with pytest.raises(MigrationError, match=r"none of the model's parameters 'conv1d_0\.w_0'"):
+        engine.load(SAVED / "alone" / "step", strict=strict)
+
+
+def engine_of(*order):
+    """Each number is a linear layer, by when it was built. None is a dropout."""
+    with paddle.utils.unique_name.guard():
+        built = [nn.Linear(WIDTH, WIDTH) for _ in range(3)]
+    return Engine(nn.Sequential(*(nn.Dropout() if number is None else built[number] for number in order)))
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_layers_that_were_built_in_another_order_do_not_get_each_others_weights(tmp_path, strict):
+    def outputs(engine):
+        return engine.predict(points(4), 1, batch_size=4, verbose=0)[0][0].tolist()
+
+    saving = engine_of(0, 1, 2)
+    expected = outputs(saving)
+    saving.save(tmp_path / "step")
+    with pytest.raises(MigrationError, match=r"'0\.weight'.* would get others' weights"):
+        engine_of(1, 0, 2).load(tmp_path / "step", strict=strict)
+    # A layer without weights shifts the keys, and not the numbering.
+    with_dropout = engine_of(0, None, 1, 2)
+    with_dropout.load(tmp_path / "step", strict=strict)
+    assert outputs(with_dropout) == expected
 
 
 def test_strict_loading_misses_optimizer_state():

@@ -26,6 +26,8 @@ with pytest.raises(ValueError):
 for use in lambda: TaskNode(rank=0), lambda: paddle.base.core.DependType.NORMAL:
     with pytest.raises(MigrationError, match="belonged to the fleet executor"):
         use()
+paddle.set_flags({"FLAGS_tracer_mkldnn_ops_off": "relu"})
+assert paddle.get_flags("FLAGS_tracer_onednn_ops_off") == {"FLAGS_tracer_onednn_ops_off": "relu"}
 sys.exit(7)
 """
 
@@ -41,6 +43,7 @@ def test_the_script_gets_its_arguments_its_flags_and_the_old_names(tmp_path):
         ("14", "FLAGS_cpu_deterministic"),
         ("15", "FLAGS_new_executor_micro_batching"),
         ("16", "use_new_executor"),
+        ("22", "FLAGS_tracer_mkldnn_ops_off"),
     ]
 
 
