@@ -11,6 +11,7 @@ import paddle
 import pytest
 from old_jobs import generator, losses
 from old_models import (
+    Branching,
     Mlp,
     adamw,
     cluster,
@@ -131,6 +132,8 @@ def operators_on_the_cpu_are_named():
 def updates_on_the_cpu_are_refused():
     with pytest.raises(MigrationError, match="batch_norm: mlu:0 has no kernel"):
         trained(mlp_engine(Mlp(nn.BatchNorm1D(12))))
+    with pytest.raises(MigrationError, match="batch_norm: mlu:0 has no kernel"):
+        mlp_engine(Mlp(Branching())).evaluate(points(4), batch_size=4, verbose=0)
     model = Mlp()
     optimizer = paddle.optimizer.Momentum(parameters=model.parameters())
     with pytest.raises(MigrationError, match="momentum: mlu:0 has no kernel"):

@@ -66,6 +66,19 @@ class Mlp(nn.Layer):
         return self.second(hidden if self.between is None else self.between(hidden))
 
 
+class Branching(nn.Layer):
+    """Its condition is a tensor, so its layers end up in a block of their own."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Sequential(nn.BatchNorm1D(12), nn.Dropout())
+
+    def forward(self, x):
+        if self.inner[0].weight.max() < 2:
+            x = self.inner(x)
+        return x
+
+
 class Transformer(nn.Layer):
     def __init__(self):
         super().__init__()

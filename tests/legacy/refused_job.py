@@ -2,7 +2,7 @@
 
 import paddle
 import pytest
-from old_models import Mlp, float16, linear, mlp_engine, points, strategy
+from old_models import Branching, Mlp, float16, linear, mlp_engine, points, strategy
 from paddle import nn
 from paddle.distributed.fleet import auto
 
@@ -25,6 +25,7 @@ def sharded_momentum():
 
 for make, message in (
     (lambda: mlp_engine(Mlp(nn.BatchNorm1D(12))), "BatchNorm"),
+    (lambda: mlp_engine(Mlp(Branching())), "BatchNorm"),
     (lambda: mlp_engine(Mlp(lambda x: x - x.mean(0))), "reduces over samples"),
     (lambda: mlp_engine(on_ranks(0, 1, 0), pipeline={"accumulate_steps": 4}), "comes back"),
     (sharded_momentum, "in place of Momentum"),

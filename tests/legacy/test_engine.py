@@ -15,7 +15,18 @@ from legacy_migration import MigrationError, removed
 from legacy_migration.runtime import Engine, shard_tensor
 from legacy_migration.runtime import strategy as strategies
 from legacy_migration.runtime.layout import Layout
-from tests.legacy.old_models import WIDTH, Mlp, Rows, Stream, Transformer, adamw, points, sentences, strategy
+from tests.legacy.old_models import (
+    WIDTH,
+    Branching,
+    Mlp,
+    Rows,
+    Stream,
+    Transformer,
+    adamw,
+    points,
+    sentences,
+    strategy,
+)
 from tests.processes import ROOT
 
 SAVED = ROOT / "tests" / "data" / "legacy" / "checkpoints"
@@ -54,19 +65,6 @@ def test_preparing_evaluation_keeps_the_trained_weights():
     assert loss_of(engine) < 0.9 * before
 
 
-class Branching(nn.Layer):
-    """Its condition is a tensor, so its layers end up in a block of their own."""
-
-    def __init__(self):
-        super().__init__()
-        self.inner = nn.Sequential(nn.BatchNorm1D(12), nn.Dropout())
-
-    def forward(self, x):
-        if x.abs().max() < 2:
-            x = self.inner(x)
-        return x
-
-
 def test_evaluation_and_prediction_reach_into_branches():
     model = Mlp(Branching())
     engine, (x, y) = mlp(model), map(paddle.to_tensor, points(8).columns)
@@ -95,6 +93,17 @@ def test_layers_in_eval_mode_train_in_it(frozen):
     assert [layer.training for layer in model.sublayers(True)] == [
         layer.training for layer in plain.sublayers(True)
     ]
+
+
+def test_a_mode_keeps_the_layer_modes_that_it_was_prepared_in():
+    model = Mlp(nn.AlphaDropout())
+    engine, (x, y) = mlp(model), map(paddle.to_tensor, points(8).columns)
+    engine.dataloader(points(8), 8, mode="train")
+    model.eval()
+    expected = nn.MSELoss()(model(x), y)
+    engine.dataloader_from_generator(points(8), batch_size=8, mode="eval")
+    model.train()
+    assert loss_of(engine) == pytest.approx(expected.item())
 
 
 def test_two_engines_whose_weights_have_the_same_names_stay_apart():

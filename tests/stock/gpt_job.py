@@ -118,6 +118,26 @@ def resumes_under_1f1b():
         assert_resumes(build, "1f1b", [2], PipelineParallel, folded=False, pipeline_parallel_config="")
 
 
+def frozen_layer_stays_in_eval_mode():
+    """The trainer calls `train` before each step, so a model overrides it to keep a layer frozen."""
+    trainer, seen = build("frozen", max_steps=3), set()
+    model = trainer.model
+    frozen, other = (chunk.run_function[0] for chunk in model._model_chunks)
+
+    def train_but_frozen():
+        type(model).train(model)
+        frozen.eval()
+
+    def note(layer, _):
+        seen.add((layer is frozen, paddle.is_grad_enabled(), layer.training))
+
+    model.train = train_but_frozen
+    for layer in frozen, other:
+        layer.register_forward_pre_hook(note)
+    train(trainer)
+    assert seen == {(True, True, False), (False, True, True), (True, False, False), (False, False, False)}
+
+
 def unusable_waiting_batches():
     logging.getLogger("paddle_ucx").addHandler(log := logging.handlers.BufferingHandler(100))
     checkpoint = folder / "unusable" / "checkpoint-2"

@@ -15,7 +15,7 @@ from tests.stock.pipelines import LAST, result, stored
 
 LIKE_ONE_PROCESS = {"cpu": ["without_dropout"], "mlu": ["delayed_scaling_and_recompute"]}
 ON_GLOO = """refusals options resumes_within_an_epoch resumes_after_an_epoch resumes_from_pickles
-    resumes_with_lora unusable_waiting_batches resumes_under_1f1b"""
+    resumes_with_lora frozen_layer_stays_in_eval_mode unusable_waiting_batches resumes_under_1f1b"""
 CASES = {"cpu": ON_GLOO.split(), "mlu": ["unprepared_shared_layer"]}
 
 
