@@ -54,6 +54,9 @@ def _parser() -> argparse.ArgumentParser:
             "--known-only", action="store_true", help="pass over named files of other kinds, as in folders"
         )
     fix.add_argument("--diff", action="store_true", help="print the changes, and write nothing")
+    fix.add_argument(
+        "--show-values", action="store_true", help="with --diff: also the lines that may hold secrets"
+    )
     rules.add_argument("ids", nargs="*", metavar="RULE")
     rules.add_argument("--markdown", action="store_true", help="explain all, as one page")
     run.add_argument("script")

@@ -9,6 +9,7 @@ from legacy_migration import fix as fixing
 from legacy_migration import report, sources
 from legacy_migration.check import Report
 from legacy_migration.check import check as run_rules
+from legacy_migration.diffs import Diff
 from legacy_migration.discovery import Found, discover
 from legacy_migration.errors import MigrationError
 from legacy_migration.findings import Rule
@@ -25,10 +26,11 @@ def check(arguments: Namespace) -> int:
 
 def fix(arguments: Namespace) -> int:
     chosen, files = _chosen(arguments), _files(arguments)
+    fixing.recover(arguments.paths, files)
     planned = fixing.plan(arguments.paths, files, chosen)
     if arguments.diff:
         for change in planned.changes.values():
-            sys.stdout.buffer.writelines(fixing.diff(change))
+            _show_diff(fixing.diff(change, redact=not arguments.show_values))
     else:
         fixing.write(planned)
         for change in planned.changes.values():
@@ -86,6 +88,17 @@ def _show(found: Report, form: str) -> int:
     else:
         print_json(report.as_json(found) if form == "json" else as_sarif(found))
     return _status(found)
+
+
+def _show_diff(diff: Diff) -> None:
+    sys.stdout.buffer.writelines(diff)
+    if diff.hides_changes:
+        consequence = "so its diff does not apply. For one that does, add --show-values"
+    elif diff.lacks_context:
+        consequence = "so git apply needs --unidiff-zero. For the full context, add --show-values"
+    else:
+        return
+    print_line(f"{diff.path}: what may be secret is left out, {consequence}.", sys.stderr)
 
 
 def _status(found: Report) -> int:

@@ -3,7 +3,7 @@
 import errno
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,21 +32,28 @@ def repository_of(path: Path) -> Path | None:
     return next((folder for folder in (path, *path.parents) if os.path.lexists(folder / ".git")), None)
 
 
-def discover(
-    paths: Sequence[Path], exclude: Sequence[str] = (), gitignore: bool = True, only_folders: bool = False
-) -> Iterator[Found]:
-    """Each once. A file that is named is taken even if git ignores it, and with `only_folders` any file."""
+def discover(paths: Sequence[Path], exclude: Sequence[str] = (), gitignore: bool = True) -> Iterator[Found]:
+    """Each once. A file that is named is taken even if git ignores it."""
     for path in paths:
         if not os.path.lexists(path):
             raise MigrationError(path, "there is no such file or folder", "Check the path")
-    walk = _Walk(_spec(exclude, is_given=True), gitignore, only_folders)
+    walk = _Walk(_spec(exclude, is_given=True), gitignore, _is_checked, every_name=False)
     for path in paths:
         yield from walk.start(path)
 
 
+def every_name(paths: Sequence[Path], is_wanted: Callable[[Path], bool]) -> Iterator[Path]:
+    """With links, and with ignored files such as .env, but without ignored folders."""
+    walk = _Walk(_spec(()), True, is_wanted, every_name=True)
+    return (file.path for path in paths for file in walk.start(path) if not file.obstacle)
+
+
 class _Walk:
-    def __init__(self, excluded: GitIgnoreSpec, gitignore: bool, only_folders: bool) -> None:
-        self._excluded, self._gitignore, self._only_folders = excluded, gitignore, only_folders
+    def __init__(
+        self, excluded: GitIgnoreSpec, gitignore: bool, is_wanted: Callable[[Path], bool], every_name: bool
+    ) -> None:
+        self._excluded, self._gitignore = excluded, gitignore
+        self._is_wanted, self._every_name = is_wanted, every_name
         self._seen: set[str] = set()
 
     def start(self, root: Path) -> Iterator[Found]:
@@ -70,7 +77,7 @@ class _Walk:
                             (links if entry.is_symlink() else waiting).append((path / entry.name, inner))
                     except OSError as error:
                         yield Found(path, f"it cannot be listed ({error.strerror})")
-            elif (sources.is_known(path) or _is_loop(path)) and self._is_new(path):
+            elif self._is_wanted(path) and (self._every_name or self._is_new(path)):
                 yield Found(path)
 
     def _entries(
@@ -83,7 +90,7 @@ class _Walk:
         ignores = [*self._read(absolute), *ignores]
         for entry in entries:
             is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
-            rules = ignores if is_folder or not self._only_folders else []
+            rules = ignores if is_folder or not self._every_name else []
             if entry.name in _NEVER or _is_ignored(absolute + entry.name + "/" * is_folder, rules):
                 continue
             if not self._is_excluded(folder / entry.name, root, is_folder):
@@ -114,7 +121,10 @@ class _Walk:
         return is_new
 
 
-def _is_loop(path: Path) -> bool:
+def _is_checked(path: Path) -> bool:
+    """A link that loops is, so that it is reported."""
+    if sources.is_known(path):
+        return True
     try:
         path.stat()
     except OSError as error:

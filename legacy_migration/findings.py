@@ -22,7 +22,7 @@ class Hit(NamedTuple):
     message: str
     remedy: str | None = None
     severity: Severity | None = None
-    fix: Fix | None = None
+    fix: Fix | str | None = None  # or why the usual one is not made
     follows: str | None = None  # the rule whose fix in this file cures it too, or lets it be fixed
 
 
@@ -53,7 +53,6 @@ class Finding(NamedTuple):
     severity: Severity
     message: str
     remedy: str
-    excerpt: str  # of the line
+    excerpt: str  # what may be shown of the line
     excerpt_column: int
     fixable: bool = False
-    fix: Fix | None = None

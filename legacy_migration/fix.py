@@ -1,20 +1,18 @@
 """Making the rules' fixes: in memory and in rounds, until none is left, and only then on disk."""
 
 import os
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from legacy_migration import diffs, sources
+from legacy_migration import diffs, rewriting
 from legacy_migration.check import check
-from legacy_migration.discovery import Found
+from legacy_migration.discovery import Found, every_name
 from legacy_migration.findings import Rule
-from legacy_migration.project import Project
-from legacy_migration.sources.removal import Fix
+from legacy_migration.project import Project, inode_of, roots_of
 from legacy_migration.sources.text import Edit, Source, Unparsed
-from paddle_ucx import disk
 
 _MAX_ROUNDS = 30
 
@@ -34,30 +32,47 @@ class Plan:
         """As it will be."""
         return Project(paths, {real: change.after for real, change in self.changes.items()})
 
+    def refuse(self, path: Path, error: OSError | Unparsed) -> None:
+        self.refusals[path] = getattr(error, "strerror", None) or str(error)
+        self.changes.pop(os.path.realpath(path), None)
+
+
+def recover(paths: Sequence[Path], files: Sequence[Found]) -> None:
+    """Clear up after a run that was killed, whichever of the project's files that one was fixing."""
+    beside_files = {Path(os.path.realpath(file.path)).parent for file in files if file.path.is_file()}
+    places = [*paths, *roots_of(paths), *sorted(beside_files)]
+    leftovers = filter(rewriting.is_temporary, every_name(places, rewriting.is_temporary))
+    for folder in {path.parent for path in leftovers}:
+        rewriting.recover(folder)
+
 
 def plan(paths: Sequence[Path], files: Sequence[Found], rules: Collection[Rule]) -> Plan:
     """One fix can allow another, in another file too."""
     planned, roots = Plan(), {Path(os.path.realpath(path)) for path in paths}
+    hard_links = _hard_links(files)
     for _ in range(_MAX_ROUNDS):
-        project, fixes = planned.project(paths), defaultdict(list)
-        findings = check(files, rules, project).findings
-        for finding in findings:
-            if finding.fix and Path(finding.path) not in planned.refusals:
-                fixes[Path(finding.path)].append(finding.fix)
-        if not fixes:
+        project = planned.project(paths)
+        report = check(files, rules, project)
+        if not (
+            pending := {path: edits for path, edits in report.edits.items() if path not in planned.refusals}
+        ):
             break
-        for path, own in fixes.items():
+        for path, edits in pending.items():
             real = Path(os.path.realpath(path))
             try:
                 if roots.isdisjoint((real, *real.parents)):
                     raise Unparsed("a link leads to it from the folders that were named")
-                earlier = planned.changes.get(str(real))
-                planned.changes[str(real)] = _changed(project.read(path), own, earlier)
-            except Unparsed as failure:
-                planned.refusals[path] = str(failure)
-                planned.changes.pop(str(real), None)
-        concerned = {finding.path for finding in findings} | set(map(str, fixes))
-        files = [one for one in files if str(one.path) in concerned]
+                if any(pending.get(name) != edits for name in hard_links.get(path, ())):
+                    raise Unparsed("the fix is not right under the name of another of its hard links")
+                rewriting.require_writable(real)
+                planned.changes[str(real)] = _changed(
+                    project.read(path), edits, planned.changes.get(str(real))
+                )
+            except (OSError, Unparsed) as error:
+                for name in hard_links.get(path, [path]):
+                    planned.refuse(name, error)
+        concerned = {finding.path for finding in report.findings}
+        files = [file for file in files if str(file.path) in concerned]
     return planned
 
 
@@ -65,43 +80,24 @@ def write(planned: Plan) -> None:
     """What cannot be written becomes a refusal."""
     for real, (before, after, _) in list(planned.changes.items()):
         try:
-            if Path(real).read_bytes() != before.content:
-                raise Unparsed("it has changed since it was read")
-            disk.replace(Path(real), after.content, like=os.stat(real))
+            rewriting.rewrite(Path(real), before.content, after.content)
         except (OSError, Unparsed) as error:
-            planned.refusals[before.path] = getattr(error, "strerror", None) or str(error)
-            del planned.changes[real]
+            planned.refuse(before.path, error)
 
 
-def diff(change: Change) -> Iterator[bytes]:
-    return diffs.unified(change.rounds, change.after)
+def diff(change: Change, redact: bool = False) -> diffs.Diff:
+    return diffs.unified(change.rounds, change.after, redact)
 
 
-def _changed(source: Source, fixes: Iterable[Fix], earlier: Change | None) -> Change:
-    edits = sorted(_compatible(fixes, len(source.text)))
-    after = source.edited(edits)
-    if failure := sources.parse(after).failure:
-        raise Unparsed(f"the fix would break it: {failure}")
+def _changed(source: Source, edits: Sequence[Edit], earlier: Change | None) -> Change:
     rounds = *(earlier.rounds if earlier else ()), diffs.Round(source, edits)
-    return Change(rounds[0].before, after, rounds)
+    return Change(rounds[0].before, source.edited(edits), rounds)
 
 
-def _compatible(fixes: Iterable[Fix], length: int) -> set[Edit]:
-    """The edits of those that can be made at once. The others wait for the next round."""
-    edits: set[Edit] = set()
-    removed: Counter[int] = Counter()
-    taken = bytearray(2 * length + 1)  # characters at odd places, and the gaps between them at even ones
-    for fix in fixes:
-        new = [one for one in fix.edits if one not in edits]
-        spans = [
-            (2 * one.start + 1, 2 * one.end) if one.end > one.start else (2 * one.start, 2 * one.start + 1)
-            for one in new
-        ]
-        block, size = fix.siblings or (-1, 1)
-        if removed[block] == size - 1 > 0 or any(1 in taken[start:end] for start, end in spans):
-            continue
-        removed[block] += 1
-        edits.update(new)
-        for start, end in spans:
-            taken[start:end] = b"\1" * (end - start)
-    return edits
+def _hard_links(files: Sequence[Found]) -> dict[Path, list[Path]]:
+    """For each file, all the names that it has among them."""
+    names = defaultdict(list)
+    for file in files:
+        if os.path.isfile(file.path):
+            names[inode_of(file.path)].append(file.path)
+    return {path: paths for paths in names.values() for path in paths}

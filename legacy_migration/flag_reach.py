@@ -8,10 +8,11 @@ import ast
 import os
 import re
 import sys
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 
 from legacy_migration import removed
+from legacy_migration.dynamic_imports import DynamicImports
 from legacy_migration.modules import LIBRARIES
 from legacy_migration.project import ENGINES, Project, module_of
 from legacy_migration.sources.python_code import Code
@@ -27,10 +28,6 @@ _HARMLESS_PACKAGES = {
 _PASSING_ON = ("os.system", "os.popen", "os.exec", "os.spawn", "os.posix_spawn", "paddle.distributed.launch")
 _LOADED_UNASKED = re.compile(r"conftest|(site|user)customize")
 _TEST = re.compile(r"test.*|.*_test")
-_PATH_LOADERS = {"run_path", "spec_from_file_location", "SourceFileLoader", "load_source", "exec"}
-_NAME_LOADERS = {"import_module", "__import__", "run_module", "iter_modules", "walk_packages"}
-_LOADER = re.compile(rf"\b(?:{'|'.join(sorted(_PATH_LOADERS | _NAME_LOADERS))})\b")
-_QUOTED = re.compile(r"""["']([\w.]+)(?=["':{%])""")
 
 
 class FlagReach:
@@ -54,36 +51,7 @@ class FlagReach:
         if len(project.deciding_files) < 2:  # whatever loads it has nothing to pass the flag to
             return False
         # A test runner loads all tests into one process.
-        if _TEST.fullmatch(name):
-            return True
-        by_path, folders, names = self._loaders
-        return (
-            by_path or not folders.isdisjoint(path.parents) or not names.isdisjoint((name, path.parent.name))
-        )
-
-    @cached_property
-    def _loaders(self) -> tuple[bool, set[Path], set[str]]:
-        """Whether any file runs a path, the folders of those that import computed names, and such names."""
-        by_path, folders, names = False, set(), set()
-        for path, text in self._project.python_texts():
-            used = self._loaders_in(path, text)
-            by_path |= bool(used & _PATH_LOADERS)
-            if is_loader := bool(used & _NAME_LOADERS):
-                folders.add(path.parent)
-            for quoted in _QUOTED.findall(text):
-                if (is_loader or "." in quoted) and not quoted.endswith(".py"):
-                    names.update(quoted.split("."))
-        for text in self._project.other_texts() if folders else ():
-            names.update(re.findall(r"\b\w+\b(?!\.py\b|/)", text))
-        return by_path, folders, names if folders else set()
-
-    def _loaders_in(self, path: Path, text: str) -> set[str]:
-        """`legacy-migration run` loads one script, and nothing after it."""
-        words = set() if path.parent.name == "legacy_migration" else set(_LOADER.findall(text))
-        if not words or not (code := self._project.parse(path).code):
-            return words
-        members = {one.attr for one in code.of(ast.Attribute)} | {one.name for one in code.of(ast.alias)}
-        return words & (code.taken | members)
+        return bool(_TEST.fullmatch(name) or project.once(DynamicImports).loader_of(path))
 
     def _is_harmless(self, start: Path | Import) -> bool:
         """With all that it loads. The answers are kept, since many scripts share their helpers."""
@@ -130,7 +98,7 @@ class FlagReach:
 def _lets_it_out(code: Code) -> bool:
     if "use_new_executor" in code.source.text or code.taken & {"exec", "eval", "__import__"}:
         return True
-    for node in *code.of(ast.Name), *code.of(ast.Attribute):
+    for node in code.names_and_attributes:
         meanings, user = code.meanings(node), code.parent[node]
         is_called = isinstance(user, ast.Call) and user.func is node
         if any(one.startswith(_PASSING_ON) for one in meanings) or (

@@ -2,7 +2,6 @@
 
 import ast
 import os
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from legacy_migration import removed, sources
-from legacy_migration.discovery import discover, repository_of
+from legacy_migration.discovery import every_name, repository_of
 from legacy_migration.modules import Modules
 from legacy_migration.reexports import Reexports
 from legacy_migration.sources import flags, inheritance, python_imports
@@ -20,10 +19,14 @@ from legacy_migration.sources.documents import Config, Document
 from legacy_migration.sources.flags import Way
 from legacy_migration.sources.parsed import Parsed
 from legacy_migration.sources.python_code import Code
+from legacy_migration.sources.python_imports import Import
 from legacy_migration.sources.python_names import AUTO, RUNTIME
 from legacy_migration.sources.text import Source, Unparsed
 
 MAX_FILES = 100_000
+# They are not checked, but may name a module's member or read a flag.
+_ONLY_SEARCHED = {".ipynb", ".cfg", ".conf", ".gin", ".pyx"}
+_DATA = {".json", ".ipynb"}  # when they are too large to read
 
 STOCK_ENGINE, OUR_ENGINE = f"{AUTO}.Engine", f"{RUNTIME}.Engine"
 ENGINES = STOCK_ENGINE, OUR_ENGINE
@@ -45,8 +48,10 @@ class _Survey:
 
 @dataclass
 class _Listing:
-    python_files: list[Path] = field(default_factory=list)
+    python_files: dict[Path, str] = field(default_factory=dict)  # their texts, by real path
     other_files: list[Path] = field(default_factory=list)
+    names: dict[tuple[int, int], set[Path]] = field(default_factory=lambda: defaultdict(set))  # by inode
+    is_complete: bool = True
     telling: list[Source] = field(default_factory=list)  # they may have an Engine or a flag
     outside: set[Path] = field(default_factory=set)  # the folders above it
 
@@ -57,7 +62,7 @@ class Project:
     def __init__(self, paths: Sequence[Path], edited: Mapping[str, Source] | None = None) -> None:
         """`edited` holds, by real path, what `fix` has not written yet."""
         self._paths, self._edited = paths, edited or {}
-        self.parse, self._takers = cache(self._parse), cache(self._find_takers)
+        self.parse = cache(self._parse)
         self._reexports = Reexports(lambda: self.modules, lambda path: self._parse(path, sources.parse).code)
         self._answers: dict[object, Any] = {}
 
@@ -86,8 +91,17 @@ class Project:
         return inheritance.config_of(document, self.parse)
 
     @property
+    def is_too_large(self) -> bool:
+        return not self._listing
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether all of its code and settings could be read."""
+        return bool(self._listing and self._listing.is_complete)
+
+    @property
     def has_engine(self) -> bool:
-        return bool(self._survey and self._survey.engines)
+        return not self._survey or bool(self._survey.engines)
 
     @property
     def has_moved(self) -> bool:
@@ -96,7 +110,7 @@ class Project:
 
     def can_lose(self, flag: str) -> bool:
         """Nothing reads it, and no setting of the executor flag differs from its absence."""
-        return bool(self._survey and flag not in self._survey.needed_flags)
+        return bool(self._survey and self.is_complete and flag not in self._survey.needed_flags)
 
     @cached_property
     def has_to_static(self) -> bool:
@@ -111,14 +125,17 @@ class Project:
         """Whether that function or class of a module or package does."""
         return bool(self._survey and (module, name) in self._survey.engine_makers)
 
-    def may_take(self, name: str, path: Path) -> bool:
-        """Whether another file may get the name from this one."""
-        path = Path(os.path.realpath(path))
-        return not self._survey or any(one != path for one in self._takers(module_of(path), name))
+    def names_of(self, path: Path) -> list[Path]:
+        """A Python file's real path, and those of the links to it."""
+        return sorted({Path(os.path.realpath(path)), *self._known.names.get(inode_of(path), ())})
+
+    def importers(self, module: str) -> list[tuple[Path, Import]]:
+        """The imports that have this word, with their files."""
+        return self._importers.get(module, [])
 
     def may_import(self, path: Path) -> bool:
         """Whether any file's imports have the name of this one."""
-        return not self._survey or module_of(path) in self._importers
+        return not self.is_complete or any(self.importers(module_of(name)) for name in self.names_of(path))
 
     @property
     def engine_files(self) -> set[Path]:
@@ -128,9 +145,14 @@ class Project:
     def deciding_files(self) -> set[Path]:
         return (self._survey or _Survey()).deciding_files
 
+    @property
+    def outside(self) -> set[Path]:
+        """The folders above it."""
+        return self._known.outside
+
     @cached_property
     def modules(self) -> Modules:
-        return Modules(self._known.python_files, self._known.outside)
+        return Modules(self._known.python_files, self.outside)
 
     @cached_property
     def imports(self) -> dict[Path, set[Path]]:
@@ -147,10 +169,10 @@ class Project:
         return [path for path, text in self.python_texts() if word in text]
 
     def python_texts(self) -> Iterator[tuple[Path, str]]:
-        return ((path, self.read(path).text) for path in self._known.python_files)
+        return iter(self._known.python_files.items())
 
-    def other_texts(self) -> Iterator[str]:
-        return (self.read(path).text for path in self._known.other_files)
+    def other_texts(self) -> Iterator[tuple[Path, str]]:
+        return ((path, self.read(path).text) for path in self._known.other_files)
 
     def _parse(self, path: Path, parse: Callable[[Source], Parsed] | None = None) -> Parsed:
         try:
@@ -158,21 +180,17 @@ class Project:
         except Unparsed as failure:
             return Parsed(Source(path, b""), failure=failure)
 
-    def _find_takers(self, module: str, name: str) -> list[Path]:
-        return [path for path, text in self._importers.get(module, ()) if name in text]
-
     @property
     def _known(self) -> _Listing:
         return self._listing or _Listing()
 
     @cached_property
-    def _importers(self) -> dict[str, list[tuple[Path, str]]]:
-        """The files whose imports have each word."""
+    def _importers(self) -> dict[str, list[tuple[Path, Import]]]:
         importers = defaultdict(list)
         for path, text in self.python_texts():
-            imports = " ".join(f"{module} {name or ''}" for module, name in python_imports.searched(text))
-            for word in set(re.findall(r"\w+", imports)):
-                importers[word].append((path, text))
+            for wanted in dict.fromkeys(python_imports.searched(text)):
+                for word in {*wanted.module.split("."), wanted.name or ""} - {"", "*"}:
+                    importers[word].append((path, wanted))
         return importers
 
     @cached_property
@@ -187,22 +205,43 @@ class Project:
     @cached_property
     def _listing(self) -> _Listing | None:
         """None if there is too much to read, and then the rules assume the worst."""
-        roots = dict.fromkeys(map(_root_of, self._paths))
-        # Git often ignores a file of settings, such as .env.
-        files = list(islice(discover([*self._paths, *roots], only_folders=True), MAX_FILES + 1))
+        roots = roots_of(self._paths)
+        files = list(islice(every_name([*self._paths, *roots], _is_searched), MAX_FILES + 1))
         if len(files) > MAX_FILES:
             return None
         listing = _Listing(outside={one for root in roots for one in Path(os.path.realpath(root)).parents})
-        for found in files:
+        seen: set[Path] = set()
+        for path in files:
             try:
-                source = self.read(found.path)
+                source, real = self.read(path), Path(os.path.realpath(path))
             except Unparsed:
-                continue  # a folder, or data
-            own = listing.python_files if sources.is_python(source) else listing.other_files
-            own.append(Path(os.path.realpath(found.path)))
+                listing.is_complete &= path.suffix in _DATA or not path.suffix or not os.path.isfile(path)
+                continue
+            if is_python := sources.is_python(source):
+                listing.names[inode_of(path)].add(real.with_name(path.name))
+            if real in seen:
+                continue
+            seen.add(real)
+            if is_python:
+                listing.python_files[real] = source.text
+            else:
+                listing.other_files.append(real)
             if _may_have_engine(source.text) or ("FLAGS_" in source.text and flags.NAME.search(source.text)):
                 listing.telling.append(source)
         return listing
+
+
+def roots_of(paths: Sequence[Path]) -> list[Path]:
+    return list(dict.fromkeys(map(_root_of, paths)))
+
+
+def inode_of(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _is_searched(path: Path) -> bool:
+    return path.suffix in _ONLY_SEARCHED or sources.is_known(path)
 
 
 def _root_of(path: Path) -> Path:

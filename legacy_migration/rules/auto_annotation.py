@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from legacy_migration.findings import Hit, Rule
 from legacy_migration.project import ENGINES, TO_STATIC, Project
-from legacy_migration.rules.common import with_auto
-from legacy_migration.sources import python_edits
+from legacy_migration.rules.common import move_to_runtime, with_auto
 from legacy_migration.sources.parsed import Parsed
 from legacy_migration.sources.python_names import AUTO, RUNTIME
 
@@ -23,7 +22,7 @@ def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
         hit = Hit(code.source, code.place(node), f"auto.{_NAMES[path]} does not work in PIR mode")
         # Without the runtime's Engine, its annotations would do nothing.
         if is_own or (project.has_engine and not project.has_to_static):
-            yield hit._replace(fix=python_edits.move_to_runtime(code, node, _NAMES[path]))
+            yield hit._replace(fix=move_to_runtime(code, node, _NAMES[path], project))
         else:
             yield hit._replace(remedy=_BY_HAND)
 

@@ -5,20 +5,19 @@ from collections.abc import Iterator
 
 from legacy_migration.findings import Hit, Rule
 from legacy_migration.project import OUR_ENGINE, STOCK_ENGINE, Project
-from legacy_migration.rules.common import ENGINE_RULE, with_auto
-from legacy_migration.sources import python_edits
+from legacy_migration.rules.common import ENGINE_RULE, move_to_runtime, with_auto
 from legacy_migration.sources.parsed import Parsed
 from legacy_migration.sources.python_code import Code
 
 _BY_HAND = {"inputs", "labels", "main_program", "startup_program"}
 
 
-def find(parsed: Parsed, _: Project) -> Iterator[Hit]:
+def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
     if not (code := parsed.code):
         return
     obstacle = _obstacle(code)
     for node, _path in code.uses(STOCK_ENGINE):
-        fix = None if obstacle else python_edits.move_to_runtime(code, node, "Engine")
+        fix = None if obstacle else move_to_runtime(code, node, "Engine", project)
         yield Hit(code.source, code.place(node), "auto.Engine cannot train on Paddle 3", obstacle, fix=fix)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from legacy_migration import removed
 from legacy_migration.findings import Hit
+from legacy_migration.name_reach import NameReach
 from legacy_migration.project import Project
 from legacy_migration.sources import python_edits, settings
 from legacy_migration.sources.documents import Config
@@ -37,7 +38,7 @@ def shown(path: str) -> str:
 
 
 def hit_on_absent(
-    code: Code, node: ast.AST, message: str, remedy: str | None = None, fix: Fix | None = None
+    code: Code, node: ast.AST, message: str, remedy: str | None = None, fix: Fix | str | None = None
 ) -> Iterator[Hit]:
     """Code that is ready for the absence gets a warning, or nothing if it takes another path into Paddle."""
     if not code.is_guarded(node):
@@ -56,13 +57,17 @@ def _has_alternative(code: Code, node: ast.AST) -> bool:
     return any(is_within(path, "paddle") and not is_within(path, removed.FLUID) for path in paths)
 
 
-def removal_if_unused(code: Code, node: ast.AST, project: Project) -> Fix | None:
-    """Of an import. It may be there for other files, and a package's for other projects."""
-    if not isinstance(node, ast.alias) or node.name == "*" or code.source.path.stem == "__init__":
+def removal_if_unused(code: Code, node: ast.AST, project: Project) -> Fix | str | None:
+    """Of an import that its file never names, or else why it may still be needed."""
+    if not isinstance(node, ast.alias) or node.name == "*":
         return None
-    name = node.asname or node.name.partition(".")[0]
-    is_used = name in code.loaded or project.may_take(name, code.source.path)
-    return None if is_used else python_edits.alias_removal(code, node)
+    if (name := node.asname or node.name.partition(".")[0]) in code.loaded:
+        return None
+    return project.once(NameReach).hidden_use(code, node, name) or python_edits.alias_removal(code, node)
+
+
+def move_to_runtime(code: Code, node: ast.AST, name: str, project: Project) -> Fix | None:
+    return python_edits.move_to_runtime(code, node, name, project.once(NameReach).free_name)
 
 
 def strategy_settings(code: Code) -> Iterator[tuple[ast.AST, str, ast.AST | None]]:

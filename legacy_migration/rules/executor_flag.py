@@ -63,7 +63,7 @@ def _carried_over(code: Code, use: FlagUse, project: Project) -> Fix | None:
     if not setting or not calls or not project.once(FlagReach).stays_in(code):
         return None
     after, block_end = code.span(setting)[1], code.span(python_edits.block_of(code, setting)[-1])[1]
-    edits = list(use.removal.edits)
+    additions = []
     for call in calls:
         keywords = {one.arg for one in call.keywords}
         is_reached = after <= code.span(call)[0] < block_end and code.meanings(call.func) <= set(ENGINES)
@@ -71,11 +71,11 @@ def _carried_over(code: Code, use: FlagUse, project: Project) -> Fix | None:
         if (
             not is_reached
             or keywords & {None, "new_executor"}
-            or not (edit := python_edits.keyword_addition(code, call, choice))
+            or not (addition := python_edits.keyword_addition(code, call, choice))
         ):
             return None
-        edits.append(edit)
-    return use.removal._replace(edits=edits)
+        additions.append(addition)
+    return python_edits.joined(use.removal, *additions)
 
 
 RULE = Rule(

@@ -9,6 +9,7 @@ from legacy_migration import removed
 from legacy_migration.findings import Hit, Rule
 from legacy_migration.project import Project
 from legacy_migration.rules.common import hit_on_absent, removal_if_unused
+from legacy_migration.sources import python_edits
 from legacy_migration.sources.parsed import Parsed
 from legacy_migration.sources.python_code import Code
 from legacy_migration.sources.python_names import is_within
@@ -42,13 +43,15 @@ def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
 def _renamed(code: Code, node: ast.AST) -> Fix | None:
     """Only `core` is the same under its new name."""
     if isinstance(node, ast.Attribute):
-        is_core = getattr(code.parent[node], "attr", None) == "core" and node.attr == "fluid"
+        is_core, name = getattr(code.parent[node], "attr", None) == "core" and node.attr == "fluid", node.attr
     elif isinstance(node, ast.ImportFrom):
-        is_core = all(is_within(code.imported(one), _CORE) for one in node.names)
+        is_core, name = all(is_within(code.imported(alias), _CORE) for alias in node.names), node.module or ""
     else:
-        is_core = isinstance(node, ast.alias) and node.name == _CORE
-    found = re.compile(r"(?:from +)?\w+\.(fluid)\b").match(code.source.text, *code.span(node))
-    return Fix([Edit(*found.span(1), "base")]) if is_core and found else None
+        is_core, name = isinstance(node, ast.alias) and node.name == _CORE, _CORE
+    match = re.compile(r"(?:from[\s\\]+)?\w+\.(fluid)\b").match(code.source.text, *code.span(node))
+    if not is_core or not match:
+        return None
+    return python_edits.renaming(node, name.replace("fluid", "base", 1), Edit(*match.span(1), "base"))
 
 
 RULE = Rule(

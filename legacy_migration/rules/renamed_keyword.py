@@ -7,6 +7,7 @@ from legacy_migration import removed
 from legacy_migration.findings import Hit, Rule
 from legacy_migration.project import Project
 from legacy_migration.rules.common import hit_on_absent
+from legacy_migration.sources import python_edits
 from legacy_migration.sources.parsed import Parsed
 from legacy_migration.sources.python_code import Code
 from legacy_migration.sources.python_names import is_within
@@ -40,7 +41,7 @@ def find(parsed: Parsed, _: Project) -> Iterator[Hit]:
 
 def _renaming(code: Code, keyword: ast.keyword, new: str) -> Fix:
     start = code.span(keyword)[0]
-    return Fix([Edit(start, start + len(keyword.arg or ""), new)])
+    return python_edits.renaming(keyword, new, Edit(start, start + len(keyword.arg or ""), new))
 
 
 RULE = Rule(

@@ -44,7 +44,7 @@ def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
             yield hit._replace(fix=removal) if is_moved else hit._replace(follows=removal and ENGINE_RULE)
         elif is_sure or is_beside:
             yield hit
-        elif is_sure is not None:
+        elif is_sure is not None or project.is_too_large:
             yield hit._replace(message=_MAYBE, remedy=_IF_SO, severity="warning")
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from legacy_migration import removed
 from legacy_migration.findings import Hit, Rule
 from legacy_migration.project import OUR_ENGINE, Project
-from legacy_migration.rules.common import hit_on_absent, is_fleetx, removal_if_unused
-from legacy_migration.sources import python_edits
+from legacy_migration.rules.common import hit_on_absent, is_fleetx, move_to_runtime, removal_if_unused
 from legacy_migration.sources.parsed import Parsed
 from legacy_migration.sources.python_names import RUNTIME
+from legacy_migration.sources.removal import Fix
 
 _NAME = "use_new_executor"
 
@@ -16,7 +16,8 @@ _NAME = "use_new_executor"
 def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
     if code := parsed.code:
         for node, _ in code.uses(removed.USE_NEW_EXECUTOR):
-            fix = removal_if_unused(code, node, project) or python_edits.move_to_runtime(code, node, _NAME)
+            removal = removal_if_unused(code, node, project)
+            fix = removal if isinstance(removal, Fix) else move_to_runtime(code, node, _NAME, project)
             yield from hit_on_absent(code, node, f"Paddle 3 has no {_NAME}", fix=fix)
     for config in project.configs(parsed):
         settings = list(config.named(_NAME))

@@ -1,7 +1,7 @@
 """Parsers for each kind of file. None imports Paddle or runs what it reads."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,10 +12,12 @@ from legacy_migration.sources import (
     flags,
     json_files,
     python_files,
+    python_syntax,
     shell,
     yaml_files,
 )
 from legacy_migration.sources.parsed import Parsed
+from legacy_migration.sources.removal import Intent
 from legacy_migration.sources.text import Source, Unparsed
 
 TOO_DEEP = "it is nested too deeply"
@@ -24,6 +26,7 @@ TOO_DEEP = "it is nested too deeply"
 class _Kind(NamedTuple):
     names: str
     parse: Callable[[Source], Parsed]
+    syntax: Callable[[Source, Collection[Intent]], list[object]] | None = None  # if `fix` edits such files
     require_valid: Callable[[Source], object] | None = None  # a quicker or more exact way, if there is one
     interpreters: str = "$^"
 
@@ -35,21 +38,23 @@ def _without_grammar(source: Source) -> Parsed:
 
 
 _KINDS = (
-    _Kind(r".*\.pyw?", python_files.parse, python_files.require_valid, r"python[\d.]*"),
+    _Kind(r".*\.pyw?", python_files.parse, python_syntax.syntax, python_files.require_valid, r"python[\d.]*"),
     _Kind(
         r".*\.(sh|bash|zsh|ksh|slurm|sbatch|pbs)|\.envrc|\.bashrc",
         shell.parse,
+        shell.syntax,
         shell.require_valid,
         "(ba|da|k|z)?sh",
     ),
-    _Kind(r".*\.ya?ml", yaml_files.parse),
-    _Kind(r".*\.jsonc?", json_files.parse, json_files.require_valid),
-    _Kind(r".*\.cmake|cmakelists\.txt", cmake.parse),
+    _Kind(r".*\.ya?ml", yaml_files.parse, yaml_files.syntax),
+    _Kind(r".*\.jsonc?", json_files.parse, json_files.syntax, json_files.require_valid),
+    _Kind(r".*\.cmake|cmakelists\.txt", cmake.parse, cmake.syntax),
     _Kind(
         r"(docker|container)file([._-](?!.*(ignore|\.(md|rst|html|vim|go|[jt]s|py.))$).*)?|.*\.(docker|container)file",
         dockerfile.parse,
+        dockerfile.syntax,
     ),
-    _Kind(r".*\.env|\.env\..*", envfile.parse),
+    _Kind(r".*\.env|\.env\..*", envfile.parse, envfile.syntax),
     _Kind(r"(gnu)?makefile|jenkinsfile|.*\.(mk|toml|ini|service|csh|bat|ps1)", _without_grammar),
 )
 _TEMPLATE_SUFFIX = re.compile(r"\.(j2|jinja2?|tpl|tmpl|template|in|example|sample)$")
@@ -92,6 +97,14 @@ def parse(source: Source, only_validate: bool = False) -> Parsed:
         return unparsed(source, str(failure), failure.offset)
     except RecursionError:
         return unparsed(source, TOO_DEEP)
+
+
+def syntax(source: Source, intents: Collection[Intent] = ()) -> list[object]:
+    """Its tree with these changes made, in a form that is equal for files which differ only in layout."""
+    kind = _kind_of(source)
+    assert kind
+    assert kind.syntax
+    return kind.syntax(source, intents)
 
 
 def unparsed(source: Source, cause: str, offset: int = 0) -> Parsed:

@@ -1,16 +1,19 @@
 """CMake: the environments of tests, and set(ENV{...})."""
 
 import re
+from collections.abc import Collection, Sequence
 
 import tree_sitter_cmake
+from tree_sitter import Node
 
 from legacy_migration.sources import flags, grammars
 from legacy_migration.sources.flags import FlagUse, Way
 from legacy_migration.sources.parsed import Parsed
-from legacy_migration.sources.removal import Fix
+from legacy_migration.sources.removal import Fix, Intent
 from legacy_migration.sources.text import Edit, Source
 
 _VARIABLE = re.compile(rf"(\$?)ENV\{{({flags.NAME.pattern})\}}")
+_LIST_ITEM = re.compile(r"(?:\\.|[^;\\])+", re.DOTALL)
 _ONLY_TEXT = "message", "option", "unset"
 
 
@@ -39,13 +42,25 @@ def parse(source: Source) -> Parsed:
     return parsed
 
 
+def syntax(source: Source, intents: Collection[Intent]) -> list[object]:
+    text = grammars.as_executed(source)
+
+    def children(node: Node) -> Sequence[Node | str]:
+        if node.type != "quoted_argument":
+            return node.children
+        items = _LIST_ITEM.finditer(text, node.start_byte + 1, node.end_byte - 1)
+        return [item[0] for item in items if Intent(item.start()) not in intents]
+
+    return grammars.flattened(grammars.parse(tree_sitter_cmake, text), text, children)
+
+
 def _removal(use: FlagUse, start: int, end: int) -> Fix | None:
     """Only from a quoted list. An argument cannot just go: the others may come in pairs."""
     text, after = use.source.text, use.offset + len(f"{use.name}={use.value}")
     if text[start] != '"' or use.value is None:
         return None
     if text[use.offset - 1] in '";' and text[after] == ";":
-        return Fix([Edit(use.offset, after + 1)])
+        return Fix([Edit(use.offset, after + 1)], [Intent(use.offset)])
     if text[use.offset - 1] in '";' and after == end - 1:
-        return Fix([Edit(use.offset - (text[use.offset - 1] == ";"), after)])
+        return Fix([Edit(use.offset - (text[use.offset - 1] == ";"), after)], [Intent(use.offset)])
     return None

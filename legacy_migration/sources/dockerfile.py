@@ -1,20 +1,24 @@
 """Dockerfiles: ENV and ARG, and the commands in RUN, CMD and ENTRYPOINT."""
 
+from collections.abc import Collection
+
 import tree_sitter_containerfile
 from tree_sitter import Node
 
 from legacy_migration.sources import flags, grammars, shell
 from legacy_migration.sources.flags import FlagUse, Way
 from legacy_migration.sources.parsed import Parsed
-from legacy_migration.sources.removal import Fix, without, word_removal
+from legacy_migration.sources.removal import Fix, Intent, without, word_removal
 from legacy_migration.sources.text import Source
+
+_ASSIGNING = "env_instruction", "arg_instruction"
 
 
 def parse(source: Source) -> Parsed:
     root, parsed = grammars.parse(tree_sitter_containerfile, source.text), Parsed(source)
     grammars.require_whole(root, "Dockerfile syntax")
     for node, parent in grammars.descend(root):
-        if node.type in ("env_instruction", "arg_instruction"):
+        if node.type in _ASSIGNING:
             _read_pairs(parsed, node, can_go=parent == root)
         elif node.type in ("shell_command", "heredoc_block"):
             shell.read_embedded(parsed, node.start_byte, node.end_byte)
@@ -27,9 +31,24 @@ def parse(source: Source) -> Parsed:
     return parsed
 
 
+def syntax(source: Source, intents: Collection[Intent]) -> list[object]:
+    def counts(node: Node) -> bool:
+        if node.type in _ASSIGNING:
+            return any(map(counts, _pairs(node)))
+        return node.type not in ("line_continuation", "\n") and Intent(node.start_byte) not in intents
+
+    text = grammars.as_executed(source)
+    root = grammars.parse(tree_sitter_containerfile, text)
+    return grammars.flattened(root, text, lambda node: list(filter(counts, node.children)))
+
+
+def _pairs(instruction: Node) -> list[Node]:
+    return [child for child in instruction.named_children if child.type.endswith("_pair")]
+
+
 def _read_pairs(parsed: Parsed, instruction: Node, can_go: bool) -> None:
     source = parsed.source
-    pairs = [one for one in instruction.named_children if one.type.endswith("_pair")]
+    pairs = _pairs(instruction)
     has_comments = any(one.type == "comment" for one in instruction.children)
     for pair in pairs:
         key, *values = pair.named_children
@@ -44,5 +63,5 @@ def _read_pairs(parsed: Parsed, instruction: Node, can_go: bool) -> None:
                 edit = word_removal(
                     source, pair.byte_range, pairs[-2].end_byte if pair == pairs[-1] else None
                 )
-            removal = Fix([edit], (instruction.start_byte, len(pairs)))
+            removal = Fix([edit], [Intent(pair.start_byte)], (instruction.start_byte, len(pairs)))
         parsed.flags.append(FlagUse(name, source, key.start_byte, Way.ENVIRONMENT, value, removal))

@@ -1,11 +1,12 @@
 """Settings as a tree: a document of YAML or JSON, or the options of one command."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from legacy_migration.sources.removal import Intent
 from legacy_migration.sources.text import Source
 
 Keys = tuple[str, ...]
@@ -22,6 +23,9 @@ class Value:
     entries: "list[Entry] | None" = None
     is_list: bool = False
     has_commas: bool = False
+    notation: object = (
+        None  # all that its parser tells of it beside the entries, such as a tag and the quotes
+    )
 
     @cached_property
     def fields(self) -> "dict[str, Entry]":
@@ -122,3 +126,22 @@ def _look_up(layer: Document, keys: Keys) -> tuple[Entry | None, bool]:
             return None, replaces
         value = entry.value
     return entry, True
+
+
+def flattened(roots: list[Value], intents: Collection[Intent]) -> list[object]:
+    """The trees as a list that can be compared, without the entries that are to go. No alias is expanded."""
+    items: list[object] = [len(roots)]
+    numbers: dict[Value, int] = {}
+    waiting = list(roots)
+    while waiting:
+        if (value := waiting.pop()) in numbers:
+            items.append(numbers[value])
+            continue
+        numbers[value] = len(numbers)
+        kept = [entry for entry in value.entries or () if Intent(entry.start) not in intents]
+        keys = len(kept) if value.is_list else [entry.key for entry in kept]
+        items.append((keys, value.notation if kept or value.entries is None else None))
+        if any(entry.key == "<<" for entry in kept):  # a merged setting must not take a removed one's place
+            items.append({key for key, entry in value.fields.items() if Intent(entry.start) not in intents})
+        waiting += [entry.value for entry in kept]
+    return items

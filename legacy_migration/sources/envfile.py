@@ -1,30 +1,48 @@
 """.env files."""
 
 import io
+from collections.abc import Collection, Iterator
 
-from dotenv.parser import parse_stream
+from dotenv.parser import Binding, parse_stream
 
 from legacy_migration.sources import flags
 from legacy_migration.sources.flags import FlagUse, Way
 from legacy_migration.sources.parsed import Parsed
-from legacy_migration.sources.removal import Fix, without
+from legacy_migration.sources.removal import Fix, Intent, is_continued, without
 from legacy_migration.sources.text import Source, Unparsed
 
 
 def parse(source: Source) -> Parsed:
-    parsed, end = Parsed(source), 0
-    for binding in parse_stream(io.StringIO(source.text)):
-        text = binding.original.string
-        start, end = end + len(text) - len(text.lstrip()), end + len(text)
-        if binding.error:
-            raise Unparsed("this line is not NAME=value", start)
+    parsed = Parsed(source)
+    for binding, start, end in _bindings(source.text):
         if binding.key in flags.WATCHED:
             value = None if binding.value is None or "$" in binding.value else binding.value
-            statement = text.partition("#")[0].strip()
-            is_plain = value is not None and "#" not in value
-            removal = Fix([without(source, start, start + len(statement))]) if is_plain else None
+            statement = source.text[start:end].partition("#")[0].strip()
+            # A shell that sources the file joins the lines.
+            is_plain = value is not None and "#" not in value and not is_continued(source, start)
+            removal = (
+                Fix([without(source, start, start + len(statement))], [Intent(start)]) if is_plain else None
+            )
             offset = source.text.index(binding.key, start)
             parsed.flags.append(FlagUse(binding.key, source, offset, Way.ENVIRONMENT, value, removal))
         elif flags.PROSE.search(binding.key or ""):
             parsed.prose.append((start, end))
     return parsed
+
+
+def syntax(source: Source, intents: Collection[Intent]) -> list[object]:
+    return [
+        (binding.key, binding.value, source.text.startswith("export", start))
+        for binding, start, _ in _bindings(source.text)
+        if binding.key is not None and Intent(start) not in intents
+    ]
+
+
+def _bindings(content: str) -> Iterator[tuple[Binding, int, int]]:
+    end = 0
+    for binding in parse_stream(io.StringIO(content)):
+        text = binding.original.string
+        start, end = end + len(text) - len(text.lstrip()), end + len(text)
+        if binding.error:
+            raise Unparsed("this line is not NAME=value", start)
+        yield binding, start, end

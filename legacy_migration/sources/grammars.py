@@ -1,12 +1,12 @@
 """tree-sitter, with offsets in characters."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from types import ModuleType
 
 from tree_sitter import Language, Node, Parser
 
-from legacy_migration.sources.text import Unparsed
+from legacy_migration.sources.text import Source, Unparsed
 
 MAX_DEPTH = 500
 
@@ -19,6 +19,28 @@ def _language(grammar: ModuleType) -> Language:
 def parse(grammar: ModuleType, text: str) -> Node:
     # One byte for each character. These languages give no other than ASCII a meaning.
     return Parser(_language(grammar)).parse(text.encode("ascii", "replace") + b"\n").root_node
+
+
+def as_executed(source: Source) -> str:
+    """A lone CR ends no line for these languages. A file with only those is yet to be converted."""
+    return source.text_with_crs if "\n" in source.text_with_crs else source.text
+
+
+def flattened(root: Node, text: str, children: Callable[[Node], Sequence[Node | str]]) -> list[object]:
+    """The tree as a list that can be compared. `children` gives those that count, or words in their place."""
+    require_whole(root, "syntax")
+    items: list[object] = []
+    waiting: list[Node | str] = [root]
+    while waiting:
+        if isinstance(node := waiting.pop(), str):
+            items.append(node)
+        elif node.child_count or node == root:
+            kept = children(node)
+            items.append((node.type, len(kept)))
+            waiting += kept
+        else:
+            items.append((node.type, text[node.start_byte : node.end_byte]))
+    return items
 
 
 def require_whole(root: Node, language: str) -> None:

@@ -1,6 +1,7 @@
 """PaddleFleetX's `_base_`: a config names the one that it changes."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -38,7 +39,9 @@ def _add_bases(config: Config, chain: list[Document], load: Load) -> None:
             raise Unparsed(f"its _base_ leads in a circle ({circle})")
         base = load(path)
         if base.failure:
-            raise Unparsed(f"it inherits from {path}, and {base.failure}")
+            # A URL may hold a password or a token.
+            shown = path if re.fullmatch(r"[\w./ -]+\.(ya?ml|jsonc?)", name) else "what its _base_ names"
+            raise Unparsed(f"it inherits from {shown}, and {base.failure}")
         if base.documents and base.documents[0] not in config.layers:
             if len(config.layers) > MAX_BASES:
                 raise Unparsed(f"it has more than {MAX_BASES} bases")

@@ -2,10 +2,12 @@
 
 import json
 import re
+from collections.abc import Collection
 
 from legacy_migration.sources import settings
-from legacy_migration.sources.documents import MAX_DEPTH, Document, Entry, Value
+from legacy_migration.sources.documents import MAX_DEPTH, Document, Entry, Value, flattened
 from legacy_migration.sources.parsed import Parsed
+from legacy_migration.sources.removal import Intent
 from legacy_migration.sources.text import Source, Unparsed
 
 # Unclosed strings and comments match too, so that no search starts again inside them.
@@ -28,6 +30,16 @@ def require_valid(source: Source) -> str:
 
 
 def parse(source: Source) -> Parsed:
+    parsed = settings.read(source, [Document(source, root) for root in _roots(source)], can_edit=True)
+    parsed.prose += [match.span() for match in _COMMENT.finditer(source.text) if not match[1]]
+    return parsed
+
+
+def syntax(source: Source, intents: Collection[Intent]) -> list[object]:
+    return flattened(_roots(source), intents)
+
+
+def _roots(source: Source) -> list[Value]:
     """Python's parser says whether it is valid, but not where its values are."""
     text = require_valid(source)
     top = Value(0, len(text), entries=[], is_list=True)
@@ -38,6 +50,8 @@ def parse(source: Source) -> Parsed:
         assert parent.entries is not None
         if word in "]}":
             opened.pop().end = token.end()
+            if parent.entries:  # a strict reader refuses a trailing comma
+                parent.notation = "," in _COMMENT.sub("", source.text[parent.entries[-1].end : token.start()])
             entries, position = ends.pop()
             entries[position] = entries[position]._replace(end=token.end())
         elif key is None and not parent.is_list:
@@ -52,12 +66,11 @@ def parse(source: Source) -> Parsed:
                     raise Unparsed(f"it is nested more than {MAX_DEPTH} levels deep", token.start())
             else:
                 value.text = json.loads(word, strict=False) if word[0] == '"' else word
+                value.notation = word
             name = json.loads(key[0], strict=False) if key else str(len(parent.entries))
             parent.entries.append(Entry(name, (key or token).start(), token.end(), value))
             key = None
-    parsed = settings.read(source, [Document(source, one.value) for one in top.entries or ()], can_edit=True)
-    parsed.prose += [found.span() for found in _COMMENT.finditer(source.text) if not found[1]]
-    return parsed
+    return [entry.value for entry in top.entries or ()]
 
 
 def _decode(text: str) -> None:

@@ -110,9 +110,14 @@ class Code(Names):
 
     @cached_property
     def loaded(self) -> set[str]:
-        """The names that are read, or that stand in a string as in `__all__`."""
-        names = {node.id for node in self.of(ast.Name)}
-        return names.union(*(re.findall(r"\w+", text_of(node) or "") for node in self.strings))
+        """The names that are read or declared, or that stand in a string as in `__all__` or a doctest."""
+        names = {node.id for node in self.of(ast.Name)} | {name for _, name in self._declared}
+        examples = [node for node in self.of(ast.Constant) if ">>>" in (text_of(node) or "")]
+        return names.union(*(re.findall(r"\w+", text_of(node) or "") for node in self.strings + examples))
+
+    @property
+    def names_and_attributes(self) -> list[ast.Name | ast.Attribute]:
+        return [*self.of(ast.Name), *self.of(ast.Attribute)]
 
     @cached_property
     def strings(self) -> list[ast.Constant]:

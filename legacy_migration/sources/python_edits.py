@@ -3,12 +3,23 @@
 import ast
 import re
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from legacy_migration.sources.python_code import Code
-from legacy_migration.sources.python_names import RUNTIME
-from legacy_migration.sources.removal import Fix, begins_line, ends_line, listed_removal, without
+from legacy_migration.sources.python_names import RUNTIME, text_of
+from legacy_migration.sources.python_syntax import address
+from legacy_migration.sources.removal import (
+    Action,
+    Fix,
+    Intent,
+    begins_line,
+    ends_line,
+    is_continued,
+    listed_removal,
+    wakes_directive,
+    without,
+)
 from legacy_migration.sources.text import Edit
 
 _MAX_BINDINGS = 20  # each use of a name looks at all of them
@@ -28,11 +39,17 @@ def statement_removal(code: Code, statement: ast.AST) -> Fix | None:
     source, block, (start, end) = code.source, block_of(code, statement), code.span(statement)
     if "#" in code.written(statement):
         return None
-    siblings = code.span(block[0])[0], len(block)
-    is_needed = len(block) == 1 and code.parent[statement] is not code.tree
-    if is_needed or not begins_line(source, start) or not ends_line(source, end):
-        return Fix([Edit(start, end, "pass")], siblings)
-    return Fix([without(source, start, end)], siblings)
+    edit, parent = without(source, start, end), code.parent[statement]
+    if len(block) == 1:
+        is_needed = parent is not code.tree
+    else:  # or a string would become the docstring
+        is_needed = (
+            statement is block[0] and isinstance(block[1], ast.Expr) and text_of(block[1].value) is not None
+        )
+    is_first = parent is code.tree and statement is block[0]
+    if is_needed or not _has_its_lines(code, statement) or (is_first and wakes_directive(source, edit)):
+        edit = Edit(start, end, "pass")
+    return Fix([edit], [Intent(address(statement))], (code.span(block[0])[0], len(block)))
 
 
 def alias_removal(code: Code, alias: ast.alias) -> Fix | None:
@@ -43,7 +60,7 @@ def alias_removal(code: Code, alias: ast.alias) -> Fix | None:
     at = position_among(statement.names, alias)
     previous_end = code.span(statement.names[at - 1])[1] if at else None
     siblings = code.span(statement.names[0])[0], len(statement.names)
-    return listed_removal(code.source, code.span(alias), previous_end, siblings)
+    return listed_removal(code.source, code.span(alias), previous_end, siblings, Intent(address(alias)))
 
 
 def item_removal(code: Code, mapping: ast.Dict, at: int) -> Fix | None:
@@ -51,24 +68,40 @@ def item_removal(code: Code, mapping: ast.Dict, at: int) -> Fix | None:
     if re.search("[#()]", code.source.text[start:end]):
         return None
     previous_end = code.span(mapping.values[at - 1])[1] if at else None
-    return listed_removal(code.source, (start, end), previous_end, (code.span(mapping)[0], len(mapping.keys)))
+    siblings = code.span(mapping)[0], len(mapping.keys)
+    return listed_removal(
+        code.source, (start, end), previous_end, siblings, Intent(address(mapping.keys[at]))
+    )
 
 
-def keyword_addition(code: Code, call: ast.Call, keyword: str) -> Edit | None:
+def keyword_addition(code: Code, call: ast.Call, keyword: str) -> Fix | None:
     """After the last argument, and on a line of its own if that has one."""
     source, closing = code.source, code.span(call)[1] - 1
     start, end = max(map(code.span, [*call.args, *call.keywords]), default=(closing, closing))
     rest = re.sub("#.*", "", source.text[end:closing])
     if start == closing or not re.fullmatch(r"[\s,]*", rest):
         return None
+    edit = Edit(end, end, f", {keyword}")
     if begins_line(source, start) and source.text[end] == "," and ends_line(source, end + 1):
         indent = source.text[source.line_around(start)[0] : start]
         line_end = source.line_around(end)[1]
-        return Edit(line_end, line_end, f"\n{indent}{keyword},")
-    return Edit(end, end, f", {keyword}")
+        edit = Edit(line_end, line_end, f"\n{indent}{keyword},")
+    return Fix([edit], [Intent(address(call), Action.ADD_KEYWORD, keyword)])
 
 
-def move_to_runtime(code: Code, node: ast.AST, name: str) -> Fix | None:
+def renaming(node: ast.AST, name: str, edit: Edit) -> Fix:
+    """`name` is then the import's module, the attribute or the keyword."""
+    return Fix([edit], [Intent(address(node), Action.RENAME, name)])
+
+
+def joined(first: Fix, *others: Fix) -> Fix:
+    edits = [edit for fix in (first, *others) for edit in fix.edits]
+    return Fix(edits, [intent for fix in (first, *others) for intent in fix.intents], first.siblings)
+
+
+def move_to_runtime(
+    code: Code, node: ast.AST, name: str, free_name: Callable[[Code, str], str]
+) -> Fix | None:
     """Have an import or an attribute name the runtime's stand-in."""
     if isinstance(node, ast.alias):
         return _moved_import(code, node, name)
@@ -83,13 +116,12 @@ def move_to_runtime(code: Code, node: ast.AST, name: str) -> Fix | None:
         return None
     if not re.fullmatch(rf"{re.escape(root.id)}[\w.\s\\]*\.\s*{name}", code.written(node)):
         return None
-    local = name
-    while local in code.taken or (local == name and code.bound_to(code.tree, "*")):  # a star may bring it
-        local = f"Legacy{local}" if local[0].isupper() else f"legacy_{local}"
+    local = free_name(code, name)
     # Beside what it replaces: importing it earlier would start Paddle before the job has set its flags.
     statements = _binding_statements(code, root)
     imports = [_import_after(code, statement, name, local) for statement in statements]
-    return Fix([Edit(*code.span(node), local), *imports]) if imports else None
+    replacement = Fix([Edit(*code.span(node), local)], [Intent(address(node), Action.REPLACE, local)])
+    return joined(replacement, *imports) if imports else None
 
 
 def _binding_statements(code: Code, name: ast.Name) -> list[ast.AST]:
@@ -112,17 +144,25 @@ def _moved_import(code: Code, alias: ast.alias, name: str) -> Fix | None:
     if not isinstance(statement, ast.ImportFrom) or alias.name != name:
         return None
     if len(statement.names) == 1:
-        module = re.compile(r"from\s+([\w.]+)\s").match(code.source.text, code.span(statement)[0])
-        return Fix([Edit(*module.span(1), RUNTIME)]) if module and module[1] == statement.module else None
+        module = re.compile(r"from[\s\\]+([\w.]+)[\s\\]").match(code.source.text, code.span(statement)[0])
+        if not module or module[1] != statement.module:
+            return None
+        return renaming(statement, RUNTIME, Edit(*module.span(1), RUNTIME))
     removal = alias_removal(code, alias)
     addition = _import_after(code, statement, name, alias.asname or name)
-    return removal and removal._replace(edits=[*removal.edits, addition])
+    return removal and joined(removal, addition)
 
 
-def _import_after(code: Code, statement: ast.AST, name: str, local: str) -> Edit:
+def _import_after(code: Code, statement: ast.AST, name: str, local: str) -> Fix:
     source, (start, end) = code.source, code.span(statement)
     line = f"from {RUNTIME} import {name}" + (f" as {local}" if local != name else "")
-    if not begins_line(source, start) or not ends_line(source, end):
-        return Edit(end, end, f"; {line}")
-    indent, end = source.text[source.line_around(start)[0] : start], source.line_around(end)[1]
-    return Edit(end, end, f"\n{indent}{line}")
+    edit = Edit(end, end, f"; {line}")
+    if _has_its_lines(code, statement):
+        indent, end = source.text[source.line_around(start)[0] : start], source.line_around(end)[1]
+        edit = Edit(end, end, f"\n{indent}{line}")
+    return Fix([edit], [Intent(address(statement), Action.INSERT_AFTER, line)])
+
+
+def _has_its_lines(code: Code, statement: ast.AST) -> bool:
+    source, (start, end) = code.source, code.span(statement)
+    return begins_line(source, start) and ends_line(source, end) and not is_continued(source, start)

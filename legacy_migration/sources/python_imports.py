@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 _IMPORT = re.compile(
-    r"(?:^|[;:])[ \t]*(?:from[ \t]*(?P<module>[\w.]+)[ \t]+)?import\b[ \t]*"
+    r"(?:^|[;:])[ \t\f]*(?:from[ \t]*(?P<module>[\w.]+)[ \t]*\b)?import\b[ \t]*"
     r"(?P<names>\((?:[^()#]|#.*)*|[^;#\n]*)",
     re.MULTILINE,
 )
-_BY_NAME = re.compile(r"""import_module\(\s*["']([\w.]+)["']""")
+_BY_NAME = re.compile(
+    r"""(?:import_module\(|__import__\(|modules\[|modules\.get\()\s*(?:name=)?["']([\w.]+)["']"""
+)
 _NAME = re.compile(r"#.*|\bas\s+\w+|([\w.]+|\*)")
 
 
@@ -25,4 +27,8 @@ def searched(text: str) -> Iterator[Import]:
     for found in _IMPORT.finditer(text.replace("\\\n", " ")):
         for name in filter(None, _NAME.findall(found["names"])):
             yield Import(found["module"], name) if found["module"] else Import(name)
-    yield from map(Import, _BY_NAME.findall(text))
+    yield from map(Import, loaded_by_call(text))
+
+
+def loaded_by_call(text: str) -> list[str]:
+    return _BY_NAME.findall(text)

@@ -78,7 +78,8 @@ class Names:
     @cached_property
     def taken(self) -> set[str]:
         """The names that a new import must avoid."""
-        return {name for _, name in self._bindings} | {vars(node)["id"] for node in self.nodes[ast.Name]}
+        bound = {name for _, name in (*self._bindings, *self._declared)}
+        return bound | {vars(node)["id"] for node in self.nodes[ast.Name]}
 
     def imported(self, alias: ast.AST) -> str:
         statement = self.parent[alias]

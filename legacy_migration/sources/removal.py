@@ -1,7 +1,8 @@
 """Taking one item out of a file, and leaving its comments and neighbours as they are."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 from legacy_migration.sources.text import Edit, Source
@@ -11,16 +12,39 @@ Span = tuple[int, int]
 _BLANKS = re.compile(r"[ \t]*")
 _TO_NEXT_WORD = re.compile(r"(?:[ \t]|\\\n)*")
 _TO_COMMA = re.compile(r"(?:\s|\\\n|(?:#|//)[^\n]*\n)*,")
+_HEADER = re.compile(r"(?:[ \t\f]*(?:#.*)?\n)*(?:[ \t\f]*#.*)?")
+_DIRECTIVES = (
+    re.compile(r"\A#!.*"),
+    re.compile(r"\A(?:.*\n)??[ \t\f]*#.*?coding[:=][ \t]*([-\w.]+)"),
+    re.compile(r"(?m)^[ \t]*#(?:SBATCH|PBS|BSUB|\$ -|[ \t]*(?i:syntax|escape|check)[ \t]*=).*"),
+)
+
+
+class Action(Enum):
+    REMOVE = auto()
+    REPLACE = auto()
+    RENAME = auto()
+    INSERT_AFTER = auto()
+    ADD_KEYWORD = auto()
+
+
+class Intent(NamedTuple):
+    """A change of the syntax tree. The target is a Python node's address, or else where a setting begins."""
+
+    target: Hashable
+    action: Action = Action.REMOVE
+    text: str = ""
 
 
 class Fix(NamedTuple):
-    """Edits that are made together or not at all.
+    """Edits that are made together or not at all, and what they are meant to do to the tree.
 
     `siblings` is where the item's block or list begins, and how many items it has. Its last item goes
     another way than the others, so one round of fixing never takes them all.
     """
 
     edits: Sequence[Edit]
+    intents: Sequence[Intent]
     siblings: tuple[int, int] | None = None
 
 
@@ -28,15 +52,30 @@ def begins_line(source: Source, offset: int) -> bool:
     return bool(_BLANKS.fullmatch(source.text, source.line_around(offset)[0], offset))
 
 
+def is_continued(source: Source, offset: int) -> bool:
+    """Whether the line before its own ends in a backslash."""
+    return source.text.endswith("\\\n", 0, source.line_around(offset)[0])
+
+
+def directives(text: str) -> list[list[str]]:
+    """The comments that count only above a file's first statement: `#!`, coding, Slurm's and Docker's."""
+    header = text[: _end_of(_HEADER, text, 0)]
+    return [pattern.findall(header) for pattern in _DIRECTIVES]
+
+
+def wakes_directive(source: Source, edit: Edit) -> bool:
+    return directives(source.text[: edit.start] + source.text[edit.end :]) != directives(source.text)
+
+
 def ends_line(source: Source, offset: int) -> bool:
     """Whether at most a comment follows."""
-    after = _after(_BLANKS, source, offset)
+    after = _end_of(_BLANKS, source.text, offset)
     return source.text[after : after + 1] in ("", "\n", "#")
 
 
 def without(source: Source, start: int, end: int) -> Edit:
     """The span and the blanks beside it, or its whole lines if they hold nothing else."""
-    after = _after(_BLANKS, source, end)
+    after = _end_of(_BLANKS, source.text, end)
     if after < source.line_around(end)[1]:
         return Edit(start, after)
     if begins_line(source, start):
@@ -49,28 +88,35 @@ def without(source: Source, start: int, end: int) -> Edit:
 def word_removal(source: Source, word: Span, previous_end: int | None) -> Edit:
     """Of a word in a command with continuation lines. For the last one, give the end of the one before."""
     return (
-        Edit(word[0], _after(_TO_NEXT_WORD, source, word[1]))
+        Edit(word[0], _end_of(_TO_NEXT_WORD, source.text, word[1]))
         if previous_end is None
         else Edit(previous_end, word[1])
     )
 
 
-def listed_removal(source: Source, item: Span, previous_end: int | None, siblings: Span) -> Fix | None:
+def listed_removal(
+    source: Source, item: Span, previous_end: int | None, siblings: Span, intent: Intent
+) -> Fix | None:
     """Of an item between commas. `previous_end` is that of the item before, if there is one."""
+    edits = _without_item(source, item, previous_end, is_alone=siblings[1] == 1)
+    return Fix(edits, [intent], siblings) if edits else None
+
+
+def _without_item(source: Source, item: Span, previous_end: int | None, is_alone: bool) -> list[Edit]:
     start, end = item
     if comma := _TO_COMMA.match(source.text, end):
         if comma[0].strip() == ",":
-            return Fix([without(source, start, comma.end())], siblings)
-        return Fix([without(source, start, end), Edit(comma.end() - 1, comma.end())], siblings)
+            return [without(source, start, comma.end())]
+        return [without(source, start, end), Edit(comma.end() - 1, comma.end())]
     if previous_end is None:
-        return Fix([without(source, start, end)], siblings) if siblings[1] == 1 else None
+        return [without(source, start, end)] if is_alone else []
     if not (comma := _TO_COMMA.match(source.text, previous_end)):
-        return None
+        return []
     if re.fullmatch(r"(?:[ \t]|\\\n)*", source.text[comma.end() : start]):
-        return Fix([Edit(comma.end() - 1, end)], siblings)
-    return Fix([Edit(comma.end() - 1, comma.end()), without(source, start, end)], siblings)
+        return [Edit(comma.end() - 1, end)]
+    return [Edit(comma.end() - 1, comma.end()), without(source, start, end)]
 
 
-def _after(pattern: re.Pattern[str], source: Source, offset: int) -> int:
-    found = pattern.match(source.text, offset)
-    return found.end() if found else offset
+def _end_of(pattern: re.Pattern[str], text: str, offset: int) -> int:
+    match = pattern.match(text, offset)
+    return match.end() if match else offset

@@ -6,7 +6,7 @@ from legacy_migration.sources import flags, shell
 from legacy_migration.sources.documents import Document, Setting, Value
 from legacy_migration.sources.flags import FlagUse, Way
 from legacy_migration.sources.parsed import Parsed
-from legacy_migration.sources.removal import Fix, begins_line, ends_line, listed_removal, without
+from legacy_migration.sources.removal import Fix, Intent, begins_line, ends_line, listed_removal, without
 from legacy_migration.sources.text import Edit, Source
 
 _ENVIRONMENT = re.compile(r"env|variables|flags", re.IGNORECASE)
@@ -71,14 +71,18 @@ def _removal(item: Setting) -> Fix | None:
     assert item.parent
     source, entry, container = item.source, item.entry, item.parent.entry.value
     entries = container.entries or []
-    siblings = container.start, len(entries)
+    siblings, intent = (container.start, len(entries)), Intent(entry.start)
     written = source.text[entry.start : entry.end]
     if "&" in written:  # an alias may need the anchor
         return None
     if container.has_commas:
         previous_end = entries[item.position - 1].end if item.position else None
         is_plain = not re.search(r"#|//|/\*", written)
-        return listed_removal(source, (entry.start, entry.end), previous_end, siblings) if is_plain else None
+        return (
+            listed_removal(source, (entry.start, entry.end), previous_end, siblings, intent)
+            if is_plain
+            else None
+        )
     line_start = source.line_around(entry.start)[0]
     start = source.text.rfind("-", line_start, entry.start) if container.is_list else entry.start
     if start < 0 or not begins_line(source, start) or not ends_line(source, entry.end):
@@ -95,4 +99,4 @@ def _removal(item: Setting) -> Fix | None:
         if not key or "!" in source.text[key.end() : start]:
             return None
         edits.append(Edit(key.end(), key.end(), " []" if container.is_list else " {}"))
-    return Fix(edits, siblings)
+    return Fix(edits, [intent], siblings)

@@ -3,9 +3,9 @@
 import re
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
-from itertools import pairwise, takewhile
+from itertools import groupby, pairwise, takewhile
 
 import tree_sitter_bash
 from tree_sitter import Node
@@ -13,7 +13,17 @@ from tree_sitter import Node
 from legacy_migration.sources import flags, grammars, options
 from legacy_migration.sources.flags import FlagUse, Way
 from legacy_migration.sources.parsed import Parsed
-from legacy_migration.sources.removal import Fix, Span, begins_line, ends_line, without, word_removal
+from legacy_migration.sources.removal import (
+    Fix,
+    Intent,
+    Span,
+    begins_line,
+    ends_line,
+    is_continued,
+    wakes_directive,
+    without,
+    word_removal,
+)
 from legacy_migration.sources.text import Edit, Source, Unparsed
 
 _TELLING = re.compile(r"FLAGS_|(?<![\w-])(?:-o|--override)[ =]|schedule_mode[ =]|use_new_executor")
@@ -23,9 +33,21 @@ _TAKE_ASSIGNMENTS = {"env", "eval", "sudo", "time", "export", "ssh", "alias"}
 _ENVIRONMENT_OPTION = re.compile(r"(?:-e|-x|-v|-env|-genv|--env|--envs|--export|--setenv)(?:=|$)")
 # --FLAGS_x=1, or an override of PaddleFleetX's `flags`, which go to set_flags.
 _FLAG_OPTION = re.compile(rf"(?:((?:--override=|-o=?)?\w+\.flags\.)|--)({flags.NAME.pattern})(?:=(.*))?")
-_BLOCKS = {"program", "compound_statement", "do_group", "if_statement", "elif_clause", "else_clause"}
+_BLOCKS = {
+    "program",
+    "compound_statement",
+    "do_group",
+    "if_statement",
+    "elif_clause",
+    "else_clause",
+    "subshell",
+}
+_WITH_ASSIGNMENTS = {"command", "declaration_command", "variable_assignments"}
 _ASSIGNING = {"declaration_command", "variable_assignment", "variable_assignments"}
 _SHOWN = re.compile(r":|<<|cat *(?:>&2 *)?<<[^>|\n]*(?:>&2)?\n")  # a here-document as a comment, or as help
+_READS_STATUS = re.compile(r"\$\{?[?_](?!\w)|PIPESTATUS|\b(?:exit|return)\b(?![ \t]+\d)")
+_KEYWORDS = {"time", "coproc", "!"}  # after an assignment they are the names of programs
+_NO_OP = ":"
 _MAX_NESTING = 4
 
 
@@ -41,15 +63,68 @@ def parse(source: Source) -> Parsed:
 
 
 def require_valid(source: Source) -> None:
-    """The grammar refuses some rare but valid forms, so bash has the last word. With -n it runs nothing."""
-    if failure := parse(source).failure:
-        try:
-            command = [shutil.which("bash") or "bash", "-n", "-O", "extglob"]
-            subprocess.run(
-                command, input=source.text.encode(), env={}, capture_output=True, check=True, timeout=5
+    """The grammar refuses some rare but valid forms, so bash has the last word."""
+    if (failure := parse(source).failure) and not _is_valid_bash(source.text):
+        raise failure
+
+
+def _is_valid_bash(text: str) -> bool:
+    """With -n it runs nothing."""
+    try:
+        command = [shutil.which("bash") or "bash", "-n", "-O", "extglob"]
+        subprocess.run(command, input=text.encode(), env={}, capture_output=True, check=True, timeout=5)
+    except (OSError, subprocess.SubprocessError):
+        return False
+    return True
+
+
+def syntax(source: Source, intents: Collection[Intent]) -> list[object]:
+    """A command that loses all its assignments is as `:`, which counts only where a command is needed."""
+    text = grammars.as_executed(source)
+
+    def remaining(node: Node) -> list[Node]:
+        return [
+            child
+            for child in node.children
+            if child.type != "comment" and not (child.type == "variable_assignment" and is_removed(child))
+        ]
+
+    def is_removed(node: Node) -> bool:
+        return Intent(node.start_byte) in intents
+
+    def simplified(node: Node) -> Node | str:
+        if node.type == "variable_assignments" and len(rest := remaining(node)) == 1:
+            return rest[0]
+        if node.type == "declaration_command":
+            words = remaining(node)[1:]
+            is_emptied = len(words) < node.child_count - 1 and all(
+                text[word.start_byte] == "-" for word in words
             )
-        except (OSError, subprocess.SubprocessError):
-            raise failure from None
+            return _NO_OP if is_emptied else node
+        if (
+            node.type == "command"
+            and node.end_byte - node.start_byte == 1
+            and text[node.start_byte] == _NO_OP
+        ):
+            return _NO_OP
+        return _NO_OP if node.type == "variable_assignment" and is_removed(node) else node
+
+    def children(node: Node) -> Sequence[Node | str]:
+        if node.type in _WITH_ASSIGNMENTS:
+            return remaining(node)
+        items = [simplified(child) for child in node.children if child.type not in ("comment", ";", "\n")]
+        if node.type not in _BLOCKS:
+            return items
+        kept: list[Node | str] = []
+        for _, run in groupby(items, _is_statement):
+            kept += [item for item in run if item is not _NO_OP] or [_NO_OP] * (node.type != "program")
+        return kept
+
+    return [_is_valid_bash(text), *grammars.flattened(_tree(text), text, children)]
+
+
+def _is_statement(item: Node | str) -> bool:
+    return isinstance(item, str) or (item.is_named and not item.type.endswith("_clause"))
 
 
 def _tree(text: str) -> Node:
@@ -153,30 +228,55 @@ class _Script:
             read_embedded(self._parsed, end - len(value) + 1, end - 1, self._nesting + 1)
 
     def _removal(self, node: Node, parent: Node, grandparent: Node) -> Fix | None:
-        if parent.type not in ("command", "declaration_command", "variable_assignments"):
-            return self._statement_removal(node, parent) if parent.type in _BLOCKS else None
+        intent = Intent(node.start_byte)
+        if parent.type not in _WITH_ASSIGNMENTS:
+            is_statement = parent.type in (*_BLOCKS, "list", "case_item")
+            return Fix([self._without_statement(node, parent)], [intent]) if is_statement else None
         words, positions = self._items(parent)
         # A lone `export` would print the environment, and its options do not count.
         count = len(words) - len(list(takewhile(lambda word: self._text(word).startswith("-"), words)))
         if count == 1 and parent.type == "declaration_command":
-            return self._statement_removal(parent, grandparent)
+            return Fix([self._without_statement(parent, grandparent)], [intent])
+        if (
+            parent.type == "command"
+            and node == words[0]
+            and len(words) > 1
+            and self._text(words[1]) in _KEYWORDS
+        ):
+            return None
+        if parent.type == "command":
+            # One at a time: the grammar takes a line of several assignments for the next command's prefix.
+            count = 2
         previous_end = words[-2].end_byte if positions[node.id] == len(words) - 1 > 0 else None
-        return Fix([word_removal(self._source, self._span(node), previous_end)], (parent.start_byte, count))
+        return Fix(
+            [word_removal(self._source, self._span(node), previous_end)], [intent], (parent.start_byte, count)
+        )
 
-    def _statement_removal(self, node: Node, block: Node) -> Fix:
-        """`:` takes its place where the shell needs a command, or its status is that of the block."""
+    def _without_statement(self, node: Node, block: Node) -> Edit:
+        """`:` takes its place where the shell needs a command, or where its status counts."""
         start, end = self._span(node)
         statements, positions = self._items(block)
         at = positions[node.id]
-        is_followed = at + 1 < len(statements) and not statements[at + 1].type.endswith("_clause")
+        is_followed = at + 1 < len(statements) and _is_statement(statements[at + 1])
         # The one before it must stay, and have the same status.
         before = statements[at - 1] if at else None
         follows_its_like = before and before.type in _ASSIGNING and not flags.NAME.search(self._text(before))
         is_needless = is_followed or follows_its_like or (block.type == "program" and len(statements) == 1)
-        is_alone = begins_line(self._source, start) and ends_line(self._source, end)
-        if block.type in _BLOCKS and is_needless and is_alone:
-            return Fix([without(self._source, start, end)])
-        return Fix([Edit(start, end, ":")])
+        source, edit = self._source, without(self._source, start, end)
+        if (
+            is_followed
+            and not follows_its_like
+            and _READS_STATUS.search(self._first_line(statements[at + 1]))
+        ):
+            is_needless = False
+        if block.type == "program" and not before and wakes_directive(source, edit):
+            is_needless = False
+        is_alone = begins_line(source, start) and ends_line(source, end) and not is_continued(source, start)
+        return edit if block.type in _BLOCKS and is_needless and is_alone else Edit(start, end, _NO_OP)
+
+    def _first_line(self, node: Node) -> str:
+        start, end = self._span(node)
+        return self._source.text[start : min(end, self._source.line_around(start)[1])]
 
     def _span(self, node: Node) -> Span:
         return self._start + node.start_byte, min(self._start + node.end_byte, len(self._source.text))

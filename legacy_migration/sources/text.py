@@ -4,6 +4,7 @@ import codecs
 import json
 import re
 import stat
+import tokenize
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -41,7 +42,8 @@ class Source:
     def __init__(self, path: Path, content: bytes) -> None:
         self.path, self.content = path, content
         self._bom = next(filter(content.startswith, _BOMS), b"")
-        self._encoding, self._original = _decoded(content, self._bom)
+        declared = _declared_encoding(content) if path.suffix.lower() in (".py", ".pyw", "") else None
+        self._encoding, self._original = _decoded(content, self._bom, declared)
         self.text = self._original.replace("\r\n", "\n").replace("\r", "\n")
 
     @classmethod
@@ -95,6 +97,11 @@ class Source:
         return Source(self.path, self._bom + "".join([*pieces, self._original[done:]]).encode(self._encoding))
 
     @cached_property
+    def text_with_crs(self) -> str:
+        """With the same offsets, for the programs to which a lone CR ends no line."""
+        return self._original.replace("\r\n", "\n")
+
+    @cached_property
     def names_paddle(self) -> bool:
         return "paddle" in self.text.lower()
 
@@ -103,11 +110,20 @@ class Source:
         return [0, *(found.end() for found in re.finditer("\n", self.text))]
 
 
-def _decoded(content: bytes, bom: bytes) -> tuple[str, str]:
+def _declared_encoding(content: bytes) -> str | None:
+    """That of Python's coding line, unless it is the default."""
+    try:
+        encoding = tokenize.detect_encoding(iter(content[:1000].splitlines(keepends=True)).__next__)[0]
+    except SyntaxError:
+        return None
+    return None if encoding == "utf-8" else encoding
+
+
+def _decoded(content: bytes, bom: bytes, declared: str | None) -> tuple[str, str]:
     """GB18030 includes GBK. Latin-1 takes any bytes, and keeps the ASCII that the rules look for."""
-    for encoding in _BOMS.get(bom) or json.detect_encoding(content), "gb18030":
+    for encoding in _BOMS.get(bom) or declared or json.detect_encoding(content), "gb18030":
         try:
             return encoding, content[len(bom) :].decode(encoding)
-        except UnicodeError:
+        except (UnicodeError, LookupError):
             continue
     return "latin-1", content[len(bom) :].decode("latin-1")

@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_right
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -9,8 +10,9 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import YAMLError
 
 from legacy_migration.sources import settings
-from legacy_migration.sources.documents import MAX_DEPTH, Document, Entry, Value
+from legacy_migration.sources.documents import MAX_DEPTH, Document, Entry, Value, flattened
 from legacy_migration.sources.parsed import Parsed
+from legacy_migration.sources.removal import Intent
 from legacy_migration.sources.text import Source, Unparsed
 
 MAX_ALIASED = 1_000_000
@@ -18,20 +20,27 @@ MAX_ALIASED = 1_000_000
 _TAG = r"\{\{(?:[^{}]|\{[^{}]*\})*\}\}|\{%[^%]*%\}|\{#[^#]*#\}"
 _TEMPLATE = re.compile(rf"(?P<alone>^[ \t]*(?:(?:{_TAG})[ \t]*)+(?=$|#))|{_TAG}", re.MULTILINE)
 _COMPUTED = "$"
+# The parser's messages quote the file after these words.
+_QUOTED_INPUT = re.compile(r""",? but (?:found|got).*|(?<!expected)(?<! or) ["'](?!<).*["']""", re.DOTALL)
 
 
 def parse(source: Source) -> Parsed:
     """What is made plain keeps its length, so that offsets hold."""
     text = _TEMPLATE.sub(_masked, source.text)
-    try:
-        roots = _roots(text)
-    except Unparsed as failure:
-        roots = _as_it_looks(text, failure)
+    roots = _as_it_looks(text)
     return settings.read(source, [Document(source, root) for root in roots], can_edit=text == source.text)
 
 
-def _as_it_looks(text: str, failure: Unparsed) -> list[Value]:
-    """With blanks for tabs and no-break spaces. Too wide a tab is seldom valid, so the widest is first."""
+def syntax(source: Source, intents: Collection[Intent]) -> list[object]:
+    return flattened(_as_it_looks(source.text), intents)
+
+
+def _as_it_looks(text: str) -> list[Value]:
+    """If it must be, with blanks for tabs and no-break spaces. The widest tab fails soonest, so it leads."""
+    try:
+        return _roots(text)
+    except Unparsed as error:
+        failure = error
     if "\t" in text or "\xa0" in text:
         for width in 8, 4, 2:
             with suppress(Unparsed):
@@ -62,6 +71,7 @@ def _roots(text: str, tab_width: int | None = None) -> list[Value]:
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or getattr(error, "reason", "it is not valid")
+        problem = _QUOTED_INPUT.sub("", problem)
         raise Unparsed(f"its YAML is not valid ({problem})", mark.index if mark else 0) from None
     return builder.roots
 
@@ -77,11 +87,12 @@ class _Builder:
         self._written += 1
         if isinstance(event, events.ScalarEvent):
             value = Value(start, end, None if _COMPUTED in event.value else event.value)
+            value.notation = event.tag, event.style, event.value
             self._anchors[event.anchor] = value, 1
             self._place(value, start, end)
         elif isinstance(event, events.AliasEvent):
             if event.anchor not in self._anchors:
-                raise Unparsed(f"the alias *{event.anchor} has no anchor before it, or lies within it", start)
+                raise Unparsed("this alias has no anchor before it, or lies within it", start)
             value, size = self._anchors[event.anchor]
             self._aliased += size
             if self._aliased > MAX_ALIASED:
@@ -91,7 +102,9 @@ class _Builder:
             if len(self._open) == MAX_DEPTH:
                 raise Unparsed(f"it is nested more than {MAX_DEPTH} levels deep", start)
             is_list = isinstance(event, events.SequenceStartEvent)
-            value = Value(start, end, entries=[], is_list=is_list, has_commas=bool(event.flow_style))
+            value = Value(
+                start, end, entries=[], is_list=is_list, has_commas=bool(event.flow_style), notation=event.tag
+            )
             self._open.append(_Open(value, event.anchor, self._written + self._aliased))
         elif isinstance(event, events.CollectionEndEvent):
             closed = self._open.pop()

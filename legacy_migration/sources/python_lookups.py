@@ -1,0 +1,63 @@
+"""Where a Python file looks its own names up by a computed string, as `eval` and `globals()` do."""
+
+import ast
+from collections.abc import Iterator
+
+from legacy_migration.sources.python_code import Code
+from legacy_migration.sources.python_names import text_of
+
+_EVALUATING, _LISTING = {"eval", "exec"}, {"locals", "vars", "dir"}
+_BUILTINS = {"globals", *_EVALUATING, *_LISTING}
+_NAMESPACES = {"__globals__", "f_globals", "f_locals", "getmodule", "__builtins__"}
+_LOADERS = {"import_module", "__import__", "resolve_name", "locate"}
+
+
+def open_scopes(code: Code) -> set[ast.AST]:
+    """Any name that is bound in one of these may be used."""
+    scopes: set[ast.AST] = {code.tree} if _has_computed_exports(code) else set()
+    for node in code.names_and_attributes:
+        for origin in _origins(code, node):
+            scopes.update(_opened_by(code, node, origin))
+    return scopes
+
+
+def _origins(code: Code, node: ast.Name | ast.Attribute) -> Iterator[str]:
+    """Its name where it is defined, with "sys." or "builtins." for what those modules define."""
+    if isinstance(node, ast.Attribute):
+        yield node.attr
+        if isinstance(node.value, ast.Name) and node.attr in (*_BUILTINS, "modules"):
+            yield from (f"{owner}.{node.attr}" for owner in _origins(code, node.value))
+    elif bindings := code.bindings(node):
+        for alias in bindings[:1] + bindings[-1:]:
+            if isinstance(alias, ast.alias):
+                yield from (alias.name, code.imported(alias))
+    else:
+        yield from (node.id, f"builtins.{node.id}")
+
+
+def _opened_by(code: Code, node: ast.AST, origin: str) -> list[ast.AST]:
+    user, scope = code.parent[node], code.scope[node]
+    call = user if isinstance(user, ast.Call) and user.func is node else None
+    builtin = origin.removeprefix("builtins.") if origin.startswith("builtins.") else None
+    if builtin in _LISTING:
+        return [] if call and call.args else [scope, *(() if call else [code.tree])]
+    if builtin in _EVALUATING or origin in _NAMESPACES:
+        return [scope, *code.ancestors(scope)]
+    if origin == "sys.modules":
+        key = text_of(getattr(user, "slice", None))
+        return [] if isinstance(user, ast.Compare) or key not in (None, "__main__") else [code.tree]
+    if origin in _LOADERS:
+        module = text_of(call.args[0]) if call and call.args else None
+        return [code.tree] if module in (None, "__main__") else []
+    return [code.tree] if builtin == "globals" or origin == "__main__" else []
+
+
+def _has_computed_exports(code: Code) -> bool:
+    for name in code.of(ast.Name):
+        if name.id == "__all__":
+            user = code.parent[name]
+            if not isinstance(user, ast.Assign | ast.AugAssign | ast.AnnAssign):
+                return True
+            if not isinstance(user.value, ast.List | ast.Tuple) or not all(map(text_of, user.value.elts)):
+                return True
+    return False
