@@ -39,10 +39,9 @@ class Plan:
 
 def recover(paths: Sequence[Path], files: Sequence[Found]) -> None:
     """Clear up after a run that was killed, whichever of the project's files that one was fixing."""
-    beside_files = {Path(os.path.realpath(file.path)).parent for file in files if file.path.is_file()}
-    places = [*paths, *roots_of(paths), *sorted(beside_files)]
-    leftovers = filter(rewriting.is_temporary, every_name(places, rewriting.is_temporary))
-    for folder in {path.parent for path in leftovers}:
+    folders = {path.parent for path in every_name([*paths, *roots_of(paths)], rewriting.is_temporary)}
+    folders.update(Path(os.path.realpath(file.path)).parent for file in files)
+    for folder in folders:
         rewriting.recover(folder)
 
 

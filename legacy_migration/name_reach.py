@@ -49,6 +49,7 @@ class NameReach:
         self._project = project
         self._uses, self._owners = cache(self._find_uses), cache(self._find_owners)
         self._open_scopes, self._taker = cache(open_scopes), cache(self._find_taker)
+        self._package_user, self._is_defined = cache(self._find_package_user), cache(self._find_is_defined)
         self.free_name = cache(self._find_free_name)
 
     def hidden_use(self, code: Code, alias: ast.alias, name: str) -> str | None:
@@ -64,12 +65,10 @@ class NameReach:
             return "not all of the project's files could be read"
         for path in self._project.names_of(code.source.path):
             user = self._taker(module_of(path), name) or self._package_user(path)
-            if (
-                user := user
-                or self._project.once(DynamicImports).loader_of(path)
-                or self._reflecting.get(path)
-            ):
+            if user := user or self._project.once(DynamicImports).loader_of(path):
                 return f"{os.path.relpath(user)} may use it"
+            if path in self._beside_reflection:
+                return "it runs with code that reads other modules' globals"
         return None
 
     def _find_free_name(self, code: Code, name: str) -> str:
@@ -79,15 +78,15 @@ class NameReach:
             return name
         stem = "_" * is_shared + (f"Legacy{name}" if name[0].isupper() else f"legacy_{name}")
         candidates = (stem if number == 1 else f"{stem}{number}" for number in count(1))
-        return next(local for local in candidates if self._is_unused(code, name, local))
-
-    def _is_unused(self, code: Code, name: str, local: str) -> bool:
-        """In the whole project, where it may at most stand for the same."""
-        word, same = re.compile(rf"\b{local}\b"), f"from {RUNTIME} import {name} as {local}"
-        return not word.search(code.source.text) and not any(
-            local in text and same not in text and word.search(text)
-            for _, text in self._project.python_texts()
+        return next(
+            local for local in candidates if local not in code.taken and not self._is_defined(name, local)
         )
+
+    def _find_is_defined(self, name: str, local: str) -> bool:
+        """Anywhere in the project, as something else."""
+        word, same = re.compile(rf"\b{local}\b"), f"from {RUNTIME} import {name} as {local}"
+        texts = (text for _, text in self._project.python_texts() if local in text)
+        return any(same not in text and word.search(text) for text in texts)
 
     def _is_shared(self, code: Code, name: str) -> bool:
         project = self._project
@@ -113,6 +112,8 @@ class NameReach:
                     return path
                 if (passed := self._passed_on(path, wanted, module, name)) is None:
                     return path
+                if path.stem == "__init__" and passed - {module}:  # for the package's users
+                    return path
                 new = {(module_of(path), variable) for variable in passed} - seen
                 seen |= new
                 waiting += new
@@ -131,7 +132,7 @@ class NameReach:
             return uses.variables.get(module)
         return None if re.search(rf"\b{name}\b", self._project.read(path).text) else {name}
 
-    def _package_user(self, path: Path) -> Path | None:
+    def _find_package_user(self, path: Path) -> Path | None:
         """A file that imports one of its packages, and may come to it by attributes."""
         folders = takewhile(lambda folder: folder.parent not in self._project.outside, path.parents)
         names = [module_of(path)]
@@ -190,13 +191,12 @@ class NameReach:
         return {"".join(names): path for path, text in texts for names in _IMPORT_IN_TEXT.findall(text)}
 
     @cached_property
-    def _reflecting(self) -> dict[Path, Path]:
-        """For the files that share a process with code which reads other modules' globals: that code."""
-        project, readers = self._project, {}
-        for path, text in project.python_texts():
-            if path not in readers and any(pattern.search(text) for pattern in _REFLECTION):
-                loaded = reached(
-                    reaching([path], project.imports), lambda file: project.imports.get(file, ())
-                )
-                readers.update(dict.fromkeys(loaded, path))
-        return readers
+    def _beside_reflection(self) -> set[Path]:
+        """The files that share a process with code which reads other modules' globals."""
+        project = self._project
+        readers = [
+            path for path, text in project.python_texts() if any(way.search(text) for way in _REFLECTION)
+        ]
+        if not readers:
+            return set()
+        return reached(reaching(readers, project.imports), lambda path: project.imports.get(path, ()))

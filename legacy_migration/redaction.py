@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Iterable, Iterator
 from functools import cache, cached_property
+from typing import NamedTuple
 
 from legacy_migration.sources import flags
 from legacy_migration.sources.parsed import Parsed
@@ -21,23 +22,30 @@ _SWITCH = r"(?:[01]|(?i:true|false))"
 _HARMLESS_LITERAL = re.compile(rf"""["']*(?:{_SWITCH}|[a-z]{{0,2}}|FLAGS_\w+|__main__)["']*""")
 # Outside Python: switches, the sections that hold them, and commands without arguments.
 _HARMLESS_WORD = re.compile(
-    rf"""
+    rf"""(?:
     ["']?(?:FLAGS_\w+|[A-Z][A-Z_]*)["']?(?:=|:\s*)["']?{_SWITCH}["']?
+    | (?:["']?(?:{flags.NAME.pattern})["']?(?:=|:\s+)|ENV\s+(?:{flags.NAME.pattern})\s+)["']?[\w./+-]*["']?
     | name:\s+["']?(?:{flags.NAME.pattern})["']? | value:\s+["']?{_SWITCH}["']?
     | ["']?(?:env|environment|variables|flags|Global)["']?:
-    | export|ENV|ARG|if|then|else|fi|do|done|esac|python[\d.]*(?:\s+[\w./-]+\.py)?
-    | set\s+-[eux]+ | -[nz]\s+"\$\w+"
-    """,
+    | export|local|declare\s+-x|ENV|ARG|if|then|else|fi|do|done|esac
+    | python[\d.]*(?:\s+[\w./-]+\.py)? | set\s+-[eux]+ | -[nz]\s+"\$\w+"
+    )(?![^\s,;}}\]])""",
     re.VERBOSE,
 )
-_HARMLESS_LINE = re.compile(
-    rf"(?:[\s,;:\\{{}}\[\]-]|(?:{_HARMLESS_WORD.pattern})(?![^\s,;}}\]]))*", re.VERBOSE
-)
+_PUNCTUATION = " \t,;:\\{}[]-"
 _SENSITIVE = re.compile(
     r"(?i)env|token|key|secret|pass|pwd|auth|cred|login|connect|bearer|cookie|hook|url|dsn|system|popen|subprocess"
 )
 # Short words without digits, as in a sentence or a short name.
 _PLAIN = re.compile(r"""(?:[\s"'#.,()!?]|(?:[A-Z]?[a-z]{1,12}|[\u4e00-\u9fff]{1,40})(?!\w))*""")
+
+
+class _Value(NamedTuple):
+    """A literal or a comment in Python."""
+
+    span: Span
+    surroundings: Span  # its simple statement, or else its line
+    is_setting: bool = False  # it is assigned, or stands in a dict
 
 
 class Redaction:
@@ -48,9 +56,10 @@ class Redaction:
         """With the offset's place in it. Outside Python's code it is the setting alone."""
         text, (start, end) = self.source.text, self.source.line_around(offset)
         start, end = max(start, offset - _EXCERPT), min(end, offset + _EXCERPT)
-        setting = match[0] if (match := _SETTING.match(text, offset, end)) else ""
         if not self._code:
-            return setting, 0
+            first, last = _setting_at(text, offset, end)
+            return text[first:last], offset - first
+        setting = text[offset : _setting_at(text, offset, end)[1]]
         masked = self._masked_code
         if masked[offset : offset + 1] != _MARK:
             setting = ""
@@ -64,7 +73,7 @@ class Redaction:
             return _MARK not in (self._masked_secrets if with_prose else self._masked_code)[start:end]
         for part in self.source.text[start:end].split("\n"):
             statement, _, comment = part.partition("#")
-            if len(part) > 1000 or not _HARMLESS_LINE.fullmatch(statement):
+            if len(part) > 1000 or _HARMLESS_WORD.sub("", statement).strip(_PUNCTUATION):
                 return False
             if comment and not (with_prose and _PLAIN.fullmatch(comment) and not _SENSITIVE.search(comment)):
                 return False
@@ -75,42 +84,52 @@ class Redaction:
         text = self.source.text[slice(*line)]
         masked = list(self._masked_code[slice(*line)] if self._code else re.sub(r"\S", _MARK, text))
         for flag in flags.NAME.finditer(text):
-            if setting := _SETTING.match(text, flag.start() - text.endswith(("'", '"'), 0, flag.start())):
-                masked[setting.start() : setting.end()] = setting[0]
+            first, last = _setting_at(text, flag.start(), len(text))
+            masked[first:last] = text[first:last]
         return _shown("".join(masked)).replace("\n", " ")
 
     @cached_property
     def _masked_code(self) -> str:
-        return _masked(self.source.text, (span for span, _ in self._values))
+        return _masked(self.source.text, (value.span for value in self._values))
 
     @cached_property
     def _masked_secrets(self) -> str:
         text = self.source.text
         is_sensitive = cache(lambda surroundings: bool(_SENSITIVE.search(text, *surroundings)))
         secrets = (
-            span for span, around in self._values if is_sensitive(around) or not _PLAIN.fullmatch(text, *span)
+            span
+            for span, surroundings, is_setting in self._values
+            if is_setting or is_sensitive(surroundings) or not _PLAIN.fullmatch(text, *span)
         )
         return _masked(text, secrets)
 
     @cached_property
-    def _values(self) -> list[tuple[Span, Span]]:
-        """Python's literals and comments, each with the text that tells what it is for."""
+    def _values(self) -> list[_Value]:
         assert self._code
         literals, text = list(_literals(self._code)), self.source.text
-        comments = re.finditer("#.*", _masked(text, (span for span, _ in literals)))
-        values = literals + [(comment.span(), comment.span()) for comment in comments]
-        return [(span, around) for span, around in values if not _HARMLESS_LITERAL.fullmatch(text, *span)]
+        comments = re.finditer("#.*", _masked(text, (literal.span for literal in literals)))
+        values = literals + [_Value(comment.span(), comment.span()) for comment in comments]
+        return [value for value in values if not _HARMLESS_LITERAL.fullmatch(text, *value.span)]
 
 
-def _literals(code: Code) -> Iterator[tuple[Span, Span]]:
-    """Strings and long numbers, each with its simple statement or else its line."""
+def _setting_at(text: str, offset: int, limit: int) -> Span:
+    """With its name's opening quote."""
+    match = _SETTING.match(text, offset, limit)
+    return (offset - text.endswith(("'", '"'), 0, offset), match.end()) if match else (offset, offset)
+
+
+def _literals(code: Code) -> Iterator[_Value]:
+    """Strings and long numbers."""
     for node in *code.of(ast.Constant), *code.of(ast.JoinedStr):
         value = getattr(node, "value", "")
         if isinstance(value, str | bytes) or (isinstance(value, int) and value > 999):
             span = code.span(node)
-            statement = next(outer for outer in code.ancestors(node) if isinstance(outer, ast.stmt))
+            statement = code.statement_of(node)
             is_simple = not hasattr(statement, "body") and not hasattr(statement, "cases")
-            yield span, code.span(statement) if is_simple else code.source.line_around(span[0])
+            surroundings = code.span(statement) if is_simple else code.source.line_around(span[0])
+            yield _Value(
+                span, surroundings, isinstance(code.parent[node], ast.Assign | ast.AnnAssign | ast.Dict)
+            )
 
 
 def _masked(text: str, spans: Iterable[Span]) -> str:

@@ -63,12 +63,18 @@ def is_temporary(path: Path) -> bool:
 
 def recover(folder: Path) -> None:
     """Delete what a killed run has left there, after undoing a write that it had not finished."""
+    if not any(_temporaries(folder)):
+        return
     with _locked(folder):
-        for path in filter(is_temporary, folder.iterdir()):
+        for path in _temporaries(folder):
             if path.suffix == ".journal":
                 _roll_back(path)
             else:
                 path.unlink()
+
+
+def _temporaries(folder: Path) -> Iterator[Path]:
+    return filter(is_temporary, folder.glob(".legacy-migration-*"))
 
 
 @contextmanager

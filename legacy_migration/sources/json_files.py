@@ -14,7 +14,7 @@ from legacy_migration.sources.text import Source, Unparsed
 _STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?'
 _COMMENT = re.compile(rf"({_STRING})|//.*|/\*(?s:.*?)(?:\*/|\Z)")
 _TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*[\]}}])")
-_TOKEN = re.compile(rf"{_STRING}|[\[\]{{}}]|[^\s,:\[\]{{}}]+")
+_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[\[\]{}]|[^\s,:\[\]{}]+')  # a string may span lines
 
 
 def require_valid(source: Source) -> str:

@@ -78,6 +78,9 @@ class Code(Names):
         while node is not self.tree:
             yield (node := self.parent[node])
 
+    def statement_of(self, node: ast.AST) -> ast.stmt:
+        return next(outer for outer in self.ancestors(node) if isinstance(outer, ast.stmt))
+
     def is_guarded(
         self, node: ast.AST, errors: str = "ImportError|ModuleNotFoundError|AttributeError"
     ) -> bool:

@@ -40,7 +40,9 @@ def _opened_by(code: Code, node: ast.AST, origin: str) -> list[ast.AST]:
     call = user if isinstance(user, ast.Call) and user.func is node else None
     builtin = origin.removeprefix("builtins.") if origin.startswith("builtins.") else None
     if builtin in _LISTING:
-        return [] if call and call.args else [scope, *(() if call else [code.tree])]
+        # A comprehension's first iterable and a function's defaults are computed outside them.
+        outer = code.scope[code.statement_of(node)] if call else code.tree
+        return [] if call and call.args else [scope, outer]
     if builtin in _EVALUATING or origin in _NAMESPACES:
         return [scope, *code.ancestors(scope)]
     if origin == "sys.modules":

@@ -46,6 +46,8 @@ _WITH_ASSIGNMENTS = {"command", "declaration_command", "variable_assignments"}
 _ASSIGNING = {"declaration_command", "variable_assignment", "variable_assignments"}
 _SHOWN = re.compile(r":|<<|cat *(?:>&2 *)?<<[^>|\n]*(?:>&2)?\n")  # a here-document as a comment, or as help
 _READS_STATUS = re.compile(r"\$\{?[?_](?!\w)|PIPESTATUS|\b(?:exit|return)\b(?![ \t]+\d)")
+_LINE_OF_ASSIGNMENTS = re.compile(r"[ \t]\w+=\S*[ \t]*\n")
+_UNSURE_STATUS = re.compile(rf"{flags.NAME.pattern}|\$\(|`")  # it may go too, or has a command's
 _KEYWORDS = {"time", "coproc", "!"}  # after an assignment they are the names of programs
 _NO_OP = ":"
 _MAX_NESTING = 4
@@ -128,7 +130,18 @@ def _is_statement(item: Node | str) -> bool:
 
 
 def _tree(text: str) -> Node:
-    return grammars.parse(tree_sitter_bash, re.sub(r"\b(for \w+) do\b", r"\1;do", text))
+    text = re.sub(r"\b(for \w+) do\b", r"\1;do", text)
+    root = grammars.parse(tree_sitter_bash, text)
+    if not _LINE_OF_ASSIGNMENTS.search(text):
+        return root
+    # The grammar takes such a line for the next command's prefix, unless a semicolon ends it.
+    characters = list(text)
+    for node, _ in grammars.descend(root):
+        for word, following in pairwise(node.children) if node.type in _WITH_ASSIGNMENTS else ():
+            gap = text[word.end_byte : following.start_byte]
+            if word.type == "variable_assignment" and gap.lstrip(" \t").startswith("\n"):
+                characters[text.index("\n", word.end_byte)] = ";"
+    return grammars.parse(tree_sitter_bash, "".join(characters))
 
 
 def may_tell(text: str) -> bool:
@@ -245,7 +258,7 @@ class _Script:
         ):
             return None
         if parent.type == "command":
-            # One at a time: the grammar takes a line of several assignments for the next command's prefix.
+            # One at a time: the grammar may have joined a line of assignments to the next command.
             count = 2
         previous_end = words[-2].end_byte if positions[node.id] == len(words) - 1 > 0 else None
         return Fix(
@@ -260,7 +273,9 @@ class _Script:
         is_followed = at + 1 < len(statements) and _is_statement(statements[at + 1])
         # The one before it must stay, and have the same status.
         before = statements[at - 1] if at else None
-        follows_its_like = before and before.type in _ASSIGNING and not flags.NAME.search(self._text(before))
+        follows_its_like = (
+            before and before.type in _ASSIGNING and not _UNSURE_STATUS.search(self._text(before))
+        )
         is_needless = is_followed or follows_its_like or (block.type == "program" and len(statements) == 1)
         source, edit = self._source, without(self._source, start, end)
         if (

@@ -39,6 +39,7 @@ TRAPS = {
     "status.sh": ("false\nexport @INERT=1\nexit $?\n", "false\n:\nexit $?\n"),
     "continued.sh": ("a; \\\n@INERT=1\nb\n", "a; \\\n:\nb\n"),
     "assignments.sh": (f"a && {OTHER}=1 @INERT=1\nb\n@INERT=1\n", "a && :\nb\n:\n"),
+    "lines.json": ('{"a": "b\nc", "env": {"@INERT": 1}}', '{"a": "b\nc", "env": {}}'),
     "idle.slurm": ("#!/bin/sh\n@INERT=1\n#SBATCH -N 9\na\n", "#!/bin/sh\n:\n#SBATCH -N 9\na\n"),
     "merged.yaml": (
         "env: &a\n  A: 1\n  @INERT: 0\nb:\n  env:\n    <<: *a\n    @INERT: 1\n",
@@ -228,8 +229,8 @@ def test_a_plain_layout_is_fixed_in_full(tmp_path_factory, program):
 
 COMMANDS = st.sampled_from(
     [
-        *(f"export {INERT}=1", f"{INERT}=1", f"{OTHER}=1 {INERT}=1 true", f"{INERT}=1 A=2 printenv A"),
-        *(f"export B=3 \\\n {INERT}='1'", "echo $? $B", "false", "echo 模型"),
+        *(f"export {INERT}=1", f"{INERT}=1", f"{OTHER}=1 {INERT}=1", f"{INERT}=1 A=2 printenv A"),
+        *(f"export B=3 \\\n {INERT}='1'", "echo $? $B", "false", "B=$(false)", "echo 模型"),
     ]
 )
 SEPARATORS = st.sampled_from(["\n", "; ", "; \\\n", " && ", " ||\n", "  # why\n", "\n\n"])

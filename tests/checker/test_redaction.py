@@ -32,7 +32,8 @@ SECRETS = {
     "lines.py": 'import os\nos.environ.update({\n  "A": "hunter",\n  "@INERT": "1",\n  "B": "hunter",\n})\n',
     "launch.py": 'import os\nos.system(f"A=hunter @FLAG=0 python {a} --key hunter")\n',
     "text.py": 'run("""\nA=hunter @FLAG=0 python a.py hunter\n""")\n',
-    "context.py": 'A = "hunter"\nimport paddle.fluid as fluid\nB = "hunter42"\n',
+    "context.py": 'A = "hunter"\nimport paddle.fluid as fluid\nB = "hunter"\n',
+    "argument.py": 'import paddle.fluid as fluid\nstart("hunter42")\n',
     "call.py": OLD_ENGINE.replace("optimizer", "token='hunter'"),
     "broken.py": 'A = "hunter\n',
     "broken.sh": "A=hunter @FLAG=0 )\n",
@@ -67,7 +68,7 @@ def test_no_secret_is_printed_when_the_file_is_alone(repo, name):
     ("name", "shown"),
     [
         ("prefix.sh", f"{INERT}=1"),
-        ("a.json", f'{INERT}": "1"'),
+        ("a.json", f'"{INERT}": "1"'),
         ("update.py", f'os.environ.update({{<hidden>: <hidden>, "{INERT}": "1"}})  <hidden>'),
     ],
 )
