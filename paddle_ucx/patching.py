@@ -1,8 +1,8 @@
-"""Changing the methods of one object, and never of its class."""
+"""Changing the methods of one object, or for the length of a block those of a class."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial, update_wrapper
+from functools import partial, update_wrapper, wraps
 from typing import Any
 
 
@@ -28,3 +28,19 @@ def around(method: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[
 def wrapped(owner: object, **wrappers: Callable[..., Any]) -> Iterator[None]:
     with replaced(owner, **{name: around(getattr(owner, name), one) for name, one in wrappers.items()}):
         yield
+
+
+@contextmanager
+def wrapped_classmethod(owner: type, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """For a method that makes its object, which therefore cannot be changed first."""
+    original = vars(owner)[name]
+
+    @wraps(original.__func__)
+    def method(called_on: type, /, *arguments: Any, **named: Any) -> Any:
+        return wrapper(original.__get__(None, called_on), *arguments, **named)
+
+    setattr(owner, name, classmethod(method))
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)

@@ -19,6 +19,7 @@ sys.exit(pytest.main(sys.argv[1:]))
         "checkpoint/staging_cases.py",
         "training/test_resume.py",
         "training/test_failed_loads.py",
+        "training/test_frozen.py",
         "training/card_cases.py",
         "rng/test_snapshot.py",
         "rng/card_cases.py",

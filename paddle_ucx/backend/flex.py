@@ -33,6 +33,16 @@ def load(model: Layer, folder: Path, aoa_config: Any, offload: bool) -> None:
     )
 
 
+def load_into_wrapped(model: Layer, wrapped: Layer, folder: Path, offload: bool) -> None:
+    """Once training has begun. Sharding stage 3 gives its shards their keys only for the length of a load."""
+    is_stage_3 = hasattr(type(wrapped), "init_slice_param")
+    if is_stage_3:
+        wrapped.init_slice_param()
+    load(model, folder, None, offload)
+    if is_stage_3:
+        wrapped.align_param_to_buffer_and_clear_slice_param()
+
+
 Shape = tuple[int, ...]
 # A source's key, the box that is taken from it, the box that it fills, and the order of its axes there.
 Copy = tuple[str, tuple[slice, ...], tuple[slice, ...], Shape]

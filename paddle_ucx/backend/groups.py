@@ -7,7 +7,8 @@ from typing import Any
 
 import paddle
 from paddle.base import core
-from paddle.distributed import collective
+from paddle.distributed import collective, fleet
+from paddle.distributed.parallel import sync_params_buffers
 
 from paddle_ucx.backend import network, ranks, store, tensors
 from paddle_ucx.patching import around
@@ -24,6 +25,18 @@ def backend() -> str:
 
 def is_gloo() -> bool:
     return backend() == "gloo"
+
+
+def broadcast_from_first_replica(model: Any) -> None:
+    """Its parameters and buffers, along the axes of data parallelism and of sharding."""
+    grid = getattr(fleet.fleet, "_hcg", None)
+    if grid is None:
+        replicas = [None] if ranks.world_size() > 1 else []
+    else:
+        axes = grid.get_sharding_parallel_group(), grid.get_data_parallel_group()
+        replicas = [group for group in axes if group.nranks > 1]
+    for group in replicas:
+        sync_params_buffers(model, group, group.ranks[0] if group else 0, fuse_params=False)
 
 
 class OneWay:

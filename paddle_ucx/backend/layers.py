@@ -67,7 +67,12 @@ def is_share(tensor: Tensor) -> bool:
     if ranks.world_size() == 1:
         return False
     split = getattr(tensor, "is_distributed", False) and "model" in dict(ranks.topology())
-    return bool(split or getattr(tensor, "no_sync", False) or hasattr(tensor, "fw_storage"))
+    return bool(split or is_split_among_replicas(tensor))
+
+
+def is_split_among_replicas(tensor: Tensor) -> bool:
+    """Whether each data-parallel rank holds another part: an expert, or a shard of sharding stage 3."""
+    return ranks.world_size() > 1 and bool(getattr(tensor, "no_sync", False) or hasattr(tensor, "fw_storage"))
 
 
 def is_tensor_parallel(tensor: Tensor) -> bool:
@@ -104,6 +109,20 @@ def is_one_stage_of_many(model: Any) -> bool:
     return isinstance(model, PipelineLayer) and model._num_stages > 1
 
 
+def is_for_other_stages(model: Any, stored: Iterable[str]) -> bool:
+    """Whether a pipeline's stage rightly finds no key of its own, as a head in a backbone's checkpoint."""
+    if not is_one_stage_of_many(model):
+        return False
+    if hasattr(model, "get_sequential_name_prefixes"):  # a library's pipeline has the plain model's keys
+        names = list(model.get_sequential_name_prefixes().values())
+    else:
+        names = ["shared_layers", *map(str, range(len(model._layers_desc)))]
+    keys = list(with_stable_names(model, state_of(model)))
+    prefixes = {f"{name}." for name in names}
+    others = tuple(prefix for prefix in prefixes if not any(key.startswith(prefix) for key in keys))
+    return not keys or any(key.startswith(others) for key in stored)
+
+
 def declares_transposes(layer: Layer) -> bool:
     return any(declared for _, declared in _with_declarations(layer, None))
 
@@ -111,9 +130,39 @@ def declares_transposes(layer: Layer) -> bool:
 def state_of(layer: Layer) -> dict[str, Tensor]:
     """The state dict without its hooks: AMP's hook hands out cast copies."""
     try:
-        return dict(layer.state_dict(use_hook=False))
+        state = dict(layer.state_dict(use_hook=False))
     except TypeError:
-        return dict(layer.state_dict())
+        state = dict(layer.state_dict())
+    return state | _interventions(layer)
+
+
+def omitted_parameters(layer: Layer) -> dict[str, Tensor]:
+    """Those that an overridden state_dict leaves out."""
+    state = state_of(layer)
+    held = set(map(id, state.values()))
+    omitted = {key: tensor for key, tensor in layer.named_parameters() if id(tensor) not in held}
+    return {} if omitted and copies_in(layer, state) else omitted
+
+
+def tensors_near(layer: Layer) -> list[Tensor]:
+    """The parameters and buffers of a layer and of its children, without those further down."""
+    return [
+        tensor
+        for owner in (layer, *layer.children())
+        for tensor in (*owner._parameters.values(), *owner._buffers.values())
+        if tensor is not None
+    ]
+
+
+def runs_eagerly() -> bool:
+    return bool(paddle.in_dynamic_mode())
+
+
+def _interventions(layer: Layer) -> dict[str, Tensor]:
+    """ReFT keeps what it trains in a plain dict, which no state_dict reaches."""
+    if "interventions" not in vars(layer):
+        return {}
+    return {key: tensor for key, tensor in layer.named_parameters() if not key.startswith("model.")}
 
 
 def copies_in(layer: Layer, state: Mapping[str, Tensor]) -> list[str]:
@@ -123,7 +172,7 @@ def copies_in(layer: Layer, state: Mapping[str, Tensor]) -> list[str]:
         for sublayer in layer.sublayers(include_self=True)
         for tensor in (*sublayer._parameters.values(), *sublayer._buffers.values())
         if tensor is not None
-    }
+    } | {id(tensor): tensor for tensor in _interventions(layer).values()}
     return [
         key
         for key, tensor in state.items()

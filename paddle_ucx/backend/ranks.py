@@ -35,6 +35,14 @@ def tensor_parallel_group() -> list[int]:
     return list(fleet.get_hybrid_communicate_group().get_model_parallel_group().ranks)
 
 
+def is_first_replica() -> bool:
+    """Whether it is one of the ranks that hold the first copy of the model between them."""
+    if not {"model", "pipe"} & dict(topology()).keys():
+        return not rank()
+    position = fleet.get_hybrid_communicate_group().topology().get_coord(rank())._asdict()
+    return not any(index for axis, index in position.items() if axis not in ("model", "pipe"))
+
+
 def is_pipeline() -> bool:
     return "pipe" in dict(topology())
 

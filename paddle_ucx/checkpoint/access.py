@@ -37,12 +37,15 @@ def copy(source: Path, target: Path) -> None:
             os.chown(target, wanted.st_uid, -1)
 
 
-def first_protected(folder: Path, names: Iterable[str]) -> Path | None:
-    """The folder or a named file if it is read-only, which binds root too, or what we cannot empty."""
+def first_protected(folder: Path, names: Iterable[str], whole: bool = True) -> Path | None:
+    """The folder or a named file if it is read-only, which binds root too, or what we cannot empty.
+
+    Unless the `whole` folder is to go, only the former count.
+    """
     for path in folder, *(folder / name for name in names):
         if not path.lstat().st_mode & 0o222:
             return path
-    for inner, _, _ in os.walk(folder):
+    for inner, _, _ in os.walk(folder) if whole else ():
         may_change_mode = inner != str(folder) and os.stat(inner).st_uid == os.geteuid()
         if not may_change_mode and not os.access(inner, os.W_OK, effective_ids=True):
             return Path(inner)

@@ -47,6 +47,22 @@ def by_chunk(buffers: Sequence[Any], offset: int) -> Iterator[tuple[int, list[me
         yield start, views
 
 
+def windows(buffers: Iterable[Any], size: int) -> Iterator[list[memoryview]]:
+    """Cut a stream into runs of `size` bytes, however it came. The last may be shorter."""
+    window: list[memoryview] = []
+    room = size
+    for buffer in buffers:
+        rest = memoryview(buffer)
+        while len(rest) >= room:
+            yield [*window, rest[:room]]
+            rest, window, room = rest[room:], [], size
+        if len(rest):
+            window.append(rest)
+            room -= len(rest)
+    if window:
+        yield window
+
+
 def digests(buffers: Sequence[Any]) -> str:
     """Of a range that starts at a chunk's edge, and ends at one or with the file."""
     return "".join(digest(views) for _, views in by_chunk(buffers, 0))

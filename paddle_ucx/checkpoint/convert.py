@@ -37,7 +37,11 @@ def deliver(read: Read, data: Array, file: OpenFile) -> None:
     for piece in read.pieces:
         tensor, origin, target = piece
         values: Array = np.ndarray(
-            target.shape, STORED_DTYPES[tensor.dtype], data, piece.offset - read.offset, piece.stored_strides
+            target.shape,
+            STORED_DTYPES[tensor.element_type],
+            data,
+            piece.offset - read.offset,
+            piece.stored_strides,
         )
         if tensor.quantisation:
             values = dequantise(values, origin, tensor.quantisation, file)

@@ -48,7 +48,7 @@ def _group_scales(file: OpenFile, scale: StoredTensor, origin: Shape, shape: Sha
 
 
 def _read_scales(file: OpenFile, scale: StoredTensor, origin: Shape, shape: Shape) -> Array:
-    dtype = STORED_DTYPES[scale.dtype]
+    dtype = STORED_DTYPES[scale.element_type]
     strides = boxes.dense_strides(scale.shape, dtype.itemsize)
     raw = file.read(
         scale.offset + boxes.distance(origin, strides), boxes.span(shape, strides, dtype.itemsize)

@@ -1,11 +1,11 @@
-"""The element types of safetensors, and the names that Paddle and NumPy share for them."""
+"""The element types of safetensors, and their names in NumPy."""
 
 from typing import NamedTuple
 
 
 class ElementType(NamedTuple):
     bits: int
-    name: str | None  # None where Paddle has no tensors of the type
+    name: str | None  # None where no tensor of Paddle's can hold the type
 
 
 ELEMENT_TYPES = {
@@ -15,8 +15,7 @@ ELEMENT_TYPES = {
     "I32": ElementType(32, "int32"),
     "I64": ElementType(64, "int64"),
     "U8": ElementType(8, "uint8"),
-    # Paddle hands bfloat16 to NumPy as uint16, and PaddleNLP stores it under that name.
-    "U16": ElementType(16, "bfloat16"),
+    "U16": ElementType(16, "uint16"),  # or bfloat16: see `StoredTensor.element_type`
     "U32": ElementType(32, None),
     "U64": ElementType(64, None),
     "BF16": ElementType(16, "bfloat16"),

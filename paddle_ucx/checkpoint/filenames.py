@@ -16,6 +16,12 @@ _EDITABLE = re.compile(
 _PICKLED_MODEL = re.compile(
     r"(((lora|prefix|vera|lokr)_)?model_state|peft_model|pytorch_model)[.-][^/]+|model_state/.*"
 )
+# Exactly the names that a library's loader opens. Someone's `model_state.best.pdparams` is not among them.
+_RANKS = r"((tp|pp|shard|moe)\d+_?)+"
+_STANDARD_PICKLE = re.compile(
+    rf"(?P<kind>(lora|prefix|vera|lokr)_)?model_state(\.{_RANKS})?(-\d+-of-\d+)?(\.{_RANKS})?\.pdparams"
+    rf"(\.index(\.{_RANKS})?\.json)?"
+)
 _PICKLED_OPTIMIZER = re.compile(
     r"(optimizer|master_weights)[.-][^/]*\b(pdopt|pdparams)\b[^/]*|(optimizer_state|master_weights?)/.*"
 )
@@ -37,8 +43,22 @@ def is_editable(name: str) -> bool:
     return bool(_EDITABLE.fullmatch(name)) and not has_tensors(name)
 
 
+def is_model_config(name: str) -> bool:
+    """Of a model or of an adapter."""
+    return bool(re.fullmatch(r"((lora|prefix|vera|lokr)_)?config\.json", name))
+
+
 def is_model_state(name: str) -> bool:
     return bool(_PICKLED_MODEL.fullmatch(name)) or _is_of_parts(name, "model", "peft_model")
+
+
+def role_of(name: str) -> str | None:
+    """ "model" or "adapter", if a library's loader would take the file for the weights of one."""
+    if pickle := _STANDARD_PICKLE.fullmatch(name):
+        return "adapter" if pickle["kind"] else "model"
+    if _is_of_parts(name, "peft_model") or re.fullmatch(r"intkey_[^/]*\.bin", name):
+        return "adapter"
+    return "model" if _is_of_parts(name, "model") or name.startswith("model_state/") else None
 
 
 def is_optimizer_state(name: str) -> bool:

@@ -17,6 +17,9 @@ from paddle_ucx.checkpoint.files import COPY_AGAIN, Fingerprint, OpenFile
 from paddle_ucx.errors import CheckpointError
 
 MAX_DIMENSIONS = 32
+# The values of a file's `format` that mean Paddle's conventions, and the field that `save` adds to "pt".
+PADDLE_FORMATS = ("np", "pd", "paddle")
+LAYOUT_FIELD = "ucx_layout"
 _LENGTH_BYTES = 8
 _MAX_SIZE = 2**63 - 1
 
@@ -27,6 +30,11 @@ class Shard:
     fingerprint: Fingerprint
     metadata: dict[str, str]
     checksums: Checksums | None = None
+
+    @property
+    def format(self) -> str | None:
+        """The framework whose conventions the file says that it follows."""
+        return self.metadata.get("format")
 
 
 class Quantisation(NamedTuple):
@@ -56,8 +64,23 @@ class StoredTensor(NamedTuple):
     blocks: tuple[tuple[Block, StoredTensor], ...] = ()  # if it is put together from those, not from `offset`
 
     @property
+    def element_type(self) -> str:
+        """What `dtype` means. Paddle hands bfloat16 to NumPy as uint16, and its libraries store it so."""
+        is_paddles = self.shard.format in PADDLE_FORMATS or LAYOUT_FIELD in self.shard.metadata
+        return "BF16" if self.dtype == "U16" and is_paddles else self.dtype
+
+    @property
     def loaded_dtype(self) -> str | None:
-        return "float32" if self.quantisation else ELEMENT_TYPES[self.dtype].name
+        return "float32" if self.quantisation else ELEMENT_TYPES[self.element_type].name
+
+    @property
+    def may_be_bfloat16(self) -> bool:
+        """Whether its file does not say which of the two meanings its U16 has."""
+        return self.element_type == "U16" and self.shard.format is None
+
+    def read_as(self, dtype: str | None) -> StoredTensor:
+        """Where the file leaves the meaning of U16 open, a reader that wants bfloat16 settles it."""
+        return self._replace(dtype="BF16") if dtype == "bfloat16" and self.may_be_bfloat16 else self
 
 
 class Header(NamedTuple):

@@ -27,6 +27,7 @@ class Part(NamedTuple):
     tensors: dict[str, StoredTensor]
     warnings: list[str]
     announces_master_weights: bool = False
+    second_copies: tuple[str, ...] = ()  # keys that a file holds, and that the index places in another
 
 
 def open_part(location: Location, as_stored: bool = False) -> Part:
@@ -61,6 +62,22 @@ def _open_as_stored(location: Location, listing: Manifest | None) -> Part:
     return Part(location.part, location.path, [header.shard for header in headers], tensors, [])
 
 
+def files_by_key(index: Path, listing: Manifest | None) -> dict[str, str]:
+    """What an index says, for a caller that opens the files one by one. Empty if it lists none."""
+    content = _read_json(index, listing)
+    if content.get("weight_map") is None:
+        return {}
+    return _weight_map(content, index, Location(index, "", index, [])) or {}
+
+
+def not_in_file(path: Path, keys: list[str]) -> CheckpointError:
+    return CheckpointError(
+        path,
+        f"the index lists {some_of(keys)} in this file, but the file has no such tensor",
+        "The two come from different saves: copy the whole checkpoint again, or use an earlier one",
+    )
+
+
 def misses_master_weights(parts: list[Part]) -> bool:
     weights = [tensor for part in parts if part.name.endswith("model") for tensor in part.tensors.values()]
     # PaddleFormers announces master weights even for float32 runs, which have none.
@@ -89,12 +106,7 @@ def _open_listed(
     held = {name: held_at[path] for name, path in paths.items()}
     if absent := [key for key, name in weight_map.items() if key not in held[name]]:
         name = weight_map[absent[0]]
-        raise CheckpointError(
-            paths[name],
-            f"the index lists {some_of([key for key in absent if weight_map[key] == name])} in this file, "
-            "but the file has no such tensor",
-            "The two come from different saves: copy the whole checkpoint again, or use an earlier one",
-        )
+        raise not_in_file(paths[name], [key for key in absent if weight_map[key] == name])
     tensors = {key: held[name][key] for key, name in weight_map.items()}
     warnings = [
         f"{path}: the index does not list {some_of(unlisted)}, so they are left out"
@@ -104,7 +116,14 @@ def _open_listed(
     totals = {int(found[1]) for name in paths if (found := re.search(r"-of-(\d{1,9})\.safetensors$", name))}
     if len(totals) == 1 and len(held_at) < max(totals):
         warnings.append(f"{index}: the index lists only {len(held_at)} of {max(totals)} shards")
-    return Part(location.part, location.path, [header.shard for header in headers], tensors, warnings)
+    copies = tuple(
+        key
+        for path, own in held_at.items()
+        for key in own
+        if key in tensors and tensors[key].shard.path != path
+    )
+    shards = [header.shard for header in headers]
+    return Part(location.part, location.path, shards, tensors, warnings, second_copies=copies)
 
 
 def _weight_map(content: dict[str, Any], index: Path, location: Location) -> dict[str, str] | None:

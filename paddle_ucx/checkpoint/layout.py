@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING
 from paddle_ucx import jsontext
 from paddle_ucx.checkpoint.dtypes import ELEMENT_TYPES
 from paddle_ucx.checkpoint.files import COPY_AGAIN
-from paddle_ucx.checkpoint.header import Block, Shard, StoredTensor
+from paddle_ucx.checkpoint.header import LAYOUT_FIELD, Block, Shard, StoredTensor
 from paddle_ucx.errors import CheckpointError, UnavailableError
 
 if TYPE_CHECKING:  # `inspect` and `verify` start without NumPy
     from paddle_ucx.checkpoint.boxes import Array, Box, Shape
 
-_FIELD, _VERSION = "ucx_layout", 1
+_VERSION = 1
 _MAX_BLOCKS = 4096  # of one tensor: they are compared in pairs
 
 
@@ -30,14 +30,14 @@ def metadata(shapes: Mapping[str, Shape], blocks: Mapping[str, list[Block]]) -> 
     tensors = {key: {"shape": shapes[key], "blocks": blocks[key]} for key in blocks}
     return {
         "format": "pt",
-        _FIELD: json.dumps({"version": _VERSION, "tensors": tensors}, separators=(",", ":")),
+        LAYOUT_FIELD: json.dumps({"version": _VERSION, "tensors": tensors}, separators=(",", ":")),
     }
 
 
 def as_in_model(shards: list[Shard], stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     # Once it is undone, nothing is left to transpose.
     undone = {
-        shard: replace(shard, metadata={"format": "np"}) for shard in shards if _FIELD in shard.metadata
+        shard: replace(shard, metadata={"format": "np"}) for shard in shards if LAYOUT_FIELD in shard.metadata
     }
     if not undone:
         return stored
@@ -97,7 +97,7 @@ def is_tiled(shape: Shape, boxes: list[tuple[Shape, Shape]]) -> bool:
 
 def _composed(shard: Shard, stored: Mapping[str, StoredTensor]) -> Iterator[tuple[str, StoredTensor]]:
     try:
-        record = jsontext.parse_object(shard.metadata[_FIELD].encode())
+        record = jsontext.parse_object(shard.metadata[LAYOUT_FIELD].encode())
         if record["version"] != _VERSION:
             raise UnavailableError(
                 shard.path, f"its layout has version {record['version']!r}", "Upgrade paddle-ucx"

@@ -11,16 +11,22 @@ from typing import Any
 
 from paddle_ucx.backend import places, tensors
 from paddle_ucx.backend.tensors import Memory, Tensor
-from paddle_ucx.checkpoint import failed_loads, pages, ties
+from paddle_ucx.checkpoint import failed_loads, pages, self_init, ties
 from paddle_ucx.checkpoint.dtypes import FLOATS
 from paddle_ucx.checkpoint.failed_loads import PARTLY_WRITTEN
 from paddle_ucx.checkpoint.header import StoredTensor
 from paddle_ucx.checkpoint.index import Part, open_part
 from paddle_ucx.checkpoint.locate import PathLike, locate
-from paddle_ucx.checkpoint.matching import Match, match, require_castable, transposed_on_request
+from paddle_ucx.checkpoint.matching import (
+    Match,
+    ambiguous_u16,
+    match,
+    require_castable,
+    transposed_on_request,
+)
 from paddle_ucx.checkpoint.quantised import is_step_count
 from paddle_ucx.checkpoint.reader import Reader
-from paddle_ucx.checkpoint.selection import KeyFilter, Slice, matching, select, slices_by_key
+from paddle_ucx.checkpoint.selection import KeyFilter, Slice, select, slices_by_key, taken_keys
 from paddle_ucx.checkpoint.threads import ThreadCount, thread_count
 from paddle_ucx.checkpoint.transfer import Transfer, fill
 from paddle_ucx.errors import CheckpointError, some_of
@@ -88,7 +94,7 @@ def load(
     count = thread_count(threads)
     device, cast = _device(device), _cast_dtype(dtype)
     source = _open(path, part)
-    wanted = source.tensors if keys is None else matching(keys, source.tensors, "keys")
+    wanted = source.tensors if keys is None else taken_keys(keys, source.tensors)
     shares, transposed = slices_by_key(slices, source), transposed_on_request(transpose, source)
     return load_part(source, wanted, device, shares, transposed, count, cast, progress)
 
@@ -104,7 +110,7 @@ def load_part(
     progress: bool | None = None,
 ) -> dict[str, Tensor]:
     selections = [
-        select(tensor, shares.get(key), key in transposed)
+        select(tensor.read_as(cast), shares.get(key), key in transposed)
         for key, tensor in source.tensors.items()
         if key in wanted
     ]
@@ -137,6 +143,7 @@ def load_into(
 
     Args:
         strict: Whether a missing or unexpected key, among those that `keys` takes, is an error.
+            A load that matches no tensor always is.
         transpose: By default the file's metadata and each layer's type decide. True lets the types
             decide whatever the metadata says, and False transposes nothing.
 
@@ -146,9 +153,8 @@ def load_into(
     count = thread_count(threads)
     source = _open(path, part)
     matched = match(model, source, strict, keys, slices, transpose)
-    if matched.unexpected and not matched.loaded:
-        _log.warning("%s: nothing is loaded, as the target has none of its keys", source.path)
     reader = write_matched(matched, source, count, progress, model)
+    self_init.keep_loaded(model, matched.targets, matched.skipped)
     seconds = time.perf_counter() - started
     return LoadReport(
         matched.loaded, matched.missing, matched.unexpected, reader.bytes_read, seconds, reader.threads
@@ -205,6 +211,10 @@ def _cast_dtype(dtype: Any) -> str | None:
 
 def _loaded_dtype(tensor: StoredTensor, cast: str | None) -> str:
     stored = str(tensor.loaded_dtype)
+    if tensor.may_be_bfloat16:
+        raise ambiguous_u16(tensor)
+    if stored == "uint16":
+        return "int32"  # Paddle's uint16 is bfloat16
     if cast is None or stored not in FLOATS or is_step_count(tensor.key):
         return stored
     require_castable(tensor, cast)
@@ -231,7 +241,7 @@ def _writing(source: Part, matched: Match, model: Any) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        failed_loads.mark(source.path, [transfer.memory.tensor for transfer in matched.transfers], model)
+        failed_loads.mark(source.path, matched.targets, model)
         if isinstance(error, CheckpointError):
             raise type(error)(error.subject, error.cause, f"{error.remedy}. {PARTLY_WRITTEN}") from None
         if isinstance(error, Exception):

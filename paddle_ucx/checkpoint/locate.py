@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from paddle_ucx import disk
-from paddle_ucx.checkpoint import foreign
+from paddle_ucx.checkpoint import foreign, manifest
 from paddle_ucx.checkpoint.files import COPY_AGAIN, access_error, is_folder
 from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
 
@@ -160,6 +160,11 @@ def index_name(part: str) -> str:
     return f"{part}.safetensors.index.json"
 
 
+def is_index(name: str) -> bool:
+    """Under any name. The libraries put a variant, such as fp16, before or after `.safetensors.index`."""
+    return bool(re.fullmatch(r"[^.].*\.safetensors\.(.+\.)?index\.(.+\.)?json", name))
+
+
 def own_file_name(part: str, rank: int) -> str:
     """For tensors that `save` found to differ between ranks. No index lists such a file."""
     return f"{part}.rank{rank:05}.safetensors"
@@ -197,7 +202,14 @@ def parts_among(names: list[str]) -> list[str]:
 
 
 def _explain_absence(folder: Path, part: str, names: list[str]) -> NoReturn:
+    manifest.read(folder)  # which raises if a save there has not finished
     present = parts_among(names)
+    if variants := [name for name in names if is_index(name) and part_of(name) == part]:
+        raise UnavailableError(
+            folder,
+            f"it has only variants of its {part}",
+            f"Name the index that you mean: {some_of(variants)}",
+        )
     if part in present:
         raise CheckpointError(
             folder / index_name(part),
@@ -208,7 +220,7 @@ def _explain_absence(folder: Path, part: str, names: list[str]) -> NoReturn:
         if part == "optimizer":
             foreign.refuse_foreign_names(folder, [name for name in names if name.startswith(part)])
         raise UnavailableError(folder, f"it has no part {part!r}", f"Set part= to one of {some_of(present)}")
-    if loose := [name for name in names if name.endswith((".safetensors", ".safetensors.index.json"))]:
+    if loose := list(filter(is_index, names)) or [name for name in names if name.endswith(".safetensors")]:
         raise UnavailableError(folder, "no file in it has a standard name", f"Name one of {some_of(loose)}")
     if steps := list(filter(STEP_FOLDER.fullmatch, names)):
         raise UnavailableError(folder, "it is a folder of checkpoints", f"Name one of {some_of(steps)}")

@@ -13,13 +13,15 @@ from paddle_ucx.errors import CheckpointError, UnavailableError
 NAME = "ucx_manifest.json"
 # Lies in a folder from before its first file until after its manifest.
 UNFINISHED = "ucx_unfinished"
+# Within a folder that stays in use, a model that is committed and whose files are on their way into place.
+NEW_MODEL = ".ucx-model"
 # A second copy of a commit record that abandons others. Were the only one damaged, they would come back.
 ROLLBACK = "ucx_rollback.json"
 FORMAT = records.RecordFormat("paddle-ucx-manifest", 1, 1_000_000_000, CheckpointError, ALTERED)
 ROLLBACK_FORMAT = records.RecordFormat("paddle-ucx-rollback", 1, jsontext.MAX_BYTES, CheckpointError, ALTERED)
 
 _ALGORITHM = "xxh3_64"
-# Every checkpoint that we commit has one of these beside its manifest.
+# Every checkpoint to resume from has one of these beside its manifest. A model from `save_model` has none.
 _COMPANIONS = ("ucx_state_0.json", "ucx_data_0.json")
 _COMMIT_FIELD = re.compile(r'"commit"\s*:\s*(?=\{)')
 _HEAD_BYTES = 1 << 20
@@ -60,14 +62,19 @@ def is_ours(folder: Path) -> bool:
     return any(exists(folder / name) for name in (NAME, UNFINISHED, *_COMPANIONS))
 
 
+def has_training_state(folder: Path) -> bool:
+    return any(exists(folder / name) for name in _COMPANIONS)
+
+
 def read(folder: Path) -> Manifest | None:
     """None for a checkpoint that was saved without this package."""
     if exists(folder / UNFINISHED):
-        raise CheckpointError(
-            folder, "its save has not finished", "Use an earlier checkpoint, such as the one from ucx.latest"
-        )
+        remedy = "Use an earlier checkpoint, such as the one from ucx.latest"
+        if exists(folder / NEW_MODEL):
+            remedy = f"Save the model again, or use the complete copy in {folder / NEW_MODEL}"
+        raise CheckpointError(folder, "its save has not finished", remedy)
     if not exists(folder / NAME):
-        if any(exists(folder / name) for name in _COMPANIONS):
+        if has_training_state(folder):
             raise CheckpointError(
                 folder / NAME, "the file is missing, so the checkpoint is incomplete", ALTERED
             )

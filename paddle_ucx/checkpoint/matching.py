@@ -3,15 +3,23 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from paddle_ucx.backend import layers, tensors
+from paddle_ucx.backend import adapters, layers, tensors
 from paddle_ucx.backend.tensors import Memory, Tensor
 from paddle_ucx.checkpoint import ties
 from paddle_ucx.checkpoint.convert import can_cast
-from paddle_ucx.checkpoint.header import StoredTensor
+from paddle_ucx.checkpoint.header import PADDLE_FORMATS, StoredTensor
 from paddle_ucx.checkpoint.index import Part
-from paddle_ucx.checkpoint.selection import KeyFilter, Selection, Slice, matching, select, slices_by_key
+from paddle_ucx.checkpoint.selection import (
+    KeyFilter,
+    Selection,
+    Slice,
+    matching,
+    select,
+    slices_by_key,
+    taken_keys,
+)
 from paddle_ucx.checkpoint.transfer import Transfer
-from paddle_ucx.errors import CheckpointError, some_of
+from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
 
 
 class Match(NamedTuple):
@@ -20,6 +28,11 @@ class Match(NamedTuple):
     loaded: list[str]
     missing: list[str]
     unexpected: list[str]
+    skipped: list[Tensor]  # targets that the checkpoint holds, and that `keys` leaves out
+
+    @property
+    def targets(self) -> list[Tensor]:
+        return [transfer.memory.tensor for transfer in self.transfers]
 
 
 def match(
@@ -31,10 +44,10 @@ def match(
     transpose: KeyFilter | bool | None,
 ) -> Match:
     """Check everything that can be checked without reading tensor data."""
-    model = layers.unwrapped(model)
+    model = adapters.holder_of(model) if part.name == "peft_model" else layers.unwrapped(model)
     state = _named_as_stored(model, part)
     known = {*state, *part.tensors}
-    wanted = known if keys is None else matching(keys, known, "keys")
+    wanted = known if keys is None else taken_keys(keys, known)
     memories = {key: _memory_of(key, value) for key, value in state.items() if key in wanted}
     groups = ties.tied_groups(memories)
     stored_groups = [stored for group in groups if (stored := [key for key in group if key in part.tensors])]
@@ -45,6 +58,8 @@ def match(
     unexpected = [key for key in part.tensors if key in wanted and key not in state]
     if strict and (missing or (unexpected and not layers.is_one_stage_of_many(model))):
         raise _key_mismatch(part, missing, unexpected)
+    if not loaded and (missing or unexpected) and not layers.is_for_other_stages(model, unexpected):
+        raise _nothing_matches(part, list(memories))
 
     shares = slices_by_key(slices, part)
     present = [key for group in stored_groups for key in group]
@@ -55,13 +70,17 @@ def match(
     else:
         transposed = transposed_on_request(transpose, part)
     transfers = {
-        key: _checked(select(part.tensors[key], shares.get(key), key in transposed), memories[key])
+        key: _checked(
+            select(part.tensors[key].read_as(memories[key].dtype), shares.get(key), key in transposed),
+            memories[key],
+        )
         for key in present
     }
     written = [transfers[group[0]] for group in stored_groups]
     ties.refuse_overlaps(written)
     twins = [(transfers[group[0]], transfers[key]) for group in stored_groups for key in group[1:]]
-    return Match(written, twins, loaded, missing, unexpected)
+    skipped = [state[key] for key in state.keys() & part.tensors.keys() - wanted]
+    return Match(written, twins, loaded, missing, unexpected, skipped)
 
 
 def _named_as_stored(model: Any, part: Part) -> dict[str, Tensor]:
@@ -93,11 +112,18 @@ def _adapter_keys(keys: list[str], part: Part) -> list[str]:
 def transposed_by_type(
     model: Any, state: Mapping[str, Tensor], part: Part, keys: list[str]
 ) -> Collection[str]:
-    layouts = {
-        key: part.tensors[key].shard.metadata.get("format")
-        for key in keys
-        if len(part.tensors[key].shape) == 2
-    }
+    layouts = {key: part.tensors[key].shard.format for key in keys if len(part.tensors[key].shape) == 2}
+    if unknown := [key for key, layout in layouts.items() if not is_known_format(layout)]:
+        if layers.is_layer(model):
+            linears: Collection[str] = layers.stored_transposed(model, state)
+        else:
+            linears = {key for key in unknown if key.endswith("weight") and tensors.is_parameter(state[key])}
+        if doubtful := [key for key in unknown if key in linears]:
+            raise unknown_format(
+                part.tensors[doubtful[0]],
+                "With load_into, set transpose=True if they are [out, in], as in PyTorch and MLX, or "
+                "transpose=False if they are [in, out]",
+            )
     in_torch_layout = [key for key, layout in layouts.items() if layout == "pt"]
     if layers.is_layer(model):
         # PaddleFormers' save_pretrained writes PyTorch's layout with no metadata, and reads it back so.
@@ -113,6 +139,27 @@ def transposed_by_type(
                 "Pass the Layer itself, or name them in transpose=, or set transpose=False",
             )
     return ()
+
+
+def is_known_format(name: str | None) -> bool:
+    return name in (None, "pt", *PADDLE_FORMATS)
+
+
+def unknown_format(tensor: StoredTensor, remedy: str) -> CheckpointError:
+    return UnavailableError(
+        tensor.shard.path,
+        f"its format {tensor.shard.format!r} does not tell how linear weights such as {tensor.key!r} lie",
+        remedy,
+    )
+
+
+def ambiguous_u16(tensor: StoredTensor) -> CheckpointError:
+    return CheckpointError(
+        tensor.key,
+        f"it is U16, and {tensor.shard.path} names no format that tells if that means integers or bfloat16",
+        "For bfloat16, pass dtype='bfloat16' to load, or load_into a tensor of that dtype. "
+        "For integers, load_into an int32 tensor",
+    )
 
 
 def state_of_target(model: Any) -> dict[str, Tensor]:
@@ -161,6 +208,15 @@ def _key_mismatch(part: Part, missing: list[str], unexpected: list[str]) -> Chec
     )
 
 
+def _nothing_matches(part: Part, targets: list[str]) -> CheckpointError:
+    return CheckpointError(
+        part.path,
+        f"nothing would be loaded: it has {some_of(list(part.tensors), 3) or 'no tensors'}, "
+        f"and the target has {some_of(targets, 3) or 'none'}",
+        "If the keys differ by a prefix, load into that sublayer, or into a dict with the checkpoint's keys",
+    )
+
+
 def _checked(selection: Selection, memory: Memory) -> Transfer:
     tensor = selection.tensor
     if selection.shape != memory.shape:
@@ -183,6 +239,8 @@ def _checked(selection: Selection, memory: Memory) -> Transfer:
 
 def require_castable(tensor: StoredTensor, dtype: str) -> None:
     if not can_cast(tensor, dtype):
+        if tensor.may_be_bfloat16:
+            raise ambiguous_u16(tensor)
         raise CheckpointError(
             tensor.key,
             f"it is stored as {tensor.loaded_dtype}, and a cast of it to {dtype} is not safe",

@@ -77,7 +77,7 @@ def plan_reads(
 
 def _reads_for(piece: Piece, limit: int, sparse_limit: int) -> Iterator[Read]:
     tensor, origin, target = piece
-    dtype = STORED_DTYPES[tensor.dtype]
+    dtype = STORED_DTYPES[tensor.element_type]
     verbatim = target.dtype == dtype and not tensor.quantisation
     if verbatim and target.shape == tensor.shape and target.flags.c_contiguous:
         yield from _direct_reads(tensor.shard, tensor.offset, target, limit)

@@ -76,7 +76,7 @@ class OldContent:
         disk.sync_folder(new)
 
     def _is_state(self, name: str) -> bool:
-        if name == "config.json":  # beside other weights, it would have a library read them wrongly
+        if filenames.is_model_config(name):  # beside other weights, it would have a library read them wrongly
             return name in (self._committed or ()) or (
                 self._overwrite and any(map(filenames.has_tensors, self._names))
             )

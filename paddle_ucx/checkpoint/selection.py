@@ -18,7 +18,7 @@ from paddle_ucx.checkpoint.header import StoredTensor
 from paddle_ucx.checkpoint.index import Part
 from paddle_ucx.checkpoint.plan import Piece
 from paddle_ucx.checkpoint.quantised import is_step_count
-from paddle_ucx.errors import CheckpointError
+from paddle_ucx.errors import CheckpointError, some_of
 
 KeyFilter = str | Iterable[str] | Callable[[str], bool]
 
@@ -143,6 +143,17 @@ def matching(wanted: KeyFilter, keys: Collection[str], argument: str) -> set[str
         return set(filter(wanted, keys))
     patterns = wanted if isinstance(wanted, Iterable) and not isinstance(wanted, str) else [wanted]
     return {key for pattern in patterns for key in _expand(pattern, keys, argument)}
+
+
+def taken_keys(wanted: KeyFilter, keys: Collection[str]) -> set[str]:
+    """For the argument `keys`, which must take some."""
+    if taken := matching(wanted, keys, "keys"):
+        return taken
+    raise CheckpointError(
+        "keys",
+        f"it takes none of {some_of(sorted(keys))}",
+        "Correct it. If this rank needs no tensor, leave the call out",
+    )
 
 
 def slices_by_key(slices: Mapping[str, Slice] | None, part: Part) -> dict[str, Slice]:

@@ -5,7 +5,7 @@ The safetensors library needs every tensor on the host at once, and would have t
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from itertools import zip_longest
@@ -111,7 +111,7 @@ def _tasks(name: str, descriptor: int, memories: Contents, metadata: Mapping[str
                 [memory.values()] if isinstance(memory, Converted) else stream_bytes(memory, _WINDOW_BYTES)
             )
 
-    for number, window in enumerate(_windows(buffers())):
+    for number, window in enumerate(checksums.windows(buffers(), _WINDOW_BYTES)):
         yield partial(_write, name, descriptor, window, number * _WINDOW_BYTES)
 
 
@@ -126,21 +126,6 @@ def _header(name: str, memories: Contents, metadata: Mapping[str, str]) -> bytes
     if len(text) > jsontext.MAX_BYTES:
         raise CheckpointError(name, f"{len(memories):,} tensors are too many for one header", "Fuse some")
     return len(text).to_bytes(8, "little") + text
-
-
-def _windows(buffers: Iterable[Any]) -> Iterator[list[memoryview]]:
-    window: list[memoryview] = []
-    room = _WINDOW_BYTES
-    for buffer in buffers:
-        rest = memoryview(buffer)
-        while len(rest) >= room:
-            yield [*window, rest[:room]]
-            rest, window, room = rest[room:], [], _WINDOW_BYTES
-        if len(rest):
-            window.append(rest)
-            room -= len(rest)
-    if window:
-        yield window
 
 
 def _write(name: str, descriptor: int, window: list[memoryview], offset: int) -> tuple[str, int, str]:

@@ -58,7 +58,7 @@ def _print_part(label: str, part: Part, with_tensors: bool) -> None:
     print_line(f"{label}: {survey.summary(part)}")
     for dtype, count in Counter(map(_dtype_text, part.tensors.values())).most_common():
         print_line(f"  {counted(count, 'tensor')} of {dtype}")
-    if any(shard.metadata.get("format") == "pt" for shard in part.shards):
+    if any(shard.format == "pt" for shard in part.shards):
         print_line("  PyTorch's layout: linear weights are stored transposed")
     for warning in part.warnings:
         print_line(f"  warning: {warning}")

@@ -1,6 +1,5 @@
 """`attach`."""
 
-import inspect
 import logging
 import os
 from collections.abc import Callable, Mapping
@@ -10,17 +9,21 @@ from typing import Any, TypeVar
 
 from paddle_ucx import patching
 from paddle_ucx.agreement import on_each, on_first, require_same, together
-from paddle_ucx.backend import layers, ranks, versions
+from paddle_ucx.backend import adapters, layers, ranks, versions
 from paddle_ucx.checkpoint import failed_loads, history
 from paddle_ucx.checkpoint.locate import as_path
 from paddle_ucx.rng.snapshot import require_seed
-from paddle_ucx.trainers import best, choosing
+from paddle_ucx.trainers import best, choosing, finetuning
+from paddle_ucx.trainers.best import BestModel
+from paddle_ucx.trainers.final_model import FinalModel
 from paddle_ucx.trainers.loading import Loading
+from paddle_ucx.trainers.pickled import PickledLoads
 from paddle_ucx.trainers.progress import Progress
 from paddle_ucx.trainers.saving import Saving
-from paddle_ucx.trainers.seams import Library, library_of, parameter_names
-from paddle_ucx.training import describing, latest, randomness
+from paddle_ucx.trainers.seams import Library, library_of, parameter_names, position_of
+from paddle_ucx.training import latest, randomness
 from paddle_ucx.training.exactness import Allowed, Exactness
+from paddle_ucx.training.names import all_weights
 
 Trainer = TypeVar("Trainer")
 
@@ -53,9 +56,10 @@ def attach(
     _choose_schedule(trainer, library, dualpipev)
 
     def attached(stock: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-        return _Run(trainer, library, reseed, exactness).train(stock, arguments, named)
+        return _Run(trainer, library, reseed, exactness, final).train(stock, arguments, named)
 
-    _enter(trainer, train=attached)
+    final = FinalModel(trainer, library)
+    _enter(trainer, train=attached, save_model=final.save)
     return trainer
 
 
@@ -82,11 +86,16 @@ def _enter(trainer: object, **wrappers: Callable[..., Any]) -> None:
 class _Run:
     """One call of `train`, after which the trainer is as it was."""
 
-    def __init__(self, trainer: Any, library: Library, reseed: int | None, exactness: Exactness) -> None:
+    def __init__(
+        self, trainer: Any, library: Library, reseed: int | None, exactness: Exactness, final: FinalModel
+    ) -> None:
         self._trainer, self._library, self._reseed, self._exactness = trainer, library, reseed, exactness
         self._progress = Progress(trainer)
-        self._saving = Saving(trainer, library, self._progress)
-        self._loading = Loading(trainer, library, exactness, lambda: self._saving.finish(wait=True))
+        self._saving = Saving(trainer, library, self._progress, final)
+        self._pickled = PickledLoads(trainer, exactness)
+        self._loading = Loading(
+            trainer, library, exactness, self._pickled, lambda: self._saving.finish(wait=True)
+        )
         self._checkpoint: str | None = None
 
     def train(self, stock: Callable[..., Any], arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
@@ -94,10 +103,11 @@ class _Run:
         as_path(trainer.args.output_dir)  # refuses a URL
         if why := self._why_stock():
             _log.warning("Saving and resuming stay on the stock path, with its faults: %s.", why)
-            return stock(*arguments, **named)
+            return self._train_on_stock_path(stock, arguments, named)
         with ExitStack() as stack:
             stack.enter_context(self._saving.owning_output())
-            if position := _position_of(_RESUME, stock, arguments):
+            on_each("train", lambda: finetuning.fine_tuning(trainer).start())
+            if position := position_of(_RESUME, stock, arguments):
                 arguments = (
                     *arguments[: position - 1],
                     self._resolve(arguments[position - 1]),
@@ -109,6 +119,9 @@ class _Run:
                 self._resolve(None)
             stack.enter_context(self._progress.following())
             stack.enter_context(self._loading.in_place_of_stock())
+            stack.enter_context(self._pickled.watching())
+            best_model = BestModel(trainer, self._library, self._pickled, self._loading.load_weights)
+            stack.enter_context(best_model.loading_at_end())
             stack.enter_context(self._saving.committing())
             stack.enter_context(patching.wrapped(trainer, _inner_training_loop=self._loop))
             stack.enter_context(
@@ -116,13 +129,29 @@ class _Run:
             )
             return stock(*arguments, **named)
 
+    def _train_on_stock_path(
+        self, stock: Callable[..., Any], arguments: tuple[Any, ...], named: dict[str, Any]
+    ) -> Any:
+        """The library saves and resumes. We only see to it that what it loads arrives, and stays."""
+        trainer = self._trainer
+
+        def on_train_begin(begin: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+            self._pickled.check(Path(trainer.args.output_dir))
+            return begin(*arguments, **named)
+
+        for layer in adapters.pissa_layers(trainer.model):
+            adapters.initialise_pissa(layer)
+        with (
+            self._pickled.watching(),
+            BestModel(trainer, self._library, self._pickled, None).loading_at_end(),
+            patching.wrapped(trainer.callback_handler, on_train_begin=on_train_begin),
+        ):
+            return stock(*arguments, **named)
+
     def _why_stock(self) -> str | None:
         args = self._trainer.args
-        if option := self._library.particulars.saves_elsewhere(args):
+        if option := self._library.why_own_saves(args):
             return f"{option} is on"
-        for option in "save_on_each_node", "pdc_download_ckpt":
-            if getattr(args, option, False):
-                return f"{option} is on"
         return None if choosing.is_shared(args.output_dir) else "the ranks do not share output_dir"
 
     def _resolve(self, wish: Any) -> str | None:
@@ -158,7 +187,7 @@ class _Run:
         if loop[_RESUME] and loop[_RESUME] != self._checkpoint:
             self._resolve(loop[_RESUME])  # a subclass has chosen it inside its own `train`
         self._loading.finish()
-        weights = describing.all_weights(self._trainer.model).values()
+        weights = all_weights(self._trainer.model).values()
         on_each("train", lambda: failed_loads.require_loaded(weights))
         with self._progress.in_loop(loop) as steps_per_epoch:
             if _STEPS in named:
@@ -171,11 +200,3 @@ class _Run:
             best.relocate(self._trainer, Path(self._checkpoint), self._library.state_file, self._exactness)
             history.note_resume(Path(self._checkpoint))
         return stock(*arguments, **named)
-
-
-def _position_of(name: str, method: Callable[..., Any], arguments: tuple[Any, ...]) -> int:
-    """Counted from 1, if it is among the positional arguments. A subclass that takes *args has it first."""
-    parameters = list(inspect.signature(method).parameters)
-    position = parameters.index(name) + 1 if name in parameters else 1
-    takes_it = name in parameters or inspect.getfullargspec(method).varargs
-    return position if takes_it and position <= len(arguments) else 0

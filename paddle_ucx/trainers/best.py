@@ -1,26 +1,119 @@
-"""The best checkpoint so far, which a trainer's state knows only by its path as it was once spelt."""
+"""The best checkpoint: finding it again after a resume, and loading it at the end in any format."""
 
 import logging
 import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from paddle_ucx import jsontext, pickles
-from paddle_ucx.agreement import on_first
-from paddle_ucx.checkpoint import commit, filenames, manifest
-from paddle_ucx.checkpoint.files import is_folder
-from paddle_ucx.checkpoint.locate import as_path, names_in
+from paddle_ucx import jsontext, patching, pickles
+from paddle_ucx.agreement import on_first, together
+from paddle_ucx.backend import flex, groups
+from paddle_ucx.checkpoint import commit, failed_loads, manifest
+from paddle_ucx.checkpoint.files import exists, is_folder
+from paddle_ucx.checkpoint.locate import PARTS, as_path, index_name
 from paddle_ucx.errors import CheckpointError, RankLostError, RngError, UnavailableError
+from paddle_ucx.trainers.pickled import PickledLoads
+from paddle_ucx.trainers.seams import Library, bound
 from paddle_ucx.training import folders, latest
 from paddle_ucx.training.exactness import Exactness
+from paddle_ucx.training.names import all_weights
 from paddle_ucx.training.resume import open_together
 
 _TASK = "finding the best checkpoint"
+_FLEX = "model_state"
 _log = logging.getLogger("paddle_ucx")
 
 
+class BestModel:
+    """Loads it where the trainer does not: from a flex_checkpoint, and for VeRA, LoKr and ReFT.
+
+    Args:
+        load_unified: Our loader. None on the stock path, where the ranks may not see the same files.
+    """
+
+    def __init__(
+        self,
+        trainer: Any,
+        library: Library,
+        pickled: PickledLoads,
+        load_unified: Callable[[str], None] | None,
+    ) -> None:
+        self._trainer, self._library, self._pickled = trainer, library, pickled
+        self._load_unified = load_unified
+        self._has_read_unified = False
+
+    @contextmanager
+    def loading_at_end(self) -> Iterator[None]:
+        trainer = self._trainer
+        with ExitStack() as stack:
+            stack.enter_context(patching.wrapped(trainer.callback_handler, on_train_end=self._on_train_end))
+            if handler := getattr(trainer, "unified_checkpoint_handler", None):
+                stack.enter_context(patching.wrapped(handler, load_unified_checkpoint=self._note_unified))
+            yield
+
+    def _note_unified(self, load: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        folder = bound(load, arguments, named)["resume_from_checkpoint"]
+        self._has_read_unified = folder == self._trainer.state.best_model_checkpoint
+        return load(*arguments, **named)
+
+    def _on_train_end(self, on_train_end: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        trainer = self._trainer
+        if trainer.args.load_best_model_at_end and (folder := trainer.state.best_model_checkpoint):
+            self._load(as_path(folder))
+        return on_train_end(*arguments, **named)
+
+    def _load(self, folder: Path) -> None:
+        trainer, has_read_pickles = self._trainer, self._pickled.has_loaded()
+        names = set(together(_TASK, lambda: _telling_names(folder), lambda seen: sorted(set().union(*seen))))
+        if not has_read_pickles and names - {_FLEX}:
+            if self._has_read_unified:
+                return
+            if self._load_unified:
+                self._load_unified(str(folder))
+                return
+        if has_read_pickles:  # with no place at which to check them first
+            with self._marking_on_failure(folder):
+                self._check(folder)
+                self._pickled.check(folder)
+            return
+        self._check(folder)
+        with self._marking_on_failure(folder):
+            if _FLEX in names:
+                flex.load_into_wrapped(
+                    trainer.model, trainer.model_wrapped, folder / _FLEX, trainer.args.load_via_cpu
+                )
+            else:
+                trainer._load_from_checkpoint(str(folder))  # on the first replica
+                self._pickled.check(folder)
+                groups.broadcast_from_first_replica(trainer.model)
+        # In the log in which the trainer has just said that it could not find it.
+        self._library.module("utils.log").logger.warning(
+            f"paddle-ucx has loaded the best model from {folder}."
+        )
+
+    def _check(self, folder: Path) -> None:
+        if self._load_unified:
+            check_weights(folder)
+
+    @contextmanager
+    def _marking_on_failure(self, folder: Path) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            trained = [
+                weight for weight in all_weights(self._trainer.model).values() if not weight.stop_gradient
+            ]
+            failed_loads.mark(folder, trained, self._trainer.model)
+            raise
+
+
 def relocate(trainer: Any, resumed: Path, state_file: str, exactness: Exactness) -> None:
-    """A collective call, after the state has been loaded and before the first step."""
+    """The trainer's state knows it only by its path as it was once spelt.
+
+    A collective call, after the state has been loaded and before the first step.
+    """
     args, state = trainer.args, trainer.state
     if not (recorded := state.best_model_checkpoint):
         return
@@ -57,9 +150,9 @@ def check_weights(folder: Path) -> None:
     source.check_together(latest.needed_files(source.listing, weights_only=True) if source.listing else ())
 
 
-def is_pickled(folder: Path) -> bool:
-    names = names_in(folder) if is_folder(folder) else []
-    return any(filenames.is_model_state(name) and ".pdparams" in name for name in names)
+def _telling_names(folder: Path) -> list[str]:
+    """Those that tell a flex_checkpoint and a unified one from pickles."""
+    return [name for name in (_FLEX, *map(index_name, PARTS)) if exists(folder / name)]
 
 
 def _is_best(folder: Path, state_file: str, metric: float | None) -> bool:

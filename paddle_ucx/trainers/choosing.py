@@ -82,6 +82,8 @@ def require_resumable(source: Source, state_file: str, args: Any, reseeds: bool)
 
     def examine() -> None:
         if state_file not in source.names:
+            if exists(source.folder / state_file):
+                raise manifest.not_committed(source.folder / state_file)
             raise CheckpointError(
                 source.folder / state_file,
                 "the trainer's state is missing, so the step is unknown",

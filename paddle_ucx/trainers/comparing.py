@@ -5,10 +5,11 @@ from typing import Any
 
 from paddle_ucx.agreement import among_distinct, on_each
 from paddle_ucx.backend import optimizers, ranks
-from paddle_ucx.errors import CheckpointError, some_of
+from paddle_ucx.errors import CheckpointError
 from paddle_ucx.training import describing, names, schedule
 from paddle_ucx.training.exactness import Exactness
 from paddle_ucx.training.job import JobDescription
+from paddle_ucx.training.names import all_weights
 from paddle_ucx.training.source import Source
 
 _TASK = "comparing the job with its checkpoint"
@@ -46,13 +47,7 @@ def check_weights(trainer: Any, source: Source, exactness: Exactness) -> None:
         exactness.check_casts(source.folder, casts)
         # Pipeline stages name a tied weight in ways of their own.
         if not ranks.is_pipeline() and not any(key.startswith("shared_layers.") for key in dtypes):
-            if missing := sorted(present.keys() - dtypes.keys()):
-                raise CheckpointError(
-                    source.folder,
-                    f"it has no weights for {some_of(missing)}",
-                    "Check that the model's configuration is the saved one, or set ignore_load_lr_and_optim "
-                    "to start anew from the weights that it has",
-                )
+            exactness.check_missing_weights(source.folder, sorted(present.keys() - dtypes.keys()))
             exactness.check_unused_weights(source.folder, sorted(dtypes.keys() - present.keys()))
 
     among_distinct(_TASK, on_each(_TASK, lambda: describing.describe(trainer.model, None)), compare)
@@ -66,7 +61,7 @@ def check_optimizer(trainer: Any, source: Source, exactness: Exactness) -> None:
     def held() -> list[Any]:
         kind = optimizers.kind_of(trainer.optimizer)
         exactness.check_kinds("other_optimizer", source.folder, saved.optimizer, kind)
-        weights = describing.all_weights(trainer.model)
+        weights = all_weights(trainer.model)
         try:
             names.checked_optimizer(trainer.optimizer)
             trained, every = (optimizers.parameters(trainer.optimizer, frozen) for frozen in (False, True))

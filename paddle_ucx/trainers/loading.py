@@ -6,18 +6,21 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from paddle_ucx import jsontext, patching
-from paddle_ucx.agreement import first_given, on_each, on_first, together
-from paddle_ucx.backend import layers, optimizers, ranks
+from paddle_ucx.agreement import first_given, on_each, together
+from paddle_ucx.backend import adapters, layers, optimizers, ranks
 from paddle_ucx.backend.tensors import Tensor
-from paddle_ucx.checkpoint import failed_loads, manifest
+from paddle_ucx.checkpoint import failed_loads, manifest, self_init
 from paddle_ucx.checkpoint.load import collector_paused
-from paddle_ucx.checkpoint.locate import UnmergeableError, as_path, index_name, part_of
+from paddle_ucx.checkpoint.locate import UnmergeableError, index_name, part_of
+from paddle_ucx.checkpoint.matching import is_known_format, unknown_format
 from paddle_ucx.checkpoint.threads import thread_count
 from paddle_ucx.errors import CheckpointError, some_of
-from paddle_ucx.trainers import best, comparing
+from paddle_ucx.trainers import comparing, finetuning
+from paddle_ucx.trainers.pickled import PickledLoads
 from paddle_ucx.trainers.seams import Library, bound
-from paddle_ucx.training import describing, folders, latest, names
+from paddle_ucx.training import folders, latest, names
 from paddle_ucx.training.exactness import Exactness
+from paddle_ucx.training.names import all_weights
 from paddle_ucx.training.restore import Filling, Restorer, unclaimed_anywhere
 from paddle_ucx.training.resume import open_together
 from paddle_ucx.training.source import Source
@@ -35,13 +38,19 @@ class _NeedsStockError(Exception):
 
 class Loading:
     def __init__(
-        self, trainer: Any, library: Library, exactness: Exactness, finish_saving: Callable[[], None]
+        self,
+        trainer: Any,
+        library: Library,
+        exactness: Exactness,
+        pickled: PickledLoads,
+        finish_saving: Callable[[], None],
     ) -> None:
         self._trainer, self._library, self._finish_saving = trainer, library, finish_saving
-        self._exactness = exactness
+        self._exactness, self._pickled = exactness, pickled
+        self._tuning = finetuning.fine_tuning(trainer)
         self._source: Source | None = None
         self._unchecked: set[str] = set()  # shards that nothing has held against the manifest yet
-        self._has_loaded = self._is_resuming = self._is_unified = False
+        self._has_loaded = self._is_resuming = self._is_unified = self._has_begun = False
         self._written: list[Tensor] = []  # by a load that is still under way
         self._until_optimizer_is_set: ExitStack | None = None
 
@@ -56,6 +65,9 @@ class Loading:
             has_index and self._library.particulars.load_format(trainer.args) == "unified_checkpoint"
         )
         self._check(lambda name: not (self._is_unified and name.endswith(".safetensors") and part_of(name)))
+        on_each(_TASK, lambda: self._tuning.check_settings(source, self._exactness, self._is_resuming))
+        if not adapters.is_lora_ga(self._tuning.adapter):
+            self._tuning.check_frozen(source, self._exactness)
         if self._is_resuming and not self._is_unified:
             comparing.check_weights(trainer, source, self._exactness)
 
@@ -66,7 +78,6 @@ class Loading:
             stack.enter_context(
                 patching.wrapped(trainer, _load_optimizer_and_scheduler=self._around_optimizer)
             )
-            stack.enter_context(patching.wrapped(trainer.callback_handler, on_train_end=self._on_train_end))
             if hasattr(trainer, "_load_flex_checkpoint"):
                 stack.enter_context(patching.wrapped(trainer, _load_flex_checkpoint=self._around_flex))
             if handler := getattr(trainer, "unified_checkpoint_handler", None):
@@ -93,24 +104,33 @@ class Loading:
             )
             self._written = self._saved_weights()
         self._check(lambda name: self._is_resuming or part_of(name) in _WEIGHT_PARTS)
+        if source := self._source:
+            self._pickled.check(source.folder)
+            if adapters.is_lora_ga(self._tuning.adapter):  # its loader has rewritten the base weights
+                on_each(_TASK, self._tuning.start)
+                self._tuning.check_frozen(source, self._exactness)
+            flags = source.job and source.job.flags
+            self_init.keep_loaded(self._trainer.model, self._saved_weights(), saved_flags=flags)
         self._source, self._written = None, []  # this run may save over it
-        self._has_loaded = self._is_resuming = False
+        self._has_loaded, self._is_resuming, self._has_begun = False, False, True
 
-    def _on_train_end(self, stock: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-        """The trainer has just read a pickled best model, with no place at which to check it first."""
-        trainer = self._trainer
-        folder = trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint
-        if folder and not self._has_loaded and on_first(_TASK, lambda: best.is_pickled(as_path(folder))):
-            try:
-                best.check_weights(as_path(folder))
-            except CheckpointError:
-                failed_loads.mark(folder, self._saved_weights(), trainer.model)
-                raise
-        return stock(*arguments, **named)
+    def load_weights(self, folder: str) -> None:
+        """From a unified checkpoint, into a trainer that is set to another format. A collective call."""
+
+        def refuse(model: Any, resume_from_checkpoint: str) -> None:
+            raise CheckpointError(
+                folder,
+                "it is a unified checkpoint, and the trainer loads another format",
+                "Set it to that one",
+            )
+
+        self._weights(refuse, self._trainer.model, folder)
 
     def _weights(self, stock: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         call, trainer, returned = bound(stock, arguments, named), self._trainer, None
         source, model = self._open(call["resume_from_checkpoint"]), call["model"]
+        if self._has_begun and not source.parts:
+            return None  # the best checkpoint, in another format: see `BestModel`
 
         def match() -> Filling:
             filling = Restorer(source, model, self._exactness).weights()
@@ -127,13 +147,11 @@ class Loading:
             if self._is_resuming:
                 comparing.check_weights(trainer, source, self._exactness)
             self._written = self._saved_weights()
-            returned = stock(**call)
+            stored = source.part("peft_model").tensors if "peft_model" in source.parts else ()
+            with finetuning.with_frozen(trainer, self._tuning, stored):
+                returned = stock(**call)
         else:
-            unexpected = unclaimed_anywhere(filling)
-            if self._is_resuming:
-                self._exactness.check_unused_weights(source.folder, unexpected)
-            elif unexpected:
-                _log.warning("%s has weights that the model lacks: %s.", source.folder, some_of(unexpected))
+            self._exactness.check_unused_weights(source.folder, unclaimed_anywhere(filling))
             self._written = filling.targets
             self._run(filling)
         if not self._is_resuming:
@@ -173,8 +191,8 @@ class Loading:
     def _saved_weights(self) -> list[Tensor]:
         """An adapter's checkpoint has only what is trained."""
         model = self._trainer.model
-        weights = describing.all_weights(model).values()
-        has_all = not hasattr(layers.without_parallelism(model), "get_trainable_state_dict")
+        weights = all_weights(model).values()
+        has_all = not adapters.kind_of(layers.without_parallelism(model))
         return [tensor for tensor in weights if has_all or not tensor.stop_gradient]
 
     def _optimizer(self, stock: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
@@ -292,14 +310,25 @@ class Loading:
             for name in set(parts) & set(source.parts):
                 if name in _OPTIMIZER_PARTS and "weight_map" not in _optimizer_index(source):
                     continue
-                shards = source.part(name).shards
+                part = source.part(name)
+                shards = part.shards
+                if part.second_copies:
+                    raise CheckpointError(
+                        source.folder,
+                        f"several files hold {some_of(part.second_copies)}, and the trainer's own loader, "
+                        "which this job needs, does not ask the index",
+                        "Remove the stale copies, or load the model with ucx.load_into and save it again",
+                    )
                 if ranks.world_size() == 1 and len(shards) > 1:
                     raise CheckpointError(
                         source.folder,
                         f"in one process the stock loader would read only the first of its {name} shards",
                         "Resume it on several ranks",
                     )
-                layouts = {shard.metadata.get("format") for shard in shards}
+                layouts = {shard.format for shard in shards}
+                for tensor in part.tensors.values():
+                    if not is_known_format(tensor.shard.format) and len(tensor.shape) == 2:
+                        raise unknown_format(tensor, "Load the model with ucx.load_into and transpose=")
                 if "convert_from_hf" in call and layouts in ({"pt"}, {"np"}):
                     call["convert_from_hf"] = layouts == {"pt"}
 

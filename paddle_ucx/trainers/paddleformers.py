@@ -8,6 +8,8 @@ from paddle_ucx.backend import flex
 from paddle_ucx.checkpoint.files import exists
 
 PACKAGE, TESTED_VERSION = "paddleformers", "1.2.0"
+ADAPTERS = ("lora",)
+PICKLES = {"save_checkpoint_format": "sharding_io"}  # the arguments under which it saves pickles
 
 
 def splits_parameters(args: Any) -> bool:
@@ -15,8 +17,15 @@ def splits_parameters(args: Any) -> bool:
 
 
 def load_format(args: Any) -> str:
-    chosen = args.load_checkpoint_format
-    return str(chosen) if chosen in ("unified_checkpoint", "flex_checkpoint") else "pickles"
+    return _format(args.load_checkpoint_format)
+
+
+def save_format(args: Any) -> str:
+    return _format(args.save_checkpoint_format)
+
+
+def _format(chosen: str) -> str:
+    return chosen if chosen in ("unified_checkpoint", "flex_checkpoint") else "pickles"
 
 
 def load_flex(trainer: Any, load: Callable[[str], None], folder: str) -> None:

@@ -4,6 +4,8 @@ from functools import partial
 from typing import Any
 
 PACKAGE, TESTED_VERSION = "paddlenlp", "3.0.0b4"
+ADAPTERS = ("lora", "vera", "lokr", "prefix")  # those with a configuration file of their own
+PICKLES = {"unified_checkpoint": False}  # the arguments under which it saves pickles
 
 
 def splits_parameters(args: Any) -> bool:
@@ -12,6 +14,9 @@ def splits_parameters(args: Any) -> bool:
 
 def load_format(args: Any) -> str:
     return "unified_checkpoint" if args.unified_checkpoint else "pickles"
+
+
+save_format = load_format
 
 
 def saves_elsewhere(args: Any) -> str | None:

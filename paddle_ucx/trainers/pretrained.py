@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,20 +13,15 @@ from types import ModuleType
 from typing import Any
 
 from paddle_ucx import patching
-from paddle_ucx.backend import flex, layers, places
-from paddle_ucx.checkpoint import audit, filenames, manifest
-from paddle_ucx.checkpoint.files import is_folder
-from paddle_ucx.checkpoint.index import open_part
-from paddle_ucx.checkpoint.load import load_part
-from paddle_ucx.checkpoint.locate import locate
-from paddle_ucx.checkpoint.threads import thread_count
-from paddle_ucx.errors import TrainerError
+from paddle_ucx.backend import adapters, flex, layers
+from paddle_ucx.checkpoint import filenames, self_init
+from paddle_ucx.checkpoint.locate import index_name, names_in
+from paddle_ucx.errors import CheckpointError, TrainerError, some_of
+from paddle_ucx.trainers import pretrained_files
+from paddle_ucx.trainers.pretrained_files import PARAMETERS, FileReader
 from paddle_ucx.trainers.seams import PARTICULARS, bound, moved
-from paddle_ucx.training.splits import UnknownSplitError, slices_of
 
 _SEAM = "load_state_dict"
-_PARAMETERS = ["checkpoint_file", "tensor_parallel_split_mapping", "fliter_dict_keys", "device"]
-_UNDERSTOOD = {*_PARAMETERS, "ckpt_quant_stage", "dtype", "convert_from_hf", "transpose_weight_keys"}
 _log = logging.getLogger("paddle_ucx")
 
 
@@ -40,11 +36,21 @@ def fast_loading() -> Iterator[None]:
             "neither PaddleNLP nor PaddleFormers is installed",
             "Install one, or use ucx.load_into",
         )
-    reader = _FileReader()
+    reader = FileReader()
     with ExitStack() as stack:
         for particulars in libraries:
             stack.enter_context(_rebound(particulars, reader))
-        stack.enter_context(flex.before_each_load(_check_weights))
+            model_class = import_module(f"{particulars.PACKAGE}.transformers.model_utils").PretrainedModel
+            stack.enter_context(
+                patching.wrapped_classmethod(model_class, "_load_pretrained_model", _load_model)
+            )
+            for kind in particulars.ADAPTERS:
+                path, name = adapters.CLASSES[kind]
+                adapter_class = getattr(import_module(f"{particulars.PACKAGE}.peft.{path}"), name)
+                stack.enter_context(
+                    patching.wrapped_classmethod(adapter_class, "from_pretrained", _load_adapter)
+                )
+        stack.enter_context(flex.before_each_load(pretrained_files.check_folder))
         yield
     if not reader.calls:
         _log.warning(
@@ -54,9 +60,9 @@ def fast_loading() -> Iterator[None]:
 
 
 @contextmanager
-def _rebound(particulars: ModuleType, reader: "_FileReader") -> Iterator[None]:
+def _rebound(particulars: ModuleType, reader: FileReader) -> Iterator[None]:
     stock = getattr(import_module(f"{particulars.PACKAGE}.transformers.model_utils"), _SEAM, None)
-    if stock is None or list(inspect.signature(stock).parameters)[: len(_PARAMETERS)] != _PARAMETERS:
+    if stock is None or list(inspect.signature(stock).parameters)[: len(PARAMETERS)] != PARAMETERS:
         raise moved(particulars, _SEAM)
 
     def rebind(old: object, new: object) -> None:
@@ -76,56 +82,38 @@ def _rebound(particulars: ModuleType, reader: "_FileReader") -> Iterator[None]:
         rebind(ours, stock)
 
 
-class _FileReader:
-    def __init__(self) -> None:
-        self.calls = 0
-        self._reasons: set[str] = set()
-
-    def read(self, stock: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-        self.calls += 1
-        call = bound(stock, arguments, named)
-        try:
-            reason = _why_stock(call)
-            if reason is None:
-                return _read(call)
-        except UnknownSplitError as error:
-            reason = error.cause
-        if reason not in self._reasons:
-            self._reasons.add(reason)
-            _log.warning("%s is loaded on the stock path: %s.", call["checkpoint_file"], reason)
-        path = Path(call["checkpoint_file"])
-        if (listing := manifest.read(path.parent)) and path.name in listing.files:
-            audit.check(listing, [path.name])
-        return stock(*arguments, **named)
+def _load_model(load: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    """The library only warns if the model keeps all of its random weights."""
+    call = bound(load, arguments, named)
+    stored = list(call["loaded_keys"])
+    model, missing, unexpected, mismatched = outcome = load(*arguments, **named)
+    unused = {*unexpected, *(key for key, *_ in mismatched)}
+    ignored = model._keys_to_ignore_on_load_unexpected or ()
+    if all(key in unused or any(re.search(pattern, key) for pattern in ignored) for key in stored) and not (
+        layers.is_for_other_stages(model, stored)
+    ):
+        raise CheckpointError(
+            call["pretrained_model_name_or_path"],
+            f"nothing was loaded: it has {some_of(stored, 3)}, "
+            f"and the model needs {some_of(sorted(missing), 3)}",
+            "Use the class of model that saved it. To rename its keys, use ucx.load and set_state_dict",
+        )
+    return outcome
 
 
-def _check_weights(folder: Path) -> None:
-    """For PaddleFormers' default loader, which does not come through `load_state_dict`."""
-    if is_folder(folder) and (listing := manifest.read(folder)):
-        audit.check(listing, list(filter(filenames.is_model_state, listing.files)))
-
-
-def _why_stock(call: dict[str, Any]) -> str | None:
-    if Path(call["checkpoint_file"]).suffix != ".safetensors":
-        return "it is no safetensors file"
-    if call["device"] not in ("cpu", "expected"):
-        return f"it is wanted on {call['device']}"
-    return next((f"{name} is set" for name, value in call.items() if name not in _UNDERSTOOD and value), None)
-
-
-def _read(call: dict[str, Any]) -> dict[str, Any]:
-    part = open_part(locate(call["checkpoint_file"], "model"), as_stored=True)
-    wanted, actions = call["fliter_dict_keys"], call["tensor_parallel_split_mapping"] or {}
-    keys = set(part.tensors) if wanted is None else part.tensors.keys() & wanted
-    layout = part.shards[0].metadata.get("format")
-    if layout == "pt" and "convert_from_hf" not in call:
-        raise UnknownSplitError(part.path, "it is in PyTorch's layout", "")
-    # The file's own word outranks the argument, whose default transposes Paddle's layout too.
-    from_torch = layout == "pt" or (layout != "np" and call.get("convert_from_hf"))
-    linears = (call.get("transpose_weight_keys") or ()) if from_torch else ()
-    transposed = {
-        key for key in keys if len(part.tensors[key].shape) == 2 and layers.is_declared(key, linears)
-    }
-    slices = slices_of({key: actions[key] for key in keys if key in actions})
-    device = places.HOST if call["device"] == "cpu" else places.current_device()
-    return load_part(part, keys, device, slices, transposed, thread_count(None), progress=False)
+def _load_adapter(load: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    """Where the library finds no weights, it makes a new adapter."""
+    folder = Path(list(bound(load, arguments, named).values())[1])
+    weights = [name for name in names_in(folder) if filenames.role_of(name) == "adapter"]
+    pretrained_files.check_files(folder, [name for name in weights if ".pdparams" in name])
+    adapter = load(*arguments, **named)
+    pickle = rf"{adapters.kind_of(adapter)}_model_state(\.tp\d+)?\.pdparams"
+    if not any(name == index_name("peft_model") or re.fullmatch(pickle, name) for name in weights):
+        raise CheckpointError(
+            folder,
+            f"it has no weights that {type(adapter).__name__} reads, so the adapter would be untrained",
+            "Name a folder from save_model or ucx.save. In PaddleFormers' default format, that is "
+            "save_model(last_fc_to_hf=True)",
+        )
+    self_init.keep_loaded(adapter, adapters.trained_state(adapter).values())
+    return adapter

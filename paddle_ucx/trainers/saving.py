@@ -20,13 +20,15 @@ from paddle_ucx.checkpoint.locate import as_path, is_part_file
 from paddle_ucx.checkpoint.manifest import Manifest
 from paddle_ucx.checkpoint.workers import Workers
 from paddle_ucx.errors import CheckpointError, UcxError
-from paddle_ucx.trainers import callback_files
+from paddle_ucx.trainers import callback_files, finetuning
 from paddle_ucx.trainers.background import BackgroundWrites, stop_writers
 from paddle_ucx.trainers.callback_files import Changes, EarlyFiles, Files
+from paddle_ucx.trainers.final_model import FinalModel
 from paddle_ucx.trainers.progress import Progress
 from paddle_ucx.trainers.rotation import Rotation, without_copies
 from paddle_ucx.trainers.seams import Library
 from paddle_ucx.training import describing, folders
+from paddle_ucx.training.names import all_weights
 
 _TASK = "saving"
 _POLL_SECONDS = 0.05
@@ -79,9 +81,10 @@ class _Save:
 
 
 class Saving:
-    def __init__(self, trainer: Any, library: Library, progress: Progress) -> None:
+    def __init__(self, trainer: Any, library: Library, progress: Progress, final: FinalModel) -> None:
         self.rotation = Rotation(trainer, library)
         self._trainer, self._library, self._progress = trainer, library, progress
+        self._final = final
         self._save_in_hand: _Save | None = None
         self._transaction = ExitStack()
         self._early = EarlyFiles()  # on rank 0
@@ -115,6 +118,7 @@ class Saving:
                 on_save=self._on_save,
                 on_train_end=self._on_train_end,
             ),
+            finetuning.keeping_frozen_weights(trainer),
             self._transaction,
         ):
             try:
@@ -152,7 +156,7 @@ class Saving:
     def _save(self, save_checkpoint: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         self.finish(wait=True)
         trainer = self._trainer
-        on_each(_TASK, lambda: failed_loads.require_loaded(describing.all_weights(trainer.model).values()))
+        on_each(_TASK, lambda: failed_loads.require_loaded(all_weights(trainer.model).values()))
         folder = as_path(trainer.args.output_dir) / f"checkpoint-{trainer.state.global_step}"
         save = _Save(folder, partial(save_checkpoint, *arguments, **named))
         return self._write(save, lambda: self._early.in_folder(folder))
@@ -161,6 +165,8 @@ class Saving:
         trainer, writes, returned = self._trainer, BackgroundWrites(self._trainer), []
         real = folders.real(save.folder)
         transaction: Transaction  # on rank 0
+        tuning = finetuning.fine_tuning(trainer)
+        changed = finetuning.changed_on_any_rank(tuning)
 
         def begin(names: list[str]) -> None:
             nonlocal transaction
@@ -176,8 +182,13 @@ class Saving:
 
         def write() -> list[str]:
             folders.appears(real)
-            with writes.noted(), patching.wrapped(trainer, _rotate_checkpoints=self.rotation.defer):
-                returned.append(save.write())
+            with (
+                writes.noted(),
+                patching.wrapped(trainer, _rotate_checkpoints=self.rotation.defer),
+                patching.replaced(self._final, is_saving_checkpoint=True),
+                finetuning.with_frozen(trainer, tuning, changed),
+            ):
+                returned.extend([save.write(), finetuning.describe(trainer, tuning, real, trainer.optimizer)])
             return [path.relative_to(real).as_posix() for path in writes.paths if path.is_relative_to(real)]
 
         def commit_files(job: dict[str, Any] | None, finite: bool, sums_by_rank: list[Any]) -> None:
@@ -187,7 +198,7 @@ class Saving:
         together(_TASK, lambda: save.folder.name, begin)
         try:
             if in_background := together(_TASK, write, note_saved, has_collectives=True):
-                job = describing.describe_all_ranks(trainer.model, trainer.optimizer)
+                job = describing.describe_all_ranks(lambda: returned[1])
                 finite = together(_TASK, lambda: describing.is_finite(trainer.model, trainer.optimizer), all)
                 save.commit = wraps(commit_files)(partial(commit_files, job and job._asdict(), finite))
                 self._start_commit(save, in_background, writes)

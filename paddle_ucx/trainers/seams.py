@@ -4,7 +4,7 @@ import inspect
 import logging
 import sys
 from collections.abc import Callable
-from importlib import import_module, metadata
+from importlib import import_module
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -45,6 +45,9 @@ _SEAMS = {
             ),
         ),
         "_load_from_checkpoint": _Seam(("resume_from_checkpoint",), ("load_unified_checkpoint",)),
+        "_load_from_peft_checkpoint": _Seam(("resume_from_checkpoint",), ("_set_state_dict_in_model",)),
+        "_set_state_dict_in_model": _Seam(("state_dict",)),
+        "save_model": _Seam(("output_dir",), ("is_in_train",)),
         "_load_optimizer_and_scheduler": _Seam(("checkpoint",), ("load_unified_optimizer", "set_state_dict")),
         "_load_rng_state": _Seam(("checkpoint",)),
         "_maybe_log_save_evaluate": _Seam(
@@ -85,6 +88,11 @@ class Library(NamedTuple):
     def module(self, name: str) -> Any:
         return import_module(f"{self.particulars.PACKAGE}.{name}")
 
+    def why_own_saves(self, args: Any) -> str | None:
+        """The option, if any, under which the trainer's files do not all go to one folder as usual."""
+        options = (name for name in ("save_on_each_node", "pdc_download_ckpt") if getattr(args, name, False))
+        return self.particulars.saves_elsewhere(args) or next(options, None)
+
     @property
     def state_file(self) -> str:
         return str(sys.modules[self.base.__module__].TRAINER_STATE_NAME)
@@ -104,7 +112,7 @@ def library_of(trainer: object) -> Library:
 
 def moved(particulars: ModuleType, what: str) -> TrainerError:
     return TrainerError(
-        f"{particulars.PACKAGE} {metadata.version(particulars.PACKAGE)}",
+        f"{particulars.PACKAGE} {_version(particulars)}",
         f"{what} is not as in {particulars.TESTED_VERSION}",
         f"Install {particulars.PACKAGE}=={particulars.TESTED_VERSION}, or upgrade paddle-ucx",
     )
@@ -117,8 +125,21 @@ def bound(method: Callable[..., Any], arguments: tuple[Any, ...], named: dict[st
     return call.arguments
 
 
+def position_of(name: str, method: Callable[..., Any], arguments: tuple[Any, ...]) -> int:
+    """Counted from 1, if it is among the positional arguments. A subclass that takes *args has it first."""
+    parameters = list(inspect.signature(method).parameters)
+    position = parameters.index(name) + 1 if name in parameters else 1
+    takes_it = name in parameters or inspect.getfullargspec(method).varargs
+    return position if takes_it and position <= len(arguments) else 0
+
+
 def parameter_names(library: Library, method: str) -> list[str]:
     return list(inspect.signature(getattr(library.base, method)).parameters)[1:]
+
+
+def _version(particulars: ModuleType) -> str:
+    """Of the code that runs. A source checkout has no record of an installation, or that of another."""
+    return str(import_module(particulars.PACKAGE).__version__)
 
 
 def _checked(library: Library, trainer: Any) -> Library:
@@ -147,7 +168,7 @@ def _checked(library: Library, trainer: Any) -> Library:
         )
     except AttributeError as error:
         raise moved(particulars, repr(error.name)) from None
-    if (version := metadata.version(particulars.PACKAGE)) != particulars.TESTED_VERSION:
+    if (version := _version(particulars)) != particulars.TESTED_VERSION:
         _log.warning(
             "%s %s is untested, but is entered as %s is.",
             particulars.PACKAGE,

@@ -1,35 +1,37 @@
 """A running job as a `JobDescription`, and whether it is still finite."""
 
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from paddle_ucx.agreement import among_distinct, on_each
-from paddle_ucx.backend import layers, optimizers, tensors
+from paddle_ucx.backend import optimizers, tensors
 from paddle_ucx.backend.optimizers import Optimizer, Slots
 from paddle_ucx.backend.tensors import Tensor
+from paddle_ucx.checkpoint import self_init
+from paddle_ucx.training.finetuning import FineTuning
 from paddle_ucx.training.job import JobDescription
+from paddle_ucx.training.names import all_weights
 
 _TASK = "describing the job"
 
 
-def all_weights(model: Any) -> dict[str, Tensor]:
-    """Unlike `names.weights_of`, it refuses no model: the libraries' writers take more than ours."""
-    inner = layers.unwrapped(model)
-    state = layers.state_of(inner) if layers.is_layer(inner) else dict(inner)
-    return {
-        key: value
-        for key, value in layers.with_stable_names(inner, state).items()
-        if tensors.is_tensor(value)
-    }
-
-
-def describe_all_ranks(model: Any, optimizer: Optimizer | None) -> JobDescription | None:
+def describe_all_ranks(describe_own: Callable[[], JobDescription]) -> JobDescription | None:
     """A collective call. The result is on rank 0 alone, which writes the manifest."""
     merged = []
-    own = on_each(_TASK, lambda: describe(model, optimizer))
+    own = on_each(_TASK, describe_own)
     among_distinct(_TASK, own, lambda by_rank: merged.append(JobDescription.merged(by_rank)))
     return merged[0] if merged else None
+
+
+def describe_save(
+    model: Any, optimizer: Optimizer | None, tuning: FineTuning, stored: Mapping[str, Tensor]
+) -> JobDescription:
+    """For a checkpoint that holds the `stored` weights."""
+    return describe(stored if isinstance(model, Mapping) else model, optimizer)._replace(
+        adapter=tuning.settings(), frozen=tuning.digests(stored), flags=self_init.flags_of(model)
+    )
 
 
 def describe(model: Any, optimizer: Optimizer | None) -> JobDescription:

@@ -21,6 +21,13 @@ _DIFFERENCES = {
     "loss_scale": ("Resume with the saved scaler setting", "continue without the saved scale"),
     "rounding": ("Resume in the saved dtypes", "round them"),
     "unused_weights": ("Check that the model's configuration is the saved one", "drop them"),
+    "missing_weights": ("Check that the model's configuration is the saved one", "leave them as they are"),
+    "frozen_weights": (
+        "Build the model from the same base, and seed what you draw for it at random",
+        "continue on these",
+    ),
+    "adapter_settings": ("Build the adapter with the saved settings", "continue with these"),
+    "per_rank_extra": ("Resume at the saved parallel layout", "give rank 0's to every rank"),
     "missing_best_checkpoint": ("Put it back", "take the best of those that are saved from now on"),
 }
 # The floats that each float holds exactly.
@@ -70,6 +77,10 @@ class Exactness:
         if keys:
             cause = f"it has optimizer state for {some_of(list(keys))}, which the optimizer does not hold"
             self.differs("unused_optimizer_state", folder, cause)
+
+    def check_missing_weights(self, folder: Path, keys: Collection[str]) -> None:
+        if keys:
+            self.differs("missing_weights", folder, f"it has no weights that fit {some_of(list(keys))}")
 
     def check_unused_weights(self, folder: Path, keys: Collection[str]) -> None:
         if keys:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from paddle_ucx.checkpoint.manifest import Manifest
+from paddle_ucx.training import frozen
 
 
 class JobDescription(NamedTuple):
@@ -15,10 +16,15 @@ class JobDescription(NamedTuple):
     dtypes: dict[str, list[str]]  # the keys that have each
     with_state: list[str]  # the optimizer has state for them
     without_state: list[str]  # it holds them, and has not updated them yet
+    adapter: dict[str, Any] | None = None  # its settings
+    frozen: Mapping[str, Any] = {}  # the digests of the weights that the checkpoint leaves out
+    flags: list[str] | None = None  # see `self_init.flags_of`
 
     @classmethod
     def of(cls, listing: Manifest | None) -> "JobDescription | None":
-        return cls(*(listing.job[name] for name in cls._fields)) if listing and listing.job else None
+        if not listing or not listing.job:
+            return None
+        return cls(**{name: listing.job[name] for name in cls._fields if name in listing.job})
 
     @classmethod
     def merged(cls, by_rank: Mapping[int, Any]) -> "JobDescription":
@@ -32,4 +38,6 @@ class JobDescription(NamedTuple):
             dtypes={dtype: sorted(keys) for dtype, keys in dtypes.items()},
             with_state=sorted(with_state),
             without_state=sorted({key for job in jobs for key in job.without_state} - with_state),
+            frozen=frozen.merged(job.frozen for job in jobs),
+            flags=sorted({flag for job in jobs for flag in job.flags or ()}),
         )

@@ -101,6 +101,8 @@ def require_complete(folder: Path, checksums: bool, weights_only: bool = False) 
     if listing is None:
         require_finished(folder, weights_only)
         return
+    if not weights_only and not any(name.startswith(("ucx_state_", "ucx_data_")) for name in listing.files):
+        raise CheckpointError(folder, "it holds a model alone, from save_model", "Use an earlier checkpoint")
     names = needed_files(listing, weights_only)
     try:
         (audit.check if checksums else audit.check_sizes)(listing, names)
@@ -173,8 +175,8 @@ def _refuse_other_names(parent: Path, ordered: set[str]) -> None:
 
 
 def _is_checkpoint(folder: Path, or_holds_any: bool = False) -> bool:
-    """Weights alone, as of a base model, are none unless we saved them."""
-    return manifest.is_ours(folder) or any(
+    """Weights alone, as of a base model, are none unless `save` wrote them."""
+    return manifest.has_training_state(folder) or any(
         name == schedule.SCHEDULER_FILE
         or name.endswith(".pdopt")
         or filenames.is_optimizer_state(name)

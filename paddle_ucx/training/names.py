@@ -16,6 +16,17 @@ def weights_of(model: Any) -> dict[str, Tensor]:
     return layers.with_stable_names(inner, state_of_target(inner))
 
 
+def all_weights(model: Any) -> dict[str, Tensor]:
+    """Unlike `weights_of`, it refuses no model: the libraries' writers take more than ours."""
+    inner = layers.unwrapped(model)
+    state = layers.state_of(inner) if layers.is_layer(inner) else dict(inner)
+    return {
+        key: value
+        for key, value in layers.with_stable_names(inner, state).items()
+        if tensors.is_tensor(value)
+    }
+
+
 def checked_optimizer(optimizer: Optimizer) -> Optimizer:
     try:
         return optimizers.innermost(optimizer)

@@ -16,10 +16,13 @@ class Randomness(NamedTuple):
     state: RngState | None  # None if all ranks reseed
     seed: int
     cause: str
+    has_seed: bool  # from the user
 
     def apply(self) -> None:
         if self.state:
             rng.restore(self.state)
+            if self.has_seed:
+                snapshot.reseed_unrestored(self.seed)
         else:
             snapshot.reseed_all(self.seed, self.cause)
 
@@ -61,4 +64,4 @@ def decide(source: Source, reseed: int | None) -> Randomness:
         return first_given(causes) or "", own_seed if reseed is None else int(reseed)
 
     cause, seed = together("reading the RNG state", look, first_cause)
-    return Randomness(None if cause else found[0], seed, cause)
+    return Randomness(None if cause else found[0], seed, cause, is_seed(reseed))

@@ -10,9 +10,10 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from paddle_ucx.agreement import among_distinct
-from paddle_ucx.backend import layers, optimizers, tensors
+from paddle_ucx.backend import adapters, layers, optimizers, tensors
 from paddle_ucx.backend.optimizers import Optimizer, Slots
 from paddle_ucx.backend.tensors import Tensor
+from paddle_ucx.checkpoint import self_init
 from paddle_ucx.checkpoint.index import Part
 from paddle_ucx.checkpoint.load import allocate, write_matched
 from paddle_ucx.checkpoint.matching import Match, match, transposed_by_type
@@ -22,6 +23,8 @@ from paddle_ucx.checkpoint.threads import ThreadCount
 from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
 from paddle_ucx.training import names, splits
 from paddle_ucx.training.exactness import Exactness, is_rounded
+from paddle_ucx.training.finetuning import FineTuning
+from paddle_ucx.training.frozen import RESIDUAL
 from paddle_ucx.training.source import Source
 
 _log = logging.getLogger("paddle_ucx")
@@ -37,7 +40,7 @@ class Filling(NamedTuple):
 
     @property
     def targets(self) -> list[Tensor]:
-        return [transfer.memory.tensor for matched, _ in self.matches for transfer in matched.transfers]
+        return [tensor for matched, _ in self.matches for tensor in matched.targets]
 
     def casts(self, optimizer: Optimizer | None = None) -> list[tuple[str, str, str]]:
         """Each key whose dtype changes, with both. A weight whose master is kept loses nothing."""
@@ -64,20 +67,32 @@ class Restorer:
         self._source, self._model, self._exactness = source, model, exactness
         self._weights = names.weights_of(model)
         stored = [part for part in ("model", "peft_model", "master_weights") if part in source.parts]
-        if "peft_model" in stored and layers.is_adapter(model):
+        if "peft_model" in stored and adapters.kind_of(layers.without_parallelism(model)):
             stored.insert(0, "peft_model")
         self._stored = source.part(stored[0] if stored else "model")
+        self._left_out = {key.removesuffix(RESIDUAL) for key in source.job.frozen} if source.job else set()
+        if self._stored.name == "peft_model":
+            self._weights = names.weights_of(adapters.holder_of(model))
+        if self._left_out and isinstance(model, Mapping):
+            # A checkpoint of an adapter alone may hold frozen tensors that such a dict lacks.
+            frozen = FineTuning(model).frozen_weights()
+            self._weights = {
+                key: frozen[key] for key in frozen if key in self._stored.tensors
+            } | self._weights
         for warning in self._stored.warnings:
             _log.warning("%s", warning)
         self._given_slices = None if slices is None else slices_by_key(slices, self._stored)
 
     def weights(self) -> Filling:
-        part, inner = self._stored, layers.unwrapped(self._model)
-        targets = self._weights
-        if part.name == "peft_model":
-            targets = {
-                key: one for key, one in targets.items() if key in part.tensors or not one.stop_gradient
-            }
+        part, inner, job = self._stored, layers.unwrapped(self._model), self._source.job
+        targets = {
+            key: tensor
+            for key, tensor in self._weights.items()
+            if key in part.tensors
+            or not (key in self._left_out or (part.name == "peft_model" and tensor.stop_gradient))
+        }
+        if self._exactness.allows("missing_weights"):
+            targets = self._without_missing(targets)
         if gathered := [key for key, one in targets.items() if tensors.is_gathered(one)]:
             raise CheckpointError(
                 gathered[0], "sharding stage 3 holds a gathered copy of it", "Resume before running the model"
@@ -90,8 +105,16 @@ class Restorer:
             [matched],
             [key for key in part.tensors if key not in targets],
             self._source.has_shares(part.name),
-            [],
+            [lambda: self_init.keep_loaded(self._model, targets.values(), saved_flags=job and job.flags)],
         )
+
+    def _without_missing(self, targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        stored = {id(tensor) for key, tensor in targets.items() if key in self._stored.tensors}
+        if not stored:
+            return dict(targets)  # to load nothing is never meant
+        missing = [key for key, tensor in targets.items() if id(tensor) not in stored]
+        self._exactness.check_missing_weights(self._source.folder, missing)
+        return {key: tensor for key, tensor in targets.items() if id(tensor) in stored}
 
     @contextmanager
     def optimizer_state(self, optimizer: Optimizer, weights_as_masters: bool = False) -> Iterator[Filling]:

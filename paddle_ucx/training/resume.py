@@ -18,6 +18,7 @@ from paddle_ucx.checkpoint.threads import thread_count
 from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
 from paddle_ucx.training import folders, randomness, schedule
 from paddle_ucx.training.exactness import Allowed, Exactness
+from paddle_ucx.training.finetuning import FineTuning
 from paddle_ucx.training.restore import Filling, Restorer, unclaimed_anywhere
 from paddle_ucx.training.source import Source
 
@@ -59,6 +60,8 @@ def resume(
         return [name for name in source.side_files() if exists(source.folder / name)]
 
     source.check_together(together(_TASK, lambda: optimizer is not None, present_files))
+    tuning = on_each(_TASK, lambda: _tuning(source, model, exactness))
+    tuning.check_frozen(source, exactness)
     with ExitStack() as marking, ExitStack() as stack:
 
         def prepare() -> tuple[list[Filling], list[Callable[[], None]]]:
@@ -69,6 +72,7 @@ def resume(
                 fillings.append(stack.enter_context(restorer.optimizer_state(optimizer)))
                 restorers.append(_schedule_restorer(source, optimizer, exactness))
             exactness.check_casts(source.folder, fillings[0].casts(optimizer))
+            _check_extra(source, exactness)
             return fillings, [*restorers, _scaler_restorer(source, scaler, optimizer, exactness)]
 
         fillings, restorers = on_each(_TASK, prepare)
@@ -117,6 +121,20 @@ def _folder(path: PathLike) -> Path:
     return folder
 
 
+def _tuning(source: Source, model: Any, exactness: Exactness) -> FineTuning:
+    tuning = FineTuning(model)
+    tuning.check_settings(source, exactness)
+    if source.job and source.job.frozen:
+        tuning.start()
+    return tuning
+
+
+def _check_extra(source: Source, exactness: Exactness) -> None:
+    if source.state and not source.same_layout and not source.state["same_extra"]:
+        cause = "its ranks saved different values of extra, and this job has other ranks"
+        exactness.differs("per_rank_extra", source.folder, cause)
+
+
 def _schedule_restorer(source: Source, optimizer: Optimizer, exactness: Exactness) -> Callable[[], None]:
     if source.state:
         return schedule.restorer(optimizer, source.state["schedule"], source.folder, exactness)
@@ -146,9 +164,6 @@ def _scaler_restorer(
 def _extra(source: Source) -> Any:
     if source.state is None:
         return None
-    if not source.same_layout:
-        if differing := source.state["differing"]:
-            _log.warning("The ranks saved different values of %s; one rank's are used.", some_of(differing))
-        if not source.state["same_extra"]:
-            _log.warning("The ranks saved different values of extra; that of rank 0 is returned.")
+    if not source.same_layout and (differing := source.state["differing"]):
+        _log.warning("The ranks saved different values of %s; one rank's are used.", some_of(differing))
     return source.state["extra"]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from paddle_ucx import disk, records, rng
 from paddle_ucx.agreement import among_distinct, on_each, require_same, together
-from paddle_ucx.backend import layers, optimizers, places, ranks, tensors
+from paddle_ucx.backend import adapters, layers, optimizers, places, ranks, tensors
 from paddle_ucx.backend.optimizers import Optimizer
 from paddle_ucx.backend.tensors import Memory, Tensor
 from paddle_ucx.checkpoint import audit, checksums, failed_loads, writer
@@ -18,7 +18,17 @@ from paddle_ucx.checkpoint.commit import Transaction
 from paddle_ucx.checkpoint.locate import PathLike, as_path, index_name, own_file_name
 from paddle_ucx.checkpoint.threads import streaming_threads
 from paddle_ucx.errors import CheckpointError
-from paddle_ucx.training import describing, folders, names, placement, pretrained, schedule, statefile
+from paddle_ucx.training import (
+    adapter_files,
+    describing,
+    folders,
+    names,
+    placement,
+    pretrained,
+    schedule,
+    statefile,
+)
+from paddle_ucx.training.finetuning import FineTuning
 from paddle_ucx.training.placement import Holding
 from paddle_ucx.training.pretrained import Conversion
 
@@ -55,16 +65,21 @@ def save(
         overwrite: Whether to replace weights in that folder that this package did not save.
     """
 
-    def collect() -> tuple[Path, _Parts, dict[str, Any]]:
+    def collect() -> tuple[Path, FineTuning, dict[str, Tensor], _Parts, dict[str, Any]]:
         streaming_threads(threads)
-        return folders.real(path), _tensors(model, optimizer), _small_state(optimizer, extra, scaler)
+        tuning = FineTuning(model)
+        weights = tuning.completed(names.weights_of(model))
+        parts, state = _tensors(weights, optimizer), _small_state(optimizer, extra, scaler)
+        return folders.real(path), tuning, weights, parts, state
 
-    folder, parts, state = on_each(_TASK, collect)
-    plans = _plan(parts)
+    folder, tuning, weights, parts, state = on_each(_TASK, collect)
+    plans, adapter = _plan(parts), tuning.adapter
+    # A plain from_pretrained would drop an adapter in silence. Without config.json it raises.
+    plain = None if adapters.needs_adapter_loader(model) else model
     conversion = pretrained.conversion_of(
-        model, {key: held.memory for key, held in parts["model"].items()}, plans["model"]["index"]
+        plain, {key: held.memory for key, held in parts["model"].items()}, plans["model"]["index"]
     )
-    job = describing.describe_all_ranks(model, optimizer)
+    job = describing.describe_all_ranks(lambda: describing.describe_save(model, optimizer, tuning, weights))
     with ExitStack() as stack:
         transaction: Transaction  # on rank 0
 
@@ -86,6 +101,8 @@ def save(
                     folder, "the ranks do not see the same folder", "Save to storage that all hosts share"
                 )
             sums = _write_tensors(staging, parts, plans, conversion, threads)
+            if adapter is not None:
+                adapter_files.write_weights(staging, adapter)
             ranks_state = {
                 "same_extra": same_extra,
                 "world_size": ranks.world_size(),
@@ -97,14 +114,15 @@ def save(
 
         def commit(sums_by_rank: list[dict[str, Any]]) -> None:
             _write_descriptions(staging, plans, state, conversion)
-            pretrained.write_config(staging, model, conversion)
+            pretrained.write_config(staging, plain, conversion)
+            if adapter is not None:
+                adapter_files.finish(staging, adapter)
             transaction.commit(checksums.merged(sums_by_rank), job and job._asdict())
 
         together(f"saving {folder.name}", write, commit)
 
 
-def _tensors(model: Any, optimizer: Optimizer | None) -> _Parts:
-    weights = names.weights_of(model)
+def _tensors(weights: dict[str, Tensor], optimizer: Optimizer | None) -> _Parts:
     if not weights and ranks.world_size() == 1:
         raise CheckpointError("model", "it has no tensors", "Pass a Layer or a dict of tensors")
     parts: _Parts = {"model": {key: _held(key, tensor, tensor) for key, tensor in weights.items()}}

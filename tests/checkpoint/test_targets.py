@@ -92,8 +92,23 @@ def test_keys_that_differ_are_reported_when_not_strict(save, caplog):
     with pytest.raises(ucx.CheckpointError, match="checkpoint lacks 'here'; the target lacks 'there'"):
         ucx.load_into(target, path)
     assert not caplog.text
-    ucx.load_into({"other": zeros(2)}, path, strict=False)
-    assert "nothing is loaded" in caplog.text
+
+
+def test_a_load_that_matches_no_tensor_is_an_error(save, tmp_path):
+    path = save({"dense.weight": noise(2)})
+    for target in {"backbone.dense.weight": zeros(2)}, {}:
+        with pytest.raises(ucx.CheckpointError, match=r"nothing would be loaded: it has 'dense\.weight'"):
+            ucx.load_into(target, path, strict=False)
+    with pytest.raises(ucx.CheckpointError, match="nothing would be loaded"):
+        ucx.load_into({"dense.weight": zeros(2), "head": zeros(2)}, path, strict=False, keys="head")
+    for keys in [], lambda key: False:
+        with pytest.raises(ucx.CheckpointError, match="it takes none of"):
+            ucx.load(path, keys=keys)
+        with pytest.raises(ucx.CheckpointError, match="it takes none of"):
+            ucx.load_into({"dense.weight": zeros(2)}, path, keys=keys)
+    adapter = write_file(tmp_path / "peft_model.safetensors", {"q.lora_A": noise(2)})
+    with pytest.raises(ucx.CheckpointError, match="nothing would be loaded"):
+        ucx.load_into({"q.weight": zeros(2)}, adapter, strict=False)
 
 
 @pytest.mark.parametrize("keys", [["x[0].a", "x[0].b"], "x[0].*", lambda key: "0" in key])

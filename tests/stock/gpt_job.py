@@ -47,11 +47,12 @@ def build(name, *, dropout=0.2, folded=True, data=UNEVEN, kind=Trainer, seed=7, 
     model = GPTForCausalLMPipe(config(dropout, use_dualpipev=folded))
     if lora:
         paddle.seed(seed)
-        model = LoRAModel(
-            model, LoRAConfig(target_modules=[".*linear1"], r=2, lora_dropout=0.2, dtype="float32")
-        )
-        model.mark_only_lora_as_trainable()
+        model = with_lora(model)
     return pipelines.trainer(model, args, data(), kind)
+
+
+def with_lora(model):
+    return LoRAModel(model, LoRAConfig(target_modules=[".*linear1"], r=2, lora_dropout=0.2, dtype="float32"))
 
 
 def without_dropout(name="without_dropout", **arguments):
@@ -110,6 +111,14 @@ def resumes_from_pickles():
 
 def resumes_with_lora():
     assert_resumes(build, "lora", [2], lora=True, max_steps=3)
+
+
+def delivers_its_adapter():
+    trainer = build("adapter", max_steps=2)
+    pipelines.with_known_weights(trainer.model)
+    trainer = train(pipelines.trainer(with_lora(trainer.model), trainer.args, UNEVEN(), Trainer))
+    trainer.save_model(str(folder / "adapter" / "final"))
+    ucx.save(folder / "adapter" / "saved", trainer.model_wrapped)
 
 
 def resumes_under_1f1b():

@@ -4,9 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from paddlenlp.peft import LoRAModel
 from paddlenlp.transformers import GPTForCausalLM
 
 import paddle_ucx as ucx
+from paddle_ucx.cli import main
 from tests import plugin_device
 from tests.processes import launch
 from tests.samples import assert_same, reference
@@ -15,7 +17,8 @@ from tests.stock.pipelines import LAST, result, stored
 
 LIKE_ONE_PROCESS = {"cpu": ["without_dropout"], "mlu": ["delayed_scaling_and_recompute"]}
 ON_GLOO = """refusals options resumes_within_an_epoch resumes_after_an_epoch resumes_from_pickles
-    resumes_with_lora frozen_layer_stays_in_eval_mode unusable_waiting_batches resumes_under_1f1b"""
+    resumes_with_lora delivers_its_adapter frozen_layer_stays_in_eval_mode
+    unusable_waiting_batches resumes_under_1f1b"""
 CASES = {"cpu": ON_GLOO.split(), "mlu": ["unprepared_shared_layer"]}
 
 
@@ -99,6 +102,23 @@ def test_what_save_wrote_of_the_pipeline_resumes_in_the_plain_model(jobs, tmp_pa
     assert trainer.lr_scheduler.last_epoch == 4
     for part in "model", "optimizer":
         assert_same(stored(tmp_path / "again", part), stored(output / LAST, part))
+
+
+def test_the_pipelines_adapter_fits_the_plain_model_and_only_its_base(jobs):
+    def base():
+        pipelines.with_known_weights(model := GPTForCausalLM(gpt_job.config(0.0)))
+        return model
+
+    output = jobs["cpu"].result() / "adapter"
+    trained = reference(output / "checkpoint-2", "peft_model")
+    for name in "final", "saved":
+        assert main(["verify", str(output / name)]) == 0
+        assert_same(LoRAModel.from_pretrained(base(), str(output / name)).get_trainable_state_dict(), trained)
+    with pytest.warns(RuntimeWarning, match="world size changed"):
+        ucx.resume(output / "checkpoint-2", resumed := gpt_job.with_lora(base()))
+    assert_same(resumed.get_trainable_state_dict(), trained)
+    with pytest.raises(ucx.CheckpointError, match="other frozen weights"):
+        ucx.resume(output / "checkpoint-2", gpt_job.with_lora(GPTForCausalLM(gpt_job.config(0.0))))
 
 
 @pytest.fixture(scope="module")

@@ -12,10 +12,11 @@ import pytest
 from paddle.distributed import fleet
 
 import paddle_ucx as ucx
-from paddle_ucx.checkpoint import manifest
+from paddle_ucx import cli
+from paddle_ucx.checkpoint import audit, manifest
 from tests import gloo_gaps
 from tests.samples import STOCK, assert_same
-from tests.trainers import runs
+from tests.trainers import adapters, runs
 from tests.trainers.runs import (
     FORMERS,
     Job,
@@ -126,6 +127,61 @@ def callbacks_may_export_and_exit():
             assert_continues(job.ours(output / "after export", folder / f"checkpoint-{step}"), whole, step)
 
 
+def the_best_model_is_loaded_and_delivered():
+    jobs = {name: Job(arguments | options, lambda: Samples(count)) for name, options in runs.FORMATS.items()}
+    if layout == "data" and not FORMERS:
+        jobs["vera"] = adapters.job_of("vera", "default")
+    for name, job in jobs.items():
+        best, final = runs.FirstIsBest(), output / "final" / name
+        trainer = job.ours(output / "best" / name, callbacks=[best], max_steps=4, save_steps=2, **runs.BEST)
+        best.assert_loaded(trainer)
+        # Where only rank 0 writes, scripts often call it there alone.
+        if not rank or layout == "tensor" or (FORMERS and name == "default"):
+            trainer.save_model(str(final))
+        paddle.distributed.barrier()
+        assert manifest.read(final).files.keys() == audit.files_in(final).keys()
+        assert cli.main(["verify", str(final)]) == 0
+
+
+def an_adapter_knows_its_base_on_any_layout():
+    """test_ranks.py has trained it in one process, on the base in this folder."""
+
+    class Tuning(Job):
+        def trainer(self, output, seed=7, **arguments):
+            trainer = super().trainer(output, seed, **arguments)
+            base = ucx.load(tuned / "base")
+            for key, weight in trainer.model.model.state_dict().items():
+                if key in base:
+                    cut = [axis for axis, size in enumerate(weight.shape) if size != base[key].shape[axis]]
+                    share = paddle.split(base[key], 2, cut[0])[rank] if cut else base[key]
+                    weight.set_value(share + (changes[rank] if "embed" in key else 0))
+            return trainer
+
+    tuned, job = output / "tuned", Tuning(arguments, lambda: Samples(count), {"lora": True})
+    changes, anew = (0, 0), {"ignore_load_lr_and_optim": True, "max_steps": 1}
+    trainer = job.ours(output / "same base", tuned / "checkpoint-1", **anew)
+    ucx.save(output / "adapter", trainer.model)
+    loaded = type(trainer.model).from_pretrained(runs.build_model(trainer.args), str(output / "adapter"))
+    assert_same(loaded.get_trainable_state_dict(), weights(trainer.model.get_trainable_state_dict()))
+    changes = (0, 1) if layout == "tensor" else (1, 1)
+    with pytest.raises(ucx.CheckpointError, match="other frozen weights"):
+        job.ours(output / "other base", tuned / "checkpoint-1", **anew)
+
+
+def frozen_weights_are_saved_beside_the_masters():
+    def prepare(trainer):
+        trainer.model.get_input_embeddings().weight.stop_gradient = True
+        ucx.attach(trainer).add_callback(Watching())
+
+    class Watching(runs.library.TrainerCallback):
+        def on_save(self, args, state, control, **others):
+            seen.append(list(args.unified_checkpoint_config))
+
+    seen, options = [], {"max_steps": 1, "unified_checkpoint_config": "skip_save_model_weight"}
+    trainer = Job(arguments | options, lambda: Samples(count)).run(prepare, output / "masters")
+    assert (seen, trainer.args.unified_checkpoint_config) == ([[]], ["skip_save_model_weight"])
+
+
 def a_change_of_layout_warns_about_the_rng():
     job = Job({"max_steps": 4}, lambda: Samples(64))
     with warnings.catch_warnings(record=True) as caught:
@@ -196,6 +252,10 @@ print("CASE true", flush=True)
 true_takes_the_same_whole_checkpoint_on_both()
 print("CASE async", flush=True)
 async_saves_are_sealed_before_rotation()
+print("CASE fine-tuning", flush=True)
+the_best_model_is_loaded_and_delivered()
+an_adapter_knows_its_base_on_any_layout()
+frozen_weights_are_saved_beside_the_masters()
 print("CASE rest", flush=True)
 if layout == "data":
     callbacks_may_export_and_exit()

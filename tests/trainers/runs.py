@@ -10,6 +10,7 @@ import numpy as np
 import paddle
 
 import paddle_ucx as ucx
+from paddle_ucx.training.names import all_weights
 from tests.samples import assert_same
 from tests.training.jobs import weights
 
@@ -107,6 +108,25 @@ class Rotating(Recording):
     def _save_checkpoint(self, *arguments, **named):
         super()._save_checkpoint(*arguments, **named)
         self._rotate_checkpoints(use_mtime=True, output_dir=self.args.output_dir)
+
+
+BEST = {"evaluation_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+BEST |= {"metric_for_best_model": "loss", "greater_is_better": False}
+
+
+class FirstIsBest(library.TrainerCallback):
+    """Makes each evaluation worse than the one before, and keeps the weights of the first and the last."""
+
+    def __init__(self):
+        self.seen = []
+
+    def on_evaluate(self, args, state, control, metrics, model, **others):
+        metrics["eval_loss"] = float(state.global_step)
+        self.seen.append(weights(all_weights(model)))
+
+    def assert_loaded(self, trainer):
+        assert any((self.seen[0][key] != values).any() for key, values in self.seen[-1].items())
+        assert_same(all_weights(trainer.model), self.seen[0])
 
 
 def build_model(args=None, seed=7, lora=False, **shape):

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from importlib import import_module, metadata
 
 import numpy as np
 import paddle
@@ -14,6 +15,7 @@ from paddle_ucx.trainers.waiting import WaitingBatches
 from tests.samples import STOCK, assert_same
 from tests.trainers.runs import (
     FORMERS,
+    LIBRARY,
     Job,
     Recording,
     Samples,
@@ -49,6 +51,18 @@ def test_the_stock_trainer_reads_the_optimizer_that_save_wrote(tmp_path):
     for pattern in "trainer_state.*", "rng_state*":
         shutil.copy(next((tmp_path / "checkpoint-2").glob(pattern)), tmp_path / "ours")
     assert_continues(job.stock(tmp_path / "stock", tmp_path / "ours"), whole, 2)
+
+
+def test_a_source_checkout_has_no_record_of_its_installation(tmp_path, monkeypatch, caplog):
+    def absent(name):
+        raise metadata.PackageNotFoundError(name)
+
+    trainer = SHORT.trainer(tmp_path)
+    monkeypatch.setattr(metadata.Distribution, "from_name", absent)
+    monkeypatch.setattr(import_module(LIBRARY), "__version__", "9.0.post20261230")
+    ucx.attach(trainer).train()
+    assert "9.0.post20261230 is untested" in caplog.text
+    assert ucx.latest(tmp_path).name == "checkpoint-3"
 
 
 def test_a_failed_save_over_a_checkpoint_leaves_it_whole(tmp_path):

@@ -1,10 +1,13 @@
+import json
 import sys
 from importlib import import_module
 
 import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 
 import paddle_ucx as ucx
-from tests.samples import STOCK, assert_same, reference
+from tests.samples import INDEX, STOCK, assert_same, reference, write_checkpoint
 from tests.trainers.runs import FORMERS, LIBRARY, Job, build_model
 from tests.training.jobs import flip_bit, weights
 
@@ -46,6 +49,57 @@ def test_lora_adapters_load_through_it(tmp_path, caplog):
         )
     assert_same(loaded.model.state_dict(), weights(trained.model))
     assert "stock path" not in caplog.text
+
+
+def sharded(folder):
+    """A model in several files, and the file of each key."""
+    model = build_model()
+    options = {"save_checkpoint_format": "flex_checkpoint"} if FORMERS else {"safe_serialization": True}
+    model.save_pretrained(str(folder), max_shard_size="5KB", **options)
+    return model, json.loads((folder / INDEX).read_text())["weight_map"]
+
+
+def rewrite(path, change, **metadata):
+    with safe_open(path, "np") as file:
+        metadata = (file.metadata() or {}) | metadata
+    save_file(change(load_file(path)), path, metadata or None)
+
+
+def test_the_index_decides_which_file_holds_a_tensor(tmp_path):
+    model, files = sharded(tmp_path)
+    key = next(key for key in files if "embed_tokens" in key)
+    stale = load_file(tmp_path / files[key])[key] + 1
+    for name in set(files.values()) - {files[key]}:
+        rewrite(tmp_path / name, lambda arrays: arrays | {key: stale})
+    with ucx.fast_loading():
+        assert_same(KIND.from_pretrained(str(tmp_path), **OPTIONS).state_dict(), weights(model))
+        if FORMERS:
+            with pytest.raises(ucx.CheckpointError, match=r"second copy of.*embed_tokens"):
+                KIND.from_pretrained(str(tmp_path))
+
+
+@pytest.mark.parametrize("options", [OPTIONS, {}] if FORMERS else [{}])
+def test_a_tensor_that_only_the_index_has_is_an_error(tmp_path, options):
+    _, files = sharded(tmp_path)
+    key = next(key for key in files if "embed_tokens" in key)
+    rewrite(tmp_path / files[key], lambda arrays: {name: arrays[name] for name in arrays.keys() - {key}})
+    with ucx.fast_loading(), pytest.raises(ucx.CheckpointError, match="the file has no such tensor"):
+        KIND.from_pretrained(str(tmp_path), **options)
+
+
+def test_an_unknown_format_is_not_guessed(tmp_path):
+    for name in set(sharded(tmp_path)[1].values()):
+        rewrite(tmp_path / name, dict, format="mlx")
+    with ucx.fast_loading(), pytest.raises(ucx.CheckpointError, match="format 'mlx' does not tell"):
+        KIND.from_pretrained(str(tmp_path), **OPTIONS)
+
+
+def test_a_model_that_gets_no_tensor_is_an_error(tmp_path):
+    model = build_model()
+    write_checkpoint(tmp_path, {f"wrapper.{key}": values for key, values in weights(model).items()})
+    model.config.save_pretrained(str(tmp_path))
+    with ucx.fast_loading(), pytest.raises(ucx.CheckpointError, match="nothing was loaded"):
+        KIND.from_pretrained(str(tmp_path), **OPTIONS)
 
 
 if FORMERS:

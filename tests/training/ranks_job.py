@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import paddle
+import pytest
 from paddle import nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import (
@@ -89,6 +90,17 @@ def resident_weights(model):
     return weights({key.removeprefix("_layers."): getattr(one, "fw_storage", one) for key, one in state})
 
 
+def load_a_backbone(model, folder):
+    """The last stage finds nothing of its own there, and that is right. Other keys are wrong for both."""
+    backbone = {"0.weight": paddle.ones([4, 8])}
+    ucx.save(folder / "backbone", backbone)
+    ucx.save(folder / "prefixed", {f"backbone.{key}": tensor for key, tensor in backbone.items()})
+    report = ucx.load_into(model, folder / "backbone", strict=False)
+    assert report.loaded_keys == ([] if paddle.distributed.get_rank() else ["0.weight"])
+    with pytest.raises(ucx.CheckpointError, match="nothing would be loaded"):
+        ucx.load_into(model, folder / "prefixed", strict=False)
+
+
 def main(layout, folder):
     if paddle.get_device() == "cpu":
         gloo_gaps.fill()
@@ -111,6 +123,8 @@ def main(layout, folder):
     assert ucx.resume(folder, resumed, optimizer) == {"rank": rank}
     assert train(resumed, optimizer, 3) == expected
     assert_same(resident_weights(resumed), resident_weights(model))
+    if layout == "pipeline":
+        load_a_backbone(resumed, folder.parent)
     print("resumed exactly")
 
 

@@ -30,8 +30,10 @@ def shards(folder):
 
 def assert_resumes_whole_here(folder, model, weights):
     optimizer = adamw(model)
+    with pytest.raises(ucx.CheckpointError, match="different values of extra"):
+        ucx.resume(folder, model, optimizer)
     with pytest.warns(RuntimeWarning, match="world size changed"):
-        assert ucx.resume(folder, model, optimizer) == {"rank": 0}
+        assert ucx.resume(folder, model, optimizer, allow=["per_rank_extra"]) == {"rank": 0}
     assert_same(model.state_dict(), weights)
     assert len(reference(folder, "optimizer")) == 4 * sum(one.trainable for one in model.parameters())
     ucx.save(folder.with_name("again"), model, optimizer)

@@ -1,0 +1,231 @@
+"""The adapter models of PaddleNLP and PaddleFormers: LoRA and its variants, VeRA, LoKr, prefixes and ReFT."""
+
+import dataclasses
+import gc
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from paddle_ucx import patching
+from paddle_ucx.backend import layers, tensors
+from paddle_ucx.backend.layers import Layer
+from paddle_ucx.backend.tensors import Tensor
+
+# By kind, the module in each library's `peft` package and the class.
+CLASSES = {
+    "lora": ("lora.lora_model", "LoRAModel"),
+    "vera": ("vera.vera_model", "VeRAModel"),
+    "lokr": ("lokr.lokr_model", "LoKrModel"),
+    "prefix": ("prefix.prefix_model", "PrefixModelForCausalLM"),
+    "reft": ("reft.reft_model", "ReFTModel"),
+}
+_PACKAGES = ("paddlenlp.peft.", "paddleformers.peft.")
+# These say where and how fast an adapter runs, or show in its keys. None changes what it computes.
+_NO_SETTINGS = {
+    *("base_model_name_or_path", "dtype", "merge_weight", "merge_weights", "use_quick_lora"),
+    *("tensor_parallel_degree", "tensor_model_parallel_size", "pipeline_model_parallel_size"),
+    *("use_intermediate_api", "target_modules", "trainable_modules", "trainable_bias"),
+}
+
+
+def kind_of(model: Any) -> str | None:
+    names = _library_classes(model)
+    return next((kind for kind, (_, name) in CLASSES.items() if name in names), None)
+
+
+def adapter_of(model: Any) -> Layer | None:
+    """The adapter model that it is, or from which it was taken: a dict of its tensors, or its inner model."""
+    model = layers.without_parallelism(model)
+    if kind_of(model):
+        return model
+    if not (classes := _imported_classes()) or (layers.is_layer(model) and not _adapter_layers(model)):
+        return None
+    # A tensor does not know its model, but each instance refers to its class.
+    candidates = [owner for owner in gc.get_referrers(*classes) if type(owner) in classes]
+    if layers.is_layer(model):
+        return next((owner for owner in candidates if owner._sub_layers.get("model") is model), None)
+    held = set(map(id, model.values())) if isinstance(model, Mapping) else set()
+    for owner in candidates:
+        if "model" in owner._sub_layers and not held.isdisjoint(map(id, trained_state(owner).values())):
+            return owner
+    return None
+
+
+def trained_state(adapter: Layer) -> dict[str, Tensor]:
+    """What its library saves of it, under the library's keys."""
+    if kind_of(adapter) == "prefix":
+        return dict(adapter.prefix_encoder.state_dict())
+    if kind_of(adapter) == "reft":
+        return dict(adapter.named_parameters())
+    return dict(adapter.get_trainable_state_dict())
+
+
+def holder_of(model: Any) -> Any:
+    """The layer whose keys the part `peft_model` has."""
+    inner = layers.unwrapped(model)
+    return inner.prefix_encoder if kind_of(inner) == "prefix" else inner
+
+
+def random_projections(adapter: Layer) -> dict[str, Tensor]:
+    """VeRA draws these and freezes them, and its library does not save them."""
+    return {key: tensor for key, tensor in layers.state_of(adapter.model).items() if ".vera_" in key}
+
+
+def rewritten_weights(adapter: Layer) -> dict[str, Tensor]:
+    """The base weights from which PiSSA or LoRA-GA has subtracted the adapter's first values."""
+    rewritten = {id(layer.weight) for layer in _rewriting_layers(adapter)}
+    return {key: tensor for key, tensor in layers.state_of(adapter.model).items() if id(tensor) in rewritten}
+
+
+def is_lora_ga(adapter: Layer | None) -> bool:
+    return adapter is not None and kind_of(adapter) == "lora" and bool(adapter.lora_config.loraga)
+
+
+def needs_plain_form(adapter: Layer) -> bool:
+    """Whether its library could not give it back from its own files: see `as_plain_lora`."""
+    return bool(_rewriting_layers(adapter)) and not (is_lora_ga(adapter) and adapter.loraga_init_dict)
+
+
+def is_merged(adapter: Layer) -> bool:
+    return any(getattr(layer, "merged", False) for layer in _adapter_layers(adapter))
+
+
+def needs_adapter_loader(model: Any) -> bool:
+    """Whether its base weights alone, as a plain `from_pretrained` takes them, would be another model."""
+    model = layers.without_parallelism(model)
+    return layers.is_layer(model) and bool(_adapter_layers(model)) and not is_merged(model)
+
+
+def settings_of(adapter: Layer) -> dict[str, Any]:
+    """All that gives its weights their meaning, or steers their training."""
+    kind = kind_of(adapter)
+    if kind == "reft":
+        fields = {"position": adapter.config.position}
+        for key, (intervention, _) in adapter.interventions.items():
+            activation = getattr(intervention, "act_fn", None)
+            fields[key] = [
+                adapter.representations[key]["component"],
+                type(intervention).__name__,
+                getattr(activation, "__name__", type(activation).__name__),
+            ]
+            fields[f"{key}.dropout"] = getattr(getattr(intervention, "dropout", None), "p", 0.0)
+    else:
+        fields = _config(adapter).to_dict()
+    return {"kind": kind, "merged": is_merged(adapter)} | {
+        name: value for name, value in fields.items() if name not in _NO_SETTINGS
+    }
+
+
+def pissa_layers(model: Layer) -> list[Layer]:
+    return [layer for layer in model.sublayers(include_self=True) if vars(layer).get("pissa") is True]
+
+
+def has_values(pissa_layer: Layer) -> bool:
+    """Whether its adapter was initialised or loaded. B is zero until then, and never afterwards."""
+    return bool(pissa_layer.lora_B.astype("float32").abs().max())
+
+
+def initialise_pissa(layer: Layer) -> None:
+    """As its first forward pass would, but an adapter that was loaded stays."""
+    if layer.apply_pissa:
+        return
+    with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+        loaded = [(own, own.clone()) for own in (layer.lora_A, layer.lora_B) if has_values(layer)]
+        layer.pissa_init(layer.r)
+        for parameter, values in loaded:
+            parameter.set_value(values)
+    layer.apply_pissa = True
+
+
+@contextmanager
+def saving_also(adapter: Layer, frozen: Mapping[str, Tensor]) -> Iterator[None]:
+    """Within the block, the library's writers and loaders take these tensors for part of the adapter."""
+
+    def state(trained: Callable[..., Any], *arguments: Any, **named: Any) -> dict[str, Tensor]:
+        return dict(frozen) | dict(trained(*arguments, **named))
+
+    with patching.wrapped(adapter, get_trainable_state_dict=state):
+        yield
+
+
+@contextmanager
+def as_plain_lora(adapter: Layer) -> Iterator[None]:
+    """Within the block, PiSSA and LoRA-GA pass for a plain adapter that includes the weights they rewrote.
+
+    The library's loader would initialise a PiSSA adapter anew, and LoRA-GA's first values may be unknown.
+    """
+    with ExitStack() as stack:
+        if rewriting := {id(layer.weight): layer for layer in _rewriting_layers(adapter)}:
+            config = adapter.lora_config
+            plain: dict[str, Any] = {"loraga": False}
+            if getattr(config, "pissa", False):
+                plain |= {"pissa": False, "rslora": False, "lora_alpha": config.r}
+            weights = {
+                key: weight - layer.get_delta_weight() if (layer := rewriting[id(weight)]).merged else weight
+                for key, weight in rewritten_weights(adapter).items()
+            }
+            stack.enter_context(patching.replaced(adapter, lora_config=dataclasses.replace(config, **plain)))
+            stack.enter_context(saving_also(adapter, weights))
+        yield
+
+
+def write_config(adapter: Layer, folder: Path) -> None:
+    config = _config(adapter)
+    dataclasses.replace(config, dtype=tensors.dtype_name(config.dtype)).save_pretrained(str(folder))
+
+
+def write_pickle(state: Mapping[str, Any], path: Path) -> None:
+    paddle.save(dict(state), str(path))
+
+
+def read_own_pickle(path: Path) -> dict[str, Any]:
+    """Only for what `write_pickle` has just written."""
+    return dict(paddle.load(str(path), return_numpy=True))
+
+
+def load_interventions(adapter: Layer, load: Callable[[str, Layer], Layer], folder: str) -> None:
+    """ReFT's `from_pretrained` fills a new model, which its trainer then drops."""
+    base = adapter.model
+    frozen = [(parameter, parameter.stop_gradient) for parameter in base.parameters()]
+    # The optimizer's state goes by generated names, which the new model must not use up.
+    with paddle.utils.unique_name.guard("ucx_loaded_"):
+        loaded = trained_state(load(folder, base))
+    for parameter, stop_gradient in frozen:
+        parameter.stop_gradient = stop_gradient
+    for key, parameter in trained_state(adapter).items():
+        parameter.set_value(loaded[key].astype(parameter.dtype))
+
+
+def _adapter_layers(model: Layer) -> list[Layer]:
+    return [layer for layer in model.sublayers(include_self=True) if _library_classes(layer)]
+
+
+def _library_classes(model: Any) -> set[str]:
+    """The names of its classes that come from a library's `peft` package."""
+    return {base.__name__ for base in type(model).__mro__ if base.__module__.startswith(_PACKAGES)}
+
+
+def _config(adapter: Layer) -> Any:
+    return getattr(adapter, f"{kind_of(adapter)}_config")
+
+
+def _rewriting_layers(adapter: Layer) -> list[Layer]:
+    if is_lora_ga(adapter):
+        return [layer for layer in adapter.sublayers() if "lora_A" in layer._parameters]
+    return [layer for layer in pissa_layers(adapter) if layer.apply_pissa]
+
+
+def _imported_classes() -> list[type]:
+    classes = [
+        getattr(module, name)
+        for package in _PACKAGES
+        for path, name in CLASSES.values()
+        if (module := sys.modules.get(package + path))
+    ]
+    for base in classes:  # which grows by their subclasses
+        classes += base.__subclasses__()
+    return classes

@@ -1,0 +1,108 @@
+"""The trainer's own loads of pickled weights, which skip in silence what is absent or does not fit."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from paddle_ucx import patching
+from paddle_ucx.agreement import on_each, together
+from paddle_ucx.backend import adapters, layers, ranks
+from paddle_ucx.checkpoint import filenames
+from paddle_ucx.checkpoint.load import load_into
+from paddle_ucx.checkpoint.locate import names_in
+from paddle_ucx.errors import CheckpointError, some_of
+from paddle_ucx.training.exactness import Exactness
+
+_TASK = "checking what was loaded"
+
+
+class PickledLoads:
+    def __init__(self, trainer: Any, exactness: Exactness) -> None:
+        self._trainer, self._exactness = trainer, exactness
+        self._model = layers.without_parallelism(trainer.model)
+        self._shapes: dict[str, tuple[int, ...]] | None = None  # of what this rank was given
+        self._has_found_nothing = False
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(
+                patching.wrapped(
+                    self._trainer,
+                    _load_from_checkpoint=self._load_model,
+                    _set_state_dict_in_model=self._set_state,
+                    _load_from_peft_checkpoint=self._load_adapter,
+                )
+            )
+            if adapters.kind_of(self._model) == "reft":
+                stack.enter_context(patching.wrapped(self._model, from_pretrained=self._load_interventions))
+            yield
+
+    def has_loaded(self) -> bool:
+        """A collective call: whether any rank has, since the last `check`."""
+        return bool(together(_TASK, lambda: self._shapes is not None, any))
+
+    def check(self, folder: Path) -> None:
+        """A collective call."""
+        shapes, has_found_nothing = self._shapes, self._has_found_nothing
+        self._shapes, self._has_found_nothing = None, False
+        on_each(_TASK, lambda: self._compare(folder, shapes, has_found_nothing))
+
+    def _compare(self, folder: Path, shapes: Mapping[str, Any] | None, has_found_nothing: bool) -> None:
+        if has_found_nothing:
+            raise CheckpointError(
+                folder,
+                "it has no pickled adapter for this model, so the trainer has loaded nothing",
+                "Use the kind of adapter, the checkpoint format and the parallel layout that saved it",
+            )
+        if shapes is None:
+            return
+        model, is_adapter = self._model, adapters.kind_of(self._model)
+        held = layers.state_of(adapters.holder_of(model))
+        wanted = adapters.trained_state(model) if is_adapter else held
+        # LoRA-GA stores each matrix beside its first values.
+        fitting = {
+            id(held[key])
+            for key, shape in shapes.items()
+            if key in held and (shape == tuple(held[key].shape) or adapters.is_lora_ga(model))
+        }
+        missing = [key for key in wanted if id(held[key]) not in fitting]
+        if missing and not fitting:
+            raise CheckpointError(
+                folder,
+                f"nothing was loaded: it has {some_of(list(shapes), 3)}, and the model needs "
+                f"{some_of(missing, 3)} in its own shapes",
+                "Check that the model's configuration is the saved one",
+            )
+        self._exactness.check_missing_weights(folder, missing)
+        if not ranks.is_pipeline():
+            self._exactness.check_unused_weights(folder, [key for key in shapes if key not in held])
+
+    def _set_state(self, set_state: Callable[..., Any], state_dict: Mapping[str, Any]) -> Any:
+        self._shapes = {key: tuple(values.shape) for key, values in state_dict.items()}
+        return set_state(state_dict)
+
+    def _load_model(self, load: Callable[..., Any], resume_from_checkpoint: Any = None) -> None:
+        """Where PaddleFormers looks for a pickle, its default `save_to_hf` has written safetensors."""
+        suffix = self._trainer.args.weight_name_suffix
+        if isinstance(resume_from_checkpoint, str) and not adapters.kind_of(self._model):
+            folder = Path(resume_from_checkpoint)
+            name = f"model.{suffix}.safetensors" if suffix else "model.safetensors"
+            names = list(filter(filenames.role_of, names_in(folder)))
+            if name in names and all(other.endswith(".safetensors") for other in names):
+                load_into(self._model, folder / name, progress=False)
+                return
+        load(resume_from_checkpoint)
+
+    def _load_adapter(self, load: Callable[..., Any], resume_from_checkpoint: str | None = None) -> None:
+        load(resume_from_checkpoint)
+        is_reader = resume_from_checkpoint is not None and self._trainer.args.dataset_rank == 0
+        self._has_found_nothing = is_reader and self._shapes is None
+
+    def _load_interventions(self, load: Callable[..., Any], folder: str, base: Any) -> Any:
+        adapters.load_interventions(self._model, load, folder)
+        self._shapes = {
+            key: tuple(tensor.shape) for key, tensor in adapters.trained_state(self._model).items()
+        }
+        return self._model

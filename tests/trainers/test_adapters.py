@@ -1,0 +1,281 @@
+"""Fine-tuning with adapters: in trainers, in own loops, and through the libraries' own loaders."""
+
+import gc
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_ucx as ucx
+from paddle_ucx.backend import adapters
+from paddle_ucx.training import frozen
+from tests.samples import assert_same
+from tests.trainers.adapters import (
+    ALL_FORMATS,
+    CASES,
+    KINDS,
+    TOKENS,
+    build_adapter,
+    build_base,
+    inputs_for,
+    job_of,
+    load_with_library,
+    logits,
+    peft,
+)
+from tests.trainers.runs import FORMERS, build_model, continues, library
+
+NLP_ONLY = [] if FORMERS else ["pissa"]
+PICKLES = "pickles" if FORMERS else "default"
+
+
+def step(model, optimizer):
+    model.train()
+    batch = inputs_for(model, {"input_ids": TOKENS, "labels": TOKENS})
+    model(**{key: paddle.to_tensor(values) for key, values in batch.items()})[0].backward()
+    optimizer.step()
+    optimizer.clear_grad()
+
+
+def own_job(kind, steps=0, **options):
+    model = build_adapter(kind, **options)
+    trained = [parameter for parameter in model.parameters() if not parameter.stop_gradient]
+    optimizer = paddle.optimizer.AdamW(0.05, parameters=trained)
+    for _ in range(steps):
+        step(model, optimizer)
+    return model, optimizer
+
+
+def redraw_a_middle_row(base):
+    embedding = base.get_input_embeddings().weight
+    values = embedding.numpy()
+    values[len(values) // 2] += 1
+    embedding.set_value(values)
+
+
+@pytest.mark.parametrize(("kind", "name"), CASES)
+def test_a_trainer_resumes_bit_for_bit_and_delivers_its_adapter(tmp_path, kind, name):
+    job = job_of(kind, name)
+    whole = job.ours(tmp_path / "whole")
+    resumed = job.ours(tmp_path / "resumed", tmp_path / "whole" / "checkpoint-2")
+    assert continues(resumed, whole, 2)
+    expected = logits(whole.model)
+    assert_same(logits(resumed.model), expected)
+    assert not np.array_equal(logits(build_adapter(kind)), expected)
+    if kind == "qat":
+        return  # the library's loader makes no quantisers
+    resumed.save_model(str(tmp_path / "final"), **{"last_fc_to_hf": True} if FORMERS else {})
+    options = {"load_checkpoint_format": resumed.args.load_checkpoint_format} if FORMERS else {}
+    assert_same(logits(load_with_library(kind, whole.model, tmp_path / "final", **options)), expected)
+
+
+@pytest.mark.parametrize("alone", [False, True], ids=["whole", "alone"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_own_loop_resumes_bit_for_bit_and_the_library_reads_its_adapter(tmp_path, kind, alone):
+    def saved(model):
+        return adapters.trained_state(model) if alone else model
+
+    model, optimizer = own_job(kind, steps=2)
+    ucx.save(tmp_path / "c", saved(model), optimizer)
+    if kind != "qat":  # the library's loader makes no quantisers
+        assert_same(logits(load_with_library(kind, model, tmp_path / "c")), logits(model))
+    ucx.resume(tmp_path / "c", saved(model), optimizer)
+    step(model, optimizer)
+    other, its_optimizer = own_job(kind, seed=8, base_seed=7 if alone else 8)
+    ucx.resume(tmp_path / "c", saved(other), its_optimizer)
+    step(other, its_optimizer)
+    assert_same(logits(other), logits(model))
+
+
+def test_a_plain_from_pretrained_takes_only_a_merged_model(tmp_path):
+    model, _ = own_job("lora", steps=2)
+    inner_alone = build_adapter("lora").model
+    gc.collect()
+    for saved in model, model.model, inner_alone:
+        ucx.save(tmp_path / "c", saved)
+        with pytest.raises((OSError, ValueError), match="config"):
+            type(model.model).from_pretrained(str(tmp_path / "c"))
+    model.merge()
+    ucx.save(tmp_path / "c", model)
+    assert_same(logits(type(model.model).from_pretrained(str(tmp_path / "c"))), logits(model))
+    with pytest.raises(ucx.CheckpointError, match="merged=True, not False"):
+        ucx.resume(tmp_path / "c", build_adapter("lora"))
+    ucx.save(tmp_path / "c", build_model())
+    assert not list((tmp_path / "c").glob("lora*"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [case for case in CASES if case[0] not in ("rslora+", "mixer", "quick", "qat")]
+)
+def test_a_trainer_refuses_another_base_unless_the_checkpoint_holds_it(tmp_path, kind, name):
+    whole = job_of(kind, name).ours(tmp_path / "whole")
+    other, checkpoint = (
+        job_of(kind, name, change_base=redraw_a_middle_row),
+        tmp_path / "whole" / "checkpoint-2",
+    )
+    if FORMERS and name == "default":
+        assert continues(other.ours(tmp_path / "resumed", checkpoint), whole, 2)
+        return
+    with pytest.raises(ucx.CheckpointError, match=r"frozen weights: '[\w.]*embed_tokens.weight' differ"):
+        other.ours(tmp_path / "resumed", checkpoint)
+    assert len(other.ours(tmp_path / "resumed", checkpoint, allow=["frozen_weights"]).losses) == 2
+
+
+@pytest.mark.parametrize("kind", ["lora", "lora-ga", *NLP_ONLY])
+def test_the_weights_under_the_adapter_count_too(tmp_path, kind):
+    def change(base):
+        weight = next(value for key, value in base.state_dict().items() if "down_proj" in key)
+        weight.set_value(weight.numpy()[::-1].copy())  # the same values in another order
+
+    job_of(kind).ours(tmp_path)
+    with pytest.raises(ucx.CheckpointError, match=r"down_proj\.weight' differ"):
+        job_of(kind, change_base=change).ours(tmp_path, True, ignore_load_lr_and_optim=True)
+
+
+CHANGES = [("lora", "lora_alpha", 64), ("lora", "rslora", True), ("lora", "lora_dropout", 0.1)]
+if not FORMERS:
+    CHANGES += [("pissa", "pissa", False), ("vera", "vera_alpha", 8), ("lokr", "lokr_alpha", 3.0)]
+    CHANGES += [("reft", "act_fn", "relu")]
+
+
+@pytest.mark.parametrize(("kind", "setting", "value"), CHANGES)
+def test_other_settings_are_refused(tmp_path, kind, setting, value):
+    job_of(kind, "default").ours(tmp_path / "trainer")
+    with pytest.raises(ucx.CheckpointError, match=r"its adapter was saved with.*'adapter_settings'"):
+        job_of(kind, "default", **{setting: value}).ours(tmp_path / "trainer", True)
+    ucx.save(tmp_path / "own", own_job(kind, steps=1)[0])
+    other = build_adapter(kind, **{setting: value})
+    with pytest.raises(ucx.CheckpointError, match="its adapter was saved with"):
+        ucx.resume(tmp_path / "own", other)
+    ucx.resume(tmp_path / "own", other, allow=["adapter_settings"])
+
+
+def test_what_does_not_change_the_model_may_differ(tmp_path):
+    whole = job_of("lora").ours(tmp_path / "whole")
+    checkpoint = tmp_path / "whole" / "checkpoint-2"
+    moved = job_of("lora", base_model_name_or_path="/moved", target_modules=[".*(o|down)_proj"])
+    assert continues(moved.ours(tmp_path / "moved", checkpoint), whole, 2)
+    anew = job_of("lora", lora_dropout=0.0).ours(tmp_path / "anew", checkpoint, ignore_load_lr_and_optim=True)
+    assert len(anew.losses) == 4
+
+
+def test_an_adapter_alone_is_held_against_its_base_in_an_own_loop(tmp_path):
+    model, optimizer = own_job("lora", steps=1)
+    ucx.save(tmp_path / "c", model.get_trainable_state_dict(), optimizer)
+    assert ucx.load(tmp_path / "c").keys() == model.get_trainable_state_dict().keys()
+    other = build_adapter("lora", seed=8, change_base=redraw_a_middle_row)
+    before = logits(other)
+    for target in other, other.model, other.get_trainable_state_dict():
+        with pytest.raises(ucx.CheckpointError, match="other frozen weights"):
+            ucx.resume(tmp_path / "c", target)
+    assert_same(logits(other), before)
+    ucx.resume(tmp_path / "c", same := build_adapter("lora", seed=8))
+    assert_same(logits(same), logits(model))
+
+
+def test_the_base_is_read_once_for_a_job(tmp_path, monkeypatch):
+    read, hash_window = [], frozen._hash_window
+    monkeypatch.setattr(
+        frozen, "_hash_window", lambda key, *rest: read.append(key) or hash_window(key, *rest)
+    )
+    job_of("lora").ours(tmp_path / "trainer", save_steps=1).save_model()
+    assert sorted(read) == sorted(build_base().state_dict())
+    read.clear()
+    model, _ = own_job("lora")
+    for _ in range(3):
+        ucx.save(tmp_path / "own", model.get_trainable_state_dict())
+    assert sorted(read) == sorted(build_base().state_dict())
+
+
+@pytest.mark.parametrize("name", ["unified", PICKLES])
+def test_a_frozen_weight_that_training_changes_is_saved(tmp_path, name):
+    class Drifting(library.TrainerCallback):
+        """As the statistics of a batch norm do."""
+
+        def on_step_end(self, args, state, control, model, **others):
+            if state.global_step == 1:
+                norm = next(value for key, value in model.state_dict().items() if key.endswith("norm.weight"))
+                norm.set_value(norm * 1.5)
+
+    job = job_of("lora", name)
+    whole = job.ours(tmp_path / "whole", callbacks=[Drifting()], save_steps=1)
+    job.ours(tmp_path / "second", tmp_path / "whole" / "checkpoint-1")
+    assert continues(job.ours(tmp_path / "third", tmp_path / "second" / "checkpoint-2"), whole, 2)
+
+
+def test_a_trainer_that_finds_no_adapter_in_its_format_raises(tmp_path):
+    job_of("lora").ours(tmp_path)
+    with pytest.raises(ucx.CheckpointError, match="has loaded nothing"):
+        job_of("lora", PICKLES).ours(tmp_path, True, ignore_load_lr_and_optim=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"r": 4}, "nothing was loaded"),
+        ({"target_modules": [".*o_proj.*"]}, "'unused_weights'"),
+        ({"trainable_modules": [".*norm.*"]}, "'missing_weights'"),
+    ],
+)
+def test_a_librarys_own_pickled_adapter_must_fit(tmp_path, change, cause):
+    job_of("lora", PICKLES).stock(tmp_path / "stock")
+    with pytest.raises(ucx.CheckpointError, match=cause):
+        job_of("lora", PICKLES, **change).ours(
+            tmp_path / "ours", tmp_path / "stock" / "checkpoint-4", ignore_load_lr_and_optim=True
+        )
+
+
+def test_under_fast_loading_a_folder_without_the_adapters_weights_is_an_error(tmp_path):
+    build_adapter("lora").lora_config.save_pretrained(str(tmp_path))
+    with ucx.fast_loading(), pytest.raises(ucx.CheckpointError, match="would be untrained"):
+        peft.LoRAModel.from_pretrained(build_base(), str(tmp_path))
+
+
+if not FORMERS:
+
+    @pytest.mark.parametrize("name", ALL_FORMATS)
+    def test_pissa_keeps_a_trainers_adapter_through_every_loader(tmp_path, name):
+        trained = job_of("pissa", name).ours(tmp_path).model
+        with ucx.fast_loading():
+            loaded = [load_with_library("pissa", trained, tmp_path / "checkpoint-4")]
+        if name == "unified":
+            loaded += [build_adapter("pissa", seed=8) for _ in range(3)]
+            ucx.load_into(loaded[1], tmp_path / "checkpoint-4", part="peft_model")
+            ucx.load_into(loaded[2].get_trainable_state_dict(), tmp_path / "checkpoint-4", part="peft_model")
+            ucx.resume(tmp_path / "checkpoint-4", loaded[3])
+        for model in loaded:
+            assert_same(logits(model), logits(trained))
+
+    def test_pissa_takes_its_base_after_its_adapter_or_from_before_its_first_pass(tmp_path):
+        ucx.save(tmp_path / "unused", build_adapter("pissa"))
+        ucx.resume(tmp_path / "unused", model := build_adapter("pissa", base_seed=8))
+        fresh = build_adapter("pissa")
+        assert_same(logits(model), logits(fresh))
+        assert_same(model.state_dict(), {key: value.numpy() for key, value in fresh.state_dict().items()})
+        trained = job_of("pissa").ours(tmp_path / "trainer").model
+        ucx.save(tmp_path / "base", build_base())
+        model = build_adapter("pissa", base_seed=8)
+        ucx.load_into(model, tmp_path / "trainer" / "checkpoint-4", part="peft_model")
+        ucx.load_into(model, tmp_path / "base", strict=False)
+        assert_same(logits(model), logits(trained))
+
+    @pytest.mark.parametrize("evaluating", ["first", "resumed"])
+    def test_pissa_resumes_if_only_one_run_evaluates_before_it_trains(tmp_path, evaluating):
+        def run(name, resume=None):
+            def prepare(trainer):
+                ucx.attach(trainer)
+                if name == evaluating:
+                    trainer.evaluate()
+
+            return job_of("pissa").run(prepare, tmp_path / name, resume)
+
+        whole = run("first")
+        assert continues(run("resumed", tmp_path / "first" / "checkpoint-2"), whole, 2)
+
+    def test_a_trainers_prefix_loads_in_an_own_loop(tmp_path):
+        trained = job_of("prefix").ours(tmp_path).model
+        resumed, loaded = build_adapter("prefix", seed=8), build_adapter("prefix", seed=8)
+        ucx.resume(tmp_path / "checkpoint-4", resumed)
+        ucx.load_into(loaded, tmp_path / "checkpoint-4", part="peft_model")
+        assert_same(logits(resumed), logits(trained))
+        assert_same(logits(loaded), logits(trained))
