@@ -71,4 +71,6 @@ def _is_given_known_module(code: Code, function: ast.AST) -> bool:
     call = code.parent[function]
     if not isinstance(call, ast.Call) or call.func is not function or not call.args:
         return False
+    if len(call.args) > 3 or any(keyword.arg == "fromlist" for keyword in call.keywords):
+        return False
     return bool(text_of(call.args[0])) or getattr(call.args[0], "id", None) == "__name__"

@@ -3,7 +3,7 @@
 import re
 import shutil
 import subprocess
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 from itertools import groupby, pairwise, takewhile
 
@@ -46,7 +46,8 @@ _WITH_ASSIGNMENTS = {"command", "declaration_command", "variable_assignments"}
 _ASSIGNING = {"declaration_command", "variable_assignment", "variable_assignments"}
 _SHOWN = re.compile(r":|<<|cat *(?:>&2 *)?<<[^>|\n]*(?:>&2)?\n")  # a here-document as a comment, or as help
 _READS_STATUS = re.compile(r"\$\{?[?_](?!\w)|PIPESTATUS|\b(?:exit|return)\b(?![ \t]+\d)")
-_LINE_OF_ASSIGNMENTS = re.compile(r"[ \t]\w+=\S*[ \t]*\n")
+_LATER_ASSIGNMENT = re.compile(r"[ \t]\w+=")
+_END_OF_LINE = re.compile(r"(?<!\\)\n|[ \t](?=#)")
 _UNSURE_STATUS = re.compile(rf"{flags.NAME.pattern}|\$\(|`")  # it may go too, or has a command's
 _KEYWORDS = {"time", "coproc", "!"}  # after an assignment they are the names of programs
 _NO_OP = ":"
@@ -132,16 +133,21 @@ def _is_statement(item: Node | str) -> bool:
 def _tree(text: str) -> Node:
     text = re.sub(r"\b(for \w+) do\b", r"\1;do", text)
     root = grammars.parse(tree_sitter_bash, text)
-    if not _LINE_OF_ASSIGNMENTS.search(text):
-        return root
-    # The grammar takes such a line for the next command's prefix, unless a semicolon ends it.
-    characters = list(text)
-    for node, _ in grammars.descend(root):
+    # Without a semicolon, the grammar takes a line of several assignments for the next command's prefix.
+    if ends := set(_ends_of_assignments(root, text)):
+        text = "".join(";" if offset in ends else character for offset, character in enumerate(text))
+        return grammars.parse(tree_sitter_bash, text)
+    return root
+
+
+def _ends_of_assignments(root: Node, text: str) -> Iterator[int]:
+    """The line ends, or the blanks before comments, that the grammar has taken to lie within a command."""
+    for node, _ in grammars.descend(root) if _LATER_ASSIGNMENT.search(text) else ():
         for word, following in pairwise(node.children) if node.type in _WITH_ASSIGNMENTS else ():
-            gap = text[word.end_byte : following.start_byte]
-            if word.type == "variable_assignment" and gap.lstrip(" \t").startswith("\n"):
-                characters[text.index("\n", word.end_byte)] = ";"
-    return grammars.parse(tree_sitter_bash, "".join(characters))
+            if word.type == "variable_assignment" and (
+                end := _END_OF_LINE.search(text, word.end_byte, following.start_byte + 1)
+            ):
+                yield end.start()
 
 
 def may_tell(text: str) -> bool:
@@ -257,9 +263,6 @@ class _Script:
             and self._text(words[1]) in _KEYWORDS
         ):
             return None
-        if parent.type == "command":
-            # One at a time: the grammar may have joined a line of assignments to the next command.
-            count = 2
         previous_end = words[-2].end_byte if positions[node.id] == len(words) - 1 > 0 else None
         return Fix(
             [word_removal(self._source, self._span(node), previous_end)], [intent], (parent.start_byte, count)

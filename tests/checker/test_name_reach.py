@@ -44,6 +44,7 @@ USERS = {
     "the module passed on": {"a.py": "import compat as c", "b.py": "from a import c\ngetattr(c, name)"},
     "loaded by its name": {"t/a.py": "from compat import x\ngetattr(import_module('compat'), name)"},
     "loaded by any name": {"a.py": "getattr(importlib.import_module(module), name)"},
+    "loaded from a list": {"a.py": "__import__('lib', fromlist=[module])"},
     "run by its path": {"t/a.py": "runpy.run_path(path)[name]"},
     "a dotted string": {"a.py": "build('compat.L2Decay')"},
     "a config": {"a.yaml": "_target_: compat.L2Decay"},
