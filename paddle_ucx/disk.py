@@ -4,10 +4,8 @@ import errno
 import os
 import re
 import secrets
-import stat
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -58,22 +56,17 @@ def status(path: Path, follow_links: bool = True) -> os.stat_result | None:
         return None
 
 
-def replace(path: Path, content: bytes, like: os.stat_result | None = None) -> None:
+def replace(path: Path, content: bytes) -> None:
     """The file has its old content or the new, never a part."""
-    replace_all({path: content}, like)
+    replace_all({path: content})
 
 
-def replace_all(contents: Mapping[Path, bytes], like: os.stat_result | None = None) -> None:
-    """None is replaced until all are written. They get the mode and, if allowed, the owner of `like`."""
+def replace_all(contents: Mapping[Path, bytes]) -> None:
+    """None is replaced until all are written."""
     temporaries = {path: path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp") for path in contents}
     try:
         for path, temporary in temporaries.items():
             with temporary.open("xb") as file:
-                if like:
-                    for owner in (-1, like.st_gid), (like.st_uid, -1):
-                        with suppress(OSError):
-                            os.fchown(file.fileno(), *owner)
-                    os.fchmod(file.fileno(), stat.S_IMODE(like.st_mode))
                 file.write(contents[path])
                 file.flush()
                 os.fsync(file.fileno())

@@ -33,12 +33,13 @@ def load(model: Layer, folder: Path, aoa_config: Any, offload: bool) -> None:
     )
 
 
-def load_into_wrapped(model: Layer, wrapped: Layer, folder: Path, offload: bool) -> None:
-    """Once training has begun. Sharding stage 3 gives its shards their keys only for the length of a load."""
+@contextmanager
+def with_whole_parameters(wrapped: Layer) -> Iterator[None]:
+    """Sharding stage 3 gives them memory for the length of a load, and then keeps its shards of it."""
     is_stage_3 = hasattr(type(wrapped), "init_slice_param")
     if is_stage_3:
         wrapped.init_slice_param()
-    load(model, folder, None, offload)
+    yield
     if is_stage_3:
         wrapped.align_param_to_buffer_and_clear_slice_param()
 

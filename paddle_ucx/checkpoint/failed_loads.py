@@ -6,7 +6,7 @@ ends when a load of ours succeeds, or when any other overwrites the NaN.
 """
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from paddle_ucx.backend import layers, optimizers, places, tensors
 from paddle_ucx.backend.optimizers import Optimizer
 from paddle_ucx.backend.tensors import Memory, Tensor
 from paddle_ucx.checkpoint import boxes
-from paddle_ucx.errors import CheckpointError
+from paddle_ucx.errors import CheckpointError, some_of
 
 PARTLY_WRITTEN = "The target is partly written, and refuses to be used until a load has succeeded"
 
@@ -62,6 +62,24 @@ def mark(source: object, weights: Iterable[Tensor], model: Any = None, optimizer
         )
 
 
+def invalidate(weights: Iterable[Tensor]) -> None:
+    """Before a loader that may skip a tensor without a word. `require_overwritten` must follow."""
+    for memory in filter(None, map(_memory, weights)):
+        if "float" in memory.dtype:
+            _set_first(memory, np.array([np.nan], memory.dtype))
+
+
+def require_overwritten(source: object, weights: Mapping[str, Tensor]) -> None:
+    memories = {key: memory for key, weight in weights.items() if (memory := _memory(weight))}
+    if skipped := [key for key, memory in memories.items() if _starts_with_nan(memory)]:
+        raise CheckpointError(
+            source,
+            f"the library's loader has not filled {some_of(skipped)}, or has filled them with NaN",
+            "Use a checkpoint of this model from before it diverged. If this is one, save and load as "
+            "'unified_checkpoint', or pass allow=['missing_weights'] to attach to resume without them",
+        )
+
+
 def clear(tensor: Tensor) -> None:
     tensor.__dict__.pop(_MARK, None)
 
@@ -71,7 +89,7 @@ def require_loaded(targets: Iterable[Tensor]) -> None:
         if (source := getattr(tensor, "__dict__", {}).get(_MARK)) is None:
             continue
         memory = _memory(tensor)
-        if memory and ("float" not in memory.dtype or np.isnan(_first(memory).astype("float32")).all()):
+        if memory and ("float" not in memory.dtype or _starts_with_nan(memory)):
             raise CheckpointError(
                 source,
                 "loading it failed midway, so the model or its optimizer is partly written",
@@ -84,8 +102,7 @@ def _mark(source: object, targets: Iterable[Tensor]) -> list[Tensor]:
     memories = [memory for memory in map(_memory, targets) if memory]
     # Only a float can show that something else has loaded it since.
     floats = [memory for memory in memories if "float" in memory.dtype]
-    for memory in floats:
-        _set_first(memory, np.array([np.nan], memory.dtype))
+    invalidate(memory.tensor for memory in floats)
     marked = [memory.tensor for memory in floats or memories]
     for tensor in marked:
         if not tensor.stop_gradient and _MARK not in vars(tensor):
@@ -105,6 +122,10 @@ def _memory(tensor: Tensor) -> Memory | None:
     except ValueError:
         return None
     return memory if memory.address else None
+
+
+def _starts_with_nan(memory: Memory) -> bool:
+    return "float" in memory.dtype and bool(np.isnan(_first(memory).astype("float32")).all())
 
 
 def _first(memory: Memory) -> boxes.Array:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from paddle_ucx import jsontext, patching, pickles
-from paddle_ucx.agreement import on_first, together
+from paddle_ucx.agreement import on_each, on_first, together
 from paddle_ucx.backend import flex, groups
 from paddle_ucx.checkpoint import commit, failed_loads, manifest
 from paddle_ucx.checkpoint.files import exists, is_folder
@@ -18,7 +18,7 @@ from paddle_ucx.trainers.pickled import PickledLoads
 from paddle_ucx.trainers.seams import Library, bound
 from paddle_ucx.training import folders, latest
 from paddle_ucx.training.exactness import Exactness
-from paddle_ucx.training.names import all_weights
+from paddle_ucx.training.names import trained_weights
 from paddle_ucx.training.resume import open_together
 
 _TASK = "finding the best checkpoint"
@@ -79,12 +79,10 @@ class BestModel:
                 self._pickled.check(folder)
             return
         self._check(folder)
-        with self._marking_on_failure(folder):
-            if _FLEX in names:
-                flex.load_into_wrapped(
-                    trainer.model, trainer.model_wrapped, folder / _FLEX, trainer.args.load_via_cpu
-                )
-            else:
+        if _FLEX in names:
+            self._load_flex(folder)
+        else:
+            with self._marking_on_failure(folder):
                 trainer._load_from_checkpoint(str(folder))  # on the first replica
                 self._pickled.check(folder)
                 groups.broadcast_from_first_replica(trainer.model)
@@ -92,6 +90,13 @@ class BestModel:
         self._library.module("utils.log").logger.warning(
             f"paddle-ucx has loaded the best model from {folder}."
         )
+
+    def _load_flex(self, folder: Path) -> None:
+        trainer, trained = self._trainer, trained_weights(self._trainer.model)
+        with flex.with_whole_parameters(trainer.model_wrapped), self._marking_on_failure(folder):
+            failed_loads.invalidate(trained.values())
+            flex.load(trainer.model, folder / _FLEX, None, trainer.args.load_via_cpu)
+            on_each(_TASK, lambda: failed_loads.require_overwritten(folder, trained))
 
     def _check(self, folder: Path) -> None:
         if self._load_unified:
@@ -102,10 +107,7 @@ class BestModel:
         try:
             yield
         except BaseException:
-            trained = [
-                weight for weight in all_weights(self._trainer.model).values() if not weight.stop_gradient
-            ]
-            failed_loads.mark(folder, trained, self._trainer.model)
+            failed_loads.mark(folder, trained_weights(self._trainer.model).values(), self._trainer.model)
             raise
 
 

@@ -20,7 +20,9 @@ _ONLY_MASTERS = "skip_save_model_weight"
 
 
 def fine_tuning(trainer: Any) -> FineTuning:
-    return FineTuning(trainer.model, is_source=trainer.args.dataset_rank == 0)
+    # Sharding stage 2 alone does not overwrite the other replicas' frozen weights with the first one's.
+    is_stage_2 = any(option.value == "stage2" for option in trainer.args.sharding)
+    return FineTuning(trainer.model, is_source=is_stage_2 or trainer.args.dataset_rank == 0)
 
 
 def changed_on_any_rank(tuning: FineTuning) -> list[str]:

@@ -20,7 +20,7 @@ from paddle_ucx.trainers.pickled import PickledLoads
 from paddle_ucx.trainers.seams import Library, bound
 from paddle_ucx.training import folders, latest, names
 from paddle_ucx.training.exactness import Exactness
-from paddle_ucx.training.names import all_weights
+from paddle_ucx.training.names import all_weights, trained_weights
 from paddle_ucx.training.restore import Filling, Restorer, unclaimed_anywhere
 from paddle_ucx.training.resume import open_together
 from paddle_ucx.training.source import Source
@@ -177,7 +177,16 @@ class Loading:
 
     def _around_flex(self, stock: Callable[..., Any], folder: str) -> Any:
         self._compare(by_description=True)
-        return self._library.particulars.load_flex(self._trainer, stock, folder)
+        trainer, args = self._trainer, self._trainer.args
+        # Paddle's loader writes through views, and silently into a copy where a device lacks those kernels.
+        is_partial = (
+            args.aoa_config or args.sharded_model_from_ema or self._exactness.allows("missing_weights")
+        )
+        trained = trained_weights(trainer.model) if self._is_resuming and not is_partial else {}
+        self._written = list(trained.values())
+        failed_loads.invalidate(self._written)
+        self._library.particulars.load_flex(trainer, stock, folder)
+        on_each(_TASK, lambda: failed_loads.require_overwritten(folder, trained))
 
     def _compare(self, by_description: bool) -> Source | None:
         """Once the optimizer exists. Returns the checkpoint if it is being resumed from."""

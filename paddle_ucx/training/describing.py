@@ -12,7 +12,7 @@ from paddle_ucx.backend.tensors import Tensor
 from paddle_ucx.checkpoint import self_init
 from paddle_ucx.training.finetuning import FineTuning
 from paddle_ucx.training.job import JobDescription
-from paddle_ucx.training.names import all_weights
+from paddle_ucx.training.names import all_weights, trained_weights
 
 _TASK = "describing the job"
 
@@ -54,7 +54,7 @@ def describe(model: Any, optimizer: Optimizer | None) -> JobDescription:
 
 def is_finite(model: Any, optimizer: Optimizer | None) -> bool:
     """Of what this rank trains. A frozen tensor, such as a mask, may hold infinities by design."""
-    trained = {id(tensor): tensor for tensor in all_weights(model).values() if not tensor.stop_gradient}
+    trained = {id(tensor): tensor for tensor in trained_weights(model).values()}
     return tensors.are_finite([*map(tensors.resident, trained.values()), *optimizers.tensors_of(optimizer)])
 
 

@@ -27,6 +27,10 @@ def all_weights(model: Any) -> dict[str, Tensor]:
     }
 
 
+def trained_weights(model: Any) -> dict[str, Tensor]:
+    return {key: weight for key, weight in all_weights(model).items() if not weight.stop_gradient}
+
+
 def checked_optimizer(optimizer: Optimizer) -> Optimizer:
     try:
         return optimizers.innermost(optimizer)

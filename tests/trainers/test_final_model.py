@@ -5,6 +5,7 @@ import shutil
 from itertools import count
 
 import numpy as np
+import paddle
 import pytest
 
 import paddle_ucx as ucx
@@ -83,6 +84,16 @@ def test_a_best_model_that_is_damaged_meanwhile_is_an_error(tmp_path, name, dama
 
     with pytest.raises(ucx.CheckpointError, match=r"checksum|missing"):
         plain_job(name).ours(tmp_path, callbacks=[Damaging()], **BEST)
+
+
+if FORMERS:
+
+    def test_a_flex_loader_that_writes_nothing_is_noticed(tmp_path, monkeypatch):
+        monkeypatch.setattr(paddle.distributed, "load_state_dict", lambda *arguments, **named: None)
+        with pytest.raises(ucx.CheckpointError, match="checkpoint-2: the library's loader has not filled"):
+            plain_job("default").ours(tmp_path, callbacks=[FirstIsBest()], **BEST)
+        with pytest.raises(ucx.CheckpointError, match="checkpoint-4: the library's loader has not filled"):
+            plain_job("default").ours(tmp_path, True)
 
 
 @pytest.mark.parametrize("name", ALL_FORMATS)
