@@ -12,7 +12,7 @@ from functools import cache, cached_property
 from itertools import count, takewhile
 from pathlib import Path
 
-from legacy_migration.dynamic_imports import DynamicImports, possible_modules
+from legacy_migration.dynamic_imports import QUOTED, DynamicImports, possible_modules
 from legacy_migration.graphs import reached, reaching
 from legacy_migration.project import Project, module_of
 from legacy_migration.sources import python_imports
@@ -28,10 +28,13 @@ _REFLECTION = [
         r"__globals__",
         r"getmodule\(",
         r"""sys\.modules(?:\[|\.get\(|\.values|\.items)(?!\s*(?:__name__|["'](?!__main__)[\w.]+["'])\s*[\]),])""",
-        r"""__main__(?:(?<=import __main__)|(?<=from __main__)|(?<=\(["']__main__))""",
+        r"""__main__(?<=\(["']__main__)""",
     )
 ]
-_IMPORT_IN_TEXT = re.compile(r"from +[\w.]*?(\w+) +import +\*|import +[\w.]*?(\w+)\b(?!\.)")
+_IMPORT_IN_TEXT = re.compile(
+    r"from +([\w.]+) +import *\*|import +([\w.]+(?:(?: +as +\w+)?, *[\w.]+)*)"
+    r"|%run +(?:-\w+ +)*([\w./]+?)(?:\.py)?(?![\w./])"
+)
 
 
 @dataclass
@@ -41,6 +44,7 @@ class _Uses:
     variables: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     attributes: set[tuple[str, str]] = field(default_factory=set)
     passed_on: set[str] = field(default_factory=set)
+    loaded: set[str] = field(default_factory=set)
     has_lookups: bool = True
 
 
@@ -61,6 +65,8 @@ class NameReach:
             return "it is an attribute of the class" if isinstance(code.scope[alias], ast.ClassDef) else None
         if code.source.path.stem == "__init__":
             return "the package's users may import it"
+        if alias.asname == alias.name:
+            return "the repeated name marks it as exported"
         if not self._project.is_complete:
             return "not all of the project's files could be read"
         for path in self._project.names_of(code.source.path):
@@ -94,11 +100,14 @@ class NameReach:
             return True
         if any(isinstance(code.scope[alias], ast.ClassDef) for alias in code.of(ast.alias)):
             return True
+        dynamic, paths = project.once(DynamicImports), project.names_of(code.source.path)
+        if dynamic.lists_members and any(map(dynamic.loader_of, paths)):
+            return True
         return any(
             self._taker(module, name)
             or any(wanted.name == "*" for _, wanted in project.importers(module))
-            or any(module in project.read(path).text for path in project.once(DynamicImports).path_loaders)
-            for module in map(module_of, project.names_of(code.source.path))
+            or any(module in project.read(path).text for path in dynamic.path_loaders)
+            for module in map(module_of, paths)
         )
 
     def _find_taker(self, module: str, name: str) -> Path | None:
@@ -108,7 +117,7 @@ class NameReach:
             if taker := self._owners(name).get(module) or self._other_importers.get(module):
                 return taker
             for path, wanted in self._project.importers(module):
-                if wanted.name == name:
+                if wanted.name in (name, "__dict__"):
                     return path
                 if (passed := self._passed_on(path, wanted, module, name)) is None:
                     return path
@@ -130,7 +139,7 @@ class NameReach:
             return None
         if wanted.name != "*":
             return uses.variables.get(module)
-        return None if re.search(rf"\b{name}\b", self._project.read(path).text) else {name}
+        return None if name in uses.loaded else {name}
 
     def _find_package_user(self, path: Path) -> Path | None:
         """A file that imports one of its packages, and may come to it by attributes."""
@@ -148,7 +157,7 @@ class NameReach:
     def _find_uses(self, path: Path) -> _Uses:
         if not (code := self._project.parse(path).code):
             return _Uses()
-        uses = _Uses(has_lookups=code.tree in open_scopes(code))
+        uses = _Uses(loaded=code.loaded, has_lookups=code.tree in open_scopes(code))
         modules = defaultdict(set)
         for alias in code.of(ast.alias):
             parts = alias.name.split(".")
@@ -175,6 +184,10 @@ class NameReach:
         owners: dict[str, Path] = {}
         dotted = re.compile(rf"{name}\b(?<=[.:]{name})")
         for path, text in self._project.python_texts():
+            if name not in text:
+                continue
+            if f'"{name}"' in text or f"'{name}'" in text:  # a config that is written in Python
+                owners.update((quoted.rpartition(".")[2], path) for quoted in QUOTED.findall(text))
             for match in dotted.finditer(text):
                 owners.setdefault(
                     re.split(r"\W", text[max(0, match.start() - 80) : match.start() - 1])[-1], path
@@ -187,8 +200,13 @@ class NameReach:
     @cached_property
     def _other_importers(self) -> dict[str, Path]:
         """The notebooks and commands that import all of a module."""
-        texts = ((path, text) for path, text in self._project.other_texts() if "import " in text)
-        return {"".join(names): path for path, text in texts for names in _IMPORT_IN_TEXT.findall(text)}
+        return {
+            re.split("[./]", module.split()[0])[-1]: path
+            for path, text in self._project.other_texts()
+            if "import" in text or "%run" in text
+            for groups in _IMPORT_IN_TEXT.findall(text)
+            for module in "".join(groups).split(",")
+        }
 
     @cached_property
     def _beside_reflection(self) -> set[Path]:
@@ -197,6 +215,8 @@ class NameReach:
         readers = [
             path for path, text in project.python_texts() if any(way.search(text) for way in _REFLECTION)
         ]
+        readers += [path for path, _ in project.importers("__main__")]
+        readers += [path for path, wanted in project.importers("modules") if wanted.module == "sys"]
         if not readers:
             return set()
         return reached(reaching(readers, project.imports), lambda path: project.imports.get(path, ()))

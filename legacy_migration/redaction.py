@@ -15,16 +15,21 @@ _MARK, _SHOWN_MARK = "\0", "<hidden>"
 _MARKS = re.compile(rf"{_MARK}+(?:\s+{_MARK}+)*")
 _EXCERPT = 100  # characters on each side
 
-# A name and its value, up to where another may begin.
-_VALUE = r"""(?:"[\w.+-]*"|'[\w.+-]*'|-?\d+\b|\w[\w.+-]*)"""
-_SETTING = re.compile(rf"""["']?[\w.-]+(?:["']?(?::?=|:(?!-) *| [:?]?= ){_VALUE})?["']?""")
-_SWITCH = r"(?:[01]|(?i:true|false))"
+_SWITCH = r"(?:[01]|(?i:true|false|on|off|yes|no))"
+# A name, and its value if that is of a kind which the rules judge. A flag's number may be a misplaced PIN.
+_SETTING = re.compile(
+    rf"""["']?(?P<flag>FLAGS_)?[\w.-]+
+    (?:["']?(?::?=|:(?!-)\ *|\ [:?]?=\ )["']?
+    (?:{_SWITCH}|(?(flag)(?!)|(?:-?\d+|stream)))(?![\w.+-]))?["']?""",
+    re.VERBOSE,
+)
+_CREDENTIAL = r"token|key|secret|pass|pw|(?<![a-z])pin(?![a-z])|auth|cred|login|bearer|cookie"
 _HARMLESS_LITERAL = re.compile(rf"""["']*(?:{_SWITCH}|[a-z]{{0,2}}|FLAGS_\w+|__main__)["']*""")
 # Outside Python: switches, the sections that hold them, and commands without arguments.
 _HARMLESS_WORD = re.compile(
     rf"""(?:
-    ["']?(?:FLAGS_\w+|[A-Z][A-Z_]*)["']?(?:=|:\s*)["']?{_SWITCH}["']?
-    | (?:["']?(?:{flags.NAME.pattern})["']?(?:=|:\s+)|ENV\s+(?:{flags.NAME.pattern})\s+)["']?[\w./+-]*["']?
+    ["']?\b(?:FLAGS_\w+|(?!\w*(?i:{_CREDENTIAL}))[A-Z][A-Z_]*)["']?(?:=|:\s*)["']?{_SWITCH}["']?
+    | ENV\s+(?:{flags.NAME.pattern})\s+["']?{_SWITCH}["']? | (?:{flags.NAME.pattern})=(?:""|'')?
     | name:\s+["']?(?:{flags.NAME.pattern})["']? | value:\s+["']?{_SWITCH}["']?
     | ["']?(?:env|environment|variables|flags|Global)["']?:
     | export|local|declare\s+-x|ENV|ARG|if|then|else|fi|do|done|esac
@@ -33,9 +38,17 @@ _HARMLESS_WORD = re.compile(
     re.VERBOSE,
 )
 _PUNCTUATION = " \t,;:\\{}[]-"
-_SENSITIVE = re.compile(
-    r"(?i)env|token|key|secret|pass|pwd|auth|cred|login|connect|bearer|cookie|hook|url|dsn|system|popen|subprocess"
+_COMMENT = re.compile(r"(?<!\S)#")  # within a word it is part of a value
+# Outside Python any other word in a comment may be a password.
+_HARMLESS_COMMENT = re.compile(
+    r"""(?:[\s#.,:()!?]|(?:
+    a|an|and|as|by|for|in|is|it|no|not|of|off|on|only|or|the|this|to|with|old|new|legacy|default|deprecated
+    |use[sd]?|set|run|enabled?|disabled?|needed|required|keep|remove|todo|note|fast|faster|slow|slower|speed|up
+    |paddle|fleet|standalone|executor|flags?|static|graph|mode|micro|batch|batching|pipeline|train|training
+    )\b)*""",
+    re.VERBOSE | re.IGNORECASE,
 )
+_SENSITIVE = re.compile(rf"(?i){_CREDENTIAL}|env|connect|hook|url|dsn|system|popen|subprocess")
 # Short words without digits, as in a sentence or a short name.
 _PLAIN = re.compile(r"""(?:[\s"'#.,()!?]|(?:[A-Z]?[a-z]{1,12}|[\u4e00-\u9fff]{1,40})(?!\w))*""")
 
@@ -45,7 +58,7 @@ class _Value(NamedTuple):
 
     span: Span
     surroundings: Span  # its simple statement, or else its line
-    is_setting: bool = False  # it is assigned, or stands in a dict
+    is_setting: bool = False  # it is assigned or stands in a dict, alone or in a sequence
 
 
 class Redaction:
@@ -72,10 +85,10 @@ class Redaction:
         if self._code:
             return _MARK not in (self._masked_secrets if with_prose else self._masked_code)[start:end]
         for part in self.source.text[start:end].split("\n"):
-            statement, _, comment = part.partition("#")
+            statement, *comment = _COMMENT.split(part, maxsplit=1)
             if len(part) > 1000 or _HARMLESS_WORD.sub("", statement).strip(_PUNCTUATION):
                 return False
-            if comment and not (with_prose and _PLAIN.fullmatch(comment) and not _SENSITIVE.search(comment)):
+            if comment and not (with_prose and _HARMLESS_COMMENT.fullmatch(comment[0])):
                 return False
         return True
 
@@ -127,9 +140,10 @@ def _literals(code: Code) -> Iterator[_Value]:
             statement = code.statement_of(node)
             is_simple = not hasattr(statement, "body") and not hasattr(statement, "cases")
             surroundings = code.span(statement) if is_simple else code.source.line_around(span[0])
-            yield _Value(
-                span, surroundings, isinstance(code.parent[node], ast.Assign | ast.AnnAssign | ast.Dict)
+            user = next(
+                outer for outer in code.ancestors(node) if not isinstance(outer, ast.Tuple | ast.List)
             )
+            yield _Value(span, surroundings, isinstance(user, ast.Assign | ast.AnnAssign | ast.Dict))
 
 
 def _masked(text: str, spans: Iterable[Span]) -> str:

@@ -41,8 +41,8 @@ class _Journal(NamedTuple):
 
 
 def require_writable(path: Path) -> None:
-    """By the mode, since root may write anything."""
-    if not path.stat().st_mode & stat.S_IWUSR:
+    """By the mode too, since root may write anything."""
+    if not path.stat().st_mode & stat.S_IWUSR or not os.access(path, os.W_OK):
         raise Unparsed("it is read-only")
 
 

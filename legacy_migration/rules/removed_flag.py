@@ -1,5 +1,6 @@
 """The other removed flags."""
 
+import re
 from collections.abc import Iterator
 
 from legacy_migration import removed
@@ -8,6 +9,10 @@ from legacy_migration.project import Project
 from legacy_migration.rules.common import flag_uses
 from legacy_migration.sources.flags import Way
 from legacy_migration.sources.parsed import Parsed
+from legacy_migration.sources.removal import Fix
+
+# To a shell that sources it, or a launcher that splits it, `1 A=2` and `1,A=2` are two settings.
+_SINGLE_VALUE = re.compile(r"[\w./:~+-]*")
 
 
 def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
@@ -16,7 +21,13 @@ def find(parsed: Parsed, project: Project) -> Iterator[Hit]:
         if use.name not in removed.OTHER_FLAGS:
             continue
         remedy = removed.OTHER_FLAGS[use.name]
-        fix = use.removal if use.removal and not remedy and project.can_lose(use.name) else None
+        fix: Fix | str | None = None
+        if use.removal and not remedy and project.can_lose(use.name):
+            fix = (
+                use.removal
+                if _SINGLE_VALUE.fullmatch(use.value or "")
+                else "its value may hold more than the flag's"
+            )
         if use.way is Way.CALL and not is_accepted:
             hit = Hit(use.source, use.offset, f"Paddle 3 has no flag {use.name}, and raises", remedy, fix=fix)
         else:

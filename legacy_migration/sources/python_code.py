@@ -84,11 +84,11 @@ class Code(Names):
     def is_guarded(
         self, node: ast.AST, errors: str = "ImportError|ModuleNotFoundError|AttributeError"
     ) -> bool:
-        """Whether the code expects that it may be missing: in a `try`, or after a look at Paddle."""
+        """Whether the code is ready for its absence: in a `try` or `with`, or after a look at Paddle."""
         for outer in self.ancestors(node):
             if isinstance(outer, ast.FunctionDef | ast.AsyncFunctionDef):
                 break
-            if isinstance(outer, ast.Try | ast.If | ast.IfExp):
+            if isinstance(outer, ast.Try | ast.With | ast.If | ast.IfExp):
                 if (outer, errors) not in self._guards:
                     self._guards[outer, errors] = self._guards_against(outer, errors)
                 in_else = isinstance(outer, ast.Try) and any(
@@ -146,10 +146,12 @@ class Code(Names):
                     (node, one) for one in sorted(self.meanings(node)) if one and not one.endswith("()")
                 )
 
-    def _guards_against(self, node: ast.Try | ast.If | ast.IfExp, errors: str) -> bool:
+    def _guards_against(self, node: ast.Try | ast.With | ast.If | ast.IfExp, errors: str) -> bool:
+        caught = re.compile(rf"\b(?:{errors}|Exception|BaseException)\b")
+        if isinstance(node, ast.With):  # suppress, or a test's raises
+            return any(caught.search(self.written(item.context_expr)) for item in node.items)
         if isinstance(node, ast.Try):
             fallbacks = (one for one in node.handlers if not _GIVING_UP.match(self.written(one.body[-1])))
-            caught = re.compile(rf"\b(?:{errors}|Exception|BaseException)\b")
             return any(not one.type or caught.search(self.written(one.type)) for one in fallbacks)
         return bool(re.search("hasattr|version", self.written(node.test), re.IGNORECASE))
 

@@ -4,15 +4,20 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+IMPORTERS = {"import_module", "__import__", "try_import", "importorskip"}  # they return the module
+
+# A CR stands for a backslash at a line's end, which joins no lines if it is in a comment.
+# A command in a string and a doctest count too, but not a message that begins with "import".
 _IMPORT = re.compile(
-    r"(?:^|[;:])[ \t\f]*(?:from[ \t]*(?P<module>[\w.]+)[ \t]*\b)?import\b[ \t]*"
-    r"(?P<names>\((?:[^()#]|#.*)*|[^;#\n]*)",
+    r"""(?:^|[;:\r]|>>>|(?:["']|\\n)(?=from ))[ \t\f]*"""
+    r"(?:from\b(?P<module>[\w. \t\r]+?))?\bimport\b[ \t\r]*"
+    r"(?P<names>\((?:[^()#]|#[^\r\n]*)*|[^;#\n]*)",
     re.MULTILINE,
 )
 _BY_NAME = re.compile(
-    r"""(?:import_module\(|__import__\(|modules\[|modules\.get\()\s*(?:name=)?["']([\w.]+)["']"""
+    rf"""(?:(?:{"|".join(sorted(IMPORTERS))})\(|modules\[|modules\.get\()\s*(?:name=)?["']([\w.]+)["']"""
 )
-_NAME = re.compile(r"#.*|\bas\s+\w+|([\w.]+|\*)")
+_NAME = re.compile(r"#[^\r\n]*|\bas\s+\w+|([\w.]+|\*)")
 
 
 class Import(NamedTuple):
@@ -24,9 +29,10 @@ class Import(NamedTuple):
 
 def searched(text: str) -> Iterator[Import]:
     """It may find more than there are, as in a docstring."""
-    for found in _IMPORT.finditer(text.replace("\\\n", " ")):
-        for name in filter(None, _NAME.findall(found["names"])):
-            yield Import(found["module"], name) if found["module"] else Import(name)
+    for statement in _IMPORT.finditer(text.replace("\\\n", "\r")):
+        module = "".join((statement["module"] or "").split())
+        for name in filter(None, _NAME.findall(statement["names"])):
+            yield Import(module, name) if module else Import(name)
     yield from map(Import, loaded_by_call(text))
 
 

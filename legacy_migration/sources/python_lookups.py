@@ -4,12 +4,13 @@ import ast
 from collections.abc import Iterator
 
 from legacy_migration.sources.python_code import Code
+from legacy_migration.sources.python_imports import IMPORTERS
 from legacy_migration.sources.python_names import text_of
 
 _EVALUATING, _LISTING = {"eval", "exec"}, {"locals", "vars", "dir"}
 _BUILTINS = {"globals", *_EVALUATING, *_LISTING}
 _NAMESPACES = {"__globals__", "f_globals", "f_locals", "getmodule", "__builtins__"}
-_LOADERS = {"import_module", "__import__", "resolve_name", "locate"}
+LOADERS = {*IMPORTERS, "resolve_name", "locate", "import_string"}  # of what a dotted name stands for
 
 
 def open_scopes(code: Code) -> set[ast.AST]:
@@ -48,7 +49,7 @@ def _opened_by(code: Code, node: ast.AST, origin: str) -> list[ast.AST]:
     if origin == "sys.modules":
         key = text_of(getattr(user, "slice", None))
         return [] if isinstance(user, ast.Compare) or key not in (None, "__main__") else [code.tree]
-    if origin in _LOADERS:
+    if origin in LOADERS:
         module = text_of(call.args[0]) if call and call.args else None
         return [code.tree] if module in (None, "__main__") else []
     return [code.tree] if builtin == "globals" or origin == "__main__" else []

@@ -75,8 +75,11 @@ def _removal(item: Setting) -> Fix | None:
     written = source.text[entry.start : entry.end]
     if "&" in written:  # an alias may need the anchor
         return None
+    previous = entries[item.position - 1] if item.position else None
+    if container.is_list and previous and (previous.value.text or "").startswith("-"):
+        return None  # an option such as -e would take the next item
     if container.has_commas:
-        previous_end = entries[item.position - 1].end if item.position else None
+        previous_end = previous.end if previous else None
         is_plain = not re.search(r"#|//|/\*", written)
         return (
             listed_removal(source, (entry.start, entry.end), previous_end, siblings, intent)

@@ -4,8 +4,8 @@ import re
 import shutil
 import subprocess
 from collections.abc import Collection, Iterator, Sequence
-from functools import lru_cache
-from itertools import groupby, pairwise, takewhile
+from functools import cached_property, lru_cache
+from itertools import dropwhile, groupby, pairwise, takewhile
 
 import tree_sitter_bash
 from tree_sitter import Node
@@ -44,8 +44,10 @@ _BLOCKS = {
 }
 _WITH_ASSIGNMENTS = {"command", "declaration_command", "variable_assignments"}
 _ASSIGNING = {"declaration_command", "variable_assignment", "variable_assignments"}
+_SIMPLE = {"command", "test_command", "pipeline", "redirected_statement", *_ASSIGNING}
 _SHOWN = re.compile(r":|<<|cat *(?:>&2 *)?<<[^>|\n]*(?:>&2)?\n")  # a here-document as a comment, or as help
 _READS_STATUS = re.compile(r"\$\{?[?_](?!\w)|PIPESTATUS|\b(?:exit|return)\b(?![ \t]+\d)")
+_NAME = re.compile(r"[\w:.-]+")
 _LATER_ASSIGNMENT = re.compile(r"[ \t]\w+=")
 _END_OF_LINE = re.compile(r"(?<!\\)\n|[ \t](?=#)")
 _UNSURE_STATUS = re.compile(rf"{flags.NAME.pattern}|\$\(|`")  # it may go too, or has a command's
@@ -57,7 +59,7 @@ _MAX_NESTING = 4
 def parse(source: Source) -> Parsed:
     """Past what the grammar does not understand, it still finds most commands' options."""
     root, parsed = _tree(source.text), Parsed(source)
-    _Script(parsed, 0, 0).read(root)
+    _Script(parsed, root, 0, 0).read()
     try:
         grammars.require_whole(root, "shell syntax")
     except Unparsed as failure:
@@ -163,7 +165,7 @@ def read_embedded(parsed: Parsed, start: int, end: int, nesting: int = 1, folded
     text = parsed.source.text[start:end]
     if nesting <= _MAX_NESTING and may_tell(text):
         text = text.replace("\n", " ") if folded else text
-        _Script(parsed, start, nesting).read(_tree(text.replace("\\n", " \n")))
+        _Script(parsed, _tree(text.replace("\\n", " \n")), start, nesting).read()
 
 
 def read_words(parsed: Parsed, words: Sequence[Span], nesting: int = 0, is_saved: bool = False) -> None:
@@ -191,13 +193,14 @@ def read_words(parsed: Parsed, words: Sequence[Span], nesting: int = 0, is_saved
 
 
 class _Script:
-    def __init__(self, parsed: Parsed, start: int, nesting: int) -> None:
+    def __init__(self, parsed: Parsed, root: Node, start: int, nesting: int) -> None:
         self._parsed, self._source, self._start, self._nesting = parsed, parsed.source, start, nesting
-        self._items = lru_cache(None)(_items)
+        self._root, self._items = root, lru_cache(None)(_items)
+        self._needs_flags = lru_cache(None)(self._find_needs_flags)
 
-    def read(self, root: Node) -> None:
+    def read(self) -> None:
         parents: dict[int, Node] = {}
-        for node, parent in grammars.descend(root):
+        for node, parent in grammars.descend(self._root):
             parents[node.id] = parent
             if node.type == "variable_assignment":
                 self._assignment(node, parent, parents[parent.id])
@@ -256,17 +259,20 @@ class _Script:
         count = len(words) - len(list(takewhile(lambda word: self._text(word).startswith("-"), words)))
         if count == 1 and parent.type == "declaration_command":
             return Fix([self._without_statement(parent, grandparent)], [intent])
-        if (
-            parent.type == "command"
-            and node == words[0]
-            and len(words) > 1
-            and self._text(words[1]) in _KEYWORDS
-        ):
+        if self._needs_flags(parent):
             return None
         previous_end = words[-2].end_byte if positions[node.id] == len(words) - 1 > 0 else None
         return Fix(
             [word_removal(self._source, self._span(node), previous_end)], [intent], (parent.start_byte, count)
         )
+
+    def _find_needs_flags(self, command: Node) -> bool:
+        """Whether the word after its leading flags would mean something else without them."""
+        operands = dropwhile(lambda text: text.startswith("-"), map(self._text, self._items(command)[0]))
+        first = next((text for text in operands if text.partition("=")[0] not in flags.WATCHED), None)
+        if command.type == "declaration_command":  # `export $NOTHING` prints the environment
+            return first is not None and not re.match(r"""["']?\w""", first)
+        return first in _KEYWORDS
 
     def _without_statement(self, node: Node, block: Node) -> Edit:
         """`:` takes its place where the shell needs a command, or where its status counts."""
@@ -281,20 +287,30 @@ class _Script:
         )
         is_needless = is_followed or follows_its_like or (block.type == "program" and len(statements) == 1)
         source, edit = self._source, without(self._source, start, end)
-        if (
-            is_followed
-            and not follows_its_like
-            and _READS_STATUS.search(self._first_line(statements[at + 1]))
-        ):
+        if is_followed and not follows_its_like and self._reads_status(statements[at + 1]):
             is_needless = False
         if block.type == "program" and not before and wakes_directive(source, edit):
             is_needless = False
         is_alone = begins_line(source, start) and ends_line(source, end) and not is_continued(source, start)
         return edit if block.type in _BLOCKS and is_needless and is_alone else Edit(start, end, _NO_OP)
 
-    def _first_line(self, node: Node) -> str:
-        start, end = self._span(node)
-        return self._source.text[start : min(end, self._source.line_around(start)[1])]
+    def _reads_status(self, statement: Node) -> bool:
+        text = self._until_first_command(statement)
+        return bool(_READS_STATUS.search(text)) or not self._status_readers.isdisjoint(_NAME.findall(text))
+
+    @cached_property
+    def _status_readers(self) -> set[str]:
+        """The functions that begin by reading the status of what ran before them."""
+        return {
+            self._text(node.named_children[0])
+            for node, _ in grammars.descend(self._root)
+            if node.type == "function_definition" and _READS_STATUS.search(self._until_first_command(node))
+        }
+
+    def _until_first_command(self, node: Node) -> str:
+        """With that command, which sets a new status."""
+        first = next((inner for inner, _ in grammars.descend(node) if inner.type in _SIMPLE), node)
+        return self._source.text[self._span(node)[0] : self._span(first)[1]]
 
     def _span(self, node: Node) -> Span:
         return self._start + node.start_byte, min(self._start + node.end_byte, len(self._source.text))

@@ -52,6 +52,21 @@ USERS = {
     "an entry point": {"setup.cfg": "decay = compat:L2Decay"},
     "a notebook": {"a.ipynb": '{"cells": [{"source": ["from compat import *\\n"]}]}'},
     "a caller's globals": {"a.py": "import b, compat", "b.py": "sys._getframe(1).f_globals[name]"},
+    "blanks in its name": {"a.py": "from . compat import L2Decay"},
+    "a continued import": {"a.py": "from \\\n compat \\\n import x, \\\n L2Decay"},
+    "after a comment's backslash": {"a.py": "x = 1  # C:\\\nfrom compat import L2Decay"},
+    "a command in a string": {"a.py": "run(['python', '-c', 'from compat import L2Decay'])"},
+    "a doctest": {"a.py": "'>>> from compat import L2Decay'"},
+    "a config in Python": {"a.py": "build({'module': 'compat', 'class': 'L2Decay'})"},
+    "a command's list of imports": {"a.sh": "python -c 'import os as o, compat; f(compat)'"},
+    "a notebook runs it": {"a.ipynb": '{"cells": [{"source": ["%run ./compat.py\\n"]}]}'},
+    "located": {"a.py": "pydoc.locate(name)"},
+    "loaded by Paddle": {"t/a.py": "getattr(try_import('compat'), name)"},
+    "loaded from a spec": {"a.py": "module_from_spec(find_spec(name))"},
+    "its dict imported": {"a.py": "from compat import __dict__"},
+    "the main module": {"a.py": "import os, __main__, compat"},
+    "the table of modules": {"a.py": "import compat\nfrom sys import modules\nmodules[f.__module__]"},
+    "a build script names it": {"setup.py": "import setuptools\nexec(open('compat.py').read())"},
     "too large to read": {"t/a.py": b" " * 5_000_001},
 }
 
@@ -88,6 +103,23 @@ def test_an_import_stays_that_is_used_through_a_link(repo, link):
     assert_stays(repo, {})
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "from paddle.fluid.regularizer import L2Decay as L2Decay\n",
+        f"with suppress(ImportError):\n    {DECAY}    is_old = True\n",
+        f"with pytest.raises(ModuleNotFoundError):\n    {DECAY}",
+    ],
+)
+def test_an_import_stays_that_is_exported_or_probes_paddle(repo, text):
+    assert_stays(repo, {"compat.py": text})
+
+
+def test_a_long_chain_of_stars_is_fixed_in_one_run(repo):
+    chain = {f"m{number}.py": f"{DECAY}from m{number + 1} import *\n" for number in range(40)}
+    assert repo.write(chain).fix().status == 0
+
+
 def test_a_function_and_a_class_answer_for_their_own_imports(repo):
     assert_stays(repo, {"compat.py": f"def f():\n    {DECAY}    return locals()\nclass A:\n    {DECAY}"})
     assert (
@@ -104,6 +136,9 @@ def test_an_import_goes_beside_what_only_resembles_a_use(repo):
         "a.py": "import compat\ncompat.f()\nimport_module('json')",
         "b.py": "from compat import *\nf()",
         "c.py": "from compat import f\nfrom paddle.regularizer import L2Decay\neval(name)",
+        "e.py": "print('import compat failed', L2Decay)",
+        "f.py": "detector.locate(face)",
+        "setup.py": "import setuptools\nexec(open('version.py').read())",
         "d.yaml": "regularizer: L2Decay",
         "run.sh": "python compat.py --decay L2Decay",
     }
@@ -121,6 +156,7 @@ STARS = {
     "a namesake": ({"job.py": "from tools import *\n_LegacyEngine = 1"}, "_LegacyEngine2"),
     "patched": ({"job.py": "import tools\ntools.Engine = None"}, "_LegacyEngine"),
     "executed": ({"job.py": "exec(open('tools.py').read())"}, "_LegacyEngine"),
+    "copied": ({"job.py": "globals().update(vars(import_module(name)))"}, "_LegacyEngine"),
     "only a function is taken": ({"job.py": "from tools import build\nEngine = 1"}, "Engine"),
 }
 

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.checker.marks import INERT, OLD_ENGINE, sides
+from tests.checker.marks import INERT, OLD_ENGINE, sides, tidy
 from tests.checker.test_diffs import TOOLS
 from tests.checker.test_fixing import CHANGES
 
@@ -13,6 +13,17 @@ SECRETS = {
     "empty.sh": "@INERT= hunter\n@FLAG=$(cat hunter)\necho ${@FLAG:-hunter}\n",
     "around.sh": "# export A=hunter\nexport @INERT=1\nlogin hunter\n",
     "comment.sh": "export @INERT=1  # the password is hunter\nb\n",
+    "word.sh": "export @INERT=1  # hunter\n",
+    "below.env": "@INERT=1\n# correct hunter battery\n",
+    "hash.env": "@INERT=1\nA=1#hunter\n",
+    "hash.json": '{"env": {\n"@INERT": "1",\n"A": "1#hunter"\n}}',
+    "value.env": "@INERT=sk-hunter\n",
+    "value.dockerfile": "FROM a\nENV @INERT hunter\n",
+    "value.yaml": "paddle: {use_new_executor: hunter}\n",
+    "repeated.sh": 'A="@INERT=hunter" @INERT=1 a  # @INERT=hunter\n',
+    "user.sh": "curl -u @FLAG:hunter\n",
+    "pair.py": 'import paddle.fluid as fluid\nA = ("bob", "hunter")\n',
+    "short.py": 'import paddle.fluid as fluid\nRedis(pw="hunter")\n',
     "options.sh": "python a.py -o A.b=hunter -o Engine.max_steps=5 --pipeline_schedule_mode stream hunter\n",
     "command.sh": "A=hunter python -c 'import paddle.fluid; hunter'\n",
     "job.slurm": "#SBATCH --export=A=hunter,@FLAG=0,B=hunter\n",
@@ -64,10 +75,18 @@ def test_no_secret_is_printed_when_the_file_is_alone(repo, name):
     assert done.status == 1
 
 
+@pytest.mark.parametrize("secret", ["@INERT=4711", "DB_PASSWORD=true", "PIN=1"])
+def test_a_short_secret_is_not_printed(repo, secret):
+    repo.write({".env": f"FLAGS_use_new_executor=1\n{secret}\n"})
+    assert tidy(secret) not in repo.run("check").out + repo.run("fix", "--diff").out
+
+
 @pytest.mark.parametrize(
     ("name", "shown"),
     [
         ("prefix.sh", f"{INERT}=1"),
+        ("value.env", INERT),
+        ("flow.yaml", "seed: 1"),
         ("a.json", f'"{INERT}": "1"'),
         ("update.py", f'os.environ.update({{<hidden>: <hidden>, "{INERT}": "1"}})  <hidden>'),
     ],

@@ -78,6 +78,12 @@ def test_a_read_only_file_is_left_alone(repo, names):
     assert "job/a.env was left as it is: it is read-only" in done.err
 
 
+def test_another_users_file_is_not_counted_on_to_change(repo, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda *_: False)
+    done = repo.write({"a.env": OLD}).run("fix", "--diff")
+    assert (done.status, done.out) == (2, "")
+
+
 def test_hard_links_that_need_different_fixes_get_none(repo):
     os.link(repo.write({"a.env": OLD}).folder / "a.env", "a.ini")
     assert (repo.run("fix").status, repo.read("a.env")) == (2, OLD)
