@@ -31,15 +31,19 @@ def wrapped(owner: object, **wrappers: Callable[..., Any]) -> Iterator[None]:
 
 
 @contextmanager
-def wrapped_classmethod(owner: type, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """For a method that makes its object, which therefore cannot be changed first."""
+def wrapped_on_class(owner: type, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Where no object can be changed first: for a class method, or one that is called through `super`."""
     original = vars(owner)[name]
+    is_class_method = isinstance(original, classmethod)
 
-    @wraps(original.__func__)
-    def method(called_on: type, /, *arguments: Any, **named: Any) -> Any:
-        return wrapper(original.__get__(None, called_on), *arguments, **named)
+    @wraps(original)
+    def method(receiver: Any, /, *arguments: Any, **named: Any) -> Any:
+        bound = original.__get__(None, receiver) if is_class_method else original.__get__(receiver)
+        return wrapper(bound, *arguments, **named)
 
-    setattr(owner, name, classmethod(method))
+    if is_class_method:
+        method.__wrapped__ = original.__func__
+    setattr(owner, name, classmethod(method) if is_class_method else method)
     try:
         yield
     finally:

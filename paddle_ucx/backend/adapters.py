@@ -3,10 +3,11 @@
 import dataclasses
 import gc
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import paddle
 
@@ -24,12 +25,18 @@ CLASSES = {
     "reft": ("reft.reft_model", "ReFTModel"),
 }
 _PACKAGES = ("paddlenlp.peft.", "paddleformers.peft.")
+_WITHIN_LAYERS = ("lora", "vera", "lokr")  # the kinds that replace layers of the base model
+# The loaders keep only the settings that they know. So a configuration names the frozen weights in its file
+# by patterns in `trainable_modules` that can never match, and a model that was loaded saves them again.
+_NEVER, _REWRITTEN = "(?!)", "rewritten"
 # These say where and how fast an adapter runs, or show in its keys. None changes what it computes.
 _NO_SETTINGS = {
     *("base_model_name_or_path", "dtype", "merge_weight", "merge_weights", "use_quick_lora"),
     *("tensor_parallel_degree", "tensor_model_parallel_size", "pipeline_model_parallel_size"),
     *("use_intermediate_api", "target_modules", "trainable_modules", "trainable_bias"),
 }
+
+_known: WeakSet[Layer] = WeakSet()
 
 
 def kind_of(model: Any) -> str | None:
@@ -42,17 +49,21 @@ def adapter_of(model: Any) -> Layer | None:
     model = layers.without_parallelism(model)
     if kind_of(model):
         return model
-    if not (classes := _imported_classes()) or (layers.is_layer(model) and not _adapter_layers(model)):
-        return None
-    # A tensor does not know its model, but each instance refers to its class.
-    candidates = [owner for owner in gc.get_referrers(*classes) if type(owner) in classes]
     if layers.is_layer(model):
-        return next((owner for owner in candidates if owner._sub_layers.get("model") is model), None)
-    held = set(map(id, model.values())) if isinstance(model, Mapping) else set()
-    for owner in candidates:
-        if "model" in owner._sub_layers and not held.isdisjoint(map(id, trained_state(owner).values())):
-            return owner
-    return None
+        if not _adapter_layers(model):
+            return None
+        return _find(lambda owner: owner._sub_layers.get("model") is model, is_likely=False)
+    trained = {
+        id(tensor): key
+        for key, tensor in (model.items() if isinstance(model, Mapping) else ())
+        if tensors.is_parameter(tensor)
+    }
+    if not trained:
+        return None
+    return _find(
+        lambda owner: not trained.keys().isdisjoint(map(id, trained_state(owner).values())),
+        is_likely=any(f".{kind}_" in str(key) for key in trained.values() for kind in CLASSES),
+    )
 
 
 def trained_state(adapter: Layer) -> dict[str, Tensor]:
@@ -85,11 +96,6 @@ def is_lora_ga(adapter: Layer | None) -> bool:
     return adapter is not None and kind_of(adapter) == "lora" and bool(adapter.lora_config.loraga)
 
 
-def needs_plain_form(adapter: Layer) -> bool:
-    """Whether its library could not give it back from its own files: see `as_plain_lora`."""
-    return bool(_rewriting_layers(adapter)) and not (is_lora_ga(adapter) and adapter.loraga_init_dict)
-
-
 def is_merged(adapter: Layer) -> bool:
     return any(getattr(layer, "merged", False) for layer in _adapter_layers(adapter))
 
@@ -117,6 +123,16 @@ def settings_of(adapter: Layer) -> dict[str, Any]:
         fields = _config(adapter).to_dict()
     return {"kind": kind, "merged": is_merged(adapter)} | {
         name: value for name, value in fields.items() if name not in _NO_SETTINGS
+    }
+
+
+def settings_within(model: Layer) -> dict[str, Any]:
+    """Of the adapter models among its sublayers, each under its name."""
+    return {
+        f"{path}.{name}": value
+        for path, layer in model.named_sublayers()
+        if kind_of(layer)
+        for name, value in settings_of(layer).items()
     }
 
 
@@ -152,30 +168,51 @@ def saving_also(adapter: Layer, frozen: Mapping[str, Tensor]) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def as_plain_lora(adapter: Layer) -> Iterator[None]:
-    """Within the block, PiSSA and LoRA-GA pass for a plain adapter that includes the weights they rewrote.
-
-    The library's loader would initialise a PiSSA adapter anew, and LoRA-GA's first values may be unknown.
-    """
-    with ExitStack() as stack:
-        if rewriting := {id(layer.weight): layer for layer in _rewriting_layers(adapter)}:
-            config = adapter.lora_config
-            plain: dict[str, Any] = {"loraga": False}
-            if getattr(config, "pissa", False):
-                plain |= {"pissa": False, "rslora": False, "lora_alpha": config.r}
-            weights = {
-                key: weight - layer.get_delta_weight() if (layer := rewriting[id(weight)]).merged else weight
-                for key, weight in rewritten_weights(adapter).items()
-            }
-            stack.enter_context(patching.replaced(adapter, lora_config=dataclasses.replace(config, **plain)))
-            stack.enter_context(saving_also(adapter, weights))
-        yield
+def needs_standalone_files(model: Any, changed: Collection[str]) -> bool:
+    """Whether it is an adapter model that its library would not give back from its own files."""
+    if kind_of(model) not in _WITHIN_LAYERS:
+        return False
+    # The library's loader initialises a PiSSA adapter anew, and its writer needs LoRA-GA's first values.
+    if is_lora_ga(model) and not model.loraga_init_dict:
+        return True
+    is_pissa = any(layer.apply_pissa for layer in pissa_layers(model))
+    return is_pissa or bool(_marks(model) or _unsaved(model, changed))
 
 
-def write_config(adapter: Layer, folder: Path) -> None:
+def standalone_state(adapter: Layer, changed: Collection[str]) -> dict[str, Tensor]:
+    """What a loader must put into a fresh base model: the adapter, and each frozen weight that differs."""
+    state = trained_state(adapter)
+    if kind_of(adapter) not in _WITHIN_LAYERS:
+        return state
+    marks = _marks(adapter)
+    rewriting = _lora_layers(adapter) if _REWRITTEN in marks else _rewriting_layers(adapter)
+    layer_of = {id(layer.weight): layer for layer in rewriting}
+    frozen = {*marks, *_unsaved(adapter, changed), *random_projections(adapter)}
+    for key, weight in layers.state_of(adapter.model).items():
+        if layer := layer_of.get(id(weight)):
+            state[key] = weight - layer.get_delta_weight() if layer.merged else weight
+        elif key in frozen:
+            state[key] = weight
+    return state
+
+
+def standalone_config(adapter: Layer, changed: Collection[str] = ()) -> Any:
+    """For `standalone_state`. PiSSA and LoRA-GA become a plain LoRA, which needs no initialising."""
     config = _config(adapter)
-    dataclasses.replace(config, dtype=tensors.dtype_name(config.dtype)).save_pretrained(str(folder))
+    changes: dict[str, Any] = {"dtype": tensors.dtype_name(config.dtype)}
+    marks = _unsaved(adapter, changed)
+    if _rewriting_layers(adapter):
+        marks, changes["loraga"] = [*marks, _REWRITTEN], False
+        if getattr(config, "pissa", False):
+            changes |= {"pissa": False, "rslora": False, "lora_alpha": config.r}
+    if marks:
+        patterns = [*(config.trainable_modules or ()), *(_NEVER + mark for mark in marks)]
+        changes["trainable_modules"] = list(dict.fromkeys(patterns))
+    return dataclasses.replace(config, **changes)
+
+
+def with_standalone_config(adapter: Layer) -> AbstractContextManager[None]:
+    return patching.replaced(adapter, **{f"{kind_of(adapter)}_config": standalone_config(adapter)})
 
 
 def write_pickle(state: Mapping[str, Any], path: Path) -> None:
@@ -213,10 +250,48 @@ def _config(adapter: Layer) -> Any:
     return getattr(adapter, f"{kind_of(adapter)}_config")
 
 
+def _lora_layers(adapter: Layer) -> list[Layer]:
+    return [layer for layer in adapter.sublayers() if "lora_A" in layer._parameters]
+
+
 def _rewriting_layers(adapter: Layer) -> list[Layer]:
     if is_lora_ga(adapter):
-        return [layer for layer in adapter.sublayers() if "lora_A" in layer._parameters]
+        return _lora_layers(adapter)
     return [layer for layer in pissa_layers(adapter) if layer.apply_pissa]
+
+
+def _marks(adapter: Layer) -> list[str]:
+    """The frozen weights that the file from which it was loaded held."""
+    patterns = _config(adapter).trainable_modules or ()
+    return [pattern.removeprefix(_NEVER) for pattern in patterns if pattern.startswith(_NEVER)]
+
+
+def _unsaved(adapter: Layer, changed: Collection[str]) -> list[str]:
+    """The library saves the quantisers' state itself, and would add a merged adapter a second time."""
+    if kind_of(adapter) not in _WITHIN_LAYERS or is_merged(adapter):
+        return []
+    return sorted(key for key in changed if "_quanter" not in key)
+
+
+def _find(is_owner: Callable[[Layer], bool], is_likely: bool) -> Layer | None:
+    """A tensor does not know its model, but each instance refers to its class."""
+
+    def among_known() -> Layer | None:
+        return next((owner for owner in _known if "model" in owner._sub_layers and is_owner(owner)), None)
+
+    def search() -> Layer | None:
+        _known.update(owner for owner in gc.get_referrers(*classes) if type(owner) in classes)
+        return among_known()
+
+    if not (classes := _imported_classes()):
+        return None
+    if (owner := among_known()) is None:
+        owner = search()
+    if owner is None and is_likely and gc.get_freeze_count():  # the search does not see frozen objects
+        gc.unfreeze()
+        owner = search()
+        gc.freeze()
+    return owner
 
 
 def _imported_classes() -> list[type]:

@@ -99,13 +99,21 @@ def _axes(count: int, steps: list[str] | None) -> Shape:
     return axes
 
 
-def before_each_load(action: Callable[[Path], None]) -> AbstractContextManager[None]:
-    """Within the block, `action` gets each folder that `paddle.distributed.load_state_dict` is to read."""
+def before_each_load(action: Callable[[Path, bool], None]) -> AbstractContextManager[None]:
+    """Within the block, `action` gets each folder that `paddle.distributed.load_state_dict` is to read.
+
+    It is also told whether all ranks are making that call.
+    """
 
     def load_state_dict(
-        load: Callable[..., Any], state_dict: Any, path: str, *more: Any, **named: Any
+        load: Callable[..., Any],
+        state_dict: Any,
+        path: str,
+        process_group: Any = None,
+        *more: Any,
+        **named: Any,
     ) -> Any:
-        action(Path(path))
-        return load(state_dict, path, *more, **named)
+        action(Path(path), process_group is None)
+        return load(state_dict, path, process_group, *more, **named)
 
     return patching.wrapped(paddle.distributed, load_state_dict=load_state_dict)

@@ -38,6 +38,10 @@ def is_layer(value: object) -> bool:
     return isinstance(value, paddle.nn.Layer)
 
 
+def is_base_class(candidate: type) -> bool:
+    return candidate is paddle.nn.Layer
+
+
 def unwrapped(model: Any) -> Any:
     """The layer whose keys a checkpoint has: inside data parallel, fleet's wrappers and PEFT models."""
     model = without_parallelism(model)

@@ -1,6 +1,7 @@
 """The memory behind Paddle tensors."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from inspect import signature
 from math import prod
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import paddle
 from paddle.base import core
 from paddle.base.framework import paddle_type_to_proto_type
 
+from paddle_ucx import patching
 from paddle_ucx.backend import places
 
 Tensor = Any
@@ -160,6 +162,16 @@ def _keep_loaded_values(*_: object) -> None:
 def mark_modified(tensor: Tensor) -> None:
     """Make a backward pass that saved the old values fail, not use the new ones."""
     tensor._bump_inplace_version()
+
+
+def noting_set_value(note: Callable[[Tensor], None]) -> AbstractContextManager[None]:
+    """Unlike the operators that work in place, `set_value` leaves no trace on a tensor."""
+
+    def set_value(method: Any, *arguments: Any, **named: Any) -> Any:
+        note(method.__self__)
+        return method(*arguments, **named)
+
+    return patching.wrapped_on_class(paddle.Tensor, "set_value", set_value)
 
 
 def upload(memory: Memory, first: tuple[int, ...], data: Array) -> None:

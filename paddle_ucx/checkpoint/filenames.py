@@ -53,12 +53,17 @@ def is_model_state(name: str) -> bool:
 
 
 def role_of(name: str) -> str | None:
-    """ "model" or "adapter", if a library's loader would take the file for the weights of one."""
+    """ "model", "adapter" or "flex", if a library's loader would take the file for such weights.
+
+    A flex_checkpoint may be of either, and only a trainer reads it.
+    """
     if pickle := _STANDARD_PICKLE.fullmatch(name):
         return "adapter" if pickle["kind"] else "model"
     if _is_of_parts(name, "peft_model") or re.fullmatch(r"intkey_[^/]*\.bin", name):
         return "adapter"
-    return "model" if _is_of_parts(name, "model") or name.startswith("model_state/") else None
+    if name.startswith("model_state/"):
+        return "flex"
+    return "model" if _is_of_parts(name, "model") else None
 
 
 def is_optimizer_state(name: str) -> bool:

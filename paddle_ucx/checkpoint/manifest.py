@@ -92,6 +92,16 @@ def read(folder: Path) -> Manifest | None:
     raise FORMAT.malformed(folder / NAME)
 
 
+def read_or_empty(folder: Path) -> Manifest:
+    """For a caller that is about to write a new one."""
+    try:
+        return read(folder) or Manifest(folder, {})
+    except UnavailableError:
+        raise
+    except CheckpointError:
+        return Manifest(folder, {}, read_commit(folder))
+
+
 def read_commit(folder: Path) -> CommitRecord | None:
     """None if it has none, or none that is intact."""
     if record := _commit_in_manifest(folder):

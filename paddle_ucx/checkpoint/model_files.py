@@ -18,7 +18,7 @@ from paddle_ucx.checkpoint.files import exists, is_folder
 from paddle_ucx.checkpoint.locate import names_in
 from paddle_ucx.checkpoint.manifest import Manifest
 from paddle_ucx.checkpoint.removal import discard
-from paddle_ucx.errors import CheckpointError, UnavailableError
+from paddle_ucx.errors import CheckpointError
 
 
 class ModelTransaction:
@@ -38,7 +38,7 @@ class ModelTransaction:
         folder, written = self._folder, list(audit.files_in(self.staging))
         if not written:
             return  # a subclass has saved in a place of its own
-        old, present = _old_manifest(folder), _model_files(folder)
+        old, present = manifest.read_or_empty(folder), _model_files(folder)
         roles = set(map(filenames.role_of, written)) - {None}
         stale = [name for name in present if name in written or filenames.role_of(name) in roles]
         replaced = [name for name in written if exists(folder / name)]
@@ -96,15 +96,6 @@ class ModelTransaction:
                 "it is a checkpoint to resume from, and has other weights than the model",
                 "Save the model to a folder of its own",
             )
-
-
-def _old_manifest(folder: Path) -> Manifest:
-    try:
-        return manifest.read(folder) or Manifest(folder, {})
-    except UnavailableError:
-        raise
-    except CheckpointError:
-        return Manifest(folder, {})
 
 
 def _model_files(folder: Path) -> list[str]:

@@ -4,7 +4,7 @@ Such a layer notes that pass in a plain attribute, which no checkpoint holds.
 """
 
 import dis
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from inspect import isfunction, unwrap
 from typing import Any, cast
@@ -17,12 +17,14 @@ from paddle_ucx.checkpoint.writer import content_digest
 
 _GUARD = "_ucx_first_pass"
 
+Flags = dict[str, int]  # a layer's attributes, each a bool or a counter
+
 
 def keep_loaded(
     model: Any,
     loaded: Iterable[Tensor],
     stored: Iterable[Tensor] = (),
-    saved_flags: Collection[str] | None = None,
+    saved_flags: Mapping[str, Flags] | None = None,
 ) -> None:
     """After a load.
 
@@ -38,29 +40,40 @@ def keep_loaded(
             return
     was_loaded = set(map(id, loaded))
     is_stored = was_loaded | set(map(id, stored))
-    pissa = {id(layer) for layer in adapters.pissa_layers(model)}
-    for layer in model.sublayers(include_self=True):
-        if id(layer) in pissa:
-            _settle_pissa(layer, was_loaded, is_stored)
-        elif flags := _flags(layer):
-            flipped = {_flag_text(layer, name, not value) for name, value in flags.items()}
-            # If the saved model had not run yet, its first pass is still to come.
-            if saved_flags is None or not flipped.isdisjoint(saved_flags):
-                _FirstPass.of(layer).keep(own for own in layers.tensors_near(layer) if id(own) in was_loaded)
+    for layer in adapters.pissa_layers(model):
+        _settle_pissa(layer, was_loaded, is_stored)
+    for name, layer in _flagged_layers(model).items():
+        saved = saved_flags and saved_flags.get(name)
+        if saved != _flags(layer):  # or else the saved layer's first pass was still to come too
+            near = [tensor for tensor in layers.tensors_near(layer) if id(tensor) in was_loaded]
+            _FirstPass.of(layer).keep(near, saved or {})
 
 
-def flags_of(model: Any) -> list[str]:
-    """The present values of the flags that forward passes set, such as `ActNorm.initialized=True`."""
+def flags_of(model: Any) -> dict[str, Flags]:
+    """Of each layer whose forward pass sets any, such as `initialized`."""
     model = layers.without_parallelism(model)
-    if not layers.is_layer(model):
-        return []
-    return sorted(
-        {
-            _flag_text(layer, name, value)
-            for layer in model.sublayers(include_self=True)
-            for name, value in _flags(layer).items()
-        }
-    )
+    flagged = _flagged_layers(model) if layers.is_layer(model) else {}
+    return {name: _flags(layer) for name, layer in flagged.items()}
+
+
+def _flagged_layers(model: Layer) -> dict[str, Layer]:
+    """Each by its class and its first trained tensor, whose key does not depend on a pipeline's cut."""
+    pissa = set(map(id, adapters.pissa_layers(model)))
+    flagged = [
+        layer for layer in model.sublayers(include_self=True) if _flags(layer) and id(layer) not in pissa
+    ]
+    if not flagged:
+        return {}
+    inner = layers.unwrapped(model)
+    keys = {
+        id(tensor): key for key, tensor in layers.with_stable_names(inner, layers.state_of(inner)).items()
+    }
+    named = {}
+    for layer in flagged:
+        trained = (tensor for tensor in layers.tensors_near(layer) if not tensor.stop_gradient)
+        if key := next((keys[id(tensor)] for tensor in trained if id(tensor) in keys), None):
+            named[f"{type(layer).__name__} {key}"] = layer
+    return named
 
 
 def _settle_pissa(layer: Layer, was_loaded: set[int], is_stored: set[int]) -> None:
@@ -80,6 +93,7 @@ class _FirstPass:
 
     def __init__(self, layer: Layer) -> None:
         self._layer, self._loaded = layer, dict[int, Tensor]()
+        self._saved_flags: Flags = {}
         self._has_evaluated = False
         self._own_forward = layer.__dict__.get("forward")
         layer.__dict__.update({"forward": patching.around(layer.forward, self._forward), _GUARD: self})
@@ -88,7 +102,8 @@ class _FirstPass:
     def of(cls, layer: Layer) -> "_FirstPass":
         return vars(layer).get(_GUARD) or cls(layer)
 
-    def keep(self, loaded: Iterable[Tensor]) -> None:
+    def keep(self, loaded: Iterable[Tensor], saved_flags: Flags) -> None:
+        self._saved_flags = saved_flags
         self._loaded |= {id(tensor): tensor for tensor in loaded}
         if all(tensor.stop_gradient for tensor in self._loaded.values()):
             self._remove()
@@ -115,6 +130,7 @@ class _FirstPass:
         if has_flipped and any(not tensor.stop_gradient and _differ(tensor, copy) for tensor, copy in copies):
             for tensor, copy in copies:
                 tensor.set_value(copy)
+            layer.__dict__.update(self._saved_flags)
             rng.restore(random_state)
             return forward(*arguments, **named)
         return output
@@ -124,13 +140,11 @@ def _differ(first: Tensor, second: Tensor) -> bool:
     return content_digest(tensors.memory_of(first)) != content_digest(tensors.memory_of(second))
 
 
-def _flags(layer: Layer) -> dict[str, bool]:
+def _flags(layer: Layer) -> Flags:
     fields, layer_class = vars(layer), cast(Any, type(layer))
-    return {name: fields[name] for name in _set_in_forward(layer_class) if type(fields.get(name)) is bool}
-
-
-def _flag_text(layer: Layer, name: str, value: bool) -> str:
-    return f"{type(layer).__name__}.{name}={value}"
+    return {
+        name: fields[name] for name in _set_in_forward(layer_class) if type(fields.get(name)) in (bool, int)
+    }
 
 
 @cache
@@ -141,7 +155,7 @@ def _set_in_forward(layer_class: type) -> frozenset[str]:
     for name in methods:  # which grows by those that they name
         for base in layer_class.__mro__:
             method = vars(base).get(name)
-            if isfunction(method) and not base.__module__.startswith("paddle."):
+            if isfunction(method) and not layers.is_base_class(base):
                 method = unwrap(method)
                 steps = dis.get_instructions(method)
                 assigned |= {step.argval for step in steps if step.opname == "STORE_ATTR"}

@@ -11,7 +11,7 @@ from paddle_ucx.checkpoint.index import open_part_with
 from paddle_ucx.checkpoint.locate import UnmergeableError, existing_path, locate, parts_among
 from paddle_ucx.checkpoint.manifest import Manifest
 from paddle_ucx.console import FINE, counted, print_json, print_line
-from paddle_ucx.errors import CheckpointError, UnavailableError
+from paddle_ucx.errors import CheckpointError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     if exists(folder / manifest.UNFINISHED):
         raise CheckpointError(folder, "its save has not finished", "Use an earlier checkpoint")
-    old = _old_manifest(folder)
+    old = manifest.read_or_empty(folder)
     names = [
         name
         for name in audit.files_in(folder)
@@ -51,15 +51,6 @@ def run(arguments: argparse.Namespace) -> int:
             print_line(f"{change}: {name}")
     print_line(f"The manifest now has the checksums of {counted(len(names), 'file')}.")
     return FINE
-
-
-def _old_manifest(folder: Path) -> Manifest:
-    try:
-        return manifest.read(folder) or Manifest(folder, {})
-    except UnavailableError:
-        raise
-    except CheckpointError:
-        return Manifest(folder, {}, manifest.read_commit(folder))
 
 
 def _require_loadable(listing: Manifest) -> None:

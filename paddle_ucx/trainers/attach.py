@@ -56,10 +56,10 @@ def attach(
     _choose_schedule(trainer, library, dualpipev)
 
     def attached(stock: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-        return _Run(trainer, library, reseed, exactness, final).train(stock, arguments, named)
+        return _Run(trainer, library, reseed, exactness).train(stock, arguments, named)
 
     final = FinalModel(trainer, library)
-    _enter(trainer, train=attached, save_model=final.save)
+    _enter(trainer, train=attached, save_model=final.save_model, _save_checkpoint=final.save_checkpoint)
     return trainer
 
 
@@ -86,12 +86,10 @@ def _enter(trainer: object, **wrappers: Callable[..., Any]) -> None:
 class _Run:
     """One call of `train`, after which the trainer is as it was."""
 
-    def __init__(
-        self, trainer: Any, library: Library, reseed: int | None, exactness: Exactness, final: FinalModel
-    ) -> None:
+    def __init__(self, trainer: Any, library: Library, reseed: int | None, exactness: Exactness) -> None:
         self._trainer, self._library, self._reseed, self._exactness = trainer, library, reseed, exactness
         self._progress = Progress(trainer)
-        self._saving = Saving(trainer, library, self._progress, final)
+        self._saving = Saving(trainer, library, self._progress)
         self._pickled = PickledLoads(trainer, exactness)
         self._loading = Loading(
             trainer, library, exactness, self._pickled, lambda: self._saving.finish(wait=True)
@@ -106,7 +104,9 @@ class _Run:
             return self._train_on_stock_path(stock, arguments, named)
         with ExitStack() as stack:
             stack.enter_context(self._saving.owning_output())
-            on_each("train", lambda: finetuning.fine_tuning(trainer).start())
+            tuning = finetuning.fine_tuning(trainer)
+            on_each("train", tuning.start)
+            stack.enter_context(tuning.watching())
             if position := position_of(_RESUME, stock, arguments):
                 arguments = (
                     *arguments[: position - 1],
@@ -120,7 +120,7 @@ class _Run:
             stack.enter_context(self._progress.following())
             stack.enter_context(self._loading.in_place_of_stock())
             stack.enter_context(self._pickled.watching())
-            best_model = BestModel(trainer, self._library, self._pickled, self._loading.load_weights)
+            best_model = BestModel(trainer, self._library, self._pickled, self._loading)
             stack.enter_context(best_model.loading_at_end())
             stack.enter_context(self._saving.committing())
             stack.enter_context(patching.wrapped(trainer, _inner_training_loop=self._loop))

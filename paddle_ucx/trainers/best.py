@@ -14,6 +14,7 @@ from paddle_ucx.checkpoint import commit, failed_loads, manifest
 from paddle_ucx.checkpoint.files import exists, is_folder
 from paddle_ucx.checkpoint.locate import PARTS, as_path, index_name
 from paddle_ucx.errors import CheckpointError, RankLostError, RngError, UnavailableError
+from paddle_ucx.trainers.loading import Loading
 from paddle_ucx.trainers.pickled import PickledLoads
 from paddle_ucx.trainers.seams import Library, bound
 from paddle_ucx.training import folders, latest
@@ -30,7 +31,7 @@ class BestModel:
     """Loads it where the trainer does not: from a flex_checkpoint, and for VeRA, LoKr and ReFT.
 
     Args:
-        load_unified: Our loader. None on the stock path, where the ranks may not see the same files.
+        loading: Our loader. None on the stock path, where the ranks may not see the same files.
     """
 
     def __init__(
@@ -38,10 +39,10 @@ class BestModel:
         trainer: Any,
         library: Library,
         pickled: PickledLoads,
-        load_unified: Callable[[str], None] | None,
+        loading: Loading | None,
     ) -> None:
         self._trainer, self._library, self._pickled = trainer, library, pickled
-        self._load_unified = load_unified
+        self._loading = loading
         self._has_read_unified = False
 
     @contextmanager
@@ -62,6 +63,8 @@ class BestModel:
         trainer = self._trainer
         if trainer.args.load_best_model_at_end and (folder := trainer.state.best_model_checkpoint):
             self._load(as_path(folder))
+            if self._loading:
+                self._loading.check_frozen(as_path(folder))
         return on_train_end(*arguments, **named)
 
     def _load(self, folder: Path) -> None:
@@ -70,8 +73,8 @@ class BestModel:
         if not has_read_pickles and names - {_FLEX}:
             if self._has_read_unified:
                 return
-            if self._load_unified:
-                self._load_unified(str(folder))
+            if self._loading:
+                self._loading.load_weights(str(folder))
                 return
         if has_read_pickles:  # with no place at which to check them first
             with self._marking_on_failure(folder):
@@ -99,7 +102,7 @@ class BestModel:
             on_each(_TASK, lambda: failed_loads.require_overwritten(folder, trained))
 
     def _check(self, folder: Path) -> None:
-        if self._load_unified:
+        if self._loading:
             check_weights(folder)
 
     @contextmanager

@@ -1,6 +1,5 @@
 """`save_model`: the library's own files, written aside and committed with checksums."""
 
-import inspect
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -13,112 +12,136 @@ from paddle_ucx.checkpoint import audit, checksums, failed_loads, manifest
 from paddle_ucx.checkpoint.locate import STEP_FOLDER, as_path
 from paddle_ucx.checkpoint.model_files import ModelTransaction
 from paddle_ucx.trainers import finetuning
-from paddle_ucx.trainers.seams import Library, position_of
+from paddle_ucx.trainers.seams import Library, bound
 from paddle_ucx.training import describing, folders
+from paddle_ucx.training.adapter_files import AdapterFiles
 from paddle_ucx.training.job import JobDescription
 from paddle_ucx.training.names import all_weights
 
 _TASK = "save_model"
-_OUTPUT = "output_dir"
 
 
 class FinalModel:
+    """Stands in for a trainer's `save_model`, unless that is called for a checkpoint."""
+
     def __init__(self, trainer: Any, library: Library) -> None:
         self._trainer, self._library = trainer, library
-        self.is_saving_checkpoint = False
+        self._is_saving_checkpoint = False
 
-    def save(self, save_model: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-        position, args = position_of(_OUTPUT, save_model, arguments), self._trainer.args
-        folder = as_path((arguments[position - 1] if position else named.get(_OUTPUT)) or args.output_dir)
-        takes_folder = (
-            _OUTPUT in inspect.signature(save_model).parameters or inspect.getfullargspec(save_model).varkw
-        )
-        if (
-            not (position or takes_folder)
-            or self._is_part_of_checkpoint(folder)
-            or self._library.why_own_saves(args)
-        ):
-            return save_model(*arguments, **named)
+    def save_checkpoint(self, save: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        with patching.replaced(self, _is_saving_checkpoint=True):
+            return save(*arguments, **named)
 
-        def save_to(target: Path) -> Any:
-            if position:
-                return save_model(*arguments[: position - 1], str(target), *arguments[position:], **named)
-            return save_model(*arguments, **named | {_OUTPUT: str(target)})
+    def save_model(self, save: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        if self._is_saving_checkpoint:
+            return save(*arguments, **named)
+        if getattr(save, "__func__", None) is self._library.base.save_model:
+            return self._save(save, *arguments, **named)
+        # A subclass must see the real folder, with the model in it once `super().save_model` returns.
+        with patching.wrapped_on_class(self._library.base, "save_model", self._save):
+            return save(*arguments, **named)
 
-        if self._has_several_writers():
-            return self._save_together(folder, save_to)
-        return self._save_alone(folder, save_to) if ranks.rank() == 0 else save_to(folder)
-
-    def _is_part_of_checkpoint(self, folder: Path) -> bool:
-        """Then the optimizer's files follow, and a manifest must not come before them."""
-        if self.is_saving_checkpoint:
-            return True
+    def _save(self, save: Any, *arguments: Any, **named: Any) -> None:
+        trainer, args, call = self._trainer, self._trainer.args, bound(save, arguments, named)
+        folder = as_path(call["output_dir"] or args.output_dir)
         is_step = bool(STEP_FOLDER.fullmatch(folder.name))
-        return is_step and (self._trainer.is_in_train or not manifest.has_training_state(folder))
+        if save.__self__ is not trainer or (is_step and trainer.is_in_train):
+            save(**call)  # a callback's files in a checkpoint are committed with it
+            return
+        is_flex = self._library.particulars.save_format(args) == "flex_checkpoint"
+        model = _Writing(trainer, save, call, holds_base=is_flex and not call.get("last_fc_to_hf"))
+        # In a checkpoint-N the optimizer's files may follow, and a manifest must not come before them.
+        in_place = self._library.why_own_saves(args) or (is_step and not manifest.has_training_state(folder))
+        if self._has_several_writers(is_flex):
+            if in_place or not _commit_together(folder, model):
+                save(**call)
+        elif not args.should_save_model_state:
+            save(**call)
+        elif in_place:
+            model.write(folder)
+            model.finish(folder, alone=True)
+        else:
+            with closing(ModelTransaction(folder)) as transaction:
+                job = model.write(transaction.staging)
+                model.finish(transaction.staging)
+                transaction.commit({}, JobDescription.merged({0: job})._asdict())
 
-    def _has_several_writers(self) -> bool:
+    def _has_several_writers(self, is_flex: bool) -> bool:
         """If not, scripts may call `save_model` on rank 0 alone, and no rank may wait for another."""
         args = self._trainer.args
         return ranks.world_size() > 1 and bool(
             {"model", "pipe", "expert"} & dict(ranks.topology()).keys()
             or args.use_expert_parallel
             or args.should_save_sharding_stage1_model
-            or self._library.particulars.save_format(args) == "flex_checkpoint"
+            or is_flex
         )
 
-    def _save_alone(self, folder: Path, save_to: Callable[[Path], Any]) -> Any:
-        changed = finetuning.fine_tuning(self._trainer).changed_keys()
-        with closing(ModelTransaction(folder)) as transaction:
-            returned, job = self._write(transaction.staging, save_to, changed)
-            transaction.commit({}, JobDescription.merged({0: job})._asdict())
-        return returned
 
-    def _save_together(self, folder: Path, save_to: Callable[[Path], Any]) -> Any:
-        changed = finetuning.changed_on_any_rank(finetuning.fine_tuning(self._trainer))
-        written: list[Any] = []
-        with ExitStack() as stack:
-            transaction: ModelTransaction  # on rank 0
+class _Writing:
+    """One call of the library's `save_model`, into any folder."""
 
-            def begin() -> str:
-                nonlocal transaction
-                transaction = stack.enter_context(closing(ModelTransaction(folder)))
-                return transaction.staging.name
+    def __init__(
+        self, trainer: Any, save: Callable[..., Any], call: dict[str, Any], holds_base: bool
+    ) -> None:
+        self.tuning = finetuning.fine_tuning(trainer)
+        self._trainer, self._save, self._call, self._holds_base = trainer, save, call, holds_base
+        self._files: AdapterFiles | None = None  # if they must replace the library's
 
-            def share_out(_: object) -> list[list[str]]:
-                sizes = {name: file.size for name, file in audit.files_in(staging).items()}
-                return audit.share_out(sizes, ranks.world_size())
-
-            staging = folders.real(folder) / on_first(_TASK, begin)
-            if not together(_TASK, lambda: folders.appears(staging), all):
-                return save_to(folder)  # each rank has a folder or a disk of its own
-            shares = together(
-                _TASK,
-                lambda: written.extend(self._write(staging, save_to, changed)),
-                share_out,
-                has_collectives=True,
-            )
-            job = describing.describe_all_ranks(lambda: written[1])
-            together(
-                _TASK,
-                lambda: audit.sync_and_measure(staging, shares[ranks.rank()]),
-                lambda sums: transaction.commit(checksums.merged(sums), job and job._asdict()),
-            )
-        return written[0]
-
-    def _write(
-        self, staging: Path, save_to: Callable[[Path], Any], changed: Collection[str]
-    ) -> tuple[Any, Any]:
-        """What the trainer returns, and this rank's `JobDescription`."""
-        trainer, tuning = self._trainer, finetuning.fine_tuning(self._trainer)
-        adapter, settings = layers.without_parallelism(trainer.model), tuning.settings()
+    def write(self, folder: Path, changed_anywhere: Collection[str] | None = None) -> JobDescription:
+        """Without `changed_anywhere`, this rank is the only one that writes."""
+        trainer, tuning = self._trainer, self.tuning
         failed_loads.require_loaded(all_weights(trainer.model).values())
+        changed = tuning.changed_keys() if changed_anywhere is None else changed_anywhere
+        adapter = layers.without_parallelism(trainer.model)
+        if not self._holds_base and adapters.needs_standalone_files(adapter, changed):
+            files = AdapterFiles(adapter, changed)
+            self._files = files if files.are_possible else None
         with ExitStack() as stack:
             # During training it would write in the background, or leave the weights to the masters' files.
             stack.enter_context(patching.replaced(trainer, is_in_train=False))
-            stack.enter_context(finetuning.with_frozen(trainer, tuning, changed))
-            if adapters.kind_of(adapter) and adapters.needs_plain_form(adapter):
-                # From other formats, the library loads only the weights that are trained.
-                stack.enter_context(patching.replaced(trainer.args, **self._library.particulars.PICKLES))
-                stack.enter_context(adapters.as_plain_lora(adapter))
-            returned = save_to(staging)
-            return returned, finetuning.describe(trainer, tuning, staging, None)._replace(adapter=settings)
+            stack.enter_context(finetuning.with_frozen(trainer, tuning, ()))
+            with adapters.with_standalone_config(adapter) if self._files else ExitStack():
+                self._save(**self._call | {"output_dir": str(folder)})
+            if not self._files:
+                return finetuning.describe(trainer, tuning, folder, None)
+        if changed_anywhere is None or ranks.is_first_replica():
+            self._files.write_weights(folder)
+        return describing.describe_save(
+            trainer.model, None, tuning, adapters.standalone_state(adapter, changed)
+        )
+
+    def finish(self, folder: Path, alone: bool = False) -> None:
+        if self._files:
+            self._files.finish(folder, alone)
+
+
+def _commit_together(folder: Path, model: _Writing) -> bool:
+    """A collective call. False if the ranks do not see the same folder, and nothing is written."""
+    changed = finetuning.changed_on_any_rank(model.tuning)
+    jobs: list[JobDescription] = []
+    with ExitStack() as stack:
+        transaction: ModelTransaction  # on rank 0
+
+        def begin() -> str:
+            nonlocal transaction
+            transaction = stack.enter_context(closing(ModelTransaction(folder)))
+            return transaction.staging.name
+
+        def share_out(_: object) -> list[list[str]]:
+            model.finish(staging)
+            sizes = {name: file.size for name, file in audit.files_in(staging).items()}
+            return audit.share_out(sizes, ranks.world_size())
+
+        staging = folders.real(folder) / on_first(_TASK, begin)
+        if not together(_TASK, lambda: folders.appears(staging), all):
+            return False
+        shares = together(
+            _TASK, lambda: jobs.append(model.write(staging, changed)), share_out, has_collectives=True
+        )
+        job = describing.describe_all_ranks(lambda: jobs[0])
+        together(
+            _TASK,
+            lambda: audit.sync_and_measure(staging, shares[ranks.rank()]),
+            lambda sums: transaction.commit(checksums.merged(sums), job and job._asdict()),
+        )
+    return True

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from paddle_ucx import jsontext, patching
@@ -113,6 +114,10 @@ class Loading:
             self_init.keep_loaded(self._trainer.model, self._saved_weights(), saved_flags=flags)
         self._source, self._written = None, []  # this run may save over it
         self._has_loaded, self._is_resuming, self._has_begun = False, False, True
+
+    def check_frozen(self, folder: Path) -> None:
+        """Of a checkpoint of this run, after which a frozen weight may have changed. A collective call."""
+        self._tuning.check_frozen(open_together(folder), self._exactness)
 
     def load_weights(self, folder: str) -> None:
         """From a unified checkpoint, into a trainer that is set to another format. A collective call."""

@@ -9,7 +9,6 @@ from paddle_ucx.checkpoint.files import exists
 
 PACKAGE, TESTED_VERSION = "paddleformers", "1.2.0"
 ADAPTERS = ("lora",)
-PICKLES = {"save_checkpoint_format": "sharding_io"}  # the arguments under which it saves pickles
 
 
 def splits_parameters(args: Any) -> bool:

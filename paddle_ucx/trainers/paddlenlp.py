@@ -5,7 +5,6 @@ from typing import Any
 
 PACKAGE, TESTED_VERSION = "paddlenlp", "3.0.0b4"
 ADAPTERS = ("lora", "vera", "lokr", "prefix")  # those with a configuration file of their own
-PICKLES = {"unified_checkpoint": False}  # the arguments under which it saves pickles
 
 
 def splits_parameters(args: Any) -> bool:

@@ -58,29 +58,13 @@ class PickledLoads:
             )
         if shapes is None:
             return
-        model, is_adapter = self._model, adapters.kind_of(self._model)
-        held = layers.state_of(adapters.holder_of(model))
-        wanted = adapters.trained_state(model) if is_adapter else held
-        # LoRA-GA stores each matrix beside its first values.
-        fitting = {
-            id(held[key])
-            for key, shape in shapes.items()
-            if key in held and (shape == tuple(held[key].shape) or adapters.is_lora_ga(model))
-        }
-        missing = [key for key in wanted if id(held[key]) not in fitting]
-        if missing and not fitting:
-            raise CheckpointError(
-                folder,
-                f"nothing was loaded: it has {some_of(list(shapes), 3)}, and the model needs "
-                f"{some_of(missing, 3)} in its own shapes",
-                "Check that the model's configuration is the saved one",
-            )
+        missing, unused = compare(self._model, folder, shapes)
         self._exactness.check_missing_weights(folder, missing)
         if not ranks.is_pipeline():
-            self._exactness.check_unused_weights(folder, [key for key in shapes if key not in held])
+            self._exactness.check_unused_weights(folder, unused)
 
     def _set_state(self, set_state: Callable[..., Any], state_dict: Mapping[str, Any]) -> Any:
-        self._shapes = {key: tuple(values.shape) for key, values in state_dict.items()}
+        self._shapes = shapes_of(state_dict)
         return set_state(state_dict)
 
     def _load_model(self, load: Callable[..., Any], resume_from_checkpoint: Any = None) -> None:
@@ -102,7 +86,30 @@ class PickledLoads:
 
     def _load_interventions(self, load: Callable[..., Any], folder: str, base: Any) -> Any:
         adapters.load_interventions(self._model, load, folder)
-        self._shapes = {
-            key: tuple(tensor.shape) for key, tensor in adapters.trained_state(self._model).items()
-        }
+        self._shapes = shapes_of(adapters.trained_state(self._model))
         return self._model
+
+
+def compare(model: Any, folder: Path, shapes: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """The keys that `set_state_dict` has not filled, and those that it has not used. It must fill some."""
+    held = layers.state_of(adapters.holder_of(model))
+    wanted = adapters.trained_state(model) if adapters.kind_of(model) else held
+    # LoRA-GA stores each matrix beside its first values.
+    fitting = {
+        id(held[key])
+        for key, shape in shapes.items()
+        if key in held and (shape == tuple(held[key].shape) or adapters.is_lora_ga(model))
+    }
+    missing = [key for key in wanted if id(held[key]) not in fitting]
+    if missing and not fitting:
+        raise CheckpointError(
+            folder,
+            f"nothing was loaded: it has {some_of(list(shapes), 3)}, and the model needs "
+            f"{some_of(missing, 3)} in its own shapes",
+            "Check that the model's class and configuration are the saved ones",
+        )
+    return missing, [key for key in shapes if key not in held]
+
+
+def shapes_of(state: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    return {key: tuple(values.shape) for key, values in state.items()}

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,7 +18,7 @@ from paddle_ucx.backend import adapters, flex, layers
 from paddle_ucx.checkpoint import filenames, self_init
 from paddle_ucx.checkpoint.locate import index_name, names_in
 from paddle_ucx.errors import CheckpointError, TrainerError, some_of
-from paddle_ucx.trainers import pretrained_files
+from paddle_ucx.trainers import pickled, pretrained_files
 from paddle_ucx.trainers.pretrained_files import PARAMETERS, FileReader
 from paddle_ucx.trainers.seams import PARTICULARS, bound, moved
 
@@ -41,14 +42,14 @@ def fast_loading() -> Iterator[None]:
         for particulars in libraries:
             stack.enter_context(_rebound(particulars, reader))
             model_class = import_module(f"{particulars.PACKAGE}.transformers.model_utils").PretrainedModel
-            stack.enter_context(
-                patching.wrapped_classmethod(model_class, "_load_pretrained_model", _load_model)
-            )
+            stack.enter_context(patching.wrapped_on_class(model_class, "_load_pretrained_model", _load_model))
             for kind in particulars.ADAPTERS:
                 path, name = adapters.CLASSES[kind]
                 adapter_class = getattr(import_module(f"{particulars.PACKAGE}.peft.{path}"), name)
                 stack.enter_context(
-                    patching.wrapped_classmethod(adapter_class, "from_pretrained", _load_adapter)
+                    patching.wrapped_on_class(
+                        adapter_class, "from_pretrained", partial(_load_adapter, adapter_class)
+                    )
                 )
         stack.enter_context(flex.before_each_load(pretrained_files.check_folder))
         yield
@@ -101,19 +102,32 @@ def _load_model(load: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
     return outcome
 
 
-def _load_adapter(load: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-    """Where the library finds no weights, it makes a new adapter."""
+def _load_adapter(adapter_class: type, load: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    """What the library does not find in a pickle, or for want of one, it leaves untrained."""
     folder = Path(list(bound(load, arguments, named).values())[1])
     weights = [name for name in names_in(folder) if filenames.role_of(name) == "adapter"]
     pretrained_files.check_files(folder, [name for name in weights if ".pdparams" in name])
-    adapter = load(*arguments, **named)
-    pickle = rf"{adapters.kind_of(adapter)}_model_state(\.tp\d+)?\.pdparams"
-    if not any(name == index_name("peft_model") or re.fullmatch(pickle, name) for name in weights):
-        raise CheckpointError(
-            folder,
-            f"it has no weights that {type(adapter).__name__} reads, so the adapter would be untrained",
-            "Name a folder from save_model or ucx.save. In PaddleFormers' default format, that is "
-            "save_model(last_fc_to_hf=True)",
+    shapes: dict[str, tuple[int, ...]] = {}
+
+    def note(set_state_dict: Callable[..., Any], state_dict: dict[str, Any]) -> Any:
+        shapes.update(pickled.shapes_of(state_dict))
+        return set_state_dict(state_dict)
+
+    with patching.wrapped_on_class(adapter_class, "set_state_dict", note):
+        adapter = load(*arguments, **named)
+    if index_name("peft_model") not in weights:
+        missing = (
+            pickled.compare(adapter, folder, shapes)[0] if shapes else list(adapters.trained_state(adapter))
         )
-    self_init.keep_loaded(adapter, adapters.trained_state(adapter).values())
+        if missing:
+            raise CheckpointError(
+                folder,
+                f"it has no weights that {adapter_class.__name__} reads for {some_of(missing, 3)}, "
+                "which would be untrained",
+                "Name a folder that save_model or ucx.save wrote of this model. In PaddleFormers' default "
+                "format, that is save_model(last_fc_to_hf=True)",
+            )
+    held = layers.state_of(adapters.holder_of(adapter))
+    frozen = [held[key] for key in shapes.keys() & held.keys()]
+    self_init.keep_loaded(adapter, [*adapters.trained_state(adapter).values(), *frozen])
     return adapter

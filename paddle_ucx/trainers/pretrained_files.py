@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from paddle_ucx.backend import layers, places
+from paddle_ucx.agreement import on_each
+from paddle_ucx.backend import layers, places, ranks
 from paddle_ucx.checkpoint import audit, filenames, manifest
 from paddle_ucx.checkpoint.files import OpenFile, is_folder
 from paddle_ucx.checkpoint.header import PADDLE_FORMATS
@@ -74,14 +75,21 @@ def check_files(folder: Path, names: Collection[str]) -> None:
         audit.check(listing, [name for name in names if name in listing.files])
 
 
-def check_folder(folder: Path) -> None:
+def check_folder(folder: Path, on_all_ranks: bool) -> None:
     """For PaddleFormers' default loader, which reads every safetensors file there and no index."""
+    if on_all_ranks:
+        on_each("fast_loading", lambda: _check_folder(folder, slice(ranks.rank(), None, ranks.world_size())))
+    else:
+        _check_folder(folder, slice(None))
+
+
+def _check_folder(folder: Path, share: slice) -> None:
     if not is_folder(folder):
         return
     names = names_in(folder)
-    check_files(folder, list(filter(filenames.is_model_state, names)))
     if folder.name == "model_state":
-        check_files(folder.parent, [f"{folder.name}/{name}" for name in names])
+        check_files(folder.parent, [f"{folder.name}/{name}" for name in names][share])
+    check_files(folder, list(filter(filenames.is_model_state, names))[share])
     standard = [name for name in names if is_index(name) and filenames.role_of(name)]
     indexes = [files_by_key(folder / name, None) for name in standard]
     holders = {key: name for index in indexes for key, name in index.items()}

@@ -23,7 +23,6 @@ from paddle_ucx.errors import CheckpointError, UcxError
 from paddle_ucx.trainers import callback_files, finetuning
 from paddle_ucx.trainers.background import BackgroundWrites, stop_writers
 from paddle_ucx.trainers.callback_files import Changes, EarlyFiles, Files
-from paddle_ucx.trainers.final_model import FinalModel
 from paddle_ucx.trainers.progress import Progress
 from paddle_ucx.trainers.rotation import Rotation, without_copies
 from paddle_ucx.trainers.seams import Library
@@ -81,10 +80,9 @@ class _Save:
 
 
 class Saving:
-    def __init__(self, trainer: Any, library: Library, progress: Progress, final: FinalModel) -> None:
+    def __init__(self, trainer: Any, library: Library, progress: Progress) -> None:
         self.rotation = Rotation(trainer, library)
         self._trainer, self._library, self._progress = trainer, library, progress
-        self._final = final
         self._save_in_hand: _Save | None = None
         self._transaction = ExitStack()
         self._early = EarlyFiles()  # on rank 0
@@ -185,7 +183,6 @@ class Saving:
             with (
                 writes.noted(),
                 patching.wrapped(trainer, _rotate_checkpoints=self.rotation.defer),
-                patching.replaced(self._final, is_saving_checkpoint=True),
                 finetuning.with_frozen(trainer, tuning, changed),
             ):
                 returned.extend([save.write(), finetuning.describe(trainer, tuning, real, trainer.optimizer)])

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from paddle_ucx.agreement import among_distinct, on_each
@@ -31,9 +32,11 @@ class FineTuning:
         self._is_source = is_source
 
     def settings(self) -> dict[str, Any] | None:
-        if self.adapter is None:
+        if self._model is None:
             return None
-        return dict(json.loads(json.dumps(adapters.settings_of(self.adapter), default=str)))
+        nested = self.adapter is None
+        settings = adapters.settings_within(self._model) if nested else adapters.settings_of(self.adapter)
+        return json.loads(json.dumps(settings, default=str)) or None
 
     def frozen_weights(self) -> dict[str, Tensor]:
         """Those that a checkpoint may leave out: an adapter's base, and what a `state_dict` omits."""
@@ -59,6 +62,12 @@ class FineTuning:
         """Read the frozen weights through, once for the job."""
         if self._model is not None:
             FrozenWeights.of(self._model).take(self._model, self._counted(self.frozen_weights()))
+
+    def watching(self) -> AbstractContextManager[None]:
+        """Within the block, `set_value` cannot change a frozen weight unnoticed."""
+        if not self.frozen_weights():
+            return nullcontext()
+        return tensors.noting_set_value(FrozenWeights.of(self._model).note_write)
 
     def changed_keys(self) -> set[str]:
         """Of this rank's frozen weights, since `start`."""

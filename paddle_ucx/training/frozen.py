@@ -64,6 +64,8 @@ class FrozenWeights:
         self.changed: set[str] = set()  # since `take`
         self._digests: dict[str, ShardDigest] = {}
         self._samples: dict[str, str] = {}
+        self._written: set[int] = set()  # the tensors' ids
+        self._has_started = False
 
     @classmethod
     def of(cls, model: Layer) -> "FrozenWeights":
@@ -90,24 +92,31 @@ class FrozenWeights:
             adapters.initialise_pissa(layer)
         self._read({key + RESIDUAL: weights[key] for key in rewritten})
         self._samples = {key: _sample(weight) for key, weight in weights.items()}
-        self.changed = set()
+        self.changed, self._written, self._has_started = set(), set(), True
+
+    def note_write(self, tensor: Tensor) -> None:
+        if tensor.stop_gradient and tensors.is_parameter(tensor):
+            self._written.add(id(tensor))
 
     def update(self, weights: Mapping[str, Tensor]) -> None:
-        """Read those that are new, or whose samples have changed."""
+        """Read those that are new, that were written, or whose samples have changed."""
         samples = {key: _sample(weight) for key, weight in weights.items()}
         stale = {
             key + RESIDUAL if key + RESIDUAL in self._digests else key: key
             for key, sample in samples.items()
-            if key not in self._samples or (sample and sample != self._samples[key])
+            if key not in self._samples
+            or (sample and (sample != self._samples[key] or id(weights[key]) in self._written))
         }
         before = dict(self._digests)
         self._read({name: weights[key] for name, key in stale.items()})
         for name, key in stale.items():
-            if before.get(name) != self._digests.get(name):
+            # One that is new after the start was trained until it was frozen.
+            if (name in before or self._has_started) and before.get(name) != self._digests.get(name):
                 self.changed.add(key)
                 if name != key:
                     self._digests.pop(key, None)
         self._samples |= samples
+        self._written -= set(map(id, weights.values()))
 
     def digests(self, keys: Collection[str]) -> dict[str, ShardDigest]:
         return {name: digest for name, digest in self._digests.items() if name.removesuffix(RESIDUAL) in keys}
@@ -127,7 +136,9 @@ class FrozenWeights:
             windows[key].append((digest, total))
         for key, memory in memories.items():
             digests, totals = zip(*windows[key], strict=True)
-            digest = checksums.digest([repr((memory.shape, digests)).encode()])
+            digest = checksums.digest(
+                text.encode() for text in (",".join(map(str, memory.shape)), ":", *digests)
+            )
             self._digests[key] = ShardDigest(
                 _position(weights[key]), memory.dtype, digest, sum(totals) % 2**64
             )

@@ -18,7 +18,7 @@ class JobDescription(NamedTuple):
     without_state: list[str]  # it holds them, and has not updated them yet
     adapter: dict[str, Any] | None = None  # its settings
     frozen: Mapping[str, Any] = {}  # the digests of the weights that the checkpoint leaves out
-    flags: list[str] | None = None  # see `self_init.flags_of`
+    flags: dict[str, Any] | None = None  # see `self_init.flags_of`
 
     @classmethod
     def of(cls, listing: Manifest | None) -> "JobDescription | None":
@@ -39,5 +39,5 @@ class JobDescription(NamedTuple):
             with_state=sorted(with_state),
             without_state=sorted({key for job in jobs for key in job.without_state} - with_state),
             frozen=frozen.merged(job.frozen for job in jobs),
-            flags=sorted({flag for job in jobs for flag in job.flags or ()}),
+            flags={name: flags for job in reversed(jobs) for name, flags in (job.flags or {}).items()},
         )

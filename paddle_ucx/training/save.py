@@ -19,7 +19,6 @@ from paddle_ucx.checkpoint.locate import PathLike, as_path, index_name, own_file
 from paddle_ucx.checkpoint.threads import streaming_threads
 from paddle_ucx.errors import CheckpointError
 from paddle_ucx.training import (
-    adapter_files,
     describing,
     folders,
     names,
@@ -28,6 +27,7 @@ from paddle_ucx.training import (
     schedule,
     statefile,
 )
+from paddle_ucx.training.adapter_files import AdapterFiles
 from paddle_ucx.training.finetuning import FineTuning
 from paddle_ucx.training.placement import Holding
 from paddle_ucx.training.pretrained import Conversion
@@ -73,7 +73,8 @@ def save(
         return folders.real(path), tuning, weights, parts, state
 
     folder, tuning, weights, parts, state = on_each(_TASK, collect)
-    plans, adapter = _plan(parts), tuning.adapter
+    plans = _plan(parts)
+    adapter_files = None if tuning.adapter is None else AdapterFiles(tuning.adapter)
     # A plain from_pretrained would drop an adapter in silence. Without config.json it raises.
     plain = None if adapters.needs_adapter_loader(model) else model
     conversion = pretrained.conversion_of(
@@ -101,8 +102,8 @@ def save(
                     folder, "the ranks do not see the same folder", "Save to storage that all hosts share"
                 )
             sums = _write_tensors(staging, parts, plans, conversion, threads)
-            if adapter is not None:
-                adapter_files.write_weights(staging, adapter)
+            if adapter_files and ranks.is_first_replica():
+                adapter_files.write_weights(staging)
             ranks_state = {
                 "same_extra": same_extra,
                 "world_size": ranks.world_size(),
@@ -115,8 +116,8 @@ def save(
         def commit(sums_by_rank: list[dict[str, Any]]) -> None:
             _write_descriptions(staging, plans, state, conversion)
             pretrained.write_config(staging, plain, conversion)
-            if adapter is not None:
-                adapter_files.finish(staging, adapter)
+            if adapter_files:
+                adapter_files.finish(staging)
             transaction.commit(checksums.merged(sums_by_rank), job and job._asdict())
 
         together(f"saving {folder.name}", write, commit)

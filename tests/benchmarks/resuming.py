@@ -1,6 +1,7 @@
 """A trainer's resume and `save`, beside their peers. Run with `make bench-resume`; see docs/benchmarks.md."""
 
 import argparse
+import hashlib
 import os
 import shutil
 import tempfile
@@ -108,6 +109,31 @@ def save(output, peer):
     return seconds, seconds, [extra], None
 
 
+def digest(contender):
+    """Of 1 GB of frozen weights. `in all` adds what ten saves spend on them."""
+    import numpy as np
+    import paddle
+    from xxhash import xxh3_64
+
+    from paddle_ucx.backend.tensors import memory_of
+    from paddle_ucx.training.frozen import FrozenWeights
+
+    bits = np.random.default_rng(0).integers(0, 2**14, (1024, 2048), "uint16")
+    frozen = {f"w{number}": paddle.to_tensor(bits + np.uint16(number)) for number in range(256)}  # bfloat16
+    known, model = FrozenWeights(), paddle.nn.Layer()
+    before, started = reset_peak_memory(), time.perf_counter()
+    if contender == "ours":
+        known.take(model, frozen)
+    else:
+        for weight in frozen.values():
+            state = xxh3_64() if contender == "xxh3" else hashlib.sha256()
+            state.update(memory_of(weight).array().view("uint8"))
+    once = time.perf_counter() - started
+    for _ in range(10 * (contender == "ours")):
+        known.update(frozen)
+    return once, time.perf_counter() - started, [memory_mb("VmHWM") - before], None
+
+
 def compare(title, function, contenders, repeats):
     """The contenders take turns, and the first round is not counted."""
     runs = {label: [] for label in contenders}
@@ -131,12 +157,18 @@ def compare(title, function, contenders, repeats):
 
 
 def main():
-    cases = ["warm", "cold", "save"]
+    cases = ["warm", "cold", "save", "digest"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=cases, default=cases)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--folder", help="where to write 3 GB; it must be on a disk")
     arguments = parser.parse_args()
+    if "digest" in arguments.only:
+        arguments.only.remove("digest")
+        contenders = {"paddle-ucx": ("ours",), "xxh3, 1 thread": ("xxh3",), "sha256, 1 thread": ("sha256",)}
+        compare("digest of frozen weights, 1.07 GB", digest, contenders, arguments.repeats)
+    if not arguments.only:
+        return
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         output = Path(folder)
         in_new_process(write_checkpoint, output)

@@ -6,6 +6,7 @@ import numpy as np
 import paddle
 import pytest
 from paddle import nn
+from paddle.nn.quant.lsq import FakeQuantActLSQPlus
 
 import paddle_ucx as ucx
 from tests.samples import assert_same, noise
@@ -55,6 +56,22 @@ def test_a_resume_is_exact_from_before_and_after_the_first_pass(tmp_path, saved_
     assert train(resumed, optimizer, 3) == expected
     assert_same(resumed.state_dict(), weights(model))
     assert "forward" not in vars(resumed[1])
+
+
+@pytest.mark.parametrize("saved_at", [1, 3, 6])
+def test_paddles_own_quantiser_goes_on_counting_its_first_batches(tmp_path, saved_at):
+    def quantised(seed):
+        paddle.seed(seed)
+        model = nn.Sequential(nn.Linear(4, 4), FakeQuantActLSQPlus(8, batch_init=4))
+        return model, paddle.optimizer.SGD(0.01, parameters=model.parameters())
+
+    model, optimizer = quantised(1)
+    train(model, optimizer, saved_at)
+    ucx.save(tmp_path / "c", model, optimizer)
+    expected = train(model, optimizer, 3)
+    resumed, optimizer = quantised(2)
+    ucx.resume(tmp_path / "c", resumed, optimizer)
+    assert train(resumed, optimizer, 3) == expected
 
 
 def test_load_into_keeps_what_it_loaded_and_lets_the_rest_start(tmp_path):

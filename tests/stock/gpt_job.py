@@ -118,6 +118,10 @@ def delivers_its_adapter():
     pipelines.with_known_weights(trainer.model)
     trainer = train(pipelines.trainer(with_lora(trainer.model), trainer.args, UNEVEN(), Trainer))
     trainer.save_model(str(folder / "adapter" / "final"))
+    for key, weight in trainer.model.model.state_dict().items():
+        if key.endswith("norm1.bias"):  # frozen, and on both ranks
+            weight.set_value(paddle.ones_like(weight))
+    trainer.save_model(str(folder / "adapter" / "changed"))
     ucx.save(folder / "adapter" / "saved", trainer.model_wrapped)
 
 

@@ -114,6 +114,9 @@ def test_the_pipelines_adapter_fits_the_plain_model_and_only_its_base(jobs):
     for name in "final", "saved":
         assert main(["verify", str(output / name)]) == 0
         assert_same(LoRAModel.from_pretrained(base(), str(output / name)).get_trainable_state_dict(), trained)
+    changed = LoRAModel.from_pretrained(base(), str(output / "changed"))
+    assert_same(changed.get_trainable_state_dict(), trained)
+    assert [bool((layer.norm1.bias == 1).all()) for layer in changed.model.gpt.decoder.layers] == [True] * 4
     with pytest.warns(RuntimeWarning, match="world size changed"):
         ucx.resume(output / "checkpoint-2", resumed := gpt_job.with_lora(base()))
     assert_same(resumed.get_trainable_state_dict(), trained)

@@ -6,6 +6,7 @@ import sys
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import paddle
 import pytest
@@ -14,6 +15,7 @@ from paddle.distributed import fleet
 import paddle_ucx as ucx
 from paddle_ucx import cli
 from paddle_ucx.checkpoint import audit, manifest
+from paddle_ucx.training import frozen
 from tests import gloo_gaps
 from tests.samples import STOCK, assert_same
 from tests.trainers import adapters, runs
@@ -159,7 +161,11 @@ def an_adapter_knows_its_base_on_any_layout():
 
     tuned, job = output / "tuned", Tuning(arguments, lambda: Samples(count), {"lora": True})
     changes, anew = (0, 0), {"ignore_load_lr_and_optim": True, "max_steps": 1}
-    trainer = job.ours(output / "same base", tuned / "checkpoint-1", **anew)
+    with mock.patch.object(frozen, "_hash_window", wraps=frozen._hash_window) as reading:
+        trainer = job.ours(output / "same base", tuned / "checkpoint-1", **anew)
+    # Once, and only by the first replica.
+    expected = 0 if rank and layout != "tensor" else len(ucx.load(tuned / "base"))
+    assert reading.call_count == expected
     ucx.save(output / "adapter", trainer.model)
     loaded = type(trainer.model).from_pretrained(runs.build_model(trainer.args), str(output / "adapter"))
     assert_same(loaded.get_trainable_state_dict(), weights(trainer.model.get_trainable_state_dict()))

@@ -9,7 +9,7 @@ import pytest
 import paddle_ucx as ucx
 from paddle_ucx.backend import adapters
 from paddle_ucx.training import frozen
-from tests.samples import assert_same
+from tests.samples import STOCK, assert_same, reference
 from tests.trainers.adapters import (
     ALL_FORMATS,
     CASES,
@@ -23,7 +23,7 @@ from tests.trainers.adapters import (
     logits,
     peft,
 )
-from tests.trainers.runs import FORMERS, build_model, continues, library
+from tests.trainers.runs import BEST, FORMERS, FirstIsBest, build_model, continues, library
 
 NLP_ONLY = [] if FORMERS else ["pissa"]
 PICKLES = "pickles" if FORMERS else "default"
@@ -44,6 +44,12 @@ def own_job(kind, steps=0, **options):
     for _ in range(steps):
         step(model, optimizer)
     return model, optimizer
+
+
+def fill_with_ramps(base):
+    """Unlike random numbers, they are the same on every Paddle."""
+    for weight in base.parameters():
+        weight.set_value(np.arange(weight.size, dtype="float32").reshape(weight.shape) / 1024)
 
 
 def redraw_a_middle_row(base):
@@ -187,20 +193,66 @@ def test_the_base_is_read_once_for_a_job(tmp_path, monkeypatch):
     assert sorted(read) == sorted(build_base().state_dict())
 
 
+class Drifting(library.TrainerCallback):
+    """Changes a frozen weight, as a batch norm does its statistics."""
+
+    def __init__(self, step=1):
+        self.step = step
+
+    def on_step_end(self, args, state, control, model, **others):
+        if state.global_step == self.step:
+            redraw_a_middle_row(model.model)
+
+
 @pytest.mark.parametrize("name", ["unified", PICKLES])
-def test_a_frozen_weight_that_training_changes_is_saved(tmp_path, name):
-    class Drifting(library.TrainerCallback):
-        """As the statistics of a batch norm do."""
-
-        def on_step_end(self, args, state, control, model, **others):
-            if state.global_step == 1:
-                norm = next(value for key, value in model.state_dict().items() if key.endswith("norm.weight"))
-                norm.set_value(norm * 1.5)
-
+def test_a_frozen_weight_that_training_changes_is_saved(tmp_path, name, monkeypatch):
+    monkeypatch.setattr(frozen, "_SAMPLE_BYTES", 64)
     job = job_of("lora", name)
     whole = job.ours(tmp_path / "whole", callbacks=[Drifting()], save_steps=1)
     job.ours(tmp_path / "second", tmp_path / "whole" / "checkpoint-1")
     assert continues(job.ours(tmp_path / "third", tmp_path / "second" / "checkpoint-2"), whole, 2)
+
+
+def test_the_best_model_cannot_undo_a_later_change_of_a_frozen_weight(tmp_path):
+    with pytest.raises(ucx.CheckpointError, match=r"checkpoint-2: it was trained on other frozen weights"):
+        job_of("lora").ours(tmp_path, callbacks=[FirstIsBest(), Drifting(3)], **BEST)
+
+
+@pytest.mark.parametrize("name", ALL_FORMATS)
+@pytest.mark.parametrize("kind", ["lora", "lora-ga", *NLP_ONLY])
+def test_frozen_weights_in_an_adapters_file_stay_with_it_through_later_saves(tmp_path, kind, name):
+    def deliver(trainer, folder):
+        trainer.save_model(str(folder), **{"last_fc_to_hf": True} if FORMERS else {})
+        loaded = load_with_library(kind, trainer.model, folder)
+        assert_same(logits(loaded), logits(trainer.model))
+        return loaded
+
+    job = job_of(kind, name)
+    loaded = deliver(job.ours(tmp_path / "first", callbacks=[Drifting()]), tmp_path / "stage 1")
+    assert loaded.get_trainable_state_dict().keys() == build_adapter(kind).get_trainable_state_dict().keys()
+    trainer = job.trainer(tmp_path / "second")
+    trainer.model = trainer.model_wrapped = loaded
+    ucx.attach(trainer).train()
+    deliver(trainer, tmp_path / "stage 2")
+    ucx.save(tmp_path / "own", loaded.get_trainable_state_dict())
+    assert_same(logits(load_with_library(kind, loaded, tmp_path / "own")), logits(loaded))
+
+
+def test_an_adapter_that_was_never_trained_here_is_delivered_without_its_base(tmp_path):
+    trainer = ucx.attach(job_of("lora").trainer(tmp_path))
+    trainer.save_model()
+    assert ucx.load(tmp_path, part="peft_model").keys() == trainer.model.get_trainable_state_dict().keys()
+
+
+def test_an_adapter_is_found_within_a_wrapper_and_among_frozen_objects(tmp_path):
+    ucx.save(tmp_path / "wrapper", paddle.nn.Sequential(build_adapter("lora")))
+    with pytest.raises(ucx.CheckpointError, match=r"0\.lora_alpha=8, not 2"):
+        ucx.resume(tmp_path / "wrapper", paddle.nn.Sequential(build_adapter("lora", lora_alpha=2)))
+    model = build_adapter("lora")
+    gc.freeze()
+    ucx.save(tmp_path / "dict", model.get_trainable_state_dict())
+    with pytest.raises(ucx.CheckpointError, match="other frozen weights"):
+        ucx.resume(tmp_path / "dict", build_adapter("lora", base_seed=8))
 
 
 def test_a_trainer_that_finds_no_adapter_in_its_format_raises(tmp_path):
@@ -229,6 +281,9 @@ def test_under_fast_loading_a_folder_without_the_adapters_weights_is_an_error(tm
     build_adapter("lora").lora_config.save_pretrained(str(tmp_path))
     with ucx.fast_loading(), pytest.raises(ucx.CheckpointError, match="would be untrained"):
         peft.LoRAModel.from_pretrained(build_base(), str(tmp_path))
+    ucx.save(tmp_path / "saved", build_adapter("lora"))
+    with ucx.fast_loading(), pytest.raises(ucx.CheckpointError, match="nothing was loaded"):
+        peft.LoRAModel.from_pretrained(next(iter(build_base().children())), str(tmp_path / "saved"))
 
 
 if not FORMERS:
@@ -245,6 +300,16 @@ if not FORMERS:
             ucx.resume(tmp_path / "checkpoint-4", loaded[3])
         for model in loaded:
             assert_same(logits(model), logits(trained))
+
+    @pytest.mark.parametrize(
+        ("folder", "options"), [("checkpoint-99", {}), ("final", {"save_on_each_node": True})]
+    )
+    def test_pissa_is_delivered_right_where_nothing_is_committed(tmp_path, folder, options):
+        trainer = job_of("pissa").ours(tmp_path, **options)
+        trainer.save_model(str(tmp_path / folder))
+        assert_same(
+            logits(load_with_library("pissa", trainer.model, tmp_path / folder)), logits(trainer.model)
+        )
 
     def test_pissa_takes_its_base_after_its_adapter_or_from_before_its_first_pass(tmp_path):
         ucx.save(tmp_path / "unused", build_adapter("pissa"))
@@ -271,6 +336,15 @@ if not FORMERS:
 
         whole = run("first")
         assert continues(run("resumed", tmp_path / "first" / "checkpoint-2"), whole, 2)
+
+    def test_the_stored_sample_of_an_adapter_knows_its_base_and_settings():
+        sample = STOCK.parent / "trainers" / "v1" / "adapter"
+        ucx.resume(sample, model := build_adapter("lora", change_base=fill_with_ramps))
+        assert_same(model.get_trainable_state_dict(), reference(sample))
+        with pytest.raises(ucx.CheckpointError, match="other frozen weights"):
+            ucx.resume(sample, build_adapter("lora"))
+        with pytest.raises(ucx.CheckpointError, match="lora_alpha=8, not 4"):
+            ucx.resume(sample, build_adapter("lora", change_base=fill_with_ramps, lora_alpha=4))
 
     def test_a_trainers_prefix_loads_in_an_own_loop(tmp_path):
         trained = job_of("prefix").ours(tmp_path).model

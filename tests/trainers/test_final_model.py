@@ -14,7 +14,7 @@ from paddle_ucx.cli import main
 from tests.faults import in_child
 from tests.samples import assert_same
 from tests.trainers.adapters import ALL_FORMATS, CASES, build_adapter, job_of, logits
-from tests.trainers.runs import BEST, FORMERS, FirstIsBest, Job, build_model, continues, library
+from tests.trainers.runs import BEST, FORMERS, FirstIsBest, Job, Recording, build_model, continues, library
 from tests.training.jobs import flip_bit, weights
 
 SHORT = Job({"max_steps": 2, "save_steps": 2})
@@ -145,20 +145,40 @@ def test_an_older_model_goes_in_any_format_and_passes_on_its_access(tmp_path, ol
         (tmp_path / "final" / name).chmod(0o640)
     for folder in "final", "empty":
         untrained(tmp_path / "output", 7, new).save_model(str(tmp_path / folder))
-    stored = set(filter(filenames.has_tensors, audit.files_in(tmp_path / "final")))
-    assert (
-        stored == set(filter(filenames.has_tensors, listed(tmp_path / "empty"))) <= listed(tmp_path / "final")
+    stored, written = (
+        set(filter(filenames.has_tensors, listed(tmp_path / name))) for name in ("final", "empty")
     )
-    assert {(tmp_path / "final" / name).stat().st_mode & 0o777 for name in stored} == {0o640}
+    assert stored == set(filter(filenames.has_tensors, audit.files_in(tmp_path / "final")))
+    if FORMERS and (old == "default") != (new == "default"):  # from_pretrained reads no flex_checkpoint
+        assert stored > written
+    else:
+        assert stored == written
+        assert {(tmp_path / "final" / name).stat().st_mode & 0o777 for name in stored} == {0o640}
 
 
-def test_a_base_model_stays_beside_its_adapter(tmp_path):
+def test_a_subclass_sees_the_real_folder_with_the_model_in_it(tmp_path):
+    class Uploading(Recording):
+        def save_model(self, output_dir=None):
+            super().save_model(folder := output_dir or str(tmp_path / "default"))
+            with open(f"{folder}/history.txt", "a") as history:
+                print(len(ucx.load(folder)), file=history)
+
+    trainer, plain = ucx.attach(Job(kind=Uploading).trainer(tmp_path)), library.Trainer.save_model
+    trainer.save_model()
+    trainer.save_model()
+    assert (tmp_path / "default" / "history.txt").read_text() == 2 * f"{len(trainer.model.state_dict())}\n"
+    assert listed(tmp_path / "default")
+    assert library.Trainer.save_model is plain
+
+
+@pytest.mark.parametrize("name", ALL_FORMATS)
+def test_a_base_model_stays_beside_its_adapter(tmp_path, name):
     base = build_model()
     base.save_pretrained(str(tmp_path), safe_serialization=True)
-    untrained(tmp_path / "output", lora=True).save_model(str(tmp_path))
+    untrained(tmp_path / "output", name=name, lora=True).save_model(str(tmp_path))
     ucx.load_into(loaded := build_model(seed=8), tmp_path, **{"strict": False} if FORMERS else {})
     assert_same(loaded.get_input_embeddings().weight, base.get_input_embeddings().weight.numpy())
-    assert ucx.load(tmp_path, part="peft_model")
+    assert {"adapter", "flex"} & set(map(filenames.role_of, listed(tmp_path)))
 
 
 def test_a_checkpoint_or_a_protected_model_is_not_written_over(tmp_path):

@@ -6,6 +6,7 @@ import numpy as np
 import paddle
 import pytest
 from paddle import nn
+from xxhash import xxh3_64_hexdigest
 
 import paddle_ucx as ucx
 from paddle_ucx.training import frozen
@@ -80,6 +81,14 @@ def test_a_tensor_is_known_again_however_it_is_cut(whole, axis):
     for count in 1, 2, 3:
         assert not frozen.differing(saved, cut(whole, count), ["w"])
         assert frozen.differing(saved, cut(other, count), ["w"]) == ["w"]
+
+
+def test_the_digests_are_those_that_the_format_describes():
+    array = np.arange(1_200_000, dtype="int32").reshape(1200, 1000)
+    windows = (xxh3_64_hexdigest(array.tobytes()[start : start + 2**22]) for start in (0, 2**22))
+    shard = xxh3_64_hexdigest(f"1200,1000:{''.join(windows)}".encode())
+    expected = "int32", 1, xxh3_64_hexdigest(shard.encode()), f"{array.sum(dtype='int64'):016x}"
+    assert frozen.merged([digests(array)]) == {"w": expected}
 
 
 def test_keys_may_differ_only_for_the_same_values():
