@@ -1,10 +1,9 @@
 """The adapter models of PaddleNLP and PaddleFormers: LoRA and its variants, VeRA, LoKr, prefixes and ReFT."""
 
-import dataclasses
 import gc
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -25,10 +24,6 @@ CLASSES = {
     "reft": ("reft.reft_model", "ReFTModel"),
 }
 _PACKAGES = ("paddlenlp.peft.", "paddleformers.peft.")
-_WITHIN_LAYERS = ("lora", "vera", "lokr")  # the kinds that replace layers of the base model
-# The loaders keep only the settings that they know. So a configuration names the frozen weights in its file
-# by patterns in `trainable_modules` that can never match, and a model that was loaded saves them again.
-_NEVER, _REWRITTEN = "(?!)", "rewritten"
 # These say where and how fast an adapter runs, or show in its keys. None changes what it computes.
 _NO_SETTINGS = {
     *("base_model_name_or_path", "dtype", "merge_weight", "merge_weights", "use_quick_lora"),
@@ -81,6 +76,20 @@ def holder_of(model: Any) -> Any:
     return inner.prefix_encoder if kind_of(inner) == "prefix" else inner
 
 
+def config_of(adapter: Layer) -> Any:
+    return getattr(adapter, f"{kind_of(adapter)}_config")
+
+
+def lora_layers(adapter: Layer) -> list[Layer]:
+    return [layer for layer in adapter.sublayers() if "lora_A" in layer._parameters]
+
+
+def rewriting_layers(adapter: Layer) -> list[Layer]:
+    if is_lora_ga(adapter):
+        return lora_layers(adapter)
+    return [layer for layer in pissa_layers(adapter) if layer.apply_pissa]
+
+
 def random_projections(adapter: Layer) -> dict[str, Tensor]:
     """VeRA draws these and freezes them, and its library does not save them."""
     return {key: tensor for key, tensor in layers.state_of(adapter.model).items() if ".vera_" in key}
@@ -88,7 +97,7 @@ def random_projections(adapter: Layer) -> dict[str, Tensor]:
 
 def rewritten_weights(adapter: Layer) -> dict[str, Tensor]:
     """The base weights from which PiSSA or LoRA-GA has subtracted the adapter's first values."""
-    rewritten = {id(layer.weight) for layer in _rewriting_layers(adapter)}
+    rewritten = {id(layer.weight) for layer in rewriting_layers(adapter)}
     return {key: tensor for key, tensor in layers.state_of(adapter.model).items() if id(tensor) in rewritten}
 
 
@@ -120,7 +129,7 @@ def settings_of(adapter: Layer) -> dict[str, Any]:
             ]
             fields[f"{key}.dropout"] = getattr(getattr(intervention, "dropout", None), "p", 0.0)
     else:
-        fields = _config(adapter).to_dict()
+        fields = config_of(adapter).to_dict()
     return {"kind": kind, "merged": is_merged(adapter)} | {
         name: value for name, value in fields.items() if name not in _NO_SETTINGS
     }
@@ -168,53 +177,6 @@ def saving_also(adapter: Layer, frozen: Mapping[str, Tensor]) -> Iterator[None]:
         yield
 
 
-def needs_standalone_files(model: Any, changed: Collection[str]) -> bool:
-    """Whether it is an adapter model that its library would not give back from its own files."""
-    if kind_of(model) not in _WITHIN_LAYERS:
-        return False
-    # The library's loader initialises a PiSSA adapter anew, and its writer needs LoRA-GA's first values.
-    if is_lora_ga(model) and not model.loraga_init_dict:
-        return True
-    is_pissa = any(layer.apply_pissa for layer in pissa_layers(model))
-    return is_pissa or bool(_marks(model) or _unsaved(model, changed))
-
-
-def standalone_state(adapter: Layer, changed: Collection[str]) -> dict[str, Tensor]:
-    """What a loader must put into a fresh base model: the adapter, and each frozen weight that differs."""
-    state = trained_state(adapter)
-    if kind_of(adapter) not in _WITHIN_LAYERS:
-        return state
-    marks = _marks(adapter)
-    rewriting = _lora_layers(adapter) if _REWRITTEN in marks else _rewriting_layers(adapter)
-    layer_of = {id(layer.weight): layer for layer in rewriting}
-    frozen = {*marks, *_unsaved(adapter, changed), *random_projections(adapter)}
-    for key, weight in layers.state_of(adapter.model).items():
-        if layer := layer_of.get(id(weight)):
-            state[key] = weight - layer.get_delta_weight() if layer.merged else weight
-        elif key in frozen:
-            state[key] = weight
-    return state
-
-
-def standalone_config(adapter: Layer, changed: Collection[str] = ()) -> Any:
-    """For `standalone_state`. PiSSA and LoRA-GA become a plain LoRA, which needs no initialising."""
-    config = _config(adapter)
-    changes: dict[str, Any] = {"dtype": tensors.dtype_name(config.dtype)}
-    marks = _unsaved(adapter, changed)
-    if _rewriting_layers(adapter):
-        marks, changes["loraga"] = [*marks, _REWRITTEN], False
-        if getattr(config, "pissa", False):
-            changes |= {"pissa": False, "rslora": False, "lora_alpha": config.r}
-    if marks:
-        patterns = [*(config.trainable_modules or ()), *(_NEVER + mark for mark in marks)]
-        changes["trainable_modules"] = list(dict.fromkeys(patterns))
-    return dataclasses.replace(config, **changes)
-
-
-def with_standalone_config(adapter: Layer) -> AbstractContextManager[None]:
-    return patching.replaced(adapter, **{f"{kind_of(adapter)}_config": standalone_config(adapter)})
-
-
 def write_pickle(state: Mapping[str, Any], path: Path) -> None:
     paddle.save(dict(state), str(path))
 
@@ -244,33 +206,6 @@ def _adapter_layers(model: Layer) -> list[Layer]:
 def _library_classes(model: Any) -> set[str]:
     """The names of its classes that come from a library's `peft` package."""
     return {base.__name__ for base in type(model).__mro__ if base.__module__.startswith(_PACKAGES)}
-
-
-def _config(adapter: Layer) -> Any:
-    return getattr(adapter, f"{kind_of(adapter)}_config")
-
-
-def _lora_layers(adapter: Layer) -> list[Layer]:
-    return [layer for layer in adapter.sublayers() if "lora_A" in layer._parameters]
-
-
-def _rewriting_layers(adapter: Layer) -> list[Layer]:
-    if is_lora_ga(adapter):
-        return _lora_layers(adapter)
-    return [layer for layer in pissa_layers(adapter) if layer.apply_pissa]
-
-
-def _marks(adapter: Layer) -> list[str]:
-    """The frozen weights that the file from which it was loaded held."""
-    patterns = _config(adapter).trainable_modules or ()
-    return [pattern.removeprefix(_NEVER) for pattern in patterns if pattern.startswith(_NEVER)]
-
-
-def _unsaved(adapter: Layer, changed: Collection[str]) -> list[str]:
-    """The library saves the quantisers' state itself, and would add a merged adapter a second time."""
-    if kind_of(adapter) not in _WITHIN_LAYERS or is_merged(adapter):
-        return []
-    return sorted(key for key in changed if "_quanter" not in key)
 
 
 def _find(is_owner: Callable[[Layer], bool], is_likely: bool) -> Layer | None:

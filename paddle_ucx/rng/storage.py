@@ -26,6 +26,13 @@ def save(directory: str | os.PathLike[str]) -> Path:
     return path
 
 
+def add_to_checkpoint(folder: Path) -> Path:
+    """As `save`, without its count: the manifest shows that all ranks' files are of one save."""
+    path = folder / fileformat.file_name(ranks.rank())
+    fileformat.write(capture(), path, 0)
+    return path
+
+
 def load(
     directory: str | os.PathLike[str], *, reseed: int | None = None, saved_card: int | None = None
 ) -> bool:

@@ -7,13 +7,13 @@ from typing import Any
 
 from paddle_ucx import patching
 from paddle_ucx.agreement import on_first, together
-from paddle_ucx.backend import adapters, layers, ranks
+from paddle_ucx.backend import layers, ranks
 from paddle_ucx.checkpoint import audit, checksums, failed_loads, manifest
 from paddle_ucx.checkpoint.locate import STEP_FOLDER, as_path
 from paddle_ucx.checkpoint.model_files import ModelTransaction
 from paddle_ucx.trainers import finetuning
 from paddle_ucx.trainers.seams import Library, bound
-from paddle_ucx.training import describing, folders
+from paddle_ucx.training import describing, folders, standalone
 from paddle_ucx.training.adapter_files import AdapterFiles
 from paddle_ucx.training.job import JobDescription
 from paddle_ucx.training.names import all_weights
@@ -93,22 +93,20 @@ class _Writing:
         failed_loads.require_loaded(all_weights(trainer.model).values())
         changed = tuning.changed_keys() if changed_anywhere is None else changed_anywhere
         adapter = layers.without_parallelism(trainer.model)
-        if not self._holds_base and adapters.needs_standalone_files(adapter, changed):
+        if not self._holds_base and standalone.is_needed(adapter, changed):
             files = AdapterFiles(adapter, changed)
             self._files = files if files.are_possible else None
         with ExitStack() as stack:
             # During training it would write in the background, or leave the weights to the masters' files.
             stack.enter_context(patching.replaced(trainer, is_in_train=False))
             stack.enter_context(finetuning.with_frozen(trainer, tuning, ()))
-            with adapters.with_standalone_config(adapter) if self._files else ExitStack():
+            with standalone.with_config(adapter) if self._files else ExitStack():
                 self._save(**self._call | {"output_dir": str(folder)})
             if not self._files:
                 return finetuning.describe(trainer, tuning, folder, None)
         if changed_anywhere is None or ranks.is_first_replica():
             self._files.write_weights(folder)
-        return describing.describe_save(
-            trainer.model, None, tuning, adapters.standalone_state(adapter, changed)
-        )
+        return describing.describe_save(trainer.model, None, tuning, standalone.state_of(adapter, changed))
 
     def finish(self, folder: Path, alone: bool = False) -> None:
         if self._files:

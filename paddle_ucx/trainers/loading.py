@@ -6,19 +6,19 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from paddle_ucx import jsontext, patching
+from paddle_ucx import patching
 from paddle_ucx.agreement import first_given, on_each, together
 from paddle_ucx.backend import adapters, layers, optimizers, ranks
 from paddle_ucx.backend.tensors import Tensor
-from paddle_ucx.checkpoint import failed_loads, manifest, self_init
+from paddle_ucx.checkpoint import failed_loads, self_init
 from paddle_ucx.checkpoint.load import collector_paused
 from paddle_ucx.checkpoint.locate import UnmergeableError, index_name, part_of
-from paddle_ucx.checkpoint.matching import is_known_format, unknown_format
 from paddle_ucx.checkpoint.threads import thread_count
-from paddle_ucx.errors import CheckpointError, some_of
-from paddle_ucx.trainers import comparing, finetuning
+from paddle_ucx.errors import CheckpointError
+from paddle_ucx.trainers import comparing, finetuning, unified_files
 from paddle_ucx.trainers.pickled import PickledLoads
 from paddle_ucx.trainers.seams import Library, bound
+from paddle_ucx.trainers.unified_files import OPTIMIZER_PARTS
 from paddle_ucx.training import folders, latest, names
 from paddle_ucx.training.exactness import Exactness
 from paddle_ucx.training.names import all_weights, trained_weights
@@ -29,7 +29,6 @@ from paddle_ucx.training.splits import UnknownSplitError
 
 _TASK = "loading"
 _WEIGHT_PARTS = ("model", "peft_model")
-_OPTIMIZER_PARTS = ("optimizer", "master_weights")
 _log = logging.getLogger("paddle_ucx")
 
 
@@ -216,7 +215,7 @@ class Loading:
             call["model"],
             call["optimizer"],
         )
-        index = on_each(_TASK, lambda: _optimizer_index(source))
+        index = on_each(_TASK, lambda: unified_files.optimizer_index(source))
         why = self._why_stock(model) or self._why_stock_optimizer(model, optimizer, index, call)
         from_weights = any(
             option in args.unified_checkpoint_config
@@ -234,7 +233,7 @@ class Loading:
                 self._exactness.check_unused_state(source.folder, unclaimed_anywhere(filling))
                 self._run(filling)
         except _NeedsStockError:
-            self._prepare_stock(source, _OPTIMIZER_PARTS, call)
+            self._prepare_stock(source, OPTIMIZER_PARTS, call)
             comparing.check_optimizer(self._trainer, source, self._exactness)
             return stock(**call)
         self._count_quantised_resume(source, index)
@@ -320,33 +319,7 @@ class Loading:
         """Keep the stock loader from its silent faults."""
         self._check(lambda name: part_of(name) in parts)
 
-        def examine() -> None:
-            for name in set(parts) & set(source.parts):
-                if name in _OPTIMIZER_PARTS and "weight_map" not in _optimizer_index(source):
-                    continue
-                part = source.part(name)
-                shards = part.shards
-                if part.second_copies:
-                    raise CheckpointError(
-                        source.folder,
-                        f"several files hold {some_of(part.second_copies)}, and the trainer's own loader, "
-                        "which this job needs, does not ask the index",
-                        "Remove the stale copies, or load the model with ucx.load_into and save it again",
-                    )
-                if ranks.world_size() == 1 and len(shards) > 1:
-                    raise CheckpointError(
-                        source.folder,
-                        f"in one process the stock loader would read only the first of its {name} shards",
-                        "Resume it on several ranks",
-                    )
-                layouts = {shard.format for shard in shards}
-                for tensor in part.tensors.values():
-                    if not is_known_format(tensor.shard.format) and len(tensor.shape) == 2:
-                        raise unknown_format(tensor, "Load the model with ucx.load_into and transpose=")
-                if "convert_from_hf" in call and layouts in ({"pt"}, {"np"}):
-                    call["convert_from_hf"] = layouts == {"pt"}
-
-        on_each(_TASK, examine)
+        on_each(_TASK, lambda: unified_files.prepare_for_library(source, parts, call))
 
     def _count_quantised_resume(self, source: Source, index: dict[str, Any]) -> None:
         """The trainer stops quantising after a number of resumes, each of which loses precision."""
@@ -357,14 +330,3 @@ class Loading:
         count = stock.infohub["quant_ckpt_resume_times"] = index.get("quant_ckpt_resume_times", 0) + quantised
         if count >= stock.MAX_QUANTIZATION_TIMES:
             stock.infohub["quant_reach_limit"] = True
-
-
-def _optimizer_index(source: Source) -> dict[str, Any]:
-    """Empty if it cannot be parsed, which opening the part explains."""
-    if index_name("optimizer") not in source.names:
-        return {}
-    try:
-        text = manifest.read_small_file(source.folder / index_name("optimizer"), source.listing)
-        return jsontext.parse_object(jsontext.as_utf8(text))
-    except ValueError:
-        return {}

@@ -7,11 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from paddle_ucx import patching, rng
+from paddle_ucx import patching
 from paddle_ucx.backend import loaders, ranks
 from paddle_ucx.checkpoint.files import COPY_AGAIN
 from paddle_ucx.errors import CheckpointError
 from paddle_ucx.records import RecordFormat
+from paddle_ucx.rng import storage
 from paddle_ucx.trainers.feed import Feed, SampledFeed, StreamFeed
 from paddle_ucx.trainers.return_trip import PATIENCE, ReturnTrip, patient_callbacks
 from paddle_ucx.trainers.waiting import WaitingBatches
@@ -60,7 +61,7 @@ class Progress:
             "patience": [getattr(callback, PATIENCE) for callback in patient_callbacks(self._trainer)],
         }
         FORMAT.write(folder / file_name(ranks.rank()), record)
-        rng.save(folder)
+        storage.add_to_checkpoint(folder)
 
     @contextmanager
     def following(self) -> Iterator[None]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from paddle_ucx.backend import adapters, layers, ranks
 from paddle_ucx.backend.layers import Layer
 from paddle_ucx.checkpoint import filenames
+from paddle_ucx.training import standalone
 
 _PART = ".part"
 
@@ -34,7 +35,7 @@ class AdapterFiles:
         group = ranks.tensor_parallel_group()
         variant = f".tp{group.index(ranks.rank()):02}" if len(group) > 1 else ""
         name = f"{self._kind}_model_state{variant}.pdparams{_PART}{ranks.rank()}"
-        adapters.write_pickle(adapters.standalone_state(self._adapter, self._changed), folder / name)
+        adapters.write_pickle(standalone.state_of(self._adapter, self._changed), folder / name)
 
     def finish(self, folder: Path, alone: bool = False) -> None:
         """On one rank, once all have written, or once it has if it is `alone`. Other adapter weights go."""
@@ -54,4 +55,4 @@ class AdapterFiles:
             first.replace(joined)
             for path in later_stages:
                 path.unlink()
-        adapters.standalone_config(self._adapter, self._changed).save_pretrained(str(folder))
+        standalone.config_of(self._adapter, self._changed).save_pretrained(str(folder))

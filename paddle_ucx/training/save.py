@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from paddle_ucx import disk, records, rng
+from paddle_ucx import disk, records
 from paddle_ucx.agreement import among_distinct, on_each, require_same, together
 from paddle_ucx.backend import adapters, layers, optimizers, places, ranks, tensors
 from paddle_ucx.backend.optimizers import Optimizer
@@ -18,6 +18,7 @@ from paddle_ucx.checkpoint.commit import Transaction
 from paddle_ucx.checkpoint.locate import PathLike, as_path, index_name, own_file_name
 from paddle_ucx.checkpoint.threads import streaming_threads
 from paddle_ucx.errors import CheckpointError
+from paddle_ucx.rng import storage
 from paddle_ucx.training import (
     describing,
     folders,
@@ -111,7 +112,7 @@ def save(
             }
             record = statefile.file_name(ranks.rank())
             statefile.FORMAT.write(staging / record, state | ranks_state | _placed(plans))
-            return sums | audit.measure(staging, [record, rng.save(staging).name])
+            return sums | audit.measure(staging, [record, storage.add_to_checkpoint(staging).name])
 
         def commit(sums_by_rank: list[dict[str, Any]]) -> None:
             _write_descriptions(staging, plans, state, conversion)

@@ -9,7 +9,7 @@ import pytest
 import paddle_ucx as ucx
 from paddle_ucx.backend import adapters
 from paddle_ucx.training import frozen
-from tests.samples import STOCK, assert_same, reference
+from tests.samples import STOCK, assert_same, reference, write_checkpoint
 from tests.trainers.adapters import (
     ALL_FORMATS,
     CASES,
@@ -253,6 +253,19 @@ def test_an_adapter_is_found_within_a_wrapper_and_among_frozen_objects(tmp_path)
     ucx.save(tmp_path / "dict", model.get_trainable_state_dict())
     with pytest.raises(ucx.CheckpointError, match="other frozen weights"):
         ucx.resume(tmp_path / "dict", build_adapter("lora", base_seed=8))
+
+
+def test_the_librarys_loader_is_not_left_to_choose_between_two_copies(tmp_path):
+    """LoRA-GA needs that loader."""
+    job_of("lora-ga").stock(tmp_path)
+    folder = tmp_path / "checkpoint-4"
+    stored = reference(folder, "peft_model")
+    first, *rest = stored
+    (folder / "peft_model-00001-of-00001.safetensors").unlink()
+    stale = {key: stored[key] for key in rest} | {first: stored[first] + 1}
+    write_checkpoint(folder, stale, {first: stored[first]}, part="peft_model")
+    with pytest.raises(ucx.CheckpointError, match="several files hold"):
+        job_of("lora-ga").ours(tmp_path / "ours", folder)
 
 
 def test_a_trainer_that_finds_no_adapter_in_its_format_raises(tmp_path):

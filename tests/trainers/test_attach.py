@@ -157,10 +157,11 @@ def test_a_mode_that_is_left_to_stock_says_so_once(tmp_path, caplog):
     assert not list(tmp_path.glob("*/ucx_*"))
 
 
-def test_only_train_is_changed_and_attaching_twice_is_attaching_once(tmp_path):
+def test_only_train_and_the_saves_are_changed_and_attaching_twice_is_attaching_once(tmp_path):
     trainer = SHORT.trainer(tmp_path)
     ucx.attach(ucx.attach(trainer)).train()
-    assert [name for name in vars(trainer) if hasattr(library.Trainer, name)] == ["train"]
+    changed = {name for name in vars(trainer) if hasattr(library.Trainer, name)}
+    assert changed == {"train", "save_model", "_save_checkpoint"}
     assert ucx.latest(tmp_path) == tmp_path / "checkpoint-3"
 
 
