@@ -22,7 +22,7 @@ class AdapterFiles:
     def __init__(self, adapter: Layer, changed: Collection[str] = ()) -> None:
         self._adapter, self._kind, self._changed = adapter, adapters.kind_of(adapter), changed
         # No loader joins the shards of sharding stage 3 or of expert parallelism.
-        weights = adapters.trained_state(adapter).values()
+        weights = standalone.state_of(adapter, changed).values()
         self.are_possible = not any(map(layers.is_split_among_replicas, weights))
 
     def write_weights(self, folder: Path) -> None:
