@@ -130,6 +130,15 @@ def memory_of(tensor: Tensor) -> Memory:
     return Memory(tensor, places.device_of(tensor.place), tensor.data_ptr(), dtype, shape, strides)
 
 
+def memory_with_values(tensor: Tensor) -> Memory | None:
+    """None for a tensor that is empty, lazy or released, or has no plain memory."""
+    try:
+        memory = memory_of(tensor)
+    except ValueError:
+        return None
+    return memory if memory.address else None
+
+
 def allocate(shape: tuple[int, ...], dtype: str, device: str) -> Memory:
     place = places.place_of(device)
     if dtype in _WITHOUT_KERNEL:

@@ -6,13 +6,15 @@ ends when a load of ours succeeds, or when any other overwrites the NaN.
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from paddle_ucx import patching
+from paddle_ucx.agreement import on_each
 from paddle_ucx.backend import layers, optimizers, places, tensors
 from paddle_ucx.backend.optimizers import Optimizer
 from paddle_ucx.backend.tensors import Memory, Tensor
@@ -62,15 +64,18 @@ def mark(source: object, weights: Iterable[Tensor], model: Any = None, optimizer
         )
 
 
-def invalidate(weights: Iterable[Tensor]) -> None:
-    """Before a loader that may skip a tensor without a word. `require_overwritten` must follow."""
-    for memory in filter(None, map(_memory, weights)):
-        if "float" in memory.dtype:
-            _set_first(memory, np.array([np.nan], memory.dtype))
+@contextmanager
+def filling_all(source: object, weights: Mapping[str, Tensor]) -> Iterator[None]:
+    """A collective call, around a loader that may skip a tensor without a word."""
+    _put_nan_first(filter(None, map(tensors.memory_with_values, weights.values())))
+    yield
+    on_each("checking what was loaded", lambda: _require_filled(source, weights))
 
 
-def require_overwritten(source: object, weights: Mapping[str, Tensor]) -> None:
-    memories = {key: memory for key, weight in weights.items() if (memory := _memory(weight))}
+def _require_filled(source: object, weights: Mapping[str, Tensor]) -> None:
+    memories = {
+        key: memory for key, weight in weights.items() if (memory := tensors.memory_with_values(weight))
+    }
     if skipped := [key for key, memory in memories.items() if _starts_with_nan(memory)]:
         raise CheckpointError(
             source,
@@ -88,7 +93,7 @@ def require_loaded(targets: Iterable[Tensor]) -> None:
     for tensor in targets:
         if (source := getattr(tensor, "__dict__", {}).get(_MARK)) is None:
             continue
-        memory = _memory(tensor)
+        memory = tensors.memory_with_values(tensor)
         if memory and ("float" not in memory.dtype or _starts_with_nan(memory)):
             raise CheckpointError(
                 source,
@@ -99,10 +104,10 @@ def require_loaded(targets: Iterable[Tensor]) -> None:
 
 
 def _mark(source: object, targets: Iterable[Tensor]) -> list[Tensor]:
-    memories = [memory for memory in map(_memory, targets) if memory]
+    memories = [memory for memory in map(tensors.memory_with_values, targets) if memory]
     # Only a float can show that something else has loaded it since.
     floats = [memory for memory in memories if "float" in memory.dtype]
-    invalidate(memory.tensor for memory in floats)
+    _put_nan_first(floats)
     marked = [memory.tensor for memory in floats or memories]
     for tensor in marked:
         if not tensor.stop_gradient and _MARK not in vars(tensor):
@@ -116,12 +121,10 @@ def _refuse_gradient(tensor: Callable[[], Tensor], gradient: Tensor) -> None:
     require_loaded([tensor()])
 
 
-def _memory(tensor: Tensor) -> Memory | None:
-    try:
-        memory = tensors.memory_of(tensor)
-    except ValueError:
-        return None
-    return memory if memory.address else None
+def _put_nan_first(memories: Iterable[Memory]) -> None:
+    for memory in memories:
+        if "float" in memory.dtype:
+            _set_first(memory, np.array([np.nan], memory.dtype))
 
 
 def _starts_with_nan(memory: Memory) -> bool:

@@ -43,6 +43,10 @@ class Manifest(NamedTuple):
     commit: CommitRecord | None = None
     job: dict[str, Any] | None = None  # the fields of a `JobDescription`
 
+    @property
+    def lists_training_state(self) -> bool:
+        return any(name in self.files for name in _COMPANIONS)
+
 
 def write(manifest: Manifest) -> None:
     commit = manifest.commit and manifest.commit._asdict()

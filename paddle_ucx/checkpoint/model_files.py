@@ -50,12 +50,10 @@ class ModelTransaction:
                 protected, "it is write-protected", "Save to another folder, or make it writable (chmod u+w)"
             )
         for name in written:
-            if (
-                template := name
-                if name in replaced
-                else filenames.has_tensors(name) and next(iter(stale), None)
-            ):
-                access.copy(folder / template, self.staging / name)
+            if name in replaced:
+                access.copy(folder / name, self.staging / name)
+            elif stale and filenames.has_tensors(name):
+                access.copy(folder / stale[0], self.staging / name)
         # A base model may lie beside its adapter, and a file that a manifest omits is not read.
         kept = [name for name in present if name not in stale]
         others = audit.measure(folder, [name for name in kept if name not in old.files])

@@ -40,7 +40,7 @@ def attach(
 ) -> Trainer:
     """Make a PaddleNLP or PaddleFormers Trainer save safely and resume exactly. Call it before `train`.
 
-    Only this object changes, and it is returned.
+    Only this object stays changed, and it is returned.
 
     Args:
         reseed: A seed with which to go on if the RNG state is unusable, or the data does not repeat.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from paddle_ucx import jsontext, patching, pickles
-from paddle_ucx.agreement import on_each, on_first, together
+from paddle_ucx.agreement import on_first, together
 from paddle_ucx.backend import flex, groups
 from paddle_ucx.checkpoint import commit, failed_loads, manifest
 from paddle_ucx.checkpoint.files import exists, is_folder
@@ -68,18 +68,18 @@ class BestModel:
         return on_train_end(*arguments, **named)
 
     def _load(self, folder: Path) -> None:
-        trainer, has_read_pickles = self._trainer, self._pickled.has_loaded()
-        names = set(together(_TASK, lambda: _telling_names(folder), lambda seen: sorted(set().union(*seen))))
-        if not has_read_pickles and names - {_FLEX}:
-            if self._has_read_unified:
-                return
-            if self._loading:
-                self._loading.load_weights(str(folder))
-                return
-        if has_read_pickles:  # with no place at which to check them first
+        trainer = self._trainer
+        if self._pickled.has_loaded():  # with no place at which to check them first
             with self._marking_on_failure(folder):
                 self._check(folder)
                 self._pickled.check(folder)
+            return
+        names = set(together(_TASK, lambda: _telling_names(folder), lambda seen: sorted(set().union(*seen))))
+        is_unified = bool(names - {_FLEX})
+        if is_unified and self._has_read_unified:
+            return
+        if is_unified and self._loading:
+            self._loading.load_weights(str(folder))
             return
         self._check(folder)
         if _FLEX in names:
@@ -95,11 +95,13 @@ class BestModel:
         )
 
     def _load_flex(self, folder: Path) -> None:
-        trainer, trained = self._trainer, trained_weights(self._trainer.model)
-        with flex.with_whole_parameters(trainer.model_wrapped), self._marking_on_failure(folder):
-            failed_loads.invalidate(trained.values())
+        trainer = self._trainer
+        with (
+            flex.with_whole_parameters(trainer.model_wrapped),
+            self._marking_on_failure(folder),
+            failed_loads.filling_all(folder, trained_weights(trainer.model)),
+        ):
             flex.load(trainer.model, folder / _FLEX, None, trainer.args.load_via_cpu)
-            on_each(_TASK, lambda: failed_loads.require_overwritten(folder, trained))
 
     def _check(self, folder: Path) -> None:
         if self._loading:

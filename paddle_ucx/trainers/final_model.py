@@ -1,7 +1,7 @@
 """`save_model`: the library's own files, written aside and committed with checksums."""
 
 from collections.abc import Callable, Collection
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -96,17 +96,18 @@ class _Writing:
         if not self._holds_base and standalone.is_needed(adapter, changed):
             files = AdapterFiles(adapter, changed)
             self._files = files if files.are_possible else None
-        with ExitStack() as stack:
+        with (
             # During training it would write in the background, or leave the weights to the masters' files.
-            stack.enter_context(patching.replaced(trainer, is_in_train=False))
-            stack.enter_context(finetuning.with_frozen(trainer, tuning, ()))
-            with standalone.with_config(adapter) if self._files else ExitStack():
+            patching.replaced(trainer, is_in_train=False),
+            finetuning.with_frozen(trainer, tuning, ()),
+        ):
+            with standalone.with_config(adapter) if self._files else nullcontext():
                 self._save(**self._call | {"output_dir": str(folder)})
             if not self._files:
                 return finetuning.describe(trainer, tuning, folder, None)
         if changed_anywhere is None or ranks.is_first_replica():
             self._files.write_weights(folder)
-        return describing.describe_save(trainer.model, None, tuning, standalone.state_of(adapter, changed))
+        return describing.describe_save(trainer.model, None, tuning, self._files.state)
 
     def finish(self, folder: Path, alone: bool = False) -> None:
         if self._files:

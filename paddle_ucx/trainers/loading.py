@@ -188,9 +188,8 @@ class Loading:
         )
         trained = trained_weights(trainer.model) if self._is_resuming and not is_partial else {}
         self._written = list(trained.values())
-        failed_loads.invalidate(self._written)
-        self._library.particulars.load_flex(trainer, stock, folder)
-        on_each(_TASK, lambda: failed_loads.require_overwritten(folder, trained))
+        with failed_loads.filling_all(folder, trained):
+            self._library.particulars.load_flex(trainer, stock, folder)
 
     def _compare(self, by_description: bool) -> Source | None:
         """Once the optimizer exists. Returns the checkpoint if it is being resumed from."""

@@ -21,9 +21,9 @@ class AdapterFiles:
 
     def __init__(self, adapter: Layer, changed: Collection[str] = ()) -> None:
         self._adapter, self._kind, self._changed = adapter, adapters.kind_of(adapter), changed
+        self.state = standalone.state_of(adapter, changed)
         # No loader joins the shards of sharding stage 3 or of expert parallelism.
-        weights = standalone.state_of(adapter, changed).values()
-        self.are_possible = not any(map(layers.is_split_among_replicas, weights))
+        self.are_possible = not any(map(layers.is_split_among_replicas, self.state.values()))
 
     def write_weights(self, folder: Path) -> None:
         """On the ranks of one replica. The loader takes a file for each tensor-parallel rank."""
@@ -35,7 +35,7 @@ class AdapterFiles:
         group = ranks.tensor_parallel_group()
         variant = f".tp{group.index(ranks.rank()):02}" if len(group) > 1 else ""
         name = f"{self._kind}_model_state{variant}.pdparams{_PART}{ranks.rank()}"
-        adapters.write_pickle(standalone.state_of(self._adapter, self._changed), folder / name)
+        adapters.write_pickle(self.state, folder / name)
 
     def finish(self, folder: Path, alone: bool = False) -> None:
         """On one rank, once all have written, or once it has if it is `alone`. Other adapter weights go."""

@@ -42,13 +42,10 @@ class FineTuning:
         """Those that a checkpoint may leave out: an adapter's base, and what a `state_dict` omits."""
         if self._model is None:
             return {}
-        weights = all_weights(self._model)
-        omitted = layers.omitted_parameters(layers.unwrapped(self._model))
-        return {
-            key: tensor
-            for key, tensor in (omitted if self.adapter is None else omitted | weights).items()
-            if tensor.stop_gradient
-        }
+        weights = layers.omitted_parameters(layers.unwrapped(self._model))
+        if self.adapter is not None:
+            weights |= all_weights(self._model)
+        return {key: tensor for key, tensor in weights.items() if tensor.stop_gradient}
 
     def completed(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """With the frozen tensors that belong to the adapter, and that the base model cannot give back."""
@@ -124,5 +121,5 @@ class FineTuning:
         return {
             key: tensor
             for key, tensor in weights.items()
-            if tensors.is_tensor(tensor) and (self._is_source or getattr(tensor, "no_sync", False))
+            if self._is_source or getattr(tensor, "no_sync", False)
         }

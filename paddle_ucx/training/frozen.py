@@ -10,7 +10,7 @@ import numpy as np
 
 from paddle_ucx.backend import adapters, layers, places, ranks, tensors
 from paddle_ucx.backend.layers import Layer
-from paddle_ucx.backend.tensors import Memory, Tensor
+from paddle_ucx.backend.tensors import Tensor
 from paddle_ucx.checkpoint import boxes, checksums
 from paddle_ucx.checkpoint.threads import streaming_threads
 from paddle_ucx.checkpoint.transfer import stream_bytes
@@ -122,7 +122,11 @@ class FrozenWeights:
         return {name: digest for name, digest in self._digests.items() if name.removesuffix(RESIDUAL) in keys}
 
     def _read(self, weights: Mapping[str, Tensor]) -> None:
-        memories = {key: memory for key, weight in weights.items() if (memory := _memory(weight))}
+        memories = {
+            key: memory
+            for key, weight in weights.items()
+            if (memory := tensors.memory_with_values(tensors.resident(weight)))
+        }
         for device in {memory.device for memory in memories.values()} - {places.HOST}:
             places.synchronize(device)
         # Downloads stay on this thread, and only a few windows are ahead of the hashing.
@@ -187,14 +191,6 @@ def _position(weight: Tensor) -> int:
     return ranks.tensor_parallel_group().index(ranks.rank())
 
 
-def _memory(weight: Tensor) -> Memory | None:
-    try:
-        memory = tensors.memory_of(tensors.resident(weight))
-    except ValueError:
-        return None
-    return memory if memory.address else None
-
-
 def _hash_window(key: str, window: list[memoryview], itemsize: int) -> tuple[str, str, int]:
     elements = (np.frombuffer(view, f"u{min(itemsize, 8)}") for view in window)
     return key, checksums.digest(window), sum(int(values.sum(dtype=np.uint64)) for values in elements)
@@ -202,7 +198,7 @@ def _hash_window(key: str, window: list[memoryview], itemsize: int) -> tuple[str
 
 def _sample(weight: Tensor) -> str:
     """Of a small tensor all, and of a large one both ends. Empty if it cannot be read now."""
-    if tensors.resident(weight) is not weight or (memory := _memory(weight)) is None:
+    if tensors.resident(weight) is not weight or (memory := tensors.memory_with_values(weight)) is None:
         return ""
     if memory.strides or memory.nbytes <= 2 * _SAMPLE_BYTES:
         ends: Iterable[Any] = stream_bytes(memory, _WINDOW_BYTES)

@@ -101,7 +101,7 @@ def require_complete(folder: Path, checksums: bool, weights_only: bool = False) 
     if listing is None:
         require_finished(folder, weights_only)
         return
-    if not weights_only and not any(name.startswith(("ucx_state_", "ucx_data_")) for name in listing.files):
+    if not weights_only and not listing.lists_training_state:
         raise CheckpointError(folder, "it holds a model alone, from save_model", "Use an earlier checkpoint")
     names = needed_files(listing, weights_only)
     try:

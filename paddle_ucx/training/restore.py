@@ -65,14 +65,14 @@ class Restorer:
         self, source: Source, model: Any, exactness: Exactness, slices: Mapping[str, Slice] | None = None
     ) -> None:
         self._source, self._model, self._exactness = source, model, exactness
-        self._weights = names.weights_of(model)
         stored = [part for part in ("model", "peft_model", "master_weights") if part in source.parts]
         if "peft_model" in stored and adapters.kind_of(layers.without_parallelism(model)):
             stored.insert(0, "peft_model")
         self._stored = source.part(stored[0] if stored else "model")
         self._left_out = {key.removesuffix(RESIDUAL) for key in source.job.frozen} if source.job else set()
-        if self._stored.name == "peft_model":
-            self._weights = names.weights_of(adapters.holder_of(model))
+        self._weights = names.weights_of(
+            adapters.holder_of(model) if self._stored.name == "peft_model" else model
+        )
         if self._left_out and isinstance(model, Mapping):
             # A checkpoint of an adapter alone may hold frozen tensors that such a dict lacks.
             frozen = FineTuning(model).frozen_weights()

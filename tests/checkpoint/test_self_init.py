@@ -40,15 +40,21 @@ def job(seed):
     return model, paddle.optimizer.AdamW(0.05, parameters=model.parameters())
 
 
+def saved_and_resumed(build, folder, steps):
+    """A model, its three losses after the save, and a resumed model with its optimizer."""
+    model, optimizer = build(1)
+    train(model, optimizer, steps)
+    ucx.save(folder, model, optimizer)
+    losses = train(model, optimizer, 3)
+    resumed, optimizer = build(2)
+    ucx.resume(folder, resumed, optimizer)
+    return model, losses, resumed, optimizer
+
+
 @pytest.mark.parametrize("evaluates_first", [False, True])
 @pytest.mark.parametrize("saved_at", [0, 2])
 def test_a_resume_is_exact_from_before_and_after_the_first_pass(tmp_path, saved_at, evaluates_first):
-    model, optimizer = job(1)
-    train(model, optimizer, saved_at)
-    ucx.save(tmp_path / "c", model, optimizer)
-    expected = train(model, optimizer, 3)
-    resumed, optimizer = job(2)
-    ucx.resume(tmp_path / "c", resumed, optimizer)
+    model, expected, resumed, optimizer = saved_and_resumed(job, tmp_path / "c", saved_at)
     if evaluates_first:
         resumed.eval()
         resumed(paddle.to_tensor(noise(2, 4)))
@@ -65,12 +71,7 @@ def test_paddles_own_quantiser_goes_on_counting_its_first_batches(tmp_path, save
         model = nn.Sequential(nn.Linear(4, 4), FakeQuantActLSQPlus(8, batch_init=4))
         return model, paddle.optimizer.SGD(0.01, parameters=model.parameters())
 
-    model, optimizer = quantised(1)
-    train(model, optimizer, saved_at)
-    ucx.save(tmp_path / "c", model, optimizer)
-    expected = train(model, optimizer, 3)
-    resumed, optimizer = quantised(2)
-    ucx.resume(tmp_path / "c", resumed, optimizer)
+    _, expected, resumed, optimizer = saved_and_resumed(quantised, tmp_path / "c", saved_at)
     assert train(resumed, optimizer, 3) == expected
 
 
