@@ -1,20 +1,21 @@
 PYTHON ?= python3
+JOBS ?= 3
+MARKS ?= not slow
+UV := .venv/uv/bin/uv
 CORE := .venv/core
 NLP := .venv/paddlenlp
-FORMERS := .venv/paddleformers
+LIBRARIES := paddlenlp paddleformers
 
-# A target for each folder of core tests, so that they fill the cores beside the two long suites.
-FOLDERS := $(filter-out stock trainers,$(sort $(patsubst tests/%/,%,$(dir $(wildcard tests/*/test_*.py)))))
-CORE_TESTS := test-top $(addprefix test-in-,$(FOLDERS))
-QUICK := tests/checker tests/checkpoint/test_bad_input.py tests/checkpoint/test_plan.py
-QUICK += tests/checkpoint/test_stock_checkpoints.py tests/checkpoint/test_targets.py tests/cli/test_plan.py
-QUICK += tests/pipeline/test_one_process.py tests/rng/test_files.py tests/rng/test_snapshot.py
-QUICK += tests/test_docs.py tests/training/test_latest.py tests/training/test_resume.py
-QUICK += --deselect tests/checker/test_against_paddle.py
+# Each folder of tests is a target, such as tests/pipeline. The long ones start first, so that the short ones
+# keep every core busy to the end.
+FOLDERS := $(sort $(shell find tests/*/ -name 'test_*.py' -not -path 'tests/integrations/*' | cut -d/ -f1,2))
+LONGEST := tests/pipeline tests/legacy_migration test-top tests/state tests/rng tests/storage
+CORE_TESTS := $(LONGEST) $(filter-out $(LONGEST),$(FOLDERS))
+LIBRARY_TESTS := $(addprefix test-,$(LIBRARIES))
+SIDE_BY_SIDE := --no-print-directory --jobs $(JOBS) --keep-going --output-sync
 
-.PHONY: demo test test-quick lint test-core $(CORE_TESTS)
-.PHONY: test-stock test-paddlenlp test-paddleformers
-.PHONY: test-installed soak record-legacy bench bench-resume bench-pipeline bench-legacy bench-checker
+.PHONY: demo test test-full test-core test-libraries test-installed $(CORE_TESTS) $(LIBRARY_TESTS) emulator lint
+.PHONY: soak record-legacy bench bench-resume bench-device bench-pipeline bench-legacy bench-checker
 
 # The tests start hundreds of processes, and each would compile the packages again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -22,12 +23,33 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(CORE)/ready
 	@$(CORE)/bin/python docs/examples/demo.py
 
-# Three at once keep two cores busy, since ranks often wait for each other.
 test: $(CORE)/ready
-	$(MAKE) --jobs 3 --keep-going --output-sync test-paddlenlp test-paddleformers $(CORE_TESTS) lint
+	$(MAKE) $(SIDE_BY_SIDE) emulator $(LIBRARY_TESTS) $(CORE_TESTS) lint
 
-test-quick: $(CORE)/ready
-	$(CORE)/bin/pytest $(QUICK)
+test-full:
+	$(MAKE) test MARKS=
+	$(MAKE) soak
+
+test-core: $(CORE)/ready
+	$(MAKE) $(SIDE_BY_SIDE) emulator $(CORE_TESTS)
+
+test-libraries:
+	$(MAKE) $(SIDE_BY_SIDE) $(LIBRARY_TESTS)
+
+test-installed: $(CORE)/ready
+	$(CORE)/bin/pytest tests/test_installed.py
+
+$(FOLDERS): $(CORE)/ready
+	$(CORE)/bin/pytest -m '$(MARKS)' $@ $(ARGS)
+
+test-top: $(CORE)/ready
+	$(CORE)/bin/pytest -m '$(MARKS)' tests/test_*.py $(ARGS)
+
+$(LIBRARY_TESTS): test-%: .venv/%/ready
+	.venv/$*/bin/pytest -m '$(MARKS)' tests/integrations --ignore-glob='*/test_$(filter-out $*,$(LIBRARIES))*' $(ARGS)
+
+emulator: $(CORE)/ready
+	$(CORE)/bin/python -c 'from tests import plugin_device; plugin_device.build_once()'
 
 lint: $(CORE)/ready
 	$(CORE)/bin/ruff check .
@@ -35,35 +57,17 @@ lint: $(CORE)/ready
 	$(CORE)/bin/mypy
 	$(CORE)/bin/lint-imports
 
-test-core: $(CORE)/ready
-	$(MAKE) --jobs 2 --output-sync $(CORE_TESTS)
-
-test-top: $(CORE)/ready
-	$(CORE)/bin/pytest tests/test_*.py
-
-$(addprefix test-in-,$(FOLDERS)): test-in-%: $(CORE)/ready
-	$(CORE)/bin/pytest tests/$*
-
-test-installed: $(CORE)/ready
-	$(CORE)/bin/python -m tests.installed
-
-test-stock: $(NLP)/ready $(FORMERS)/ready
-	$(MAKE) --jobs 2 --output-sync test-paddlenlp test-paddleformers
-
-test-paddlenlp test-paddleformers: test-%: .venv/%/ready
-	.venv/$*/bin/pytest tests/stock/test_$*.py tests/stock/test_$*_pipeline.py tests/trainers
-
 bench: $(NLP)/ready
 	$(NLP)/bin/python -m tests.benchmarks.loading $(ARGS)
 
 bench-resume: $(NLP)/ready
 	$(NLP)/bin/python -m tests.benchmarks.resuming $(ARGS)
 
+bench-device: $(CORE)/ready
+	$(CORE)/bin/python -m tests.benchmarks.device_saves $(ARGS)
+
 bench-pipeline: $(CORE)/ready
 	$(CORE)/bin/python -m tests.benchmarks.pipelines $(ARGS)
-
-soak: $(CORE)/ready
-	$(CORE)/bin/python -m tests.pipeline.soak $(ARGS)
 
 bench-legacy: $(CORE)/ready
 	$(CORE)/bin/python -m tests.benchmarks.legacy $(ARGS)
@@ -71,14 +75,18 @@ bench-legacy: $(CORE)/ready
 bench-checker: $(CORE)/ready
 	$(CORE)/bin/python -m tests.benchmarks.checker $(ARGS)
 
+soak: $(CORE)/ready
+	$(CORE)/bin/python -m tests.pipeline.soak $(ARGS)
+
 record-legacy: .venv/paddle2/ready
-	.venv/paddle2/bin/python -m tests.legacy.record $(ARGS)
+	.venv/paddle2/bin/python -m tests.legacy_migration.runtime.record $(ARGS)
 
-# Compiling all of their dependencies takes minutes, and the tests import few of them.
-$(NLP)/ready $(FORMERS)/ready: PIP_OPTIONS := --no-compile
+# uv links the packages from its cache and compiles none, so an environment takes seconds.
+$(UV):
+	$(PYTHON) -m pip install --quiet --target .venv/uv uv
 
-# PaddleNLP and PaddleFormers cannot share an environment. Each install writes the one egg-info, so they take turns.
-.venv/%/ready: setup.cfg tests/requirements/%.txt
-	$(PYTHON) -m venv .venv/$*
-	flock .venv .venv/$*/bin/pip install --quiet $(PIP_OPTIONS) -r tests/requirements/$*.txt
+# PaddleNLP and PaddleFormers cannot share an environment.
+.venv/%/ready: setup.cfg tests/requirements/%.txt | $(UV)
+	$(PYTHON) -m venv --without-pip .venv/$*
+	$(UV) pip install --quiet --python .venv/$* -r tests/requirements/$*.txt
 	touch $@

@@ -1,6 +1,6 @@
 """Moves auto-parallel jobs written for Paddle 2.6 off the removed executor and dataloader.
 
-Importing the package loads no Paddle and patches nothing.
+Importing the package loads no Paddle and puts no old name back.
 """
 
 from legacy_migration.errors import LegacyWarning, MigrationError

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from legacy_migration import install
-from legacy_migration.importing import after_import
 from paddle_ucx import __version__
-from paddle_ucx.console import FAILED, FINE, STATUSES, guarded, print_line
+from paddle_ucx._util.console import FAILED, FINE, STATUSES, guarded, print_line
+from paddle_ucx._util.importing import after_import
 
 _PROGRAM = "legacy-migration"
 _COMMANDS = {
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(given[:2] if given[:1] == ["run"] else given)
     if arguments.command == "run":
         return _run(arguments.script, given[2:])
-    from legacy_migration import commands  # a job has no use for the parsers
+    from legacy_migration.checker import commands  # a job has no use for the parsers
 
     as_json = getattr(arguments, "format", None) == "json"
     return guarded(_PROGRAM, lambda: getattr(commands, arguments.command)(arguments), as_json)
@@ -50,9 +50,7 @@ def _parser() -> argparse.ArgumentParser:
         option("--ignore", action="append", default=[], metavar="RULE,...", help="not these rules")
         option("--exclude", action="append", default=[], metavar="PATTERN", help="as in .gitignore")
         option("--no-gitignore", action="store_true", help="also take what git ignores")
-        option(
-            "--known-only", action="store_true", help="pass over named files of other kinds, as in folders"
-        )
+        option("--known-only", action="store_true", help="skip named files of other kinds, as in folders")
     fix.add_argument("--diff", action="store_true", help="print the changes, and write nothing")
     fix.add_argument(
         "--show-values", action="store_true", help="with --diff: also the lines that may hold secrets"

@@ -4,8 +4,8 @@ from paddle_ucx.errors import ExplainedError
 
 
 class MigrationError(ExplainedError):
-    """Something in an old job cannot be carried over as it is."""
+    """The error for a part of an old job, or a checkpoint, that cannot be carried over as it is."""
 
 
 class LegacyWarning(UserWarning):
-    """A job uses something that Paddle has removed, and gets a stand-in."""
+    """The warning that a job gets a stand-in for something that Paddle has removed, or a fallback."""

@@ -1,4 +1,4 @@
-"""What Paddle 2.6 had and Paddle 3 has not. A test holds these tables against the installed Paddle."""
+"""What Paddle 2.6 had and Paddle 3 has not. A test compares these tables with the installed Paddle."""
 
 import os
 
@@ -156,7 +156,7 @@ STRATEGY_FIELDS = {
         **dict.fromkeys(("enable_tuning", "tuning_range"), _BY_HAND),
     },
     "pipeline": {"generation_batch_size": "Generate with a loop of your own around predict"},
-    "qat": {"enable": "Quantise the model first, with paddle.quantization.QAT"},
+    "qat": {"enable": "Quantize the model first, with paddle.quantization.QAT"},
     "tuning": {"enable": _BY_HAND},
     "fused_passes": {"enable": _ONLY_SPEED},
     "fused_linear_promotion": {"enable": _ONLY_SPEED},

@@ -1,11 +1,14 @@
 """Fast, crash-safe checkpoints, exact resumes and DualPipeV for PaddlePaddle.
 
-Importing the package loads neither Paddle nor NumPy, and patches nothing.
+Importing the package loads neither Paddle nor NumPy. Once Paddle is there, it wraps the few random operators
+that no saved state reaches (`backend.random_kernels`), and patches nothing else.
 """
 
+from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from paddle_ucx._util.importing import after_import
 from paddle_ucx.errors import (
     CheckpointError,
     PaddleMissingError,
@@ -18,12 +21,12 @@ from paddle_ucx.errors import (
 if TYPE_CHECKING:
     from paddle_ucx import pipeline, rng
     from paddle_ucx.checkpoint.load import LoadReport, load, load_into
-    from paddle_ucx.checkpoint.selection import Slice
-    from paddle_ucx.trainers.attach import attach
-    from paddle_ucx.trainers.pretrained import fast_loading
-    from paddle_ucx.training.latest import latest
-    from paddle_ucx.training.resume import resume
-    from paddle_ucx.training.save import save
+    from paddle_ucx.checkpoint.planning.keys import Slice
+    from paddle_ucx.integrations.attach import attach
+    from paddle_ucx.integrations.pretrained import fast_loading
+    from paddle_ucx.state.discovery import latest
+    from paddle_ucx.state.resume import resume
+    from paddle_ucx.state.save import save
 
 __version__ = "0.1.0"
 __all__ = [
@@ -48,14 +51,14 @@ __all__ = [
 
 _LAZY_NAMES = {
     "LoadReport": "checkpoint.load",
-    "Slice": "checkpoint.selection",
-    "attach": "trainers.attach",
-    "fast_loading": "trainers.pretrained",
-    "latest": "training.latest",
+    "Slice": "checkpoint.planning.keys",
+    "attach": "integrations.attach",
+    "fast_loading": "integrations.pretrained",
+    "latest": "state.discovery",
     "load": "checkpoint.load",
     "load_into": "checkpoint.load",
-    "resume": "training.resume",
-    "save": "training.save",
+    "resume": "state.resume",
+    "save": "state.save",
 }
 
 
@@ -69,3 +72,13 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+def _load_backend() -> None:
+    # A Paddle that is too old is refused by the first feature that needs it, and not by its own import.
+    with suppress(PaddleMissingError):
+        import_module(f"{__name__}.backend")
+
+
+# The random operators are wrapped at once, so that a job's numbers do not depend on when it first saves.
+after_import("paddle", _load_backend)

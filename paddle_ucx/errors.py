@@ -29,11 +29,19 @@ class CheckpointError(ExplainedError):
 
 
 class UnavailableError(CheckpointError):
-    """Nothing is known to be damaged: the path is absent, closed to this user or in another format."""
+    """A checkpoint cannot be read, but may be intact: it is absent, not permitted or in another format."""
+
+
+class UnmergeableError(UnavailableError):
+    """Each rank wrote its own shard of the same tensors, and the files don't say how the shards join."""
+
+
+class UnknownSplitError(UnavailableError):
+    """The model shards a tensor by a function that only its library's loader can run."""
 
 
 class RankLostError(CheckpointError):
-    """The ranks could not agree, so some may still be at work."""
+    """A rank has died or timed out during a collective call. Other ranks may still be writing."""
 
 
 class OptimizerGoneError(CheckpointError):
@@ -58,7 +66,7 @@ class RngUnavailableError(RngError, UnavailableError):
 
 
 class JobChangedError(RngError):
-    """The state is whole, but the job has other ranks or another kind of device now."""
+    """The state is intact, but the job has other ranks or another kind of device now."""
 
 
 class PipelineError(ExplainedError):

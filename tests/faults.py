@@ -1,7 +1,9 @@
 """Storage that fails, and processes that are killed at a chosen write."""
 
+import errno
 import io
 import os
+import resource
 import signal
 import traceback
 from contextlib import contextmanager
@@ -9,7 +11,7 @@ from itertools import count
 from pathlib import Path
 from unittest import mock
 
-from paddle_ucx import disk
+from paddle_ucx.storage import failures, placements
 
 READS = ["open", "preadv", "stat", "lstat"]
 
@@ -33,13 +35,47 @@ def failing(call, below, code, times=None):
     with (
         mock.patch.object(os, call, faulty(getattr(os, call))),
         mock.patch.object(io, "open", faulty(io.open) if call == "open" else io.open),
-        mock.patch.object(disk, "RETRY_PAUSES", (0,) * len(disk.RETRY_PAUSES)),
+        mock.patch.object(failures, "RETRY_PAUSES", (0,) * len(failures.RETRY_PAUSES)),
     ):
         yield left
 
 
+@contextmanager
+def room_for(nbytes):
+    """No file can grow beyond that size, as on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def without_exchange():
+    """As on NFS, two folders cannot swap their names in one step."""
+    return mock.patch.object(placements, "_exchange", return_value=False)
+
+
+@contextmanager
+def like_gcsfuse():
+    """A folder with content cannot be renamed, and there are no hard links."""
+    rename = os.rename
+
+    def rename_file(source, target):
+        if os.path.isdir(source) and os.listdir(source):
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        rename(source, target)
+
+    with (
+        without_exchange(),
+        mock.patch.object(os, "rename", rename_file),
+        mock.patch.object(os, "link", side_effect=OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))),
+    ):
+        yield
+
+
 def in_child(action, kill_at=None):
-    """Run it in a forked process, which gets SIGKILL at its `kill_at`th change to a disk. Whether it did."""
+    """Run it in a fork that gets SIGKILL at its `kill_at`th change to a disk. Returns whether it did."""
     if child := os.fork():
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         assert status in (0, -signal.SIGKILL), f"the child ended with {status}"

@@ -5,14 +5,27 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from tests.plugin_device import COLLECTIVES
+
 ROOT = Path(__file__).parent.parent
+_reserved_ports = []
 
 
 def environment(extra=None):
-    return {**os.environ, "PYTHONPATH": str(ROOT), **(extra or {})}
+    """The environment of a new process, which is no rank even if this one is."""
+    inherited = dict(os.environ)
+    if "PADDLE_LOG_DIR" in inherited:
+        inherited = {
+            name: value
+            for name, value in inherited.items()
+            if not name.startswith(("PADDLE_", "FLAGS_selected_")) or name.startswith("PADDLE_UCX")
+        }
+    return {**inherited, "PYTHONPATH": str(ROOT), **(extra or {})}
 
 
 def python(*arguments, env=None, status=0, timeout=240):
@@ -45,27 +58,101 @@ def reset_peak_memory():
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A loopback port that the kernel gives nobody else while this process lives.
+
+    The socket that holds it never listens, so a server that sets SO_REUSEADDR can bind it too.
+    """
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    _reserved_ports.append(holder)
+    return holder.getsockname()[1]
 
 
-def launch(script, *arguments, logs, ranks=2, devices=None, env=None, timeout=280):
-    """Run a script under paddle.distributed.launch on loopback. Rank N's output goes to logs/workerlog.N."""
-    command = [sys.executable, "-m", "paddle.distributed.launch", "--log_dir", logs]
-    command += ["--master", f"127.0.0.1:{free_port()}", "--host", "127.0.0.1"]
-    command += ["--devices", devices] if devices else ["--nproc_per_node", ranks]
-    with subprocess.Popen(
-        list(map(str, [*command, script, *arguments])),
-        env=environment({"GLOO_SOCKET_IFNAME": "lo", **(env or {})}),
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    ) as launcher:
-        try:
-            output, _ = launcher.communicate(timeout=timeout)
-        finally:
-            launcher.terminate()  # it ends its ranks
-    rank_logs = [path.read_text(errors="replace") for path in sorted(Path(logs).glob("workerlog.*"))]
-    assert launcher.returncode == 0, "\n".join(text[-3000:] for text in [*rank_logs, output])
+def rank_variables(ranks, logs, devices=None):
+    """For each rank, the variables that paddle.distributed.launch sets on one host."""
+    master, *endpoints = (f"127.0.0.1:{free_port()}" for _ in range(ranks + 1))
+    return [
+        {
+            "GLOO_SOCKET_IFNAME": "lo",
+            "PADDLE_MASTER": master,
+            "PADDLE_NNODES": "1",
+            "PADDLE_AUTO_CLUSTER": "0",
+            "PADDLE_LOG_DIR": str(logs),
+            "PADDLE_CURRENT_ENDPOINT": endpoints[rank],
+            "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
+            **dict.fromkeys(["PADDLE_GLOBAL_SIZE", "PADDLE_LOCAL_SIZE", "PADDLE_TRAINERS_NUM"], str(ranks)),
+            **dict.fromkeys(
+                ["PADDLE_GLOBAL_RANK", "PADDLE_LOCAL_RANK", "PADDLE_TRAINER_ID", "PADDLE_RANK_IN_NODE"],
+                str(rank),
+            ),
+            **(
+                {**COLLECTIVES, "FLAGS_selected_mlus": str(devices[rank])}
+                if devices
+                else {"PADDLE_DISTRI_BACKEND": "gloo"}
+            ),
+        }
+        for rank in range(ranks)
+    ]
+
+
+@contextmanager
+def running(command, log, env, **options):
+    """A process that appends its output to the file `log`, and is killed if it outlives the block."""
+    with open(log, "ab") as output:
+        process = subprocess.Popen(
+            list(map(str, command)),
+            env=environment(env),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            **options,
+        )
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def launch(script, *arguments, logs, ranks=2, devices=None, env=None, timeout=280, launcher=False):
+    """Run a script or a program on ranks, on loopback. Rank N's output goes to logs/workerlog.N.
+
+    `devices`, such as "0,1", starts a rank on each of these emulated MLUs. With `launcher`, the ranks
+    are started by `python -m paddle.distributed.launch`, which costs one more import of Paddle.
+    """
+    logs, env = Path(logs).absolute(), env or {}
+    logs.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        if launcher:
+            command = [sys.executable, "-m", "paddle.distributed.launch", "--log_dir", logs]
+            command += ["--master", f"127.0.0.1:{free_port()}", "--host", "127.0.0.1"]
+            command += ["--devices", devices] if devices else ["--nproc_per_node", ranks]
+            env = {"GLOO_SOCKET_IFNAME": "lo", **env}
+            processes = [stack.enter_context(running([*command, script, *arguments], logs / "launcher", env))]
+            stack.callback(processes[0].wait, 60)
+            stack.callback(processes[0].terminate)  # so that it ends its ranks
+        else:
+            devices = devices and devices.split(",")
+            command = [sys.executable, "-u", script] if str(script).endswith(".py") else [script]
+            processes = [
+                stack.enter_context(
+                    running([*command, *arguments], logs / f"workerlog.{rank}", env | variables)
+                )
+                for rank, variables in enumerate(rank_variables(len(devices or ()) or ranks, logs, devices))
+            ]
+        statuses = _wait_for_success(processes, timeout)
+    if any(status != 0 for status in statuses):
+        paths = [*sorted(logs.glob("workerlog.*")), *logs.glob("launcher")]
+        outputs = [f"--- {path.name}\n{path.read_text(errors='replace')[-3000:]}" for path in paths]
+        raise AssertionError("\n".join([f"exit statuses {statuses} (None: still running)", *outputs]))
+
+
+def _wait_for_success(processes, timeout):
+    """The exit statuses once all processes have ended, one has failed, or the time is up."""
+    deadline = time.monotonic() + timeout
+    while True:
+        statuses = [process.poll() for process in processes]
+        if None not in statuses or any(statuses) or time.monotonic() > deadline:
+            return statuses
+        time.sleep(0.05)

@@ -1,4 +1,4 @@
-"""Checkpoints for tests: the stock ones, and writers for new ones."""
+"""Checkpoints for tests: the libraries' samples, and writers for new ones."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,8 @@ import numpy as np
 import safetensors
 from safetensors.numpy import save_file
 
-STOCK = Path(__file__).parent / "data" / "checkpoints"
+DATA = Path(__file__).parent / "data"
+UPSTREAM = DATA / "checkpoints"
 INDEX = "model.safetensors.index.json"
 
 _NUMPY_DTYPES = {

@@ -5,26 +5,19 @@ import pytest
 from tests.processes import ROOT, launch, python
 
 EXAMPLES = ROOT / "docs" / "examples"
+RUN_BY_DEMO = set(re.findall(r'HERE / "(\w+)\.py"', (EXAMPLES / "demo.py").read_text()))
+TESTED_BELOW = {"demo", "pipeline"}
 
 
-def test_each_example_has_a_test():
-    run_by_the_demo = {"old_job", "train"}
-    assert {path.stem for path in EXAMPLES.glob("*.py")} == {
-        "demo",
-        "load",
-        "pipeline",
-        "resume",
-        *run_by_the_demo,
-    }
-
-
-@pytest.mark.parametrize("name", ["load", "resume"])
-def test_an_example_that_checks_itself(name):
+@pytest.mark.parametrize(
+    "name", sorted({path.stem for path in EXAMPLES.glob("*.py")} - RUN_BY_DEMO - TESTED_BELOW)
+)
+def test_every_other_example_checks_itself(name):
     assert "bit-equal" in python(EXAMPLES / f"{name}.py").stdout
 
 
-def test_the_demo_tells_its_story_in_six_lines():
-    done = python(EXAMPLES / "demo.py")
+def test_the_demo_tells_its_story_in_six_lines(tmp_path):
+    done = python(EXAMPLES / "demo.py", env={"TMPDIR": str(tmp_path)})
     lines = done.stdout.splitlines()
     assert [line.split()[1] for line in lines] == ["Load", "Train", "Kill", "Resume", "Check", "Fix"]
     assert lines[3].endswith("bit-equal")
@@ -33,12 +26,21 @@ def test_the_demo_tells_its_story_in_six_lines():
 
 
 def losses(output):
-    return [float(one) for one in re.findall(r"step \d: loss (\S+)", output)]
+    return [float(loss) for loss in re.findall(r"step \d: loss (\S+)", output)]
 
 
-def test_the_pipeline_learns_the_same_on_one_rank_and_on_two(tmp_path):
-    alone = losses(python(EXAMPLES / "pipeline.py").stdout)
-    assert alone[4] < alone[0]
-    launch(EXAMPLES / "pipeline.py", logs=tmp_path)
+@pytest.fixture(scope="module")
+def losses_on_one_rank():
+    return losses(python(EXAMPLES / "pipeline.py").stdout)
+
+
+def test_the_pipeline_learns(losses_on_one_rank):
+    assert losses_on_one_rank[4] < losses_on_one_rank[0]
+
+
+@pytest.mark.slow
+def test_the_pipeline_learns_the_same_on_two_ranks(tmp_path, losses_on_one_rank):
+    launch(EXAMPLES / "pipeline.py", logs=tmp_path, launcher=True)
     for rank in 0, 1:
-        assert losses((tmp_path / f"workerlog.{rank}").read_text()) == pytest.approx(alone, abs=1e-5)
+        log = (tmp_path / f"workerlog.{rank}").read_text()
+        assert losses(log) == pytest.approx(losses_on_one_rank, abs=1e-5)

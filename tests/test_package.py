@@ -6,12 +6,12 @@ import struct
 import subprocess
 import sys
 import termios
-import zipfile
 
 import pytest
 
+import paddle_ucx as ucx
 from tests.processes import ROOT, environment, python
-from tests.samples import STOCK
+from tests.samples import UPSTREAM
 
 
 def test_importing_is_lazy():
@@ -34,12 +34,15 @@ def test_without_paddle_the_message_says_what_to_install():
     ],
 )
 def test_an_older_paddle_is_told_what_needs_a_newer_one(version, use, message):
-    script = f"import paddle, paddle_ucx as ucx; paddle.__version__ = {version!r}; {use}"
-    assert message in python("-c", script, status=1).stderr
+    script = f"import paddle; paddle.__version__ = {version!r}; import paddle_ucx as ucx; print('up'); {use}"
+    done = python("-c", script, status=1)
+    assert "up" in done.stdout
+    assert message in done.stderr
 
 
-def test_the_bar_is_drawn_on_a_terminal_only():
-    script = f"import paddle_ucx as ucx; ucx.load({str(STOCK / 'nlp2-tp')!r})"
+def test_the_bar_is_drawn_on_a_terminal_only(capfd):
+    checkpoint = UPSTREAM / "nlp2-tp"
+    script = f"import paddle_ucx as ucx; ucx.load({str(checkpoint)!r})"
     screen, terminal = pty.openpty()
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
     subprocess.run(
@@ -48,15 +51,22 @@ def test_the_bar_is_drawn_on_a_terminal_only():
     assert "Loading model: 100%" in os.read(screen, 65536).decode()
     os.close(screen)
     os.close(terminal)
-    assert "Loading" not in python("-c", script).stderr
+    ucx.load(checkpoint)
+    assert "Loading" not in capfd.readouterr().err
 
 
-def test_the_wheel_holds_both_packages_whole(tmp_path):
-    source = tmp_path / "source"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build"))
-    python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        held = {name for name in wheel.namelist() if ".dist-info" not in name}
+def test_a_build_holds_every_file_of_both_packages(tmp_path):
     packages = "legacy_migration", "paddle_ucx"
-    modules = {str(path.relative_to(ROOT)) for name in packages for path in (ROOT / name).rglob("*.py")}
-    assert held == modules | {f"{name}/py.typed" for name in packages}
+    for name in packages:
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
+    expected = files_in(tmp_path)
+    for name in "README.md", "pyproject.toml", "setup.cfg":
+        shutil.copy(ROOT / name, tmp_path)
+    python(
+        "-c", "import os, setuptools, sys; os.chdir(sys.argv.pop()); setuptools.setup()", "build", tmp_path
+    )
+    assert files_in(tmp_path / "build" / "lib") == expected
+
+
+def files_in(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}

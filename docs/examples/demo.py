@@ -33,7 +33,7 @@ def require(condition: object, failure: str) -> None:
 
 def load(pretrained: Path) -> None:
     def build() -> paddle.nn.Layer:
-        return paddle.nn.Sequential(*(one.build_layer() for one in train.descriptions()))
+        return paddle.nn.Sequential(*(layer.build_layer() for layer in train.descriptions()))
 
     paddle.seed(0)
     ucx.save(pretrained, build())
@@ -88,7 +88,7 @@ def kill(output: Path, pretrained: Path, logs: Path) -> None:
 
 def state(output: Path) -> dict[tuple[str, str], bytes]:
     parts = {part: ucx.load(ucx.latest(output), part) for part in ("model", "optimizer")}
-    return {(part, key): one.numpy().tobytes() for part in parts for key, one in parts[part].items()}
+    return {(part, key): value.numpy().tobytes() for part in parts for key, value in parts[part].items()}
 
 
 def migrate(folder: Path) -> None:
@@ -101,24 +101,24 @@ def migrate(folder: Path) -> None:
     folder.mkdir()
     shutil.copy(HERE / "old_job.py", folder)
     findings = json.loads(python("-m", "legacy_migration", "check", "--format", "json", status=1))["findings"]
-    print(f"5. Check   a job for Paddle 2.6: {', '.join(one['rule'] for one in findings)}")
+    print(f"5. Check   a job for Paddle 2.6: {', '.join(finding['rule'] for finding in findings)}")
     python("-m", "legacy_migration", "fix")
     result = python("old_job.py").splitlines()[-1]
     print(f"6. Fix     no finding is left, and it trains on Paddle {paddle.__version__}: {result}")
 
 
 def main(folder: Path) -> None:
-    pretrained, whole, interrupted = (folder / name for name in ("pretrained", "whole", "interrupted"))
+    pretrained, baseline, interrupted = (folder / name for name in ("pretrained", "baseline", "interrupted"))
     load(pretrained)
-    expected = run_through(whole, pretrained, folder / "logs-1")
-    course = f"loss {expected[1]:.3f} -> {expected[train.STEPS]:.3f}"
-    print(f"2. Train   {train.STEPS} steps of DualPipeV on two ranks, with dropout: {course}")
+    expected = run_through(baseline, pretrained, folder / "logs-1")
+    progress = f"loss {expected[1]:.3f} -> {expected[train.STEPS]:.3f}"
+    print(f"2. Train   {train.STEPS} steps of DualPipeV on two ranks, with dropout: {progress}")
     kill(interrupted, pretrained, folder / "logs-2")
-    found = ucx.latest(interrupted)
+    latest = ucx.latest(interrupted)
     losses = run_through(interrupted, pretrained, folder / "logs-3")
     require(losses and losses.items() < expected.items(), "the resumed run's losses differ")
-    require(state(interrupted) == state(whole), "the weights or the optimizer's state differ")
-    print(f"4. Resume  from {found.name}: {len(losses)} losses, the weights and AdamW's state are bit-equal")
+    require(state(interrupted) == state(baseline), "the weights or the optimizer's state differ")
+    print(f"4. Resume  from {latest.name}: {len(losses)} losses, the weights and AdamW's state are bit-equal")
     migrate(folder / "old")
 
 

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 import paddle_ucx as ucx
 
-VOCABULARY, HIDDEN, INTERMEDIATE, LAYERS, SHARDS = 32000, 1024, 2816, 12, 4
+VOCABULARY, HIDDEN, INTERMEDIATE, LAYERS, FILES = 32000, 1024, 2816, 12, 4
 
 
 def llama() -> nn.Layer:
@@ -47,13 +47,13 @@ def llama() -> nn.Layer:
 
 def write_checkpoint(folder: Path, weights: dict[str, np.ndarray]) -> None:
     weight_map = {}
-    for number in range(SHARDS):
-        name = f"model-{number + 1:05}-of-{SHARDS:05}.safetensors"
-        keys = list(weights)[number::SHARDS]
+    for number in range(FILES):
+        name = f"model-{number + 1:05}-of-{FILES:05}.safetensors"
+        keys = list(weights)[number::FILES]
         save_file({key: weights[key] for key in keys}, folder / name, metadata={"format": "np"})
         weight_map |= dict.fromkeys(keys, name)
     index = {
-        "metadata": {"total_size": sum(one.nbytes for one in weights.values())},
+        "metadata": {"total_size": sum(array.nbytes for array in weights.values())},
         "weight_map": weight_map,
     }
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
@@ -68,14 +68,14 @@ def main() -> None:
     }
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(Path(folder), weights)
-        print(f"Wrote {len(weights)} tensors in {SHARDS} shards; they are now in the page cache.")
+        print(f"Wrote {len(weights)} tensors in {FILES} files; they are now in the page cache.")
         print("Into a lazy model:     ", ucx.load_into(model, folder))
         print("Into existing weights: ", ucx.load_into(model, folder))
-        share = ucx.load(folder, keys="*.q_proj.weight", slices={"*.q_proj.weight": ucx.Slice.column(1, 4)})
+        shards = ucx.load(folder, keys="*.q_proj.weight", slices={"*.q_proj.weight": ucx.Slice.column(1, 4)})
 
     for key, tensor in model.state_dict().items():
         np.testing.assert_array_equal(tensor.numpy().view(np.uint16), weights[key].view(np.uint16))
-    for key, tensor in share.items():
+    for key, tensor in shards.items():
         np.testing.assert_array_equal(tensor.numpy(), np.hsplit(weights[key], 4)[1])
     print("Every weight is bit-equal to what was written, and so is a tensor-parallel rank's slice.")
 

@@ -16,9 +16,9 @@ def train(output: Path, last_step: int) -> list[float]:
     optimizer = paddle.optimizer.AdamW(schedule, parameters=model.parameters())
 
     losses = []
-    if found := ucx.latest(output):
-        losses = ucx.resume(found, model, optimizer)["losses"]
-        print(f"resumed from {found.name}")
+    if checkpoint := ucx.latest(output):
+        losses = ucx.resume(checkpoint, model, optimizer)["losses"]
+        print(f"resumed from {checkpoint.name}")
     for step in range(len(losses) + 1, last_step + 1):
         inputs = paddle.randn([16, 8])
         loss = (model(inputs) - inputs).square().mean()
@@ -33,8 +33,8 @@ def train(output: Path, last_step: int) -> list[float]:
 
 
 with tempfile.TemporaryDirectory() as folder:
-    whole = train(Path(folder, "whole"), 30)
+    baseline = train(Path(folder, "baseline"), 30)
     train(Path(folder, "interrupted"), 17)
-    if train(Path(folder, "interrupted"), 30) != whole:
+    if train(Path(folder, "interrupted"), 30) != baseline:
         raise SystemExit("the losses differ")
     print("all 30 losses are bit-equal to those of an uninterrupted run")

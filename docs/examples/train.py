@@ -38,8 +38,8 @@ def main(output: str, pretrained: str | None = None) -> None:
     optimizer = fleet.distributed_optimizer(paddle.optimizer.AdamW(schedule, parameters=layers.parameters()))
 
     done = 0
-    if found := ucx.latest(output):
-        done = ucx.resume(found, model, optimizer)["step"]
+    if checkpoint := ucx.latest(output):
+        done = ucx.resume(checkpoint, model, optimizer)["step"]
     elif pretrained:
         ucx.load_into(layers, pretrained)
     for step in range(done + 1, STEPS + 1):

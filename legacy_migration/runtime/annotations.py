@@ -2,61 +2,70 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol
-from unittest.mock import patch
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import paddle
 import paddle.distributed as dist
+from paddle import pir
 from paddle.jit.dy2static import convert_call_func
 
 from legacy_migration.errors import MigrationError
+from paddle_ucx._util import patching
+from paddle_ucx.backend.protocols import Tensor
 
-Spec = Sequence[str | None]
-ON_PARAMETER = "legacy_annotation"
+# For each axis of a tensor, the name of the mesh axis that shards it.
+ShardSpec: TypeAlias = Sequence[str | None]
+# While a model is traced its parameters are still tensors, and what it computes are a program's values.
+Traced: TypeAlias = "Tensor | pir.Value"
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+PARAMETER_ATTRIBUTE = "legacy_annotation"  # holds an annotation that was made outside a trace
 
 
 class Annotation(NamedTuple):
-    """For each axis of a tensor, the mesh's axis along which it is cut. Without a spec, only the mesh."""
+    """The mesh of a tensor, and how it is sharded there. Without a spec it keeps its sharding."""
 
-    mesh: Any
-    spec: Spec | None
+    mesh: dist.ProcessMesh
+    spec: ShardSpec | None
 
-    def placements(self) -> list[Any]:
+    def placements(self) -> list[dist.Placement]:
         spec = list(self.spec or ())
         return [
             dist.Shard(spec.index(axis)) if axis in spec else dist.Replicate() for axis in self.mesh.dim_names
         ]
 
 
-class Listener(Protocol):
-    def annotate(self, tensor: Any, annotation: Annotation) -> None: ...
+class Recorder(Protocol):
+    """The receiver of a model's annotations during a trace."""
 
-    def enter(self, mesh: Any) -> None: ...
+    def annotate(self, tensor: Traced, annotation: Annotation) -> None: ...
 
-    def fetch(self, tensor: Any, name: str | None) -> None: ...
+    def enter_mesh(self, mesh: dist.ProcessMesh) -> None: ...
+
+    def fetch(self, tensor: Traced, name: str | None) -> None: ...
 
 
-_listeners: list[Listener] = []
-_entered_meshes: list[Any] = []
+_recorders: list[Recorder] = []
+_entered_meshes: list[dist.ProcessMesh] = []
 
 
 @contextmanager
-def heard_by(listener: Listener) -> Iterator[None]:
-    def enter(mesh: Any) -> Any:
+def record_annotations(recorder: Recorder) -> Iterator[None]:
+    def enter(mesh: dist.ProcessMesh) -> dist.ProcessMesh:
         _entered_meshes.append(mesh)
-        listener.enter(mesh)
+        recorder.enter_mesh(mesh)
         return mesh
 
-    def leave(*_: Any) -> None:
+    def leave(*_: object) -> None:
         _entered_meshes.pop()
 
-    _listeners.append(listener)
+    _recorders.append(recorder)
     try:
-        # Paddle's own `with mesh` fails on today's programs.
-        with patch.multiple(dist.ProcessMesh, __enter__=enter, __exit__=leave):
+        # Paddle's `with mesh` fails on PIR programs.
+        with patching.replaced(dist.ProcessMesh, __enter__=enter, __exit__=leave):
             yield
     except Exception as error:
-        # to_static makes a new error of each, and fails to with ours.
+        # to_static rebuilds each error from its message alone, which fails for a MigrationError.
         cause: BaseException | None = error
         while cause and not isinstance(cause, MigrationError):
             cause = cause.__context__
@@ -64,81 +73,85 @@ def heard_by(listener: Listener) -> Iterator[None]:
             raise cause from None
         raise
     finally:
-        _listeners.pop()
+        _recorders.pop()
         _entered_meshes.clear()
 
 
-def traced(function: Any) -> Any:
-    """With its Python control flow made part of the program, which a caller of ours would prevent."""
-    return convert_call_func.convert_call(function) if _listeners else function
+def convert_control_flow(function: Function) -> Function:
+    """Have to_static rewrite a user's function, which it skips when a `not_to_static` function calls it."""
+    return convert_call_func.convert_call(function) if _recorders else function
 
 
-def as_it_is(function: Any) -> Any:
-    """Keeps to_static from rewriting one of our functions."""
-    return paddle.jit.not_to_static(function)
+def not_to_static(function: Function) -> Function:
+    """Keep to_static from rewriting one of our functions."""
+    return paddle.jit.not_to_static(function)  # type: ignore[no-any-return]
 
 
-@as_it_is
-def shard_tensor(x: Any, process_mesh: Any = None, shard_spec: Spec | None = None) -> Any:
-    """Say where `x` lies. As on 2.6 this changes `x` itself, so the result may be ignored."""
+@not_to_static
+def shard_tensor(
+    x: Any, process_mesh: dist.ProcessMesh | None = None, shard_spec: ShardSpec | None = None
+) -> Any:
+    """Place `x` on a mesh. As on 2.6 this changes `x` itself, so the result may be ignored."""
     if isinstance(x, str):
         raise MigrationError(
             f"shard_tensor({x!r})", "variables have no names any more", "Pass the tensor itself"
         )
-    annotation = Annotation(_mesh(process_mesh), shard_spec)
-    _check(annotation, x)
+    mesh = _resolve_mesh(process_mesh)
     if shard_spec is not None:
-        # Along an axis of one rank nothing is cut, but Paddle would still reduce along it.
-        cuts = [axis if axis and annotation.mesh.get_dim_size(axis) > 1 else None for axis in shard_spec]
-        annotation = annotation._replace(spec=cuts)
-    if _listeners:
-        _listeners[-1].annotate(x, annotation)
+        _check_spec(shard_spec, x.shape, mesh)
+        # A mesh axis of one rank shards nothing, but Paddle would still reduce along it.
+        shard_spec = [axis if axis and mesh.get_dim_size(axis) > 1 else None for axis in shard_spec]
+    if _recorders:
+        _recorders[-1].annotate(x, Annotation(mesh, shard_spec))
     elif isinstance(x, paddle.base.framework.EagerParamBase):
-        setattr(x, ON_PARAMETER, annotation)
+        vars(x)[PARAMETER_ATTRIBUTE] = Annotation(mesh, shard_spec)
     return x
 
 
-@as_it_is
+@not_to_static
 def shard_op(
-    op: Any,
-    process_mesh: Any = None,
-    in_shard_specs: Sequence[Spec | None] | None = None,
-    out_shard_specs: Sequence[Spec | None] | None = None,
+    op: Callable[..., Any],
+    process_mesh: dist.ProcessMesh | None = None,
+    in_shard_specs: Sequence[ShardSpec | None] | None = None,
+    out_shard_specs: Sequence[ShardSpec | None] | None = None,
 ) -> Callable[..., Any]:
-    """`op`, with its tensors placed on the mesh."""
-    mesh = _mesh(process_mesh)
+    """`op`, with its input and output tensors placed on the mesh."""
+    mesh = _resolve_mesh(process_mesh)
 
-    def place(values: Sequence[Any], specs: Sequence[Spec | None] | None) -> None:
+    def shard_all(values: Sequence[object], specs: Sequence[ShardSpec | None] | None) -> None:
         for value, spec in zip(values, specs or [None] * len(values), strict=False):
             if paddle.is_tensor(value):
                 shard_tensor(value, mesh, spec)
 
-    def placed(*inputs: Any, **named: Any) -> Any:
-        # Copies, since other users of an input keep it where it was.
-        given = [one.clone() if paddle.is_tensor(one) else one for one in (*inputs, *named.values())]
-        place(given, in_shard_specs)
-        outputs = traced(op)(*given[: len(inputs)], **dict(zip(named, given[len(inputs) :], strict=True)))
-        place(outputs if isinstance(outputs, list | tuple) else [outputs], out_shard_specs)
+    def sharded_op(*arguments: Any, **named: Any) -> Any:
+        # Copies, so that an input's other users keep it where it was.
+        inputs = [
+            value.clone() if paddle.is_tensor(value) else value for value in (*arguments, *named.values())
+        ]
+        shard_all(inputs, in_shard_specs)
+        keywords = dict(zip(named, inputs[len(arguments) :], strict=True))
+        outputs = convert_control_flow(op)(*inputs[: len(arguments)], **keywords)
+        shard_all(outputs if isinstance(outputs, list | tuple) else [outputs], out_shard_specs)
         return outputs
 
-    return as_it_is(placed)  # type: ignore[no-any-return]
+    return not_to_static(sharded_op)
 
 
-@as_it_is
+@not_to_static
 def fetch(tensor: Any, name: str | None = None, logging: bool = False) -> None:
     """Have each step's logs hold the tensor, under `fetches`. With `logging` the progress bar shows it."""
-    if isinstance(tensor, str) or not _listeners:
+    if isinstance(tensor, str) or not _recorders:
         raise MigrationError(
             "fetch",
             "it takes a tensor, while the model or the loss runs",
             "Call it there, or give the name to Engine.run in fetch_list",
         )
-    _listeners[-1].fetch(tensor, name)
+    _recorders[-1].fetch(tensor, name)
     if logging and name:
         dist.auto_parallel.interface.add_to_collection("logging", name, name)
 
 
-def _mesh(given: Any) -> Any:
+def _resolve_mesh(given: object) -> dist.ProcessMesh:
     mesh = _entered_meshes[-1] if given is None and _entered_meshes else given
     if not isinstance(mesh, dist.ProcessMesh):
         raise MigrationError(
@@ -147,17 +160,14 @@ def _mesh(given: Any) -> Any:
     return mesh
 
 
-def _check(annotation: Annotation, x: Any) -> None:
-    mesh, spec = annotation
-    if spec is None:
-        return
+def _check_spec(spec: ShardSpec, shape: Sequence[int], mesh: dist.ProcessMesh) -> None:
     axes = [axis for axis in spec if axis is not None]
-    fits = len(spec) == len(x.shape) and len(set(axes)) == len(axes) and set(axes) <= set(mesh.dim_names)
+    fits = len(spec) == len(shape) and len(set(axes)) == len(axes) and set(axes) <= set(mesh.dim_names)
     if not fits or any(
-        axis and size > 0 and size % mesh.get_dim_size(axis) for axis, size in zip(spec, x.shape, strict=True)
+        axis and size > 0 and size % mesh.get_dim_size(axis) for axis, size in zip(spec, shape, strict=True)
     ):
         raise MigrationError(
             f"shard_spec {list(spec)}",
-            f"it does not fit a tensor of shape {list(x.shape)} on the mesh {mesh.dim_names} of {mesh.shape}",
+            f"it does not fit a tensor of shape {list(shape)} on the mesh {mesh.dim_names} of {mesh.shape}",
             "Give each axis None, or a different axis of the mesh whose size divides it",
         )

@@ -1,11 +1,12 @@
-"""Walking a program. Its branches and loops are blocks of their own, inside an operator."""
+"""Walking a program. Its branches and loops are nested blocks inside an operator."""
 
 from collections.abc import Iterator
-from typing import Any
+
+from paddle import pir
 
 
-def operators(block: Any) -> Iterator[Any]:
+def operators(block: pir.Block) -> Iterator[pir.Operation]:
     for op in block.ops:
         yield op
-        for inner in op.blocks():
-            yield from operators(inner)
+        for nested in op.blocks():
+            yield from operators(nested)

@@ -1,14 +1,16 @@
-"""The communicators of static programs, which Paddle does not make on the CPU."""
+"""Joining the ranks, and the communicators of static programs, which Paddle does not create on the CPU."""
 
+import secrets
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
-from unittest.mock import patch
+from functools import cache
 
+import paddle
 import paddle.distributed as dist
 from paddle.base import core
 from paddle.distributed.auto_parallel.static.process_group import ProcessGroup, get_all_process_groups
 
 from legacy_migration.errors import MigrationError
+from paddle_ucx._util import patching
 from paddle_ucx.backend import groups, ranks
 
 
@@ -19,27 +21,49 @@ def join() -> None:
             dist.init_parallel_env()
 
 
-def while_building() -> AbstractContextManager[Any]:
-    return patch.object(ProcessGroup, "instantiate", _on_gloo) if groups.is_gloo() else nullcontext()
+@cache
+def job_id() -> int:
+    """A random number that all ranks share. The first call is a collective."""
+    number = secrets.randbits(63)
+    if ranks.world_size() == 1:
+        return number
+    tensor = paddle.to_tensor([number], "int64")
+    dist.broadcast(tensor, 0)
+    return int(tensor.item())
 
 
-def _on_gloo(group: Any) -> None:
-    # Sends and receives have no kernel here, and say so.
-    reducing = [one.ranks for one in get_all_process_groups() if _is_own(one) and one._group_type != "p2p"]
-    if len(reducing) > 1:
-        raise MigrationError(
-            "process_mesh",
-            f"it needs the groups {reducing}, and on the CPU Paddle would use one of them for all",
-            "Use GPUs or XPUs, or a mesh with one axis",
-        )
-    if not group._is_instantiate and _is_own(group):
+def gloo_communicators() -> AbstractContextManager[None]:
+    """Paddle's `instantiate` knows only accelerators, and raises on the CPU."""
+    if not groups.is_gloo():
+        return nullcontext()
+    return patching.replaced(ProcessGroup, instantiate=_instantiate_on_gloo)
+
+
+def _instantiate_on_gloo(group: ProcessGroup) -> None:
+    _require_one_collective_group()
+    if not group._is_instantiate and _needs_communicator(group):
         position = group.local_rank(ranks.rank()), group.nranks
-        # Each rank numbers its groups by itself, so different ones would meet under the same keys.
+        # Each rank numbers its groups by itself, so in one store different groups would use the same keys.
         with groups.own_store(f"static {group.ranks}", *position) as store:
             core.CommContextManager.create_gloo_comm_context(store, str(group.id), *position)
     group._is_instantiate = True
 
 
-def _is_own(group: Any) -> bool:
-    """Group 0 is the world's, which has its communicator."""
+def _require_one_collective_group() -> None:
+    # Point-to-point groups are left out: their operators have no CPU kernel, and Paddle says so.
+    collective_groups = [
+        group.ranks
+        for group in get_all_process_groups()
+        if _needs_communicator(group) and group._group_type != "p2p"
+    ]
+    if len(collective_groups) > 1:
+        raise MigrationError(
+            "process_mesh",
+            f"it needs the groups {collective_groups}, and on the CPU Paddle would use one of them for all",
+            "Use GPUs or XPUs, or a mesh with one axis",
+        )
+
+
+def _needs_communicator(group: ProcessGroup) -> bool:
+    """Group 0 is the world, which has one already."""
     return bool(group.id and group.nranks > 1 and ranks.rank() in group.ranks)

@@ -2,52 +2,74 @@
 
 import os
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 import paddle
+from paddle import pir
 from paddle.distributed.auto_parallel import Strategy
+from paddle.io import Dataset
+from paddle.metric import Metric
+from paddle.static import InputSpec
 
 from legacy_migration import removed
 from legacy_migration.errors import MigrationError
-from legacy_migration.runtime import checkpoints, communication, specs, state
+from legacy_migration.runtime import checkpoints, communication, state
 from legacy_migration.runtime import strategy as strategies
-from legacy_migration.runtime.layout import Layout, discover, place_parameters
-from legacy_migration.runtime.loaders import BatchLoader, Feed, GeneratorLoader, split_feed
+from legacy_migration.runtime.checkpoint_format import DistAttr
+from legacy_migration.runtime.layout import Layout, LossFunction, distribute_parameters, infer_layout
+from legacy_migration.runtime.loaders import (
+    BatchLoader,
+    CollateFunction,
+    DataShard,
+    Feed,
+    GeneratorLoader,
+    Loader,
+    split_feed,
+)
 from legacy_migration.runtime.loops import Logs, Loops
 from legacy_migration.runtime.program import Program
-from legacy_migration.runtime.tracing import Tracer
+from legacy_migration.runtime.specs import BatchSpec, as_list, divide_batch_size, infer_batch_spec
+from legacy_migration.runtime.tracing import ProgramTracer
 from paddle_ucx.backend import ranks
+from paddle_ucx.backend.protocols import Array, Layer, Optimizer, internals
 
 _MODES = "train", "eval", "predict"
-_AS_A_LAYER = "Put the computation in a paddle.nn.Layer, and describe its inputs with InputSpecs"
+_USE_A_LAYER = "Put the computation in a paddle.nn.Layer, and describe its inputs with InputSpecs"
 
 
 class Engine(Loops):
-    """`new_executor` is what FLAGS_new_executor_micro_batching chose, and by default still does.
+    """A stand-in for Paddle 2.6's `auto.Engine`, which trains, evaluates and predicts with static programs.
 
-    It decides which loader `fit` uses and what `batch_size` means. `cluster` served only 2.6's cost model.
+    `new_executor` is what FLAGS_new_executor_micro_batching chose, and by default still does: which loader
+    `fit` uses, and what `batch_size` means. `cluster` served only 2.6's cost model.
     """
+
+    _training_runs: ClassVar[int] = 0  # of all Engines in the process, since they may share weights
+    _last_save: ClassVar[checkpoints.LastSave | None] = None  # one Engine may load what another has saved
 
     def __init__(
         self,
-        model: Any = None,
-        loss: Any = None,
-        optimizer: Any = None,
-        metrics: Any = None,
-        cluster: Any = None,
-        strategy: Any = None,
+        model: paddle.nn.Layer | None = None,
+        loss: LossFunction | None = None,
+        optimizer: paddle.optimizer.Optimizer | None = None,
+        metrics: Metric | Sequence[Metric] | None = None,
+        cluster: object = None,
+        strategy: Strategy | None = None,
         *,
         new_executor: bool | None = None,
     ) -> None:
         if not isinstance(model, paddle.nn.Layer) or not (loss is None or callable(loss)):
-            raise MigrationError("Engine", "it needs a Layer and a loss function, not a program", _AS_A_LAYER)
+            raise MigrationError(
+                "Engine", "it needs a Layer and a loss function, not a program", _USE_A_LAYER
+            )
         if not paddle.in_dynamic_mode():
             raise MigrationError("Engine", "Paddle is in static graph mode", "Remove paddle.enable_static()")
-        self._model, self._loss, self.optimizer, self._metrics = model, loss, optimizer, specs.listed(metrics)
-        self._optimizer = optimizer  # the name that callbacks know
+        self._model: Layer = model
+        self._loss, self._metrics = loss, as_list(metrics)
+        self.optimizer = self._optimizer = optimizer  # Paddle's callbacks use the second name
         if isinstance(loss, paddle.nn.Layer):  # 2.6 trained only the model
             for parameter in set(loss.parameters()) - set(model.parameters()):
                 parameter.stop_gradient = True
@@ -56,14 +78,15 @@ class Engine(Loops):
         self._chosen_executor = new_executor
         self._mode: str | None = None
         self._layout: Layout | None = None
-        self._updater: Any = None  # the optimizer, sharded if the strategy says so
+        self._distributed_optimizer: Optimizer | None = None
         self._programs: dict[str, Program] = {}
-        self._readers: dict[str, GeneratorLoader] = {}
-        self._fetched: list[str] = []
-        # Paddle names layers afresh after each build, so in one scope two Engines would mix their weights.
+        self._generator_loaders: dict[str, GeneratorLoader] = {}
+        self._fetch_names: list[str] = []
+        # Paddle restarts its numbering of layers after each build, so Engines in one scope would mix weights.
         self.scope = paddle.static.Scope()
-        # Each new program takes its part of a checkpoint, up to the one that has the optimizer's state.
+        # A loaded checkpoint is kept for each new program, until the training program has taken it.
         self._pending_restore: Callable[[Program], None] | None = None
+        self._loads = 0
         communication.join()
 
     def to_mode(self, mode: str) -> None:
@@ -73,79 +96,81 @@ class Engine(Loops):
 
     def prepare(
         self,
-        inputs_spec: Any = None,
-        labels_spec: Any = None,
-        inputs: Any = None,
-        labels: Any = None,
-        main_program: Any = None,
-        startup_program: Any = None,
+        inputs_spec: InputSpec | Sequence[InputSpec] | None = None,
+        labels_spec: InputSpec | Sequence[InputSpec] | None = None,
+        inputs: object = None,
+        labels: object = None,
+        main_program: object = None,
+        startup_program: object = None,
         mode: str | None = None,
         init_parameters: bool = True,
     ) -> None:
-        """The specs are those of a whole batch, of all replicas and merged steps."""
-        if any(one is not None for one in (inputs, labels, main_program, startup_program)):
+        """The specs describe a global batch: that of all replicas and gradient accumulation steps."""
+        if any(argument is not None for argument in (inputs, labels, main_program, startup_program)):
             raise MigrationError(
-                "prepare", "a program that was built by hand cannot be carried over", _AS_A_LAYER
+                "prepare", "a program that was built by hand cannot be carried over", _USE_A_LAYER
             )
-        if self._enter(mode) not in self._programs:
+        if self._select_mode(mode) not in self._programs:
             if not inputs_spec:
                 raise MigrationError(
                     "prepare", "the inputs are unknown", "Pass inputs_spec, or make a loader first"
                 )
-            self._build(inputs_spec, labels_spec)
+            self._build(BatchSpec(as_list(inputs_spec), as_list(labels_spec)))
 
     def run(
         self, data: Any = None, feed: Any = None, fetch_list: Any = None, mode: str | None = None
     ) -> Logs:
-        """One micro-batch, or a pipeline's whole batch. Without data it reads the generator loader."""
-        mode, program = self._enter(mode), self._program()
-        self._fetched += [
-            name for name in map(self._fetchable, specs.listed(fetch_list)) if name not in self._fetched
+        """Run one micro-batch, or all of a pipeline's step. Without data it reads the generator loader."""
+        mode, program = self._select_mode(mode), self._program()
+        self._fetch_names += [
+            name for name in map(self._fetch_name, as_list(fetch_list)) if name not in self._fetch_names
         ]
-        given = {**_as_feed(data), **_as_feed(feed)}
-        if not given and mode in self._readers:
-            given = self._readers[mode].take()
-        found, marks = program.run(given), program.marks
-        logs = {"loss": found[marks.loss]} if marks.loss in found else {}
-        for metric, names in zip(self._metrics, marks.metrics, strict=False):
-            if all(name in found for name in names):
-                metric.update(*(found[name] for name in names))
-                logs |= zip(specs.listed(metric.name()), specs.listed(metric.accumulate()), strict=False)
+        batch = {**_as_feed(data), **_as_feed(feed)}
+        if not batch and mode in self._generator_loaders:
+            batch = self._generator_loaders[mode].next_feed()
+        values, names = program.run(batch), program.results
+        if program.is_training:
+            Engine._training_runs += 1
+
+        logs: Logs = {"loss": values[names.loss]} if names.loss in values else {}
+        for metric, arguments in zip(self._metrics, names.metrics, strict=False):
+            if all(name in values for name in arguments):
+                metric.update(*(values[name] for name in arguments))
+                logs |= zip(as_list(metric.name()), as_list(metric.accumulate()), strict=False)
         if mode == "predict":
             logs["outputs"] = {
-                f"out{at}": found[name] for at, name in enumerate(marks.outputs) if name in found
+                f"out{index}": values[name] for index, name in enumerate(names.outputs) if name in values
             }
-        logs["fetches"] = {name: found[mark] for name, mark in marks.fetches.items() if mark in found}
-        for name in self._fetched:
-            if (value := np.array(given[name]) if name in given else state.read(program, name)) is not None:
-                logs["fetches"][name] = value
+        logs["fetches"] = {key: values[name] for key, name in names.fetches.items() if name in values}
+        for name in self._fetch_names:
+            if (value := batch[name] if name in batch else state.find_tensor(program, name)) is not None:
+                logs["fetches"][name] = np.array(value)
         return logs
 
     def dataloader(
         self,
-        dataset: Any,
+        dataset: Dataset,
         batch_size: int | None = 1,
         shuffle: bool = False,
         drop_last: bool = True,
-        collate_fn: Any = None,
+        collate_fn: CollateFunction | None = None,
         num_workers: int = 0,
         use_buffer_reader: bool = True,
         use_shared_memory: bool = True,
         timeout: int = 0,
-        worker_init_fn: Any = None,
+        worker_init_fn: Callable[[int], None] | None = None,
         epochs: int = 1,
         steps_per_epoch: int | None = None,
         sample_split: int | None = 1,
         mode: str | None = None,
-        places: Any = None,
+        places: object = None,
     ) -> BatchLoader:
         """As on 2.6, `epochs` and `steps_per_epoch` have no effect here."""
         layout = self._build_for(dataset, sample_split, batch_size, mode)
         return BatchLoader(
             dataset,
-            list(self._program().is_cut),
-            layout.replica,
-            layout.replicas,
+            list(self._program().feed_specs),
+            DataShard(layout.replica, layout.replicas),
             self._loader_batch_size(batch_size, layout),
             shuffle=shuffle,
             drop_last=drop_last,
@@ -160,7 +185,7 @@ class Engine(Loops):
 
     def dataloader_from_generator(
         self,
-        dataset: Any,
+        dataset: Dataset,
         capacity: int = 70,
         use_double_buffer: bool = True,
         iterable: bool = True,
@@ -169,23 +194,22 @@ class Engine(Loops):
         batch_size: int | None = 1,
         epochs: int = 1,
         steps_per_epoch: int | None = None,
-        collate_fn: Any = None,
+        collate_fn: CollateFunction | None = None,
         sample_split: int | None = 1,
         mode: str | None = None,
     ) -> GeneratorLoader:
         layout = self._build_for(dataset, sample_split, batch_size, mode)
-        size = self._loader_batch_size(batch_size, layout)
         return self._prepare_dataloader_from_generator(
             dataset,
             capacity,
             drop_last=drop_last,
-            batch_size=size,
+            batch_size=self._loader_batch_size(batch_size, layout),
             steps_per_epoch=steps_per_epoch,
             collate_fn=collate_fn,
         )
 
     def save(self, path: str | os.PathLike[str], training: bool = True) -> None:
-        """Each rank writes `{path}_dist{rank}.pdparams`, `.pdopt` and `.pdattr`."""
+        """Each rank writes `{path}_dist{rank}.pdparams`, `.pdopt` and `.pdattr`, and waits for no other."""
         if not training:
             raise MigrationError(
                 "save(training=False)",
@@ -193,34 +217,52 @@ class Engine(Loops):
                 "Load the weights into a new model, and export that with paddle.jit.save",
             )
         program = self._programs.get("train") or self._program()
-        checkpoints.write(
-            path, ranks.rank(), ranks.world_size(), state.capture(program), self._parameter_names()
+        meshes = (internals(parameter).process_mesh for parameter in self._model.parameters())
+        save_id = checkpoints.save_id_of(communication.job_id(), Engine._training_runs, self._loads)
+        checkpoints.save(
+            path,
+            state.capture(program),
+            save_id=save_id,
+            rank=ranks.rank(),
+            world_size=ranks.world_size(),
+            stage_ranks={min(mesh.process_ids) for mesh in meshes},
+            parameter_names=self._parameter_names(),
         )
+        Engine._last_save = checkpoints.LastSave(ranks.rank(), save_id)
 
     def load(
         self, path: str | os.PathLike[str], strict: bool = True, load_optimizer: bool = True
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """What any number of ranks saved, here or on 2.6. Returns each variable's parts and their places."""
-        parts, placements, whole = checkpoints.read(path, load_optimizer, self._parameter_names())
-        restore = partial(state.restore, whole=whole, strict=strict, with_optimizer=load_optimizer)
+    ) -> tuple[dict[str, list[Array]], dict[str, DistAttr]]:
+        """Load what any number of ranks saved, here or on 2.6. Returns each variable's shards and mesh."""
+        checkpoint = checkpoints.load(
+            path,
+            with_optimizer=load_optimizer,
+            strict=strict,
+            parameter_names=self._parameter_names(),
+            last_save=Engine._last_save,
+        )
+        self._loads += 1
+        restore = partial(
+            state.restore, tensors=checkpoint.tensors, strict=strict, with_optimizer=load_optimizer
+        )
         for mode in filter(self._programs.__contains__, _MODES):
             restore(self._programs[mode])
         self._pending_restore = None if "train" in self._programs else restore
-        return parts, placements
+        return checkpoint.shards, checkpoint.dist_attrs
 
     @property
-    def main_program(self) -> Any:
+    def main_program(self) -> pir.Program:
         return self._program().main
 
     @property
-    def inputs(self) -> list[Any]:
-        return self._program().inputs
+    def inputs(self) -> list[InputSpec]:
+        return self._program().micro_batch.inputs
 
     @property
-    def labels(self) -> list[Any]:
-        return self._program().labels
+    def labels(self) -> list[InputSpec]:
+        return self._program().micro_batch.labels
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
             f"This Engine has no {name!r}. Paddle 2.6's programs and variables are gone: use `main_program`, "
             "`inputs` and `labels`, `scope` for the weights, and fetch() for what the model computes."
@@ -228,7 +270,7 @@ class Engine(Loops):
 
     def _prepare_dataloader_from_generator(
         self,
-        dataset: Any,
+        dataset: Dataset,
         capacity: int | None = None,
         use_double_buffer: bool = True,
         iterable: bool = True,
@@ -238,28 +280,34 @@ class Engine(Loops):
         batch_size: int | None = 1,
         epochs: int = 1,
         steps_per_epoch: int | None = None,
-        collate_fn: Any = None,
+        collate_fn: CollateFunction | None = None,
     ) -> GeneratorLoader:
         """Old jobs call this too. Its batch is one micro-batch of all replicas."""
-        program, mode = self._program(), self._enter(None)
+        program, mode = self._program(), self._select_mode()
         assert self._layout
-        own = (self._layout.replica, self._layout.replicas) if self._strategy.split_data else (0, 1)
-        self._readers[mode] = GeneratorLoader(
+        shard = (
+            DataShard(self._layout.replica, self._layout.replicas)
+            if self._strategy.split_data
+            else DataShard()
+        )
+        self._generator_loaders[mode] = GeneratorLoader(
             dataset,
-            {name: own if is_cut else (0, 1) for name, is_cut in program.is_cut.items()},
+            {name: shard if spec.is_sharded else DataShard() for name, spec in program.feed_specs.items()},
             batch_size=batch_size,
-            batches_a_run=strategies.micro_steps(self._strategy) // strategies.merged_runs(self._strategy),
+            batches_per_run=strategies.micro_batches_per_run(self._strategy),
             steps=steps_per_epoch,
             capacity=capacity or 70,
             drop_last=drop_last,
             collate_fn=collate_fn,
         )
-        return self._readers[mode]
+        return self._generator_loaders[mode]
 
-    def _validate_batch(self, batch: Any) -> list[Any]:
-        """Old loops cut `dataloader`'s batches into the runs of a merged step with this."""
+    def _validate_batch(self, batch: object) -> Sequence[Feed | None]:
+        """Old loops call this to split a batch of `dataloader` into the runs of one optimizer step."""
         return (
-            [None] if batch is None else split_feed(_as_feed(batch), strategies.merged_runs(self._strategy))
+            [None]
+            if batch is None
+            else split_feed(_as_feed(batch), strategies.runs_per_update(self._strategy))
         )
 
     @property
@@ -267,21 +315,17 @@ class Engine(Loops):
         return removed.use_new_executor() if self._chosen_executor is None else self._chosen_executor
 
     def _loader_batch_size(self, batch_size: int | None, layout: Layout) -> int | None:
-        parts = layout.replicas if self._new_executor else strategies.micro_steps(self._strategy)
-        return None if batch_size is None else specs.divided(batch_size, parts)
+        parts = layout.replicas if self._new_executor else strategies.accumulation_steps(self._strategy)
+        return None if batch_size is None else divide_batch_size(batch_size, parts)
 
-    def _loader_for_loop(
-        self, mode: str, data: Any, split: Any, size: Any, steps: Any, collate_fn: Any
-    ) -> Any:
-        make = self.dataloader if self._new_executor else self.dataloader_from_generator
-        return make(
-            data, batch_size=size, steps_per_epoch=steps, collate_fn=collate_fn, sample_split=split, mode=mode
-        )
+    def _default_loader(self) -> Callable[..., Loader]:
+        return self.dataloader if self._new_executor else self.dataloader_from_generator
 
     def _parameter_names(self) -> dict[str, str]:
         return {key: parameter.name for key, parameter in self._model.named_parameters()}
 
-    def _enter(self, mode: str | None) -> str:
+    def _select_mode(self, mode: str | None = None) -> str:
+        """Switch to the mode, if one is given. Returns the current one."""
         if mode is not None:
             self.to_mode(mode)
         if self._mode is None:
@@ -289,59 +333,72 @@ class Engine(Loops):
         return self._mode
 
     def _program(self) -> Program:
-        if (mode := self._enter(None)) not in self._programs:
+        if (mode := self._select_mode()) not in self._programs:
             raise MigrationError(
                 mode, "this mode is not prepared", "Call prepare or make a loader for it first"
             )
         return self._programs[mode]
 
-    def _build_for(self, dataset: Any, split: Any, batch_size: Any, mode: str | None) -> Layout:
-        if self._enter(mode) not in self._programs:
-            self._build(*specs.of_dataset(dataset, split, batch_size, self._strategy.dataset.num_shards))
+    def _build_for(
+        self, dataset: Dataset, sample_split: int | None, batch_size: int | None, mode: str | None
+    ) -> Layout:
+        if self._select_mode(mode) not in self._programs:
+            self._build(
+                infer_batch_spec(dataset, sample_split, batch_size, self._strategy.dataset.num_shards)
+            )
         assert self._layout
         return self._layout
 
-    def _build(self, inputs: Any, labels: Any) -> None:
-        mode, strategy = self._enter(None), self._strategy
-        if (mode != "predict" and not self._loss) or (mode == "train" and not self.optimizer):
+    def _build(self, batch: BatchSpec) -> None:
+        """Build the current mode's program. The first build also distributes the model."""
+        mode, strategy = self._select_mode(), self._strategy
+        is_training = mode == "train"
+        if (mode != "predict" and not self._loss) or (is_training and not self.optimizer):
             raise MigrationError(
                 mode, "the Engine lacks a loss or an optimizer", "Pass them when you make it"
             )
         strategies.check(strategy)
-        inputs, labels = (
-            specs.for_one_micro_batch(one, strategies.micro_steps(strategy)) for one in (inputs, labels)
-        )
-        labels, loss = ([], None) if mode == "predict" else (labels, self._loss)
-        layout = self._layout or discover(self._model, loss, inputs, labels)
+        micro_batch, loss = batch.split(strategies.accumulation_steps(strategy)), self._loss
+        if mode == "predict":
+            micro_batch, loss = BatchSpec(micro_batch.inputs, []), None
+        layout = self._layout or infer_layout(self._model, loss, micro_batch)
         if strategy.seed:
             for seed in paddle.seed, np.random.seed, random.seed:
                 seed(strategy.seed + layout.replica)
         if self._layout is None:
             self._layout = layout
-            place_parameters(self._model, layout)
+            communication.job_id()  # now, since not every rank may call `save`
+            distribute_parameters(self._model, layout)
             strategies.decorate_for_amp(self._model, self.optimizer, strategy)
-        # All modes share the weights, so they are cut before the first is built.
-        if not self._updater and self.optimizer and (mode == "train" or strategies.shards_weights(strategy)):
-            self._updater = strategies.for_optimizer(self.optimizer, self._model, strategy, layout)
-        optimizer = self._updater if mode == "train" else None
+        # Stage 3 shards the weights, which all modes share, so it cannot wait for the training program.
+        if (
+            self.optimizer
+            and not self._distributed_optimizer
+            and (is_training or strategies.shards_weights(strategy))
+        ):
+            self._distributed_optimizer = strategies.distribute_optimizer(
+                self.optimizer, self._model, strategy, layout
+            )
+        optimizer = self._distributed_optimizer if is_training else None
+        # With loss scaling, the LossScaler averages the gradients instead.
         factor = (
             1 if strategies.scales_loss(strategy) else strategies.gradient_factor(strategy, layout.replicas)
         )
-        tracer = Tracer(layout, loss, self._metrics, len(labels), factor, is_training=mode == "train")
-        program = Program(self._model, optimizer, tracer, strategy, inputs, labels, self.scope)
+        tracer = ProgramTracer(layout, loss, self._metrics, len(micro_batch.labels), factor, is_training)
+        program = Program(self._model, optimizer, tracer, strategy, micro_batch, self.scope)
         if self._pending_restore:
             self._pending_restore(program)
         self._programs[mode] = program
-        if mode == "train":
+        if is_training:
             self._pending_restore = None
 
-    def _fetchable(self, item: Any) -> str:
-        name = item.name if isinstance(item, paddle.Tensor | paddle.static.InputSpec) else item
+    def _fetch_name(self, item: object) -> str:
+        name = item.name if isinstance(item, paddle.Tensor | InputSpec) else item
         name, program = name if isinstance(name, str) else None, self._program()
-        if (
-            name in program.is_cut
-            or name in program.marks.fetches
-            or (name and state.read(program, name, False) is not None)
+        if name and (
+            name in program.feed_specs
+            or name in program.results.fetches
+            or state.find_tensor(program, name) is not None
         ):
             return str(name)
         raise MigrationError(
@@ -351,7 +408,7 @@ class Engine(Loops):
         )
 
 
-def _as_feed(data: Any) -> Feed:
+def _as_feed(data: object) -> Feed:
     (feed,) = data if isinstance(data, list | tuple) and len(data) == 1 else (data,)
     if not isinstance(feed, Mapping | None):
         raise MigrationError(

@@ -1,71 +1,85 @@
-"""2.6's two data loaders."""
+"""Paddle 2.6's two data loaders."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import paddle
-from paddle.io import DataLoader, DistributedBatchSampler, IterableDataset
+from paddle.io import DataLoader, Dataset, DistributedBatchSampler, IterableDataset
 from paddle.io.dataloader.collate import default_collate_fn, default_convert_fn
 
 from legacy_migration.errors import MigrationError
-from legacy_migration.runtime.specs import divided
+from legacy_migration.runtime.specs import divide_batch_size
+from paddle_ucx.backend.protocols import Array, Tensor
 
-Feed = dict[str, Any]
+Feed: TypeAlias = dict[str, Array | Tensor]
+CollateFunction: TypeAlias = Callable[[Any], Any]
+
+
+class DataShard(NamedTuple):
+    """The part of each batch that a rank gets. By default, all of it."""
+
+    replica: int = 0
+    replicas: int = 1
+
+    def of(self, array: Array) -> Array:
+        return array if self.replicas == 1 else np.split(array, self.replicas)[self.replica]
 
 
 class EndOfData(paddle.base.core.EOFException):  # type: ignore[misc]
-    """Old loops catch the base class."""
+    """The end of a generator loader's data. Old loops catch the base class."""
 
 
 class GeneratorLoader:
-    """It yields None for each step, and the run takes the batch. Each rank cuts its part from the whole."""
+    """The loader of `dataloader_from_generator`. It yields None for each step, and the run takes the batch.
+
+    Old jobs read `_steps` and `_cur_step`, and call `reset` and `start` on `_inner_dataloader`.
+    """
 
     def __init__(
         self,
-        dataset: Any,
-        parts: Mapping[str, tuple[int, int]],
+        dataset: Dataset,
+        shards: Mapping[str, DataShard],
         *,
         batch_size: int | None,
-        batches_a_run: int,
+        batches_per_run: int,
         steps: int | None,
         capacity: int,
         drop_last: bool,
-        collate_fn: Callable[..., Any] | None,
+        collate_fn: CollateFunction | None,
     ) -> None:
-        """`parts` gives, for each field of a batch, this rank's part and the number of parts."""
+        """Each rank reads global batches, and keeps of each field the part that `shards` names."""
         self.dataset, self.batch_size, self.drop_last = dataset, batch_size, drop_last
         self.collate_fn = collate_fn or (default_convert_fn if batch_size is None else default_collate_fn)
-        self._parts, self._batches_a_run = parts, batches_a_run
+        self._shards, self._batches_per_run = shards, batches_per_run
         self._is_stream = isinstance(dataset, IterableDataset)
         self._steps = steps if steps and steps > 0 else None
         if self._steps is None and not self._is_stream:
-            self._steps = len(dataset) // (batch_size or 1) // batches_a_run
+            self._steps = len(dataset) // (batch_size or 1) // batches_per_run
             if not self._steps:
                 raise MigrationError(
                     "dataset", f"its {len(dataset)} samples fill no batch", "Lower batch_size"
                 )
-        self._batches: Iterator[Any] | None = None
-        self._capacity, self._ahead = capacity, deque[Any]()
+        self._batches: Iterator[object] | None = None
+        self._capacity, self._prefetched = capacity, deque[object]()
         self._cur_step = 0
 
     @property
     def _inner_dataloader(self) -> "GeneratorLoader":
-        """Old jobs call its `reset` and `start`."""
         return self
 
     def start(self) -> None:
-        """Reading begins with the first run."""
+        """Nothing to do: reading begins with the first run."""
 
     def reset(self) -> None:
-        """2.6 read `capacity` batches ahead. A stream began again if that reached its end."""
+        """2.6 prefetched `capacity` batches, and a stream started again only if that reached its end."""
         if self._is_stream and self._batches is not None:
-            self._ahead += islice(self._batches, self._capacity + 1 - len(self._ahead))
-        if len(self._ahead) <= self._capacity:
+            self._prefetched += islice(self._batches, self._capacity + 1 - len(self._prefetched))
+        if len(self._prefetched) <= self._capacity:
             self._batches = None
-            self._ahead.clear()
+            self._prefetched.clear()
 
     _reset = reset
 
@@ -79,22 +93,22 @@ class GeneratorLoader:
             raise StopIteration
         self._cur_step += 1
 
-    def take(self) -> Feed:
+    def next_feed(self) -> Feed:
         if self._batches is None:
-            self._batches = self._read()
-        batches = [self._ahead.popleft() for _ in range(min(len(self._ahead), self._batches_a_run))]
-        batches += islice(self._batches, self._batches_a_run - len(batches))
-        if len(batches) < self._batches_a_run:
+            self._batches = self._read_batches()
+        count = self._batches_per_run
+        batches = [self._prefetched.popleft() for _ in range(min(len(self._prefetched), count))]
+        batches += islice(self._batches, count - len(batches))
+        if len(batches) < count:
             self._batches = None
             raise EndOfData("The dataset has no more batches.")
-        feeds = [self._own_part(batch) for batch in batches]
-        return (
-            feeds[0]
-            if len(feeds) == 1
-            else {name: np.concatenate([one[name] for one in feeds]) for name in feeds[0]}
-        )
+        first, *rest = map(self._local_fields, batches)
+        return {
+            name: np.concatenate([array, *(fields[name] for fields in rest)]) if rest else array
+            for name, array in first.items()
+        }
 
-    def _read(self) -> Iterator[Any]:
+    def _read_batches(self) -> Iterator[object]:
         samples = (
             iter(self.dataset) if self._is_stream else map(self.dataset.__getitem__, range(len(self.dataset)))
         )
@@ -105,22 +119,24 @@ class GeneratorLoader:
             if len(batch) == self.batch_size or not self.drop_last:
                 yield self.collate_fn(batch)
 
-    def _own_part(self, batch: Any) -> Feed:
-        fields = zip(self._parts.items(), paddle.utils.flatten(batch), strict=False)
-        return {name: _part(np.array(field), own, count) for (name, (own, count)), field in fields}
+    def _local_fields(self, batch: object) -> dict[str, Array]:
+        fields = zip(self._shards.items(), paddle.utils.flatten(batch), strict=False)
+        return {name: shard.of(np.array(field)) for (name, shard), field in fields}
 
 
 class BatchLoader:
-    """It yields a list of one dict from each input's name to this rank's batch."""
+    """The loader of `dataloader`. It yields a list of one feed, which holds this rank's batch."""
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Dataset,
         names: list[str],
-        replica: int,
-        replicas: int,
+        shard: DataShard,
         batch_size: int | None,
-        **options: Any,
+        *,
+        shuffle: bool,
+        drop_last: bool,
+        **loader_options: object,
     ) -> None:
         if isinstance(dataset, IterableDataset) or batch_size is None:
             raise MigrationError(
@@ -128,10 +144,11 @@ class BatchLoader:
                 "it takes neither an IterableDataset nor batch_size=None, as on 2.6",
                 "Use dataloader_from_generator, or Engine(new_executor=False) for fit",
             )
-        sampling = options.pop("shuffle", False), options.pop("drop_last", True)
         self.dataset, self.batch_size, self._names = dataset, batch_size, names
-        self.batch_sampler = DistributedBatchSampler(dataset, batch_size, replicas, replica, *sampling)
-        self._dataloader = DataLoader(dataset, batch_sampler=self.batch_sampler, **options)
+        self.batch_sampler = DistributedBatchSampler(
+            dataset, batch_size, shard.replicas, shard.replica, shuffle, drop_last
+        )
+        self._dataloader = DataLoader(dataset, batch_sampler=self.batch_sampler, **loader_options)
 
     def __len__(self) -> int:
         return len(self._dataloader)
@@ -143,16 +160,15 @@ class BatchLoader:
     __call__ = __iter__
 
 
-def _part(array: Any, own: int, count: int) -> Any:
-    return array if count == 1 else np.split(array, count)[own]
+Loader: TypeAlias = GeneratorLoader | BatchLoader
 
 
 def split_feed(feed: Feed, parts: int) -> list[Feed]:
     if parts == 1:
         return [feed]
     arrays = {name: np.array(value) for name, value in feed.items()}
-    sizes = {name: divided(len(array), parts) for name, array in arrays.items()}
+    sizes = {name: divide_batch_size(len(array), parts) for name, array in arrays.items()}
     return [
-        {name: arrays[name][number * size : (number + 1) * size] for name, size in sizes.items()}
-        for number in range(parts)
+        {name: arrays[name][index * size : (index + 1) * size] for name, size in sizes.items()}
+        for index in range(parts)
     ]

@@ -1,43 +1,48 @@
-"""Half precision and its loss scale, as on Paddle 2.6."""
+"""Half precision and loss scaling, as on Paddle 2.6."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
-from unittest.mock import patch
+from typing import TypeAlias
 
 import paddle
 import paddle.distributed as dist
+from paddle import pir
 from paddle.base import data_feeder
+from paddle.distributed.auto_parallel.strategy import AMPConfig
 from paddle.static.amp.amp_nn import check_finite_and_unscale
+from paddle.static.amp.decorator import OptimizerWithMixedPrecision
 
 from legacy_migration.errors import MigrationError
-from paddle_ucx.patching import around, replaced, wrapped
+from paddle_ucx._util import patching
+from paddle_ucx.backend.protocols import DType
+
+ParamsGrads: TypeAlias = list[tuple[pir.Value, pir.Value | None]]
 
 
-@contextmanager
-def half_for_float32() -> Iterator[None]:
+def half_passes_dtype_checks() -> AbstractContextManager[None]:
     """2.6 cast a finished program. Today a layer such as MSELoss sees the cast values, and refuses them."""
-    with patch.object(data_feeder, "check_dtype", around(data_feeder.check_dtype, _as_before_the_cast)):
-        yield
+    return patching.wrapped(data_feeder, check_dtype=_check_half_as_float32)
 
 
-def _as_before_the_cast(check: Callable[..., None], dtype: Any, name: str, allowed: Any, *rest: Any) -> None:
+def _check_half_as_float32(
+    check: Callable[..., None], dtype: DType, name: str, allowed: Collection[str], *rest: object
+) -> None:
     is_half = data_feeder.convert_dtype(dtype) in ("float16", "uint16")
     check("float32" if is_half and "float32" in allowed else dtype, name, allowed, *rest)
 
 
 @dataclass
 class LossScaler:
-    """In place of Paddle's GradScaler, which divides by a fixed scale without having multiplied by it."""
+    """A replacement for GradScaler, which divides by a fixed loss scale without having multiplied by it."""
 
-    amp: Any
+    amp: AMPConfig
     gradient_factor: float
-    _scale: Any = None
+    _scale: pir.Value | None = None
 
-    def scale(self, loss: Any) -> Any:
-        self._scale = paddle.pir.core.create_persistable_value(
+    def scale(self, loss: pir.Value) -> pir.Value:
+        self._scale = pir.core.create_persistable_value(
             "float32",
             [1],
             "loss_scaling_0",  # jobs fetch it by this name
@@ -45,36 +50,47 @@ class LossScaler:
         )
         return paddle.multiply(loss.astype("float32"), self._scale)
 
-    def minimize(self, optimizer: Any, scaled_loss: Any, **options: Any) -> Any:
+    def minimize(
+        self, optimizer: OptimizerWithMixedPrecision, scaled_loss: pir.Value, **options: object
+    ) -> object:
         optimizer._loss_scaling = self._scale
-        with ExitStack() as changes:
+        with ExitStack() as patches:
             unscale = partial(self._unscale, optimizer)
-            changes.enter_context(replaced(optimizer, _check_finite_and_unscale=unscale))
+            patches.enter_context(patching.replaced(optimizer, _check_finite_and_unscale=unscale))
             if self.gradient_factor != 1:
-                changes.enter_context(wrapped(optimizer, backward=partial(_averaged, self.gradient_factor)))
+                patches.enter_context(patching.wrapped(optimizer, backward=self._average_gradients))
             if self.amp.level.lower() == "o1" and self.amp.use_dynamic_loss_scaling:
-                # After an overflow 2.6 gave Adam zeros here, and only at O2 told it to skip the step.
-                changes.enter_context(replaced(optimizer._optimizer, _set_auxiliary_var=lambda *_: None))
+                # After an overflow 2.6 gave Adam zero gradients at O1. Only at O2 did it skip the step.
+                patches.enter_context(
+                    patching.replaced(optimizer._optimizer, _set_auxiliary_var=lambda *_: None)
+                )
             return optimizer.minimize(scaled_loss, **options)
 
-    def _unscale(self, optimizer: Any, pairs: Any) -> Any:
+    def _average_gradients(
+        self, backward: Callable[..., ParamsGrads], *arguments: object, **named: object
+    ) -> ParamsGrads:
+        """Applied to the loss instead, the factor would cancel part of the loss scale."""
+        return [
+            (parameter, None if gradient is None else paddle.scale(gradient, self.gradient_factor))
+            for parameter, gradient in backward(*arguments, **named)
+        ]
+
+    def _unscale(self, optimizer: OptimizerWithMixedPrecision, params_grads: ParamsGrads) -> pir.Value:
         """Returns whether any gradient has overflowed.
 
-        With two dtypes Paddle's answer is one rank's alone, and has a shape on which Adam ends the process.
+        With gradients of two dtypes, Paddle's answer covers only this rank, and its shape crashes Adam.
         """
-        groups = list(filter(None, optimizer._split_grads(pairs)[1:]))
-        found = [check_finite_and_unscale(one, self._scale)[1] for one in groups]
-        if len(found) == 1:
-            return found[0]
-        first, second = ({rank for one in group for rank in one.process_mesh.process_ids} for group in groups)
+        by_dtype = list(filter(None, optimizer._split_grads(params_grads)[1:]))
+        overflows = [check_finite_and_unscale(gradients, self._scale)[1] for gradients in by_dtype]
+        if len(overflows) == 1:
+            return overflows[0]
+        first, second = (
+            {rank for gradient in gradients for rank in gradient.process_mesh.process_ids}
+            for gradients in by_dtype
+        )
         if first != second:
             cause = "at O2 only some stages have weights that stay in float32, as those of norms do"
             raise MigrationError("strategy.amp", cause, 'Use the level "o1" or the dtype "bfloat16"')
-        mesh = found[0].process_mesh
-        return paddle.logical_or(*(dist.reshard(one, mesh, [dist.Replicate()] * mesh.ndim) for one in found))
-
-
-def _averaged(factor: float, backward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-    """In the loss, the factor would use up the range that the scale gives the backward pass."""
-    pairs = backward(*arguments, **named)
-    return [(one, None if gradient is None else paddle.scale(gradient, factor)) for one, gradient in pairs]
+        mesh = overflows[0].process_mesh
+        replicated = [dist.Replicate()] * mesh.ndim
+        return paddle.logical_or(*(dist.reshard(overflow, mesh, replicated) for overflow in overflows))

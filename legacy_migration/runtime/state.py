@@ -2,137 +2,145 @@
 
 import re
 from collections.abc import Mapping, Set
-from typing import Any, NamedTuple
+from math import prod
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
+from paddle.base import core
 
 from legacy_migration.errors import MigrationError
-from legacy_migration.runtime.checkpoints import Share, own_box
+from legacy_migration.runtime.checkpoint_format import Placement, RankState
 from legacy_migration.runtime.program import Program
 from paddle_ucx.backend import places, ranks
-from paddle_ucx.backend.tensors import Array
+from paddle_ucx.backend.protocols import Array
+from paddle_ucx.checkpoint.metadata import Shape
 from paddle_ucx.errors import some_of
 
-MERGED = "@GRAD@MERGE"
-MERGE_STEP = "gradient_merge_step"
-_MASTER = "_fp32_master"
-_OF_THE_OPTIMIZER = "learning_rate", "loss_scaling", "num_good_steps", "num_bad_steps"
+_MERGED_GRADIENT = "@GRAD@MERGE"
+_MERGE_STEP = "gradient_merge_step"
+_MASTER_WEIGHT = "_fp32_master"
+_OPTIMIZER_SCALARS = "learning_rate", "loss_scaling", "num_good_steps", "num_bad_steps"
 
 
 class Variable(NamedTuple):
+    """A persistable value of a program."""
+
     is_parameter: bool
-    shape: list[int]  # of the whole
-    placement: dict[str, Any]  # as in 2.6's .pdattr files
+    global_shape: Shape
+    placement: Placement
 
 
-def variables(program: Program) -> dict[str, Variable]:
-    """Those that this rank holds."""
-    block, found = program.distributed.global_block(), {}
-    named = dict(block.kwargs())
-    for op in block.ops:
-        if op.name() == "builtin.parameter" or (op.name() == "pd_op.data" and op.result(0).persistable):
-            named[op.result(0).name] = op.result(0)
-    for name, value in named.items():
-        mesh, mapping = value.dist_attr().process_mesh, value.dist_attr().dims_mapping
-        if read(program, name, copy=False) is not None and ranks.rank() in mesh.process_ids:
-            placement = {
-                "process_shape": mesh.shape,
-                "process_group": mesh.process_ids,
-                "dims_mapping": mapping,
-            }
-            found[name] = Variable(name in program.parameter_names, list(value.shape), placement)
-    return found
-
-
-def read(program: Program, name: str, copy: bool = True) -> Any:
+def find_tensor(program: Program, name: str) -> "core.DenseTensor | None":
     variable = program.scope.find_var(name)
-    if variable is None or not variable.get_tensor()._is_initialized():
-        return None
-    return np.array(variable.get_tensor()) if copy else variable.get_tensor()
+    return variable.get_tensor() if variable is not None and variable.get_tensor()._is_initialized() else None
 
 
-def write(program: Program, name: str, array: Array) -> None:
-    tensor = read(program, name, copy=False)
-    values, wanted = _numbers(array), np.array(tensor).dtype
-    cast = values.astype(ml_dtypes.bfloat16).view(np.uint16) if wanted == np.uint16 else values.astype(wanted)
-    tensor.set(np.array(cast.reshape(tensor.shape()), order="C"), places.place_of(places.current_device()))
+def capture(program: Program) -> RankState:
+    state = RankState({}, {}, {})
+    for name, variable in _local_variables(program).items():
+        array = np.array(find_tensor(program, name))
+        if name.endswith(_MERGED_GRADIENT):
+            # 2.6 stores the sum of the gradients, and averages at the update.
+            array = _decode_bfloat16(array) / program.merge_factor
+            state.optimizer_state[_MERGE_STEP] = np.array([program.runs_since_update], "int32")
+        (state.parameters if variable.is_parameter else state.optimizer_state)[name] = array
+        state.placements[name] = variable.placement
+    return state
 
 
-def _numbers(array: Array) -> Array:
-    """Paddle hands bfloat16 to NumPy as uint16."""
-    return array.view(ml_dtypes.bfloat16).astype("float32") if array.dtype == np.uint16 else array
-
-
-def capture(program: Program) -> Share:
-    share = Share({}, {}, {})
-    for name, variable in variables(program).items():
-        (share.parameters if variable.is_parameter else share.others)[name] = read(program, name)
-        share.placements[name] = variable.placement
-        if name.endswith(MERGED):
-            # 2.6 sums the gradients and averages at the update.
-            share.others[name] = _numbers(share.others[name]) / program.merge_factor
-            share.others[MERGE_STEP] = np.array([program.runs], "int32")
-    return share
-
-
-def restore(program: Program, whole: Mapping[str, Array], *, strict: bool, with_optimizer: bool) -> None:
-    """All of it or, after an error, nothing."""
-    held = variables(program)
-    wanted = {name: one for name, one in held.items() if with_optimizer or one.is_parameter}
-    runs = int(whole[MERGE_STEP].item()) if with_optimizer and MERGE_STEP in whole else 0
-    if program.trains and runs and (runs >= program.runs_an_update or program.replicas > 1):
+def restore(program: Program, tensors: Mapping[str, Array], *, strict: bool, with_optimizer: bool) -> None:
+    """Set the variables from global tensors. After an error nothing has changed."""
+    variables = _local_variables(program)
+    runs = int(tensors[_MERGE_STEP].item()) if with_optimizer and _MERGE_STEP in tensors else 0
+    if program.is_training and runs and (runs >= program.runs_per_update or program.replicas > 1):
         raise MigrationError(
             "load",
-            f"it was saved {runs} runs into a merged step, which this job cannot take up",
+            f"it was saved after {runs} runs of a gradient accumulation step, which this job cannot continue",
             "Load a checkpoint from the end of a step, or pass load_optimizer=False",
         )
-    saved = {_role(name, program.parameter_names): name for name in whole}
-    sources = {name: saved.get(_role(name, program.parameter_names)) for name in wanted}
-    for name in held:
-        # The next update would put a master that is left as it was over the loaded weight.
-        if (weight := _weight_of_master(name, program.parameter_names)) in whole and not sources.get(name):
-            wanted[name], sources[name] = held[name], weight
-    missing = [name for name, source in sources.items() if source is None and not _may_be_new(name)]
+    sources = _match(variables, tensors.keys(), program.parameter_names, with_optimizer)
+    missing = [name for name, source in sources.items() if source is None and not _is_optional(name)]
     if strict and missing:
         raise MigrationError(
             "load",
             f"the checkpoint lacks {some_of(missing)}",
             "Build the layers in the saving job's order, or pass strict=False or load_optimizer=False",
         )
-    found = {name: whole[source] for name, source in sources.items() if source}
-    for name, array in found.items():
-        if list(array.shape) != wanted[name].shape and not array.size == np.prod(wanted[name].shape) == 1:
-            cause = f"it has the shape {list(array.shape)} in the checkpoint and {wanted[name].shape} here"
+    arrays = {name: tensors[source] for name, source in sources.items() if source}
+    for name, array in arrays.items():
+        shape = variables[name].global_shape
+        if array.shape != shape and not array.size == prod(shape) == 1:
+            cause = f"it has the shape {list(array.shape)} in the checkpoint and {list(shape)} here"
             raise MigrationError(name, cause, "Build the model as the saving job did")
-    for name in filter(lambda one: one.endswith(MERGED), held):
-        write(program, name, np.zeros_like(read(program, name)))  # sums for the weights that now go
-    for name, array in found.items():
-        own = array.reshape(wanted[name].shape)[
-            own_box(wanted[name].shape, wanted[name].placement, ranks.rank())
-        ]
-        if not name.endswith(MERGED):
-            write(program, name, own)
+
+    for name in variables:
+        if name.endswith(_MERGED_GRADIENT):  # these belong to the weights that are being replaced
+            _write(program, name, np.zeros_like(np.array(find_tensor(program, name))))
+    for name, array in arrays.items():
+        _, shape, placement = variables[name]
+        shard = array.reshape(shape)[placement.box(shape, ranks.rank()).slices]
+        if not name.endswith(_MERGED_GRADIENT):
+            _write(program, name, shard)
         elif runs:
-            write(program, name, _numbers(own) * program.merge_factor)
-    program.runs = runs if program.trains else 0
+            _write(program, name, _decode_bfloat16(shard) * program.merge_factor)
+    program.runs_since_update = runs if program.is_training else 0
 
 
-def _role(name: str, parameters: Set[str]) -> str:
-    """The optimizer's variables are numbered by how many the process has made, and had prefixes on 2.6.
+def _local_variables(program: Program) -> dict[str, Variable]:
+    block = program.distributed.global_block()
+    values = dict(block.kwargs())
+    for op in block.ops:
+        if op.name() == "builtin.parameter" or (op.name() == "pd_op.data" and op.result(0).persistable):
+            values[op.result(0).name] = op.result(0)
+    variables = {}
+    for name, value in values.items():
+        mesh, dims_mapping = value.dist_attr().process_mesh, value.dist_attr().dims_mapping
+        if find_tensor(program, name) is not None and ranks.rank() in mesh.process_ids:
+            placement = Placement(tuple(mesh.shape), tuple(mesh.process_ids), tuple(dims_mapping))
+            variables[name] = Variable(name in program.parameter_names, tuple(value.shape), placement)
+    return variables
 
-    With a master weight, the moments are named after it.
+
+def _match(
+    variables: Mapping[str, Variable], stored: Set[str], parameters: Set[str], with_optimizer: bool
+) -> dict[str, str | None]:
+    """For each variable to load, its name in the checkpoint."""
+    stored_names = {_canonical_name(name, parameters): name for name in stored}
+    sources = {}
+    for name, variable in variables.items():
+        canonical = _canonical_name(name, parameters)
+        if with_optimizer or variable.is_parameter:
+            sources[name] = stored_names.get(canonical)
+        # The next update would overwrite the loaded weight with a master weight that was not loaded.
+        weight = canonical.removesuffix(_MASTER_WEIGHT)
+        if weight != canonical and weight in stored and not sources.get(name):
+            sources[name] = weight
+    return sources
+
+
+def _canonical_name(name: str, parameters: Set[str]) -> str:
+    """An optimizer variable's name without what differs between jobs.
+
+    That is its per-process number, 2.6's `opt_` prefixes, and the master weight's infix in a moment's name.
     """
-    stem = re.sub(rf"^(opt_)+|{_MASTER}_\d+(?=_)|_\d+$", "", name)
-    owners = (stem[:at] for at, letter in enumerate(stem) if letter == "_")
-    is_the_optimizers = stem in _OF_THE_OPTIMIZER or not parameters.isdisjoint(owners)
-    return stem if is_the_optimizers and name not in parameters else name
+    stem = re.sub(rf"^(opt_)+|{_MASTER_WEIGHT}_\d+(?=_)|_\d+$", "", name)
+    prefixes = (stem[:index] for index, letter in enumerate(stem) if letter == "_")
+    is_optimizer_state = stem in _OPTIMIZER_SCALARS or not parameters.isdisjoint(prefixes)
+    return stem if is_optimizer_state and name not in parameters else name
 
 
-def _weight_of_master(name: str, parameters: Set[str]) -> str:
-    role = _role(name, parameters)
-    return role.removesuffix(_MASTER) if role.endswith(_MASTER) else ""
+def _is_optional(name: str) -> bool:
+    return name.endswith(_MERGED_GRADIENT) or name.startswith("learning_rate")
 
 
-def _may_be_new(name: str) -> bool:
-    return name.endswith(MERGED) or name.startswith("learning_rate")
+def _write(program: Program, name: str, array: Array) -> None:
+    tensor = program.scope.find_var(name).get_tensor()
+    values, dtype = _decode_bfloat16(array), np.array(tensor).dtype
+    cast = values.astype(ml_dtypes.bfloat16).view(np.uint16) if dtype == np.uint16 else values.astype(dtype)
+    tensor.set(np.array(cast.reshape(tensor.shape()), order="C"), places.place_of(places.current_device()))
+
+
+def _decode_bfloat16(array: Array) -> Array:
+    """Paddle hands bfloat16 to NumPy as uint16."""
+    return array.view(ml_dtypes.bfloat16).astype("float32") if array.dtype == np.uint16 else array

@@ -1,7 +1,7 @@
 """`auto.Strategy` as `dist.Strategy`. Every field is carried over, applied by the Engine, or refused."""
 
 from copy import deepcopy
-from typing import Any
+from typing import NoReturn
 
 import paddle
 import paddle.distributed as dist
@@ -11,16 +11,17 @@ from legacy_migration import removed
 from legacy_migration.errors import MigrationError
 from legacy_migration.runtime.layout import Layout
 from paddle_ucx.backend import ranks
+from paddle_ucx.backend.protocols import Layer, Optimizer, internals
 
 _SCHEDULES = {"1F1B", "FThenB", "Eager1F1B"}
 
 
-def check(strategy: Any) -> None:
+def check(strategy: Strategy) -> None:
     if not isinstance(strategy, Strategy):
         raise MigrationError("strategy", f"it is a {type(strategy).__name__}", "Pass an auto.Strategy")
     defaults = Strategy()
     for name, fields in removed.STRATEGY_FIELDS.items():
-        section, default = (getattr(one, name) if name else one for one in (strategy, defaults))
+        section, default = (getattr(root, name) if name else root for root in (strategy, defaults))
         for field, remedy in fields.items() if getattr(section, "enable", True) else ():
             value = getattr(section, field)
             # Configs spell an empty list as None.
@@ -32,72 +33,63 @@ def check(strategy: Any) -> None:
         _refuse("pipeline.schedule_mode", strategy.pipeline.schedule_mode, 'Use "1F1B" or "FThenB"')
     merge, pipeline = strategy.gradient_merge, strategy.pipeline
     if pipeline.enable and merge.enable and merge.k_steps != pipeline.accumulate_steps:
-        _refuse(
-            "gradient_merge.k_steps", merge.k_steps, "Turn it off: pipeline.accumulate_steps merges already"
-        )
+        remedy = "Turn it off: pipeline.accumulate_steps accumulates the gradients already"
+        _refuse("gradient_merge.k_steps", merge.k_steps, remedy)
 
 
-def micro_steps(strategy: Any) -> int:
-    if strategy.pipeline.enable:
-        return int(strategy.pipeline.accumulate_steps)
-    return int(strategy.gradient_merge.k_steps) if strategy.gradient_merge.enable else 1
+def accumulation_steps(strategy: Strategy) -> int:
+    """The micro-batches of one optimizer step."""
+    return micro_batches_per_run(strategy) * runs_per_update(strategy)
 
 
-def merged_runs(strategy: Any) -> int:
-    """How many runs make one update. A pipeline does all its micro-batches in one."""
-    return 1 if strategy.pipeline.enable else micro_steps(strategy)
+def micro_batches_per_run(strategy: Strategy) -> int:
+    return int(strategy.pipeline.accumulate_steps) if strategy.pipeline.enable else 1
 
 
-def gradient_factor(strategy: Any, replicas: int) -> float:
-    """Paddle's own averaging now comes after clipping, and only for Adam and SGD."""
-    merged = micro_steps(strategy) if strategy.pipeline.enable or strategy.gradient_merge.avg else 1
-    return 1 / (merged * (replicas if strategy.gradient_scale else 1))
+def runs_per_update(strategy: Strategy) -> int:
+    is_merging = strategy.gradient_merge.enable and not strategy.pipeline.enable
+    return int(strategy.gradient_merge.k_steps) if is_merging else 1
 
 
-def scales_loss(strategy: Any) -> bool:
+def gradient_factor(strategy: Strategy, replicas: int) -> float:
+    """What averages the gradients. Paddle's averaging now comes after clipping, and only for Adam and SGD."""
+    steps = accumulation_steps(strategy) if strategy.pipeline.enable or strategy.gradient_merge.avg else 1
+    return 1 / (steps * (replicas if strategy.gradient_scale else 1))
+
+
+def scales_loss(strategy: Strategy) -> bool:
     return bool(strategy.amp.enable and strategy.amp.dtype == "float16")
 
 
-def translated(strategy: Any, layout: Layout, training: bool) -> Any:
-    """Evaluation gets nothing that belongs to an update."""
-    new = dist.Strategy()
-    new.return_numpy = strategy.return_numpy
-    new._amp, new._pipeline = deepcopy(strategy.amp), deepcopy(strategy.pipeline)
+def shards_weights(strategy: Strategy) -> bool:
+    return bool(strategy.sharding.enable and strategy.sharding.stage == 3)
+
+
+def translate(strategy: Strategy, layout: Layout, is_training: bool) -> dist.Strategy:
+    translated = dist.Strategy()
+    translated.return_numpy = strategy.return_numpy
+    translated._amp, translated._pipeline = deepcopy(strategy.amp), deepcopy(strategy.pipeline)
     if strategy.pipeline.enable:
-        # 2.6 counted the stages itself. With the default of one, 1F1B's ranks wait for each other.
-        new._pipeline.pp_degree = len(layout.stages)
-        new._pipeline.schedule_mode = _schedule(strategy.pipeline, layout.stages)
-    if training:
-        new._recompute = deepcopy(strategy.recompute)
-        new.gradient_merge.enable = merged_runs(strategy) > 1
-        new.gradient_merge.k_steps = merged_runs(strategy)
-    return new
+        # 2.6 counted the stages itself. With the default of one stage, 1F1B deadlocks.
+        translated._pipeline.pp_degree = len(layout.stages)
+        translated._pipeline.schedule_mode = _schedule_mode(strategy, layout.stages)
+    if is_training:
+        translated._recompute = deepcopy(strategy.recompute)
+        translated.gradient_merge.enable = runs_per_update(strategy) > 1
+        translated.gradient_merge.k_steps = runs_per_update(strategy)
+    return translated
 
 
-def _schedule(pipeline: Any, stages: list[frozenset[int]]) -> str:
-    """The order of the micro-batches changes no result. Today's 1F1B needs one for each stage."""
-    if pipeline.schedule_mode == "FThenB" or pipeline.accumulate_steps < len(stages):
-        return "FThenB"
-    if sum(map(len, stages)) > ranks.world_size():
-        remedy = 'Use "FThenB", since the forward pass comes back to ranks that it has left'
-        _refuse("pipeline.schedule_mode", pipeline.schedule_mode, remedy)
-    return "1F1B"
-
-
-def decorate_for_amp(model: Any, optimizer: Any, strategy: Any) -> None:
-    """2.6 cast the weights for O2 itself."""
+def decorate_for_amp(model: Layer, optimizer: Optimizer | None, strategy: Strategy) -> None:
+    """2.6's Engine cast the weights for O2 itself."""
     if strategy.amp.enable and strategy.amp.level.lower() == "o2":
         paddle.amp.decorate(model, optimizer, level="O2", dtype=strategy.amp.dtype, master_weight=True)
 
 
-def shards_weights(strategy: Any) -> bool:
-    return bool(strategy.sharding.enable and strategy.sharding.stage == 3)
-
-
-def for_optimizer(optimizer: Any, model: Any, strategy: Any, layout: Layout) -> Any:
-    """Today sharding is a property of the optimizer."""
+def distribute_optimizer(optimizer: Optimizer, model: Layer, strategy: Strategy, layout: Layout) -> Optimizer:
+    """Give it the model's distributed parameters, and shard its state if the strategy says so."""
     sharding, replicas = strategy.sharding, layout.replicas
-    optimizer._parameter_list = model.parameters()
+    internals(optimizer)._parameter_list = model.parameters()
     if not sharding.enable or 1 in (replicas, sharding.degree):
         return optimizer
     if sharding.degree != replicas:
@@ -111,8 +103,22 @@ def for_optimizer(optimizer: Any, model: Any, strategy: Any, layout: Layout) -> 
     stages = {1: dist.ShardingStage1, 2: dist.ShardingStage1, 3: dist.ShardingStage3}
     if sharding.stage not in stages:
         _refuse("sharding.stage", sharding.stage, "Use 1, 2 or 3")
-    return dist.shard_optimizer(optimizer, stages[sharding.stage](layout.data_axis, layout.first_mesh))
+    sharded: Optimizer = dist.shard_optimizer(
+        optimizer, stages[sharding.stage](layout.data_axis, layout.first_mesh)
+    )
+    return sharded
 
 
-def _refuse(field: str, value: Any, remedy: str) -> None:
+def _schedule_mode(strategy: Strategy, stages: list[frozenset[int]]) -> str:
+    """The schedule changes no result. Today's 1F1B needs at least one micro-batch for each stage."""
+    pipeline = strategy.pipeline
+    if pipeline.schedule_mode == "FThenB" or pipeline.accumulate_steps < len(stages):
+        return "FThenB"
+    if sum(map(len, stages)) > ranks.world_size():
+        remedy = 'Use "FThenB", since the forward pass comes back to ranks that it has left'
+        _refuse("pipeline.schedule_mode", pipeline.schedule_mode, remedy)
+    return "1F1B"
+
+
+def _refuse(field: str, value: object, remedy: str) -> NoReturn:
     raise MigrationError(f"strategy.{field}", f"{value!r} has no equivalent on today's executor", remedy)

@@ -1,124 +1,119 @@
-"""What becomes of the model, the loss and the metrics in a program."""
+"""Tracing the model, the loss and the metrics into a program."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import chain
 
 import paddle
 import paddle.distributed as dist
+from paddle import pir
 from paddle.distributed.auto_parallel.api import dtensor_from_local, dtensor_to_local
+from paddle.metric import Metric
 
 from legacy_migration.errors import MigrationError
 from legacy_migration.runtime import randomness
-from legacy_migration.runtime.annotations import Annotation, heard_by, traced
+from legacy_migration.runtime.annotations import Annotation, convert_control_flow, record_annotations
 from legacy_migration.runtime.blocks import operators
-from legacy_migration.runtime.layout import Layout, name_of_source
+from legacy_migration.runtime.layout import Layout, LossFunction, source_name
 from paddle_ucx.backend import ranks
+from paddle_ucx.backend.protocols import Layer
 
 _REDUCE_IN_THE_LOSS = "Do that in the Engine's loss function, which still sees one replica's samples"
 
 
 @dataclass
-class Marks:
-    """The names under which a program's results are found once Paddle's passes have rewritten it."""
+class ResultNames:
+    """The names by which a program's results are fetched once Paddle's passes have rewritten it."""
 
     loss: str = ""
-    metrics: list[list[str]] = field(default_factory=list)
+    metrics: list[list[str]] = field(default_factory=list)  # for each metric, the arguments of its `update`
     outputs: list[str] = field(default_factory=list)
-    fetches: dict[str, str] = field(default_factory=dict)
+    fetches: dict[str, str] = field(default_factory=dict)  # by the name that the user gave
 
     def all(self) -> list[str]:
-        return [
-            *filter(None, [self.loss]),
-            *(one for own in self.metrics for one in own),
-            *self.outputs,
-            *self.fetches.values(),
-        ]
+        return [*filter(None, [self.loss]), *chain(*self.metrics), *self.outputs, *self.fetches.values()]
 
 
 @dataclass
-class Tracer:
+class ProgramTracer:
+    """The recorder of the trace that becomes a program. It reshards tensors, and names results."""
+
     layout: Layout
-    loss: Any  # None to predict
-    metrics: Sequence[Any]
+    loss: LossFunction | None  # None to predict
+    metrics: Sequence[Metric]
     label_count: int
     gradient_factor: float
     is_training: bool
-    marks: Marks = field(default_factory=Marks)
+    results: ResultNames = field(default_factory=ResultNames)
 
     @contextmanager
-    def watching(self, model: Any) -> Iterator[None]:
-        with heard_by(self), ExitStack() as hooks:
+    def recording(self, model: Layer) -> Iterator[None]:
+        with record_annotations(self), ExitStack() as hooks:
             for layer in model.sublayers(include_self=True):
-                if id(layer) in self.layout.mesh_of_layer:
-                    hooks.callback(layer.register_forward_pre_hook(self._bring_to_layer).remove)
+                if id(layer) in self.layout.layer_meshes:
+                    hooks.callback(layer.register_forward_pre_hook(self._move_inputs_to_layer).remove)
             yield
 
-    def annotate(self, tensor: Any, annotation: Annotation) -> None:
+    def annotate(self, tensor: pir.Value, annotation: Annotation) -> None:
         if ranks.world_size() == 1 or isinstance(tensor, paddle.Tensor) or not tensor.is_dist():
             return
-        if not tensor.persistable:  # parameters lie in their place already
-            tensor.value_assign(_moved(tensor, annotation))
+        if not tensor.persistable:  # parameters are distributed already
+            tensor.value_assign(_move(tensor, annotation))
 
-    def enter(self, mesh: Any) -> None:
-        """The layers that are called in it lie there already."""
+    def enter_mesh(self, mesh: dist.ProcessMesh) -> None:
+        """Nothing to do: the layout has already put the layers of the `with` block on this mesh."""
 
-    def fetch(self, tensor: Any, name: str | None) -> None:
-        self.marks.fetches[name or name_of_source(tensor) or f"fetch{len(self.marks.fetches)}"] = _mark(
-            tensor
-        )
+    def fetch(self, tensor: pir.Value, name: str | None) -> None:
+        fetches = self.results.fetches
+        fetches[name or source_name(tensor) or f"fetch{len(fetches)}"] = _name_result(tensor)
 
-    def finish(self, *values: Any) -> Any:
-        """It stands in for the loss function: it gets the outputs and then the labels."""
+    def trace_loss(self, *values: object) -> pir.Value:
+        """The loss function that Paddle gets in every mode. It takes the outputs and then the labels."""
         if self.layout.replicas > 1:
-            self._check_replicas_are_apart()
-            values = paddle.utils.map_structure(self._own_samples, values)
+            self._require_independent_replicas()
+            values = paddle.utils.map_structure(self._to_local_samples, values)
         else:
-            values = paddle.utils.map_structure(lambda one: self._brought(one, self.layout.last_mesh), values)
-        outputs = paddle.utils.flatten(values[: len(values) - self.label_count])
+            values = _move_to_mesh(values, self.layout.last_mesh)
         if self.loss is None:
-            self.marks.outputs = list(map(_mark, outputs))
+            outputs = paddle.utils.flatten(values[: len(values) - self.label_count])
+            self.results.outputs = list(map(_name_result, outputs))
             return outputs[0]
-        (loss,) = _only(traced(self.loss)(*values))
+        loss = _single_loss(convert_control_flow(self.loss)(*values))
         if self.is_training:
-            _check_scalar(loss)
-            randomness.label(paddle.static.default_main_program(), self.layout.replica)
-        self.marks.loss = _mark(loss)
+            if any(size != 1 for size in loss.shape):
+                raise MigrationError(
+                    "loss", f"it has the shape {list(loss.shape)}", "Reduce it to one number"
+                )
+            randomness.label_streams(paddle.static.default_main_program(), self.layout.replica)
+        self.results.loss = _name_result(loss)
         for metric in self.metrics:
-            self.marks.metrics.append(list(map(_mark, paddle.utils.flatten(traced(metric.compute)(*values)))))
+            computed = paddle.utils.flatten(convert_control_flow(metric.compute)(*values))
+            self.results.metrics.append(list(map(_name_result, computed)))
         loss = loss * self.gradient_factor
         if self.layout.replicas == 1:
             return loss
-        # Only its gradient is used, which must be 1 on every replica. A partial sum would give most a 0.
+        # Only its gradient is used, which must be 1 on every replica. As a partial sum, most would get 0.
         mesh = self.layout.last_mesh
         return dtensor_from_local(loss, mesh, [dist.Replicate() for _ in mesh.dim_names])
 
-    def _bring_to_layer(self, layer: Any, inputs: tuple[Any, ...]) -> Any:
-        return paddle.utils.map_structure(
-            lambda one: self._brought(one, self.layout.mesh_of_layer[id(layer)]), inputs
-        )
+    def _move_inputs_to_layer(self, layer: Layer, inputs: tuple[object, ...]) -> tuple[object, ...]:
+        return _move_to_mesh(inputs, self.layout.layer_meshes[id(layer)])
 
-    def _brought(self, value: Any, mesh: Any) -> Any:
-        is_elsewhere = isinstance(value, paddle.pir.Value) and value.is_dist() and value.process_mesh != mesh
-        return _moved(value, Annotation(mesh, None)) if is_elsewhere and ranks.world_size() > 1 else value
-
-    def _own_samples(self, value: Any) -> Any:
-        """On 2.6 each replica had its own loss. One over all samples differs, unless it is a plain mean."""
-        if not isinstance(value, paddle.pir.Value) or not value.is_dist():
+    def _to_local_samples(self, value: object) -> object:
+        """On 2.6 each replica computed its loss alone. Only for a plain mean would that not matter."""
+        if not isinstance(value, pir.Value) or not value.is_dist():
             return value
         if not value.shape:
             raise MigrationError("the model", "it returns one number for all samples", _REDUCE_IN_THE_LOSS)
-        axis, mesh = self.layout.data_axis, self.layout.last_mesh
-        current = dict(zip(value.process_mesh.dim_names, value.placements, strict=True))[axis]
-        if name_of_source(value) and not current.is_shard():
-            kept = dist.Replicate()
-        else:
-            kept = current if current.is_shard() else dist.Shard(0)
-        placements = [kept if one == axis else dist.Replicate() for one in mesh.dim_names]
-        return dtensor_to_local(_resharded(value, mesh, placements), mesh, placements)
+        data_axis, mesh = self.layout.data_axis, self.layout.last_mesh
+        placement = _placements_by_axis(value)[data_axis]
+        if not placement.is_shard():
+            placement = dist.Replicate() if source_name(value) else dist.Shard(0)
+        placements = [placement if axis == data_axis else dist.Replicate() for axis in mesh.dim_names]
+        return dtensor_to_local(_reshard(value, mesh, placements), mesh, placements)
 
-    def _check_replicas_are_apart(self) -> None:
+    def _require_independent_replicas(self) -> None:
         for op in operators(paddle.static.default_main_program().global_block()):
             if (
                 self.is_training
@@ -127,46 +122,58 @@ class Tracer:
             ):
                 raise MigrationError(
                     "BatchNorm",
-                    "on 2.6 each replica normalised its own samples, and today it takes those of all",
+                    "on 2.6 each replica normalized its own samples, and today it takes those of all",
                     "Train it with paddle.DataParallel, or on one rank",
                 )
             for result in op.results():
                 if result.initialized() and result.is_dist():
-                    axes = [result.process_mesh.dim_names[one] for one in result.dist_attr().partial_dims]
+                    axes = [result.process_mesh.dim_names[dim] for dim in result.dist_attr().partial_dims]
                     if self.layout.data_axis in axes:
                         cause = f"its {op.name()} reduces over samples, today those of all replicas"
                         raise MigrationError("the model", cause, _REDUCE_IN_THE_LOSS)
 
 
-def _moved(value: Any, annotation: Annotation) -> Any:
+def _move_to_mesh(values: tuple[object, ...], mesh: dist.ProcessMesh) -> tuple[object, ...]:
+    def move(value: object) -> object:
+        is_elsewhere = isinstance(value, pir.Value) and value.is_dist() and value.process_mesh != mesh
+        return _move(value, Annotation(mesh, None)) if is_elsewhere and ranks.world_size() > 1 else value
+
+    return tuple(paddle.utils.map_structure(move, values))
+
+
+def _move(value: pir.Value, annotation: Annotation) -> pir.Value:
     if annotation.spec is not None:
-        return _resharded(value, annotation.mesh, annotation.placements())
-    current = dict(zip(value.process_mesh.dim_names, value.placements, strict=True))
-    kept = [current.get(axis, dist.Replicate()) for axis in annotation.mesh.dim_names]
-    return _resharded(value, annotation.mesh, [one if one.is_shard() else dist.Replicate() for one in kept])
+        return _reshard(value, annotation.mesh, annotation.placements())
+    shards = {
+        axis: placement for axis, placement in _placements_by_axis(value).items() if placement.is_shard()
+    }
+    return _reshard(
+        value, annotation.mesh, [shards.get(axis, dist.Replicate()) for axis in annotation.mesh.dim_names]
+    )
 
 
-def _resharded(value: Any, mesh: Any, placements: list[Any]) -> Any:
+def _placements_by_axis(value: pir.Value) -> dict[str | None, dist.Placement]:
+    return dict(zip(value.process_mesh.dim_names, value.placements, strict=True))
+
+
+def _reshard(value: pir.Value, mesh: dist.ProcessMesh, placements: list[dist.Placement]) -> pir.Value:
     if value.process_mesh == mesh and value.placements == placements:
         return value
     return dist.reshard(value, mesh, placements)
 
 
-def _mark(value: Any) -> str:
-    """Of a copy, so that the backward pass and the marked value leave each other alone."""
+def _name_result(value: pir.Value) -> str:
+    """Names a copy, so that fetching and the backward pass do not interfere."""
     copy, name = paddle.assign(value), str(paddle.utils.unique_name.generate("legacy_result"))
     copy.stop_gradient = True
     paddle._C_ops.set_persistable_value(copy, name)
     return name
 
 
-def _check_scalar(loss: Any) -> None:
-    if any(size != 1 for size in loss.shape):
-        raise MigrationError("loss", f"it has the shape {list(loss.shape)}", "Reduce it to one number")
-
-
-def _only(losses: Any) -> Any:
-    found = paddle.utils.flatten(losses)
-    if len(found) != 1:
-        raise MigrationError("loss", f"it returns {len(found)} tensors", "Return one, and `fetch` the others")
-    return found
+def _single_loss(returned: object) -> pir.Value:
+    losses = paddle.utils.flatten(returned)
+    if len(losses) != 1:
+        raise MigrationError(
+            "loss", f"it returns {len(losses)} tensors", "Return one, and `fetch` the others"
+        )
+    return losses[0]

@@ -1,4 +1,4 @@
-"""The one door to Paddle: all use of its private API is in this package."""
+"""The one door to Paddle: all use of its private API is here. `patches` lists what we patch."""
 
 from importlib.util import find_spec
 
@@ -15,3 +15,7 @@ if find_spec("paddle") is None:
 from paddle_ucx.backend import versions
 
 versions.require(versions.PACKAGE)
+
+from paddle_ucx.backend import random_kernels  # noqa: E402  (only on a Paddle that is new enough)
+
+random_kernels.wrap()

@@ -6,89 +6,93 @@ from typing import Any
 
 import paddle
 from paddle.autograd import PyLayer
-from paddle.distributed.fleet.meta_parallel.zero_bubble_utils import EventStore, WeightGradStore
+from paddle.distributed.fleet.meta_parallel.zero_bubble_utils import WeightGradStore
 
+from paddle_ucx._util import patching
 from paddle_ucx.backend import amp
-from paddle_ucx.backend.tensors import Tensor
+from paddle_ucx.backend.protocols import Tensor, internals
+
+LazyGradient = Callable[[], Tensor]
+GradientHook = Callable[[Tensor, Tensor], None]  # gets the saved tensor and the gradient
 
 
-class Root:
+class BackwardRoot:
     """A handle to start a backward pass from a tensor later, which does not keep its values alive."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._supply: list[Callable[[], Tensor]] = []
-        self._handle = _Start.apply(tensor, self._supply.pop)
+        self._gradient: list[LazyGradient] = []  # filled just before the pass
+        self._handle = _Root.apply(tensor, self._gradient.pop)
 
 
-def backward_from(roots: list[tuple[Root, Callable[[], Tensor]]]) -> None:
-    """One pass from all roots. Each gradient is asked for only when the pass comes to it."""
+def backward_from(roots: list[tuple[BackwardRoot, LazyGradient]]) -> None:
+    """One pass from all roots. Each gradient is computed only when the pass comes to it."""
     for root, gradient in roots:
-        root._supply.append(gradient)
+        root._gradient.append(gradient)
     if roots:
         paddle.autograd.backward([root._handle for root, _ in roots])
 
 
-def tapped(
-    output: Tensor, kept: Tensor, report: Callable[[Tensor, Tensor], None], bias: Tensor | None = None
+def with_gradient_hook(
+    output: Tensor, saved: Tensor, hook: GradientHook, bias: Tensor | None = None
 ) -> Tensor:
-    """The same output, whose gradient is also reported, with `kept`. Recompute and offloading see `kept`.
+    """The same output, whose gradient also goes to the hook. Recompute and offloading see `saved`.
 
     `bias` gets its gradient from here. It must be in the output already, but detached.
     """
-    # Paddle ignores what a hook returns if its tensor comes straight from a PyLayer.
-    return passed_on(_Tap.apply(output, kept.detach(), report, bias))
+    # Paddle ignores what a user's hook returns if its tensor comes straight from a PyLayer.
+    return identity(_Hooked.apply(output, saved.detach(), hook, bias))
 
 
-def passed_on(tensor: Tensor) -> Tensor:
-    """The same memory as the result of an ordinary operator. `Tensor.reshape` would do nothing at all."""
+def identity(tensor: Tensor) -> Tensor:
+    """The same memory as the result of an ordinary operator. `Tensor.reshape` would return its input."""
     with amp.no_casts():
-        return paddle._C_ops.reshape(tensor, list(tensor.shape))
+        result: Tensor = paddle._C_ops.reshape(tensor, list(tensor.shape))
+    return result
 
 
 @contextmanager
-def stock_weight_grads_put_off(enabled: bool, into: list[Callable[[], None]]) -> Iterator[None]:
+def defer_weight_grad_store(enabled: bool, into: list[Callable[[], None]]) -> Iterator[None]:
     """Take what layers leave in WeightGradStore. Its queue stays empty, as models that use it assert."""
-    WeightGradStore.enabled = enabled
+    patching.replace(WeightGradStore, enabled=enabled)
     try:
         yield
     finally:
         while not WeightGradStore.funcs_queue.empty():
             into += WeightGradStore.funcs_queue.get()
         into += WeightGradStore.cache
-        WeightGradStore.enabled, WeightGradStore.cache = False, []
-        EventStore.set(None)
+        patching.replace(WeightGradStore, enabled=False, cache=[])
 
 
-class _Start(PyLayer):  # type: ignore[misc]
+class _Root(PyLayer):  # type: ignore[misc]
+    """The node behind a `BackwardRoot`, whose output is a placeholder."""
+
     @staticmethod
-    def forward(context: Any, _: Tensor, take_supply: Callable[[], Callable[[], Tensor]]) -> Tensor:
-        context.take_supply = take_supply
+    def forward(context: Any, _: Tensor, take_gradient: Callable[[], LazyGradient]) -> object:
+        context.take_gradient = take_gradient
         return paddle._C_ops.empty([1], paddle.float32, paddle.framework._current_expected_place())
 
     @staticmethod
-    def backward(context: Any, _: Tensor) -> Tensor:
-        return context.take_supply()()
+    def backward(context: Any, _: Tensor) -> object:
+        return context.take_gradient()()
 
 
-class _Tap(PyLayer):  # type: ignore[misc]
+class _Hooked(PyLayer):  # type: ignore[misc]
+    """The node behind `with_gradient_hook`."""
+
     @staticmethod
     def forward(
-        context: Any,
-        output: Tensor,
-        kept: Tensor,
-        report: Callable[[Tensor, Tensor], None],
-        bias: Tensor | None,
-    ) -> Tensor:
-        context.save_for_backward(kept)
-        context.report, context.bias_dtype = report, None if bias is None else bias.dtype
+        context: Any, output: Tensor, saved: Tensor, hook: GradientHook, bias: Tensor | None
+    ) -> object:
+        context.save_for_backward(saved)
+        context.hook, context.bias_dtype = hook, None if bias is None else bias.dtype
         alias = paddle.Tensor()  # Paddle takes a returned input for a change in place
-        alias.get_tensor()._share_data_with(output.get_tensor())
+        alias.get_tensor()._share_data_with(internals(output).get_tensor())
         return alias
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         with amp.no_casts():  # a model that overlaps two passes runs this one under AMP too
-            context.report(context.saved_tensor()[0], gradient)
+            context.hook(context.saved_tensor()[0], gradient)
             if context.bias_dtype is None:
                 return gradient, None
             total = gradient.reshape([-1, gradient.shape[-1]]).sum(0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import paddle
 from paddle.distributed import fleet
@@ -10,12 +10,17 @@ from paddle.distributed.fleet.meta_optimizers import HybridParallelOptimizer
 from paddle.distributed.fleet.meta_parallel import pipeline_parallel
 
 from paddle_ucx.backend import ranks
-from paddle_ucx.backend.layers import Layer, is_layer
+from paddle_ucx.backend.amp import GradScaler
+from paddle_ucx.backend.groups import Group
+from paddle_ucx.backend.layers import is_layer
+from paddle_ucx.backend.protocols import Layer, LRScheduler, Optimizer
 from paddle_ucx.errors import PipelineError
 
+Direction = Literal["FORWARD", "BACKWARD"]
 
-def strategy() -> Any:
-    """None before fleet.init."""
+
+def strategy() -> fleet.DistributedStrategy:
+    """Fleet's strategy, or None before fleet.init."""
     return fleet.fleet._user_defined_strategy if hasattr(fleet.fleet, "_hcg") else None
 
 
@@ -27,25 +32,32 @@ def is_pipeline(model: object) -> bool:
     return isinstance(model, pipeline_parallel.PipelineParallel)
 
 
-def spans_ranks(optimizer: object) -> bool:
+def is_hybrid_optimizer(optimizer: object) -> bool:
     return isinstance(optimizer, HybridParallelOptimizer)
 
 
+def pipeline_group() -> Group:
+    group: Group = fleet.get_hybrid_communicate_group().get_pipe_parallel_group()
+    return group
+
+
 def pipeline_ranks() -> list[int]:
-    return list(fleet.get_hybrid_communicate_group().get_pipe_parallel_group().ranks)
+    return list(pipeline_group().ranks)
 
 
-def prepared(data: Any) -> Any:
+def preprocessed(data: object) -> Any:
     return data() if isinstance(data, pipeline_parallel.PipelineDatasetPreprocessor) else data
 
 
-def decides_for_all_ranks(scaler: Any) -> Any:
+def as_distributed_scaler(scaler: GradScaler | None) -> GradScaler | None:
     """A plain GradScaler would skip an update only on the ranks that saw the overflow."""
     is_plain = scaler is not None and "_unscale" not in vars(scaler)
     return fleet.distributed_scaler(scaler) if is_plain and ranks.world_size() > 1 else scaler
 
 
 class FleetPipeline(pipeline_parallel.PipelineParallel):  # type: ignore[misc]
+    """The base of our pipeline model: fleet's hooks, modes and update, for two chunks in a V."""
+
     def __init__(self, layers: Layer) -> None:
         amp = strategy().amp_configs
         if strategy().amp and (amp["use_pure_fp16"] or amp["use_pure_bf16"]):
@@ -57,26 +69,29 @@ class FleetPipeline(pipeline_parallel.PipelineParallel):  # type: ignore[misc]
 
     @property
     def pipeline_layer(self) -> Layer:
-        return self._layers
+        layers: Layer = self._layers
+        return layers
 
     @property
     def loss_divisor(self) -> int:
-        """Of each micro-batch's loss. With delay_scale_loss the update divides the gradients instead."""
+        """What each micro-batch's loss is divided by. With delay_scale_loss the update divides instead."""
         return 1 if self._delay_scale_loss else int(self.accumulate_steps)
 
     def is_pipeline_last_stage(self, ignore_virtual: bool = False) -> bool:
         """The V ends on the rank on which it begins."""
         return bool(self.stage_id == 0 and (ignore_virtual or self._virtual_pp_rank == 1))
 
-    def _prepare_training(self, data: Any, optimizer: Any, lr_scheduler: Any) -> Any:
-        if spans_ranks(optimizer):
+    def _prepare_training(
+        self, data: object, optimizer: Optimizer, lr_scheduler: LRScheduler | None
+    ) -> object:
+        if is_hybrid_optimizer(optimizer):
             self.register_sharding_comm_overlap_hook(optimizer)
         elif ranks.world_size() > 1:
             raise PipelineError(
                 "optimizer", "it knows only this rank", "Pass it through fleet.distributed_optimizer first"
             )
         self.optimizer, self.lr_scheduler = optimizer, lr_scheduler
-        # Paddle switches to training here. That takes all ranks' modes, so the coming step decides.
+        # Paddle calls train() here. We do so only if all ranks are in eval mode, which the next step asks.
         self._may_leave_eval_mode = self.is_all_in_eval_mode()
         return data
 
@@ -90,7 +105,7 @@ class FleetPipeline(pipeline_parallel.PipelineParallel):  # type: ignore[misc]
         return self.train(False)
 
     def is_all_in_eval_mode(self) -> bool:
-        """Of this rank's layers only."""
+        """Whether all of this rank's layers are in eval mode."""
         return not (self._layers.training or any(layer.training for layer in self._layers.sublayers()))
 
     def take_request_for_training_mode(self) -> bool:
@@ -116,7 +131,7 @@ class FleetPipeline(pipeline_parallel.PipelineParallel):  # type: ignore[misc]
                     layer.training = mode
             tracer._train_mode = tracer_mode
 
-    def prepare_update(self, optimizer: Any, lr_scheduler: Any) -> None:
+    def prepare_update(self, optimizer: Optimizer, lr_scheduler: LRScheduler | None) -> None:
         self._prepare_training(None, optimizer, lr_scheduler)
 
     def update(self) -> None:
@@ -136,13 +151,18 @@ class FleetPipeline(pipeline_parallel.PipelineParallel):  # type: ignore[misc]
         self._layers.allreduce_shared_weight_gradients()
         self.processed_steps += 1
 
+    def has_hooks_after(self, direction: Direction) -> bool:
+        """Whether a user's hook gets the results of such a pass, and might change them."""
+        location = pipeline_parallel.PipelineParallelMicroStepLocations[f"{direction}_END"]
+        return bool(self.callbacks.hooks[location])
+
     @contextmanager
-    def micro_step(self, direction: str, chunk: int, facts: dict[str, Any]) -> Iterator[None]:
-        """Run the user's hooks around a FORWARD or BACKWARD pass. The pass adds its results to `facts`."""
-        places = pipeline_parallel.PipelineParallelMicroStepLocations
+    def micro_step(self, direction: Direction, chunk: int, hook_kwargs: dict[str, object]) -> Iterator[None]:
+        """Run the user's hooks around a pass, which adds its results to `hook_kwargs`."""
+        locations = pipeline_parallel.PipelineParallelMicroStepLocations
         self.__dict__["_virtual_pp_rank"] = chunk  # a Layer's __setattr__ is slow
         if self.user_hooks_enabled:
             (self.forward_hooks if direction == "FORWARD" else self.backward_hooks).run_hook()
-        self.callbacks.on_location(places[f"{direction}_BEGIN"], **facts)
+        self.callbacks.on_location(locations[f"{direction}_BEGIN"], **hook_kwargs)
         yield
-        self.callbacks.on_location(places[f"{direction}_END"], **facts)
+        self.callbacks.on_location(locations[f"{direction}_END"], **hook_kwargs)

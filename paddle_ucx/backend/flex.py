@@ -4,14 +4,15 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle.distributed import fleet
 
-from paddle_ucx import patching
-from paddle_ucx.backend.layers import Layer
-from paddle_ucx.backend.optimizers import Optimizer
+from paddle_ucx._util import patching
+from paddle_ucx.backend.protocols import Layer, Optimizer, internals
+
+Shape = tuple[int, ...]
 
 
 @contextmanager
@@ -21,32 +22,37 @@ def without_fleet(optimizer: Optimizer) -> Iterator[None]:
     It uses neither there, so any object will do.
     """
     with ExitStack() as stack:
-        for owner, name in (fleet.fleet, "_hcg"), (optimizer, "_inner_opt"):
-            if not hasattr(owner, name):
-                stack.enter_context(patching.replaced(owner, **{name: object()}))
+        if not hasattr(fleet.fleet, "_hcg"):
+            stack.enter_context(patching.replaced(fleet.fleet, _hcg=object()))
+        if not hasattr(optimizer, "_inner_opt"):
+            stack.enter_context(patching.replaced(optimizer, _inner_opt=object()))
         yield
 
 
-def load(model: Layer, folder: Path, aoa_config: Any, offload: bool) -> None:
+def load(model: Layer, folder: Path, aoa_config: object, offload: bool) -> None:
     paddle.distributed.load_state_dict(
-        model.sharded_state_dict(), str(folder), aoa_config=aoa_config, offload=offload
+        internals(model).sharded_state_dict(), str(folder), aoa_config=aoa_config, offload=offload
     )
 
 
 @contextmanager
-def with_whole_parameters(wrapped: Layer) -> Iterator[None]:
-    """Sharding stage 3 gives them memory for the length of a load, and then keeps its shards of it."""
+def with_full_parameters(wrapped: Layer) -> Iterator[None]:
+    """Under sharding stage 3, give the full parameters memory for a load, and then keep only the shards."""
     is_stage_3 = hasattr(type(wrapped), "init_slice_param")
     if is_stage_3:
-        wrapped.init_slice_param()
+        internals(wrapped).init_slice_param()
     yield
     if is_stage_3:
-        wrapped.align_param_to_buffer_and_clear_slice_param()
+        internals(wrapped).align_param_to_buffer_and_clear_slice_param()
 
 
-Shape = tuple[int, ...]
-# A source's key, the box that is taken from it, the box that it fills, and the order of its axes there.
-Copy = tuple[str, tuple[slice, ...], tuple[slice, ...], Shape]
+class Copy(NamedTuple):
+    """A box of a stored tensor, and the box of a model's tensor that it fills."""
+
+    stored_key: str
+    source: tuple[slice, ...]
+    target: tuple[slice, ...]
+    axes: Shape  # the order of the source's axes in the target
 
 
 def has_conversions(model: Layer) -> bool:
@@ -59,17 +65,21 @@ def conversions(model: Layer, shapes: Mapping[str, Shape]) -> tuple[dict[str, Sh
     The model's AOA statements say so. Only the shapes are taken from those for saving: the copies come from
     those for loading, which are the ones that will run.
     """
-    loading, dtype = model._gen_aoa_config(model.config), "float32"
-    if hasattr(model, "_gen_inv_aoa_config"):
-        saving = model._gen_inv_aoa_config(model.config)
+    pretrained, dtype = internals(model), "float32"
+    loading = pretrained._gen_aoa_config(pretrained.config)
+    if hasattr(pretrained, "_gen_inv_aoa_config"):
+        saving = pretrained._gen_inv_aoa_config(pretrained.config)
     else:
         saving = loading | {"aoa_config_reverse": True}
 
-    def run(config: dict[str, Any], sources: Mapping[str, Shape], targets: Mapping[str, Shape] | None) -> Any:
+    def run(
+        config: dict[str, object], sources: Mapping[str, Shape], targets: Mapping[str, Shape] | None
+    ) -> Any:
+        # Imported late, since older releases of Paddle lack them.
         from paddle.distributed.flex_checkpoint.aoa.aoa_engine import AOAEngine
         from paddle.distributed.flex_checkpoint.dcp.sharded_weight import ShardedWeightDesc
 
-        def described(table: Mapping[str, Shape]) -> dict[str, Any]:
+        def described(table: Mapping[str, Shape]) -> dict[str, list[object]]:
             return {
                 key: [ShardedWeightDesc(key, shape, shape, (0,) * len(shape), dtype)]
                 for key, shape in table.items()
@@ -82,7 +92,7 @@ def conversions(model: Layer, shapes: Mapping[str, Shape]) -> tuple[dict[str, Sh
     stored = {key: tuple(tensor.shape) for key, tensor in run(saving, shapes, None).items()}
     return stored, {
         key: [
-            (source, taken, filled, _axes(len(taken), steps))
+            Copy(source, taken, filled, _axes(len(taken), steps))
             for source, taken, filled, steps in tensor.slices
         ]
         for key, tensor in run(loading, stored, shapes).items()
@@ -91,7 +101,7 @@ def conversions(model: Layer, shapes: Mapping[str, Shape]) -> tuple[dict[str, Sh
 
 
 def _axes(count: int, steps: list[str] | None) -> Shape:
-    """A step is a permutation or a cast."""
+    """The order of the axes after these steps, each of which is a permutation or a cast."""
     axes = tuple(range(count))
     for step in steps or ():
         if step.startswith("["):
@@ -106,13 +116,13 @@ def before_each_load(action: Callable[[Path, bool], None]) -> AbstractContextMan
     """
 
     def load_state_dict(
-        load: Callable[..., Any],
-        state_dict: Any,
+        load: Callable[..., object],
+        state_dict: object,
         path: str,
-        process_group: Any = None,
-        *more: Any,
-        **named: Any,
-    ) -> Any:
+        process_group: object = None,
+        *more: object,
+        **named: object,
+    ) -> object:
         action(Path(path), process_group is None)
         return load(state_dict, path, process_group, *more, **named)
 

@@ -1,17 +1,17 @@
-"""Paddle's random generators. Their state lives on the host, so nothing here touches a card."""
+"""Paddle's random generators and fleet's tracker. Their state is on the host, so no device is touched."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, TypedDict
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol, TypedDict, TypeGuard
 
 import paddle
 from paddle.base import core
 from paddle.distributed.fleet.layers.mpu.random import RNGStatesTracker, get_rng_state_tracker
 
+from paddle_ucx._util import patching
+from paddle_ucx._util.pickles import Inert
 from paddle_ucx.backend import places
-
-Generator = Any
-Tracker = Any
+from paddle_ucx.backend.protocols import internals
 
 # Fleet adds this stream to its tracker under tensor parallelism.
 TENSOR_PARALLEL_STREAM = "model_parallel_rng"
@@ -19,54 +19,91 @@ TENSOR_PARALLEL_STREAM = "model_parallel_rng"
 _ENGINE_WORDS = 312
 
 
+class Generator(Protocol):
+    """A `core.Generator`: a list of states, of which one is in use."""
+
+    def get_state(self) -> Any: ...
+    def set_state(self, state: Any) -> None: ...
+    def get_state_index(self) -> int: ...
+    def set_state_index(self, index: int) -> None: ...
+    def register_state_index(self, state: Any) -> int: ...
+    def manual_seed(self, seed: int) -> "Generator": ...
+    def random(self) -> int: ...
+
+
+class Tracker(Protocol):
+    """An `RNGStatesTracker`: named streams, each of which is one more state in every device's generator."""
+
+    def rng_state(self, name: str = ...) -> AbstractContextManager[None]: ...
+
+
 class GeneratorState(TypedDict):
+    """One state of a generator, as RNG files store it."""
+
     seed: int
     offset: int  # CUDA's kernels advance this
     engine: str  # and the others this: a std::mt19937_64 as C++ prints it
 
 
-def is_generator(value: object) -> bool:
+class PickledState(Inert):
+    """The stand-in for a `core.GeneratorState` in a pickle."""
+
+    NAME = "paddle.base.libpaddle", "GeneratorState"
+
+    def __setstate__(self, fields: Any) -> None:
+        self.fields = (*fields[:3], *(bytes(iter(engine)) for engine in fields[3:]))
+        # As a list of integers an engine takes eight times the memory, and the unpickler keeps it.
+        for engine in fields[3:]:
+            engine.clear()
+
+    @property
+    def knows_device(self) -> bool:
+        """True of the generators of GPUs and XPUs."""
+        return bool(self.fields[0] >= 0)
+
+    @property
+    def seed(self) -> int:
+        return int(self.fields[1])
+
+    def state(self) -> GeneratorState:
+        return _from_fields(self.fields)
+
+
+def is_generator(value: object) -> TypeGuard[Generator]:
     return isinstance(value, core.Generator)
 
 
-def is_tracker(value: object) -> bool:
-    return isinstance(value, RNGStatesTracker)
-
-
-def fleet_tracker() -> Tracker:
-    return get_rng_state_tracker()
-
-
 def default_generators(kind: str) -> list[Generator]:
-    """One for each visible card of the kind."""
-    cards = range(places.card_counts()[kind])
+    """One for each visible device of the kind."""
+    device_ids = range(places.device_counts()[kind])
     if kind == places.HOST:
         return [core.default_cpu_generator()]
     if kind == "gpu":
-        return [core.default_cuda_generator(card) for card in cards]
+        return list(map(core.default_cuda_generator, device_ids))
     if kind == "xpu":
-        return [core.default_xpu_generator(card) for card in cards]
-    return [core.default_custom_device_generator(core.CustomPlace(kind, card)) for card in cards]
+        return list(map(core.default_xpu_generator, device_ids))
+    return [core.default_custom_device_generator(core.CustomPlace(kind, index)) for index in device_ids]
 
 
-def from_fields(fields: tuple[Any, ...]) -> GeneratorState:
-    """From what Paddle pickles of a GeneratorState."""
-    if len(fields) == 3:
-        raise ValueError(
-            "it comes from an older Paddle, which leaves out the state of the generator's engine"
-        )
-    _, seed, offset, engine = fields
-    return {"seed": seed, "offset": offset, "engine": bytes(engine).decode()}
+def draw_seed(device: str) -> int:
+    """64 bits from the stream that the device is on: its default one, or one of a tracker."""
+    kind, _, index = device.partition(":")
+    return default_generators(kind)[int(index or 0)].random()
+
+
+def draw(count: int) -> list[float]:
+    """Numbers from the uniform and the Gaussian kernel of the current device."""
+    return [*paddle.rand([count], "float32").tolist(), *paddle.randn([count], "float32").tolist()]
 
 
 def get_state(generator: Generator) -> GeneratorState:
-    return from_fields(generator.get_state().__getstate__())
+    return _from_fields(generator.get_state().__getstate__())
 
 
 def state_in_use() -> GeneratorState:
-    """Of the stream from which the current device would draw now."""
+    """The state of the stream from which the current device would draw now."""
     kind = places.kind_of(places.current_device())
-    return get_state(default_generators(kind)[places.own_card(kind)])
+    return get_state(default_generators(kind)[places.local_device_id(kind)])
 
 
 def set_state(generator: Generator, state: GeneratorState) -> None:
@@ -74,11 +111,11 @@ def set_state(generator: Generator, state: GeneratorState) -> None:
     # Paddle takes a broken engine without complaint.
     if len(words) != _ENGINE_WORDS + 1 or not 0 <= int(words[-1]) <= _ENGINE_WORDS:
         raise ValueError("a generator's engine is incomplete")
-    card = generator.get_state().__getstate__()[0]
+    device_id = generator.get_state().__getstate__()[0]
     # Paddle gives the seed unsigned, and takes it signed.
     seed = state["seed"] - 2**64 if state["seed"] >= 2**63 else state["seed"]
     rebuilt = core.GeneratorState.__new__(core.GeneratorState)
-    rebuilt.__setstate__((card, seed, state["offset"], list(state["engine"].encode())))
+    rebuilt.__setstate__((device_id, seed, state["offset"], list(state["engine"].encode())))
     generator.set_state(rebuilt)
     if get_state(generator) != state:
         raise ValueError("Paddle did not take a generator's state as it was given")
@@ -89,27 +126,58 @@ def seeded_state(seed: int) -> GeneratorState:
 
 
 @contextmanager
-def switched_to(generator: Generator, index: int) -> Iterator[Generator]:
-    """A generator holds a list of states, of which one is in use."""
+def switched_to(generator: Generator, index: int) -> Iterator[None]:
+    """Use another of the generator's states within the block, on all threads."""
     before = generator.get_state_index()
+    if index == before:  # setting it back could undo another thread's switch
+        yield
+        return
     generator.set_state_index(index)
     try:
-        yield generator
+        yield
     finally:
         generator.set_state_index(before)
 
 
 def add_state(generator: Generator) -> int:
     before = generator.get_state_index()
-    index: int = generator.register_state_index(generator.get_state())
+    index = generator.register_state_index(generator.get_state())
     generator.set_state_index(before)
     return index
 
 
-def tracker_kind(indices: list[int]) -> str:
-    """A tracker notes an index for each card of the kind that was current, but not the kind."""
+def is_tracker(value: object) -> TypeGuard[Tracker]:
+    return isinstance(value, RNGStatesTracker)
+
+
+def fleet_tracker() -> Tracker:
+    tracker: Tracker = get_rng_state_tracker()
+    return tracker
+
+
+def wrap_fleet_tracker(rng_state: patching.Wrapper) -> None:
+    patching.wrap(fleet_tracker(), rng_state=rng_state)
+
+
+def tracker_streams(tracker: Tracker) -> dict[str, list[int]]:
+    """The tracker's own table: for each name, the index of its state in each device's generator."""
+    streams: dict[str, list[int]] = internals(tracker).states_
+    return streams
+
+
+def tracker_seeds(tracker: Tracker) -> list[int]:
+    """The seeds with which streams were added. The tracker refuses to use one twice."""
+    return sorted(map(int, internals(tracker).seeds_))
+
+
+def set_tracker_seeds(tracker: Tracker, seeds: Iterable[int]) -> None:
+    internals(tracker).seeds_ = set(seeds)
+
+
+def stream_kind(indices: list[int]) -> str:
+    """The device kind of a tracker's stream. The tracker notes an index for each device, but not the kind."""
     current = places.kind_of(places.current_device())
-    counts = places.card_counts()
+    counts = places.device_counts()
     for kind in sorted(counts, key=lambda kind: kind != current):
         if counts[kind] == len(indices) and all(_has_state(kind, *pair) for pair in enumerate(indices)):
             return kind
@@ -119,14 +187,18 @@ def tracker_kind(indices: list[int]) -> str:
 _probes: dict[tuple[str, int], list[int]] = {}
 
 
-def _has_state(kind: str, card: int, index: int) -> bool:
+def _has_state(kind: str, device_id: int, index: int) -> bool:
     # Switching to an index that is not there ruins the generator, and only adding a state tells their number.
-    probes = _probes.setdefault((kind, card), [])
+    probes = _probes.setdefault((kind, device_id), [])
     if not probes or probes[-1] < index:
-        probes.append(add_state(default_generators(kind)[card]))
+        probes.append(add_state(default_generators(kind)[device_id]))
     return index < probes[-1] and index not in probes
 
 
-def draw(count: int) -> list[float]:
-    """Numbers from the two random kernels of the current device."""
-    return [*paddle.rand([count], "float32").tolist(), *paddle.randn([count], "float32").tolist()]
+def _from_fields(fields: tuple[Any, ...]) -> GeneratorState:
+    if len(fields) == 3:
+        raise ValueError(
+            "it comes from an older Paddle, which leaves out the state of the generator's engine"
+        )
+    _, seed, offset, engine = fields
+    return {"seed": seed, "offset": offset, "engine": bytes(engine).decode()}

@@ -3,20 +3,32 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import paddle
 from paddle.base import core
 from paddle.distributed import collective, fleet
 from paddle.distributed.parallel import sync_params_buffers
 
-from paddle_ucx.backend import network, ranks, store, tensors
-from paddle_ucx.patching import around
+from paddle_ucx._util import patching
+from paddle_ucx.backend import network, places, ranks, store, tensors
+from paddle_ucx.backend.protocols import Layer, internals
 
 _STORE_SECONDS = 900
 _PORT_TRIES = 5
-# Each backend lacks some of the others, and gloo then ends the process.
-_SENT_AS_THEY_ARE = {"bfloat16", "float16", "float32", "int32", "int64"}
+
+
+class Group(Protocol):
+    """A `paddle.distributed` process group."""
+
+    ranks: list[int]
+
+
+class CommTask(Protocol):
+    """A send or a receive that has been posted."""
+
+    def is_completed(self) -> bool: ...
+    def wait(self) -> object: ...
 
 
 def backend() -> str:
@@ -27,63 +39,93 @@ def is_gloo() -> bool:
     return backend() == "gloo"
 
 
-def broadcast_from_first_replica(model: Any) -> None:
-    """Its parameters and buffers, along the axes of data parallelism and of sharding."""
-    grid = getattr(fleet.fleet, "_hcg", None)
-    if grid is None:
+class TransferRules(NamedTuple):
+    """How a back end carries sends and receives."""
+
+    communicators: int  # that two neighbors get. With 0 they use fleet's pipeline group.
+    has_own_streams: bool
+
+
+def transfer_rules() -> TransferRules:
+    if backend() in ("gloo", "nccl"):
+        return TransferRules(4, has_own_streams=not is_gloo())
+    if backend() == "bkcl":
+        return TransferRules(0, has_own_streams=False)
+    # These make the host wait for one communicator before it uses another. HCCL reserves 400 MB for each.
+    return TransferRules(0 if device_kind() in ("mlu", "sdaa") else 1, has_own_streams=True)
+
+
+def device_kind() -> str:
+    return places.kind_of(places.current_device())
+
+
+def broadcast_from_first_replica(model: Layer) -> None:
+    """Broadcast the parameters and buffers along the axes of data parallelism and of sharding."""
+    hcg = getattr(fleet.fleet, "_hcg", None)
+    if hcg is None:
         replicas = [None] if ranks.world_size() > 1 else []
     else:
-        axes = grid.get_sharding_parallel_group(), grid.get_data_parallel_group()
+        axes = hcg.get_sharding_parallel_group(), hcg.get_data_parallel_group()
         replicas = [group for group in axes if group.nranks > 1]
     for group in replicas:
         sync_params_buffers(model, group, group.ranks[0] if group else 0, fuse_params=False)
 
 
-class OneWay:
-    """A group of two ranks that carries bytes from one to the other. Every rank of the job must make it."""
+def new_pair(first: int, second: int) -> Group:
+    """A group of two ranks. Every rank of the job must make it."""
+    group: Group = paddle.distributed.new_group([first, second])
+    return group
 
-    def __init__(self, sender: int, receiver: int) -> None:
-        self._group = paddle.distributed.new_group([sender, receiver])
+
+class P2PEndpoint:
+    """This rank's end of one direction between two ranks of a group."""
+
+    def __init__(self, group: Group, sender: int, receiver: int) -> None:
+        self._group = internals(group)
         self.is_sender = ranks.rank() == sender
         self.peer = receiver if self.is_sender else sender
-        self._peer_in_group = int(self.peer > ranks.rank())
+        self._peer_in_group = group.ranks.index(self.peer)
 
-    def post(self, memory: tensors.Memory) -> Any:
-        """Send or receive. On gloo this blocks. On a card it returns a task on the group's stream."""
+    def post(self, memory: tensors.Memory) -> CommTask:
+        """Send or receive. On gloo this blocks. On a device it returns a task on the group's stream."""
         group = self._group.process_group
-        tensor = memory.tensor if memory.dtype in _SENT_AS_THEY_ARE else tensors.as_bytes(memory)
-        return (group.send if self.is_sender else group.recv)(tensor, self._peer_in_group, False)
+        # As bytes: each back end lacks some dtypes, and then ends the process or sends the wrong amount.
+        if not (is_gloo() and memory.dtype == "float32"):
+            memory = tensors.view(memory, (memory.nbytes,), "uint8")
+        post = group.send if self.is_sender else group.recv
+        task: CommTask = post(memory.tensor, self._peer_in_group, False)
+        return task
 
 
 @cache
 def give_gloo_groups_own_stores() -> None:
-    """They all meet under the same keys, so in one store a rank can read the last group's addresses."""
-    collective._new_process_group_impl = around(collective._new_process_group_impl, _with_own_store)
+    """All gloo groups use the same keys, so in one store a rank can read an earlier group's addresses."""
+    patching.wrap(collective, _new_process_group_impl=_with_own_store)
 
 
 def _with_own_store(
-    create: Callable[..., Any],
+    create: Callable[..., object],
     backend: str,
-    given: Any,
+    default_store: object,
     rank: int,
     size: int,
     name: str,
-    *more: Any,
-    **named: Any,
-) -> Any:
+    *more: object,
+    **named: object,
+) -> object:
     if backend != "gloo":
-        return create(backend, given, rank, size, name, *more, **named)
-    with own_store(name, rank, size) as meeting_place:
-        return create(backend, meeting_place, rank, size, name, *more, **named)
+        return create(backend, default_store, rank, size, name, *more, **named)
+    with own_store(name, rank, size) as group_store:
+        return create(backend, group_store, rank, size, name, *more, **named)
 
 
 @contextmanager
-def own_store(name: str, rank: int, size: int) -> Iterator[Any]:
-    """For the members of one group, served by its first until all have met."""
+def own_store(name: str, rank: int, size: int) -> Iterator[object]:
+    """A TCPStore for the members of one group, served by its first rank until all have connected."""
     key, server, shared = f"paddle_ucx/store/{name}", None, store.shared().client
     if rank == 0:
         server, port = _serve()
-        shared.set(key, f"{network.own_host()}:{port}")
+        shared.set(key, f"{network.local_host()}:{port}")
     host, _, port_text = shared.get(key).decode().rpartition(":")
     client = core.TCPStore(host, int(port_text), False, 0, _STORE_SECONDS)
     network.send_without_delay(int(port_text))
@@ -91,11 +133,11 @@ def own_store(name: str, rank: int, size: int) -> Iterator[Any]:
     if shared.add(f"{key}/met", 1) == size:
         shared.set(f"{key}/all", "met")
     if server:
-        # One that lived on could abort its process at exit: see `store._Exit`.
+        # A server that lived on could abort its process at exit: see `store._ServerShutdown`.
         shared.wait(f"{key}/all")
 
 
-def _serve(tries: int = _PORT_TRIES) -> tuple[Any, int]:
+def _serve(tries: int = _PORT_TRIES) -> tuple[object, int]:
     """The store cannot tell which port it got, so it is given one that was free a moment ago."""
     with network.listen() as probe:
         port = probe.getsockname()[1]

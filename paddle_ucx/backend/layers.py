@@ -1,9 +1,10 @@
-"""What a Layer holds, and which of its weights a PyTorch-layout file stores transposed."""
+"""What a Layer holds: under which keys, how it is sharded, and what PyTorch's layout stores transposed."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeGuard
 
 import paddle
 from paddle.distributed.fleet.meta_parallel import ColumnParallelLinear, PipelineLayer, RowParallelLinear
@@ -18,12 +19,13 @@ from paddle.distributed.fleet.utils.sequence_parallel_utils import (
 from paddle.incubate.nn import FusedLinear
 from paddle.incubate.nn.functional.fused_matmul_bias import fused_linear as _fused_linear
 
-from paddle_ucx.backend import ranks
-from paddle_ucx.backend.tensors import Tensor
+from paddle_ucx._util import patching
+from paddle_ucx.backend import conventions, ranks
+from paddle_ucx.backend.protocols import Layer, Tensor, internals
 
-Layer = Any
-plain_linear = paddle.nn.functional.common.linear  # also once a library has replaced F.linear
-fused_linear = _fused_linear  # likewise
+# Paddle's own functions, which a library may replace in `paddle.nn.functional`.
+plain_linear = paddle.nn.functional.common.linear
+fused_linear = _fused_linear
 
 PARALLEL_LINEARS = (
     ColumnParallelLinear,
@@ -34,7 +36,7 @@ PARALLEL_LINEARS = (
 _LINEARS = (paddle.nn.Linear, *PARALLEL_LINEARS, FusedLinear)
 
 
-def is_layer(value: object) -> bool:
+def is_layer(value: object) -> TypeGuard[Layer]:
     return isinstance(value, paddle.nn.Layer)
 
 
@@ -42,13 +44,12 @@ def is_base_class(candidate: type) -> bool:
     return candidate is paddle.nn.Layer
 
 
-def unwrapped(model: Any) -> Any:
-    """The layer whose keys a checkpoint has: inside data parallel, fleet's wrappers and PEFT models."""
-    model = without_parallelism(model)
-    return unwrapped(model.model) if is_adapter(model) else model
+def runs_eagerly() -> bool:
+    return bool(paddle.in_dynamic_mode())
 
 
 def without_parallelism(model: Any) -> Any:
+    """The layer inside the wrappers of data parallelism, fleet and sharding. Anything else is returned."""
     if isinstance(model, paddle.DataParallel | MetaParallelBase):
         return without_parallelism(model._layers)
     if isinstance(model, GroupShardedStage2 | GroupShardedStage3):
@@ -56,79 +57,13 @@ def without_parallelism(model: Any) -> Any:
     return model
 
 
-def is_adapter(model: Any) -> bool:
-    """Whether it is a PEFT model that holds all of its tensors in the model that it wraps."""
+def unwrapped(model: Any) -> Any:
+    """The layer whose keys a checkpoint has: also inside a PEFT model that has no tensors of its own."""
     model = without_parallelism(model)
-    if not (
-        is_layer(model) and hasattr(type(model), "get_trainable_state_dict") and "model" in model._sub_layers
-    ):
-        return False
-    return set(map(id, state_of(model).values())) <= set(map(id, state_of(model.model).values()))
-
-
-def is_share(tensor: Tensor) -> bool:
-    """Whether Paddle marks it as this rank's part of something larger."""
-    if ranks.world_size() == 1:
-        return False
-    split = getattr(tensor, "is_distributed", False) and "model" in dict(ranks.topology())
-    return bool(split or is_split_among_replicas(tensor))
-
-
-def is_split_among_replicas(tensor: Tensor) -> bool:
-    """Whether each data-parallel rank holds another part: an expert, or a shard of sharding stage 3."""
-    return ranks.world_size() > 1 and bool(getattr(tensor, "no_sync", False) or hasattr(tensor, "fw_storage"))
-
-
-def is_tensor_parallel(tensor: Tensor) -> bool:
-    """Whether it is certain to be cut along an axis. Experts are marked as distributed too, but are whole."""
-    expert = getattr(tensor, "mp_moe", False) or getattr(tensor, "no_sync", False)
-    return hasattr(tensor, "split_axis") and not expert and is_share(tensor)
-
-
-def is_sequence_parallel(tensor: Tensor) -> bool:
-    """Whether it is marked for fleet's hooks, which reduce its gradient after one for each micro-batch."""
-    return bool(is_sequence_parallel_parameter(tensor)) and "model" in dict(ranks.topology())
-
-
-def with_stable_names(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Name a pipeline's layers by their place in the whole model, however it is cut into chunks."""
-    if not isinstance(model, PipelineLayer) or type(model).state_dict is not PipelineLayer.state_dict:
-        return state
-    shared = {id(tensor) for key, tensor in state.items() if key.startswith("shared_layers.")}
-    chunked = bool(getattr(model, "_model_chunks", None)) and not model.use_cudagraph
-    renamed = {}
-    for key, tensor in state.items():
-        if id(tensor) in shared and not key.startswith("shared_layers."):
-            continue
-        place = re.fullmatch(r"(\d+)\.(\d+)(\..*)", key) if chunked else None
-        renamed[f"{int(place[1]) + int(place[2])}{place[3]}" if place else key] = tensor
-    return renamed
-
-
-def is_v(model: object) -> bool:
-    return isinstance(model, PipelineLayer) and bool(getattr(model, "_use_dualpipev", False))
-
-
-def is_one_stage_of_many(model: Any) -> bool:
-    return isinstance(model, PipelineLayer) and model._num_stages > 1
-
-
-def is_for_other_stages(model: Any, stored: Iterable[str]) -> bool:
-    """Whether a pipeline's stage rightly finds no key of its own, as a head in a backbone's checkpoint."""
-    if not is_one_stage_of_many(model):
-        return False
-    if hasattr(model, "get_sequential_name_prefixes"):  # a library's pipeline has the plain model's keys
-        names = list(model.get_sequential_name_prefixes().values())
-    else:
-        names = ["shared_layers", *map(str, range(len(model._layers_desc)))]
-    keys = list(with_stable_names(model, state_of(model)))
-    prefixes = {f"{name}." for name in names}
-    others = tuple(prefix for prefix in prefixes if not any(key.startswith(prefix) for key in keys))
-    return not keys or any(key.startswith(others) for key in stored)
-
-
-def declares_transposes(layer: Layer) -> bool:
-    return any(declared for _, declared in _with_declarations(layer, None))
+    base = conventions.base_model(model) if is_layer(model) else None
+    if base is not None and _identities(state_of(model)) <= _identities(state_of(base)):
+        return unwrapped(base)
+    return model
 
 
 def state_of(layer: Layer) -> dict[str, Tensor]:
@@ -137,58 +72,114 @@ def state_of(layer: Layer) -> dict[str, Tensor]:
         state = dict(layer.state_dict(use_hook=False))
     except TypeError:
         state = dict(layer.state_dict())
-    return state | _interventions(layer)
+    return state | conventions.unregistered_parameters(layer)
 
 
 def omitted_parameters(layer: Layer) -> dict[str, Tensor]:
-    """Those that an overridden state_dict leaves out."""
+    """The parameters that an overridden state_dict leaves out."""
     state = state_of(layer)
-    held = set(map(id, state.values()))
-    omitted = {key: tensor for key, tensor in layer.named_parameters() if id(tensor) not in held}
+    included = _identities(state)
+    omitted = {key: tensor for key, tensor in layer.named_parameters() if id(tensor) not in included}
     return {} if omitted and copies_in(layer, state) else omitted
+
+
+def copies_in(layer: Layer, state: Mapping[str, Tensor]) -> list[str]:
+    """The keys under which an overridden state_dict handed out something other than the layer's memory."""
+    held = [
+        *_tensors_of(layer.sublayers(include_self=True)),
+        *conventions.unregistered_parameters(layer).values(),
+    ]
+    identities = set(map(id, held))
+    return [
+        key
+        for key, tensor in state.items()
+        if id(tensor) not in identities and not any(map(internals(tensor)._is_shared_buffer_with, held))
+    ]
 
 
 def tensors_near(layer: Layer) -> list[Tensor]:
     """The parameters and buffers of a layer and of its children, without those further down."""
-    return [
-        tensor
-        for owner in (layer, *layer.children())
-        for tensor in (*owner._parameters.values(), *owner._buffers.values())
-        if tensor is not None
-    ]
+    return _tensors_of([layer, *layer.children()])
 
 
-def runs_eagerly() -> bool:
-    return bool(paddle.in_dynamic_mode())
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether Paddle marks it as this rank's part of something larger."""
+    if ranks.world_size() == 1:
+        return False
+    is_split = getattr(tensor, "is_distributed", False) and "model" in dict(ranks.topology())
+    return bool(is_split or is_split_among_replicas(tensor))
 
 
-def _interventions(layer: Layer) -> dict[str, Tensor]:
-    """ReFT keeps what it trains in a plain dict, which no state_dict reaches."""
-    if "interventions" not in vars(layer):
-        return {}
-    return {key: tensor for key, tensor in layer.named_parameters() if not key.startswith("model.")}
+def is_split_among_replicas(tensor: Tensor) -> bool:
+    """Whether each data-parallel rank holds another part: an expert, or a shard of sharding stage 3."""
+    return ranks.world_size() > 1 and bool(getattr(tensor, "no_sync", False) or hasattr(tensor, "fw_storage"))
 
 
-def copies_in(layer: Layer, state: Mapping[str, Tensor]) -> list[str]:
-    """The keys under which an overridden state_dict handed out something else than the layer's memory."""
-    own = {
-        id(tensor): tensor
-        for sublayer in layer.sublayers(include_self=True)
-        for tensor in (*sublayer._parameters.values(), *sublayer._buffers.values())
-        if tensor is not None
-    } | {id(tensor): tensor for tensor in _interventions(layer).values()}
-    return [
-        key
-        for key, tensor in state.items()
-        if id(tensor) not in own and not any(map(tensor._is_shared_buffer_with, own.values()))
-    ]
+def is_tensor_parallel(tensor: Tensor) -> bool:
+    """Whether it is certain to be split along an axis."""
+    return hasattr(tensor, "split_axis") and not conventions.is_expert(tensor) and is_sharded(tensor)
+
+
+def is_sequence_parallel(tensor: Tensor) -> bool:
+    """Whether it is marked for fleet's hooks, which all-reduce its gradient after the last micro-batch."""
+    return bool(is_sequence_parallel_parameter(tensor)) and "model" in dict(ranks.topology())
+
+
+@contextmanager
+def fused_row_biases_scaled(model: Layer) -> Iterator[None]:
+    """With `fuse_matmul_bias`, each rank adds its fraction of the bias but gets the full gradient.
+
+    The ranks then sum a sequence parallel parameter's gradients, so each must get only its fraction.
+    """
+    with ExitStack() as changes:
+        for layer in model.sublayers():
+            is_fused = isinstance(layer, RowSequenceParallelLinear) and getattr(layer, "mp_scale", None)
+            if is_fused and is_sequence_parallel(internals(layer).bias):
+                changes.enter_context(patching.replaced(layer, mp_scale=_fraction))
+        yield
+
+
+def with_stable_names(model: object, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Name a pipeline's layers by their index in the full model, however it is divided into chunks."""
+    if not isinstance(model, PipelineLayer) or type(model).state_dict is not PipelineLayer.state_dict:
+        return state
+    shared = {id(tensor) for key, tensor in state.items() if key.startswith("shared_layers.")}
+    is_chunked = bool(getattr(model, "_model_chunks", None)) and not model.use_cudagraph
+    renamed = {}
+    for key, tensor in state.items():
+        if id(tensor) in shared and not key.startswith("shared_layers."):
+            continue
+        # A chunk is named by the index of its first layer.
+        match = re.fullmatch(r"(\d+)\.(\d+)(\..*)", key) if is_chunked else None
+        renamed[f"{int(match[1]) + int(match[2])}{match[3]}" if match else key] = tensor
+    return renamed
+
+
+def uses_dualpipev(model: object) -> bool:
+    return isinstance(model, PipelineLayer) and bool(getattr(model, "_use_dualpipev", False))
+
+
+def is_one_stage_of_many(model: object) -> bool:
+    return isinstance(model, PipelineLayer) and bool(model._num_stages > 1)
+
+
+def is_for_other_stages(model: Any, stored: Iterable[str]) -> bool:
+    """Whether it is a pipeline stage that may match no stored key, as a head in a backbone's checkpoint."""
+    if not is_one_stage_of_many(model):
+        return False
+    if (names := conventions.pipeline_layer_names(model)) is None:
+        names = ["shared_layers", *map(str, range(len(model._layers_desc)))]
+    keys = list(with_stable_names(model, state_of(model)))
+    prefixes = {f"{name}." for name in names}
+    others = tuple(prefix for prefix in prefixes if not any(key.startswith(prefix) for key in keys))
+    return not keys or any(key.startswith(others) for key in stored)
 
 
 def stored_transposed(layer: Layer, state: Mapping[str, Tensor]) -> set[str]:
     """The keys whose [in, out] weight a PyTorch-layout file holds as [out, in]."""
     owners = defaultdict(list)
-    for owner, declared in _with_declarations(layer, None):
-        owners[id(owner._parameters.get("weight"))].append((owner, declared))
+    for owner, declared in conventions.with_transpose_keys(layer):
+        owners[id(internals(owner)._parameters.get("weight"))].append((owner, declared))
     return {
         key
         for key, tensor in state.items()
@@ -198,21 +189,20 @@ def stored_transposed(layer: Layer, state: Mapping[str, Tensor]) -> set[str]:
     }
 
 
-def _with_declarations(layer: Layer, declared: list[str] | None) -> Iterator[tuple[Layer, list[str] | None]]:
-    # A PaddleFormers model lists the layers that it transposes when saving; not all are linears.
-    if declared is None and hasattr(type(layer), "transpose_weight_keys"):
-        declared = list(layer.transpose_weight_keys or ())
-    yield layer, declared
-    for child in layer.children():
-        yield from _with_declarations(child, declared)
-
-
 def _is_transposed(key: str, owner: Layer, declared: list[str] | None) -> bool:
     if declared is None:
         return isinstance(owner, _LINEARS) and not getattr(owner, "transpose_weight", False)
-    return is_declared(key, declared)
+    return conventions.is_declared(key, declared)
 
 
-def is_declared(key: str, declared: Iterable[str]) -> bool:
-    """Whether it is among a PaddleFormers model's transpose_weight_keys."""
-    return "lora" not in key and any(re.search(rf"(^|\.)({name})\.weight$", key) for name in declared)
+def _identities(state: Mapping[str, Tensor]) -> set[int]:
+    return set(map(id, state.values()))
+
+
+def _tensors_of(owners: Iterable[Layer]) -> list[Tensor]:
+    tables = (table for owner in map(internals, owners) for table in (owner._parameters, owner._buffers))
+    return [tensor for table in tables for tensor in table.values() if tensor is not None]
+
+
+def _fraction(bias: Tensor, degree: int) -> object:
+    return paddle.scale(bias, 1 / degree)

@@ -1,43 +1,59 @@
 """Which ranks have ended, as rank 0 sees from their connections to the store that it serves.
 
 A heartbeat could not tell a dead rank from one that writes to a slow disk with the GIL held, and a rank that
-dies before its first call to us has sent none. Its kernel closes its connection in any case.
+dies before its first call to us has sent none. Its kernel closes its connections in any case.
 """
 
 import json
 import threading
 import time
 from contextlib import suppress
-from typing import Any
-
-from paddle.base import core
+from typing import TYPE_CHECKING, Literal, get_args
 
 from paddle_ucx.backend import network, ranks
+from paddle_ucx.backend.network import Address
 
-PREFIX = "paddle_ucx/"
+if TYPE_CHECKING:
+    from paddle_ucx.backend.store import Store
+
+# One for each coordinator. The monitor must know them all: a rank may wait in one that rank 0 has yet to use.
+Namespace = Literal["main", "background"]
+NAMESPACES: tuple[Namespace, ...] = get_args(Namespace)
+
 SILENT_HOST_SECONDS = 12
-# A rank that has waited for a while writes its round here, and looks whether one is lost.
-WAITING, LOST = "waiting", "lost"
 
+_EXTRA_CONNECTIONS = "extra_connections"
 _SCAN_SECONDS = 1.0
-_DOUBT_SECONDS = 8.0
+_SUSPICION_SECONDS = 8.0  # before a rank that cannot be identified is reported as lost
 _IDLE_SCANS = 5
 
-End = tuple[str, int]
+
+def register(store: "Store", addresses: list[Address], is_extra: bool) -> None:
+    """Tell the monitor which connections are this rank's, and whether there is one more than Paddle's."""
+    store.set(f"addresses/{ranks.rank()}", json.dumps(addresses))
+    store.add(f"addresses/{ranks.rank()}/version", 1)
+    if is_extra:
+        store.add(_EXTRA_CONNECTIONS, 1)
+
+
+def require_none_lost(store: "Store", namespace: Namespace, round_number: int) -> None:
+    """For a rank that has waited a while. The monitor looks only while ranks keep calling this."""
+    store.set(f"{namespace}/waiting/round", str(round_number))
+    store.add(f"{namespace}/waiting", 1)
+    if store.add(f"{namespace}/lost", 0):
+        raise ConnectionError(store.get(f"{namespace}/lost/cause"))
 
 
 class Monitor:
-    """A thread, since rank 0 itself may be at its disk, or stuck in a collective with the dead rank."""
+    """A thread on rank 0 that finds dead ranks, even while rank 0 writes or is stuck in a collective."""
 
-    def __init__(self) -> None:
-        host, self._port = network.master()
-        # A blocked call holds a connection, so it has its own.
-        self._store = core.TCPStore(host, self._port, False, 0, 900)
-        network.send_without_delay(self._port)
-        self._call("add", WAITING, 0)
-        self._seen = {client.other_end for client in network.clients_of(self._port)}
-        self._ends: dict[int, set[End]] = {}
-        self._doubted_since: float | None = None
+    def __init__(self, store: "Store") -> None:
+        self._store, self._port = store, network.master()[1]
+        store.add(_EXTRA_CONNECTIONS, 1)
+        self._seen = {client.peer_address for client in network.clients_of(self._port)}
+        self._addresses: dict[int, set[Address]] = {}
+        self._versions: dict[int, int] = {}
+        self._suspected_since: dict[Namespace, float] = {}
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="ucx-monitor", daemon=True)
         self._thread.start()
@@ -48,56 +64,66 @@ class Monitor:
         self._thread.join()
 
     def _run(self) -> None:
-        asked, idle = 0, _IDLE_SCANS
-        with suppress(OSError, RuntimeError, ValueError):  # the store has gone, which every rank notices
+        requests, idle_scans = dict.fromkeys(NAMESPACES, 0), _IDLE_SCANS
+        with suppress(OSError):  # the store has gone, which every rank notices
             while not self._stopped.wait(_SCAN_SECONDS):
-                asked, before = self._call("add", WAITING, 0), asked
-                idle = idle + 1 if asked == before else 0
-                if idle > _IDLE_SCANS:
-                    continue
-                clients = network.clients_of(self._port)
-                for client in clients:
+                before, requests = (
+                    requests,
+                    {name: self._store.add(f"{name}/waiting", 0) for name in requests},
+                )
+                waiting = [name for name in requests if requests[name] != before[name]]
+                idle_scans = 0 if waiting else idle_scans + 1
+                if idle_scans <= _IDLE_SCANS:
                     # While nobody waits, a short failure of the network must not end the job.
-                    client.limit_silence(SILENT_HOST_SECONDS if idle < _IDLE_SCANS else 0)
-                if not idle and (cause := self._loss({client.other_end for client in clients})):
-                    self._call("set", f"{LOST}/cause", cause)
-                    self._call("add", LOST, 1)
-                    return
+                    self._scan(waiting, SILENT_HOST_SECONDS if idle_scans < _IDLE_SCANS else 0)
 
-    def _loss(self, present: set[End]) -> str | None:
+    def _scan(self, waiting: list[Namespace], silence_seconds: int) -> None:
+        # Read before the sockets are, so that a connection being made never counts as missing.
+        expected = ranks.world_size() + self._store.add(_EXTRA_CONNECTIONS, 0)
+        clients = network.clients_of(self._port)
+        for client in clients:
+            client.limit_silence(silence_seconds)
+        present = {client.peer_address for client in clients}
         self._seen |= present
-        missing = ranks.world_size() + 1 - len(present)
-        if not present or (missing <= 0 and present == self._seen):
-            return None
-        number = int(self._call("get", f"{WAITING}/round"))
-        # One that has done its part of this round holds nobody up.
+        missing = expected - len(present)
+        if not waiting or not present or (missing <= 0 and present == self._seen):
+            return
+        self._read_addresses()
+        for namespace in waiting:
+            if cause := self._loss(namespace, present, missing):
+                self._store.set(f"{namespace}/lost/cause", cause)
+                self._store.add(f"{namespace}/lost", 1)
+
+    def _read_addresses(self) -> None:
+        for rank in range(1, ranks.world_size()):
+            if (version := self._store.add(f"addresses/{rank}/version", 0)) != self._versions.get(rank, 0):
+                addresses = json.loads(self._store.get(f"addresses/{rank}"))
+                self._addresses[rank], self._versions[rank] = set(map(tuple, addresses)), version
+
+    def _loss(self, namespace: Namespace, present: set[Address], missing: int) -> str | None:
+        """Why the round that ranks wait for cannot complete, if it cannot."""
+        round_number = int(self._store.get(f"{namespace}/waiting/round"))
+        # A rank that has sent its message for this round holds nobody up.
         awaited = [
             rank
             for rank in range(1, ranks.world_size())
-            if present.isdisjoint(self._ends_of(rank)) and self._call("add", f"from/{rank}/round", 0) < number
+            if present.isdisjoint(self._addresses.get(rank, ()))
+            and self._store.add(f"{namespace}/from/{rank}/round", 0) < round_number
         ]
-        if ended := [rank for rank in awaited if self._seen & self._ends_of(rank)]:
+        if ended := [rank for rank in awaited if not self._seen.isdisjoint(self._addresses.get(rank, ()))]:
             return _have_ended(ended)
-        # Only the count tells of a rank that never said which connection is its own, or is behind a NAT.
-        known_ends = set().union(*self._ends.values())
-        missing -= len((self._seen - present) & known_ends)
+        # Only the count tells of a rank that never registered, or is behind a NAT.
+        closed = self._seen - present
+        missing -= sum(len(addresses) for addresses in self._addresses.values() if closed & addresses)
         if missing <= 0 or not awaited:
-            self._doubted_since = None
+            self._suspected_since.pop(namespace, None)
             return None
-        if len(awaited) <= missing:
+        if sum(len(self._addresses.get(rank, ())) or 1 for rank in awaited) <= missing:
             return _have_ended(awaited)
-        self._doubted_since = self._doubted_since or time.monotonic()
-        if time.monotonic() < self._doubted_since + _DOUBT_SECONDS:
+        now = time.monotonic()
+        if now < self._suspected_since.setdefault(namespace, now) + _SUSPICION_SECONDS:
             return None
         return f"of {_named(awaited)}, at least one has ended or cannot be reached"
-
-    def _ends_of(self, rank: int) -> set[End]:
-        if rank not in self._ends and self._call("add", f"ends/{rank}/known", 0):
-            self._ends[rank] = {(host, port) for host, port in json.loads(self._call("get", f"ends/{rank}"))}
-        return self._ends.get(rank, set())
-
-    def _call(self, method: str, key: str, *arguments: Any) -> Any:
-        return getattr(self._store, method)(PREFIX + key, *arguments)
 
 
 def _have_ended(lost: list[int]) -> str:

@@ -11,12 +11,15 @@ from typing import NamedTuple
 _libc = ctypes.PyDLL(None)
 
 
+Address = tuple[str, int]
+
+
 class Connection(NamedTuple):
-    """A TCP connection of this process that Paddle's C++ code holds. Each end is an IPv4 host and a port."""
+    """A TCP connection of this process that Paddle's C++ code holds."""
 
     descriptor: int
-    own_end: tuple[str, int]
-    other_end: tuple[str, int]
+    local_address: Address
+    peer_address: Address
 
     def set_option(self, level: int, option: int, value: int) -> None:
         _libc.setsockopt(self.descriptor, level, option, ctypes.byref(ctypes.c_int(value)), 4)
@@ -29,18 +32,18 @@ class Connection(NamedTuple):
         self.set_option(socket.SOL_SOCKET, socket.SO_KEEPALIVE, seconds > 0)
 
     def hang_up(self) -> None:
-        """Its holder then reads the end of the stream."""
+        """The code that holds it then reads the end of the stream."""
         _libc.shutdown(self.descriptor, socket.SHUT_RDWR)
 
 
-def master() -> tuple[str, int]:
+def master() -> Address:
     """Where the store that launch sets up listens."""
     endpoint = os.environ.get("PADDLE_MASTER") or os.environ["PADDLE_TRAINER_ENDPOINTS"].split(",")[0]
     host, _, port = endpoint.rpartition(":")
     return host, int(port)
 
 
-def own_host() -> str:
+def local_host() -> str:
     """This host's address on its way to the master, which every rank can reach."""
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect(master())  # picks the route and sends nothing
@@ -50,36 +53,36 @@ def own_host() -> str:
 
 
 def listen() -> socket.socket:
-    """On a free port of `own_host`. A name may mean another address elsewhere, so it takes them all."""
+    """A server socket on a free port. If this host goes by a name, it listens on all of its addresses."""
     try:
-        address = str(ip_address(own_host()))
+        address = str(ip_address(local_host()))
     except ValueError:
         address = ""
     return socket.create_server((address, 0))
 
 
 def connections() -> list[Connection]:
-    pairs = []
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        if (other := _end("getpeername", descriptor)) and (own := _end("getsockname", descriptor)):
-            pairs.append(Connection(descriptor, own, other))
-    return pairs
+    return [
+        Connection(descriptor, local, peer)
+        for descriptor in map(int, os.listdir("/proc/self/fd"))
+        if (peer := _address("getpeername", descriptor)) and (local := _address("getsockname", descriptor))
+    ]
 
 
 def clients_of(port: int) -> list[Connection]:
-    """Those that this process has accepted on a port."""
-    return [connection for connection in connections() if connection.own_end[1] == port]
+    """The connections that this process has accepted on a port."""
+    return [connection for connection in connections() if connection.local_address[1] == port]
 
 
 def send_without_delay(port: int) -> list[Connection]:
     """A store's client sends a request in pieces with Nagle's algorithm on, which costs 40 ms a call."""
-    to_store = [connection for connection in connections() if connection.other_end[1] == port]
+    to_store = [connection for connection in connections() if connection.peer_address[1] == port]
     for connection in to_store:
         connection.set_option(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return to_store
 
 
-def _end(call: str, descriptor: int) -> tuple[str, int] | None:
+def _address(call: str, descriptor: int) -> Address | None:
     """Paddle's store knows only IPv4."""
     address = ctypes.create_string_buffer(128)
     failed = getattr(_libc, call)(descriptor, address, ctypes.byref(ctypes.c_uint(len(address))))

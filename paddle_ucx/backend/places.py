@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
-from typing import Any
 
 import paddle
 from paddle.base import core
 
+from paddle_ucx.backend.protocols import Place
+
 HOST = "cpu"
 
 
-def device_of(place: Any) -> str:
+def device_of(place: Place) -> str:
     """Pinned memory counts as the host's."""
     if place.is_cpu_place():
         return HOST
@@ -26,23 +27,23 @@ def device_of(place: Any) -> str:
     raise ValueError(f"{place} is not supported")
 
 
-def resolve_device(device: Any) -> str:
+def resolve_device(device: str | Place | None) -> str:
     """The full name of a device given by name or place; None is Paddle's current one. Raises ValueError."""
     if not paddle.in_dynamic_mode():
         raise ValueError("tensors have no memory in static graph mode")
-    return current_device() if device is None else _full_name(device)
+    return current_device() if device is None else full_name(device)
 
 
 def current_device() -> str:
-    return _full_name(paddle.framework._current_expected_place_())
+    return full_name(paddle.framework._current_expected_place_())
 
 
 def kind_of(device: str) -> str:
     return device.partition(":")[0]
 
 
-def card_counts() -> dict[str, int]:
-    """The visible cards of each kind, the CPU counting as one. No card is touched."""
+def device_counts() -> dict[str, int]:
+    """The number of visible devices of each kind, the CPU counting as one. No device is touched."""
     counters = {
         kind: partial(core.get_custom_device_count, kind) for kind in core.get_all_custom_device_type() or ()
     }
@@ -52,21 +53,22 @@ def card_counts() -> dict[str, int]:
         counters["xpu"] = core.get_xpu_device_count
     counts = {HOST: 1}
     for kind, count in counters.items():
-        # A driver without a usable card raises, and Paddle itself then runs on the CPU.
+        # A driver without a usable device raises, and Paddle itself then runs on the CPU.
         with suppress(OSError, RuntimeError, SystemError):
             counts[kind] = count()
     return {kind: count for kind, count in counts.items() if count}
 
 
-def own_card(kind: str) -> int:
-    """The current card if it is of this kind, else the one that launch chose for this rank."""
+def local_device_id(kind: str) -> int:
+    """The current device if it is of this kind, else the one that launch chose for this rank."""
     current = current_device()
-    device = current if kind_of(current) == kind else _full_name(kind)
+    device = current if kind_of(current) == kind else full_name(kind)
     return int(device.partition(":")[2] or 0)
 
 
 @contextmanager
 def made_current(device: str) -> Iterator[None]:
+    """Paddle has one current device for all threads."""
     before = current_device()
     paddle.set_device(device)
     try:
@@ -75,7 +77,7 @@ def made_current(device: str) -> Iterator[None]:
         paddle.set_device(before)
 
 
-def _full_name(device: Any) -> str:
+def full_name(device: str | Place) -> str:
     place = core.Place()
     try:
         place.set_place(paddle.device._convert_to_place(device) if isinstance(device, str) else device)
@@ -85,8 +87,9 @@ def _full_name(device: Any) -> str:
 
 
 @cache
-def place_of(device: str) -> Any:
-    return paddle.device._convert_to_place(device)
+def place_of(device: str) -> Place:
+    place: Place = paddle.device._convert_to_place(device)
+    return place
 
 
 def synchronize(device: str) -> None:

@@ -1,11 +1,19 @@
-"""This process's place among the ranks."""
+"""This process's rank, and its position in fleet's topology."""
 
+import os
 from typing import Any
 
 import paddle
 from paddle.distributed import fleet
 
 Topology = tuple[tuple[str, int], ...]
+
+_SET_BY_LAUNCH = "PADDLE_TRAINER", "PADDLE_MASTER", "PADDLE_CURRENT_", "PADDLE_GLOBAL_", "PADDLE_LOCAL_"
+
+
+def environment_without_launch() -> dict[str, str]:
+    """For a new process that has this rank's device, and is not a rank of the job."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(_SET_BY_LAUNCH)}
 
 
 def rank() -> int:
@@ -49,6 +57,11 @@ def is_pipeline() -> bool:
 
 def pipeline_stage() -> int:
     return int(fleet.get_hybrid_communicate_group().get_stage_id()) if is_pipeline() else 0
+
+
+def sharding_position() -> int:
+    is_sharded = "sharding" in dict(topology())
+    return int(fleet.get_hybrid_communicate_group().get_sharding_parallel_rank()) if is_sharded else 0
 
 
 def have_group() -> bool:

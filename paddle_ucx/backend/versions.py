@@ -16,8 +16,8 @@ def paddle_version() -> str:
 
 def supports(feature: str) -> bool:
     """A build from source calls itself 0.0.0, and is taken to be new."""
-    found = tuple(map(int, re.findall(r"\d+", paddle_version())[:2]))
-    return found == (0, 0) or found >= OLDEST[feature]
+    version = tuple(map(int, re.findall(r"\d+", paddle_version())[:2]))
+    return version == (0, 0) or version >= OLDEST[feature]
 
 
 def require(feature: str) -> None:

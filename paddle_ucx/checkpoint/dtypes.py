@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class ElementType(NamedTuple):
+    """A dtype of safetensors."""
+
     bits: int
     name: str | None  # None where no tensor of Paddle's can hold the type
 
@@ -15,7 +17,7 @@ ELEMENT_TYPES = {
     "I32": ElementType(32, "int32"),
     "I64": ElementType(64, "int64"),
     "U8": ElementType(8, "uint8"),
-    "U16": ElementType(16, "uint16"),  # or bfloat16: see `StoredTensor.element_type`
+    "U16": ElementType(16, "uint16"),  # or bfloat16, in a file of Paddle's
     "U32": ElementType(32, None),
     "U64": ElementType(64, None),
     "BF16": ElementType(16, "bfloat16"),

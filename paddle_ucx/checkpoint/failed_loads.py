@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from paddle_ucx import patching
-from paddle_ucx.agreement import on_each
-from paddle_ucx.backend import layers, optimizers, places, tensors
-from paddle_ucx.backend.optimizers import Optimizer
-from paddle_ucx.backend.tensors import Memory, Tensor
-from paddle_ucx.checkpoint import boxes
+from paddle_ucx._util import patching
+from paddle_ucx.backend import copies, layers, optimizers, places, tensors
+from paddle_ucx.backend.protocols import Optimizer, Tensor
+from paddle_ucx.backend.tensors import Memory
+from paddle_ucx.checkpoint.planning import strides
+from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import CheckpointError, some_of
 
 PARTLY_WRITTEN = "The target is partly written, and refuses to be used until a load has succeeded"
@@ -27,7 +27,7 @@ _MARK, _GUARD = "_ucx_failed_load", "_ucx_guard"
 
 
 class _Guard:
-    """Checks the marked tensors of a layer or an optimizer before each use, and costs nothing afterwards."""
+    """A check of a layer's or an optimizer's marked tensors before each use. Once passed, it is free."""
 
     def __init__(self, owner: Any, methods: Iterable[str]) -> None:
         self.marked: list[Tensor] = []
@@ -53,12 +53,14 @@ class _Guard:
         return method(*arguments, **named)
 
 
-def mark(source: object, weights: Iterable[Tensor], model: Any = None, optimizer: Optimizer = None) -> None:
-    """The optimizer's state is marked too."""
+def mark(
+    source: object, weights: Iterable[Tensor], model: Any = None, optimizer: Optimizer | None = None
+) -> None:
+    """Mark the weights, and the optimizer's state, as partly written from `source`."""
     marked = _mark(source, weights)
     for layer in filter(layers.is_layer, (model, layers.without_parallelism(model), layers.unwrapped(model))):
         _Guard.of(layer, "save_pretrained").marked += marked
-    if optimizers.is_optimizer(optimizer):
+    if optimizer is not None and optimizers.is_optimizer(optimizer):
         _Guard.of(optimizer, "step", "minimize").marked += marked + _mark(
             source, optimizers.tensors_of(optimizer)
         )
@@ -69,7 +71,7 @@ def filling_all(source: object, weights: Mapping[str, Tensor]) -> Iterator[None]
     """A collective call, around a loader that may skip a tensor without a word."""
     _put_nan_first(filter(None, map(tensors.memory_with_values, weights.values())))
     yield
-    on_each("checking what was loaded", lambda: _require_filled(source, weights))
+    current_coordinator().run("checking what was loaded", lambda: _require_filled(source, weights))
 
 
 def _require_filled(source: object, weights: Mapping[str, Tensor]) -> None:
@@ -117,8 +119,9 @@ def _mark(source: object, targets: Iterable[Tensor]) -> list[Tensor]:
     return marked
 
 
-def _refuse_gradient(tensor: Callable[[], Tensor], gradient: Tensor) -> None:
-    require_loaded([tensor()])
+def _refuse_gradient(reference: Callable[[], Tensor | None], gradient: Tensor) -> None:
+    if (tensor := reference()) is not None:
+        require_loaded([tensor])
 
 
 def _put_nan_first(memories: Iterable[Memory]) -> None:
@@ -131,16 +134,16 @@ def _starts_with_nan(memory: Memory) -> bool:
     return "float" in memory.dtype and bool(np.isnan(_first(memory).astype("float32")).all())
 
 
-def _first(memory: Memory) -> boxes.Array:
+def _first(memory: Memory) -> strides.Array:
     origin = (0,) * len(memory.shape)
     if memory.device == places.HOST:
         return np.array([memory.array()[origin]])
-    return tensors.download(memory, origin, memory.itemsize).view(memory.dtype)
+    return copies.download(memory, origin, np.empty(memory.itemsize, np.uint8)).view(memory.dtype)
 
 
-def _set_first(memory: Memory, value: boxes.Array) -> None:
+def _set_first(memory: Memory, value: strides.Array) -> None:
     origin = (0,) * len(memory.shape)
     if memory.device == places.HOST:
         memory.array()[origin] = value[0]
     else:
-        tensors.upload(memory, origin, boxes.as_bytes(value))
+        copies.upload(memory, origin, strides.as_bytes(value))

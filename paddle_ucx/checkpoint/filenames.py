@@ -1,8 +1,9 @@
 """What a file in a checkpoint's folder is for, told by its path within the folder."""
 
 import re
+from typing import Literal
 
-from paddle_ucx.checkpoint.locate import is_part_file
+from paddle_ucx.checkpoint.formats.detect import is_part_file
 
 TRAINER_STATES = ("trainer_state.json", "trainer_state.bin")
 TRAINING_ARGUMENTS = "training_args.bin"
@@ -52,10 +53,10 @@ def is_model_state(name: str) -> bool:
     return bool(_PICKLED_MODEL.fullmatch(name)) or _is_of_parts(name, "model", "peft_model")
 
 
-def role_of(name: str) -> str | None:
-    """ "model", "adapter" or "flex", if a library's loader would take the file for such weights.
+def role_of(name: str) -> Literal["model", "adapter", "flex"] | None:
+    """The kind of weights for which a library's loader would take the file, if any.
 
-    A flex_checkpoint may be of either, and only a trainer reads it.
+    A flex_checkpoint may hold a model or an adapter, and only a trainer reads it.
     """
     if pickle := _STANDARD_PICKLE.fullmatch(name):
         return "adapter" if pickle["kind"] else "model"

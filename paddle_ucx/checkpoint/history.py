@@ -4,21 +4,21 @@ A rollback leaves checkpoints behind whose steps are higher. Each commit names t
 highest sequence number knows them all.
 """
 
-import os
 from pathlib import Path
 from typing import NamedTuple
 
-from paddle_ucx.checkpoint import checksums, filenames, manifest
-from paddle_ucx.checkpoint.files import OpenFile, exists
-from paddle_ucx.checkpoint.locate import STEP_FOLDER, names_in
+from paddle_ucx import storage
+from paddle_ucx.checkpoint import filenames, manifest
+from paddle_ucx.checkpoint.io import checksums
 from paddle_ucx.checkpoint.manifest import CommitRecord
-from paddle_ucx.checkpoint.removal import PREVIOUS_PREFIX
 from paddle_ucx.errors import CheckpointError, UnavailableError
+from paddle_ucx.storage import lookup
+from paddle_ucx.storage.names import PREVIOUS_PREFIX, STEP_FOLDER
 
 _UNKNOWN = "unknown"
 
 # By output folder, the checkpoint from which this process has resumed, until it commits another.
-_resumed: dict[str, str] = {}
+_resumed: dict[Path, str] = {}
 
 
 class Entry(NamedTuple):
@@ -42,10 +42,10 @@ class Entry(NamedTuple):
 
 
 def entries(output_dir: Path) -> list[Entry]:
-    """The newest of the run that saved last comes first, and the abandoned ones last."""
+    """The newest checkpoint of the run that saved last comes first, and the abandoned ones come last."""
     unordered = [
         _entry(output_dir / name, int(match[1]))
-        for name in names_in(output_dir)
+        for name in storage.names_in(output_dir)
         if (match := STEP_FOLDER.fullmatch(name.removeprefix(PREVIOUS_PREFIX)))
     ]
     last = max(unordered, key=lambda entry: (entry.sequence, entry.step), default=None)
@@ -71,22 +71,22 @@ def has_earlier(folder: Path) -> bool:
 
 
 def note_resume(folder: Path) -> None:
-    """The next commit beside it abandons what was saved after it."""
-    _resumed[os.path.realpath(folder.parent)] = folder.name.removeprefix(PREVIOUS_PREFIX)
+    """Have the next commit in its output folder abandon the checkpoints that were saved after it."""
+    _resumed[_output_dir(folder)] = folder.name.removeprefix(PREVIOUS_PREFIX)
 
 
 def note_commit(folder: Path) -> None:
-    _resumed.pop(os.path.realpath(folder.parent), None)
+    _resumed.pop(_output_dir(folder), None)
 
 
 def next_commit(folder: Path, finite: bool | None) -> CommitRecord | None:
-    """For a checkpoint that is about to be committed. Only a `checkpoint-N` has a place in an order."""
+    """For a checkpoint that is about to be committed. Only a `checkpoint-N` is ordered."""
     if not (match := STEP_FOLDER.fullmatch(folder.name)):
         return None
-    # Of two under one name, the first in the order counts.
+    # A checkpoint and its `.ucx-previous` copy have one name. The one that `entries` puts first counts.
     by_name = {entry.name: entry for entry in reversed(entries(folder.parent)) if not entry.is_unfinished}
     earlier = list(by_name.values())
-    resumed = _resumed.get(os.path.realpath(folder.parent))
+    resumed = _resumed.get(_output_dir(folder))
     start = next((entry for entry in earlier if entry.name == resumed), None)
 
     def is_left_behind(entry: Entry) -> bool:
@@ -96,7 +96,7 @@ def next_commit(folder: Path, finite: bool | None) -> CommitRecord | None:
             return entry.is_abandoned and entry is not start
         return entry.is_abandoned or entry.step > start.step or entry.sequence > start.sequence > 0
 
-    # One that cannot be read now may have the highest number.
+    # A checkpoint that cannot be read now may have the highest sequence number.
     unread = sum(entry.error is not None for entry in earlier)
     return CommitRecord(
         max((entry.sequence for entry in earlier), default=0) + unread + 1,
@@ -111,9 +111,9 @@ def next_commit(folder: Path, finite: bool | None) -> CommitRecord | None:
 
 def _entry(folder: Path, step: int) -> Entry:
     try:
-        if exists(folder / manifest.UNFINISHED):
+        if storage.is_unfinished(folder):
             return Entry(folder, step, "unfinished", is_unfinished=True)
-        commit = manifest.read_commit(folder)
+        commit = manifest.read_commit(folder) or _commit_in_subfolder(folder)
         return Entry(folder, step, str(commit.sequence) if commit else _content_identity(folder), commit)
     except UnavailableError as error:
         return Entry(folder, step, _UNKNOWN, error=error)
@@ -121,10 +121,19 @@ def _entry(folder: Path, step: int) -> Entry:
         return Entry(folder, step, "")
 
 
+def _commit_in_subfolder(folder: Path) -> CommitRecord | None:
+    """On storage that cannot rename, the subfolder has a copy of a lost or damaged manifest."""
+    records = filter(None, map(manifest.read_commit, lookup.committed_subfolders(folder)))
+    return max(records, key=lambda record: record.sequence, default=None)
+
+
+def _output_dir(folder: Path) -> Path:
+    return storage.real_path(folder.parent.absolute())
+
+
 def _content_identity(folder: Path) -> str:
     """For a checkpoint without a sequence number."""
     for name in *filenames.TRAINER_STATES, "ucx_state_0.json":
-        if exists(folder / name):
-            with OpenFile(folder / name) as file:
-                return checksums.digest([file.read(0, min(file.fingerprint.size, checksums.CHUNK_BYTES))])
+        if storage.exists(folder / name):
+            return checksums.digest([storage.read_bytes(folder / name, checksums.CHUNK_BYTES)])
     return ""

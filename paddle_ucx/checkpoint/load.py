@@ -10,26 +10,28 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from paddle_ucx.backend import places, tensors
-from paddle_ucx.backend.tensors import Memory, Tensor
-from paddle_ucx.checkpoint import failed_loads, pages, self_init, ties
+from paddle_ucx.backend.protocols import Tensor
+from paddle_ucx.backend.tensors import Memory
+from paddle_ucx.checkpoint import failed_loads, self_init, ties
 from paddle_ucx.checkpoint.dtypes import FLOATS
 from paddle_ucx.checkpoint.failed_loads import PARTLY_WRITTEN
-from paddle_ucx.checkpoint.header import StoredTensor
-from paddle_ucx.checkpoint.index import Part, open_part
-from paddle_ucx.checkpoint.locate import PathLike, locate
+from paddle_ucx.checkpoint.formats.detect import locate
+from paddle_ucx.checkpoint.formats.dispatch import read_part
+from paddle_ucx.checkpoint.io.reader import Reader
+from paddle_ucx.checkpoint.io.threads import ThreadCount, thread_count
+from paddle_ucx.checkpoint.io.transfer import Transfer, fill
 from paddle_ucx.checkpoint.matching import (
     Match,
     ambiguous_u16,
     match,
+    plan_tensor,
     require_castable,
     transposed_on_request,
 )
-from paddle_ucx.checkpoint.quantised import is_step_count
-from paddle_ucx.checkpoint.reader import Reader
-from paddle_ucx.checkpoint.selection import KeyFilter, Slice, select, slices_by_key, taken_keys
-from paddle_ucx.checkpoint.threads import ThreadCount, thread_count
-from paddle_ucx.checkpoint.transfer import Transfer, fill
+from paddle_ucx.checkpoint.metadata import CheckpointMetadata, StoredTensor
+from paddle_ucx.checkpoint.planning.keys import KeyFilter, Slice, is_step_count, slices_by_key, taken_keys
 from paddle_ucx.errors import CheckpointError, some_of
+from paddle_ucx.storage import PathLike, pages
 
 _log = logging.getLogger("paddle_ucx")
 
@@ -54,7 +56,7 @@ class LoadReport:
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """A plan is many small objects and no garbage, yet each full collection would walk all of Paddle's."""
     enabled = gc.isenabled()
     gc.disable()
@@ -65,7 +67,7 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@collector_paused()
+@gc_paused()
 def load(
     path: PathLike,
     part: str = "model",
@@ -77,7 +79,7 @@ def load(
     slices: Mapping[str, Slice] | None = None,
     transpose: KeyFilter | bool = False,
     progress: bool | None = None,
-) -> dict[str, Tensor]:
+) -> dict[str, Any]:
     """Read one part of a checkpoint into new tensors, each with memory of its own.
 
     Args:
@@ -94,37 +96,38 @@ def load(
     count = thread_count(threads)
     device, cast = _device(device), _cast_dtype(dtype)
     source = _open(path, part)
-    wanted = source.tensors if keys is None else taken_keys(keys, source.tensors)
-    shares, transposed = slices_by_key(slices, source), transposed_on_request(transpose, source)
-    return load_part(source, wanted, device, shares, transposed, count, cast, progress)
+    stored = [*source.tensors, *source.per_rank]
+    wanted = set(stored) if keys is None else taken_keys(keys, stored)
+    source.require_global(wanted)
+    key_slices = slices_by_key(slices, source.name, source.tensors)
+    transposed = transposed_on_request(transpose, source)
+    return load_part(source, wanted, device, key_slices, transposed, count, cast, progress)
 
 
 def load_part(
-    source: Part,
+    source: CheckpointMetadata,
     wanted: Collection[str],
     device: str,
-    shares: Mapping[str, Slice],
+    slices: Mapping[str, Slice],
     transposed: Collection[str],
     count: ThreadCount,
     cast: str | None = None,
     progress: bool | None = None,
 ) -> dict[str, Tensor]:
-    selections = [
-        select(tensor.read_as(cast), shares.get(key), key in transposed)
-        for key, tensor in source.tensors.items()
-        if key in wanted
-    ]
-    dtypes = [_loaded_dtype(selection.tensor, cast) for selection in selections]
+    """`load`, from metadata and with its arguments resolved."""
+    stored = [tensor.read_as(cast) for key, tensor in source.tensors.items() if key in wanted]
+    plans = [plan_tensor(tensor, slices.get(tensor.key), tensor.key in transposed) for tensor in stored]
+    dtypes = [_loaded_dtype(tensor, cast) for tensor in stored]
     transfers = [
-        Transfer(selection, allocate(selection.shape, name, device))
-        for selection, name in zip(selections, dtypes, strict=True)
+        Transfer(tensor, items, allocate(shape, dtype, device))
+        for tensor, (shape, items), dtype in zip(stored, plans, dtypes, strict=True)
     ]
     with Reader(count) as reader, _progress_bar(reader, source, transfers, progress):
         fill(transfers, reader)
-    return {selection.tensor.key: memory.tensor for selection, memory in transfers}
+    return {tensor.key: memory.tensor for tensor, _, memory in transfers}
 
 
-@collector_paused()
+@gc_paused()
 def load_into(
     model: Any,
     path: PathLike,
@@ -162,12 +165,12 @@ def load_into(
 
 
 def write_matched(
-    matched: Match, source: Part, count: ThreadCount, progress: bool | None, model: Any = None
+    matched: Match, source: CheckpointMetadata, count: ThreadCount, progress: bool | None, model: Any = None
 ) -> Reader:
     """Fill the targets, which are the `model`'s. The closed reader has the figures."""
     with Reader(count) as reader:
-        for twins in matched.twins:
-            ties.require_equal(*twins, reader)
+        for first, second in matched.tied:
+            ties.require_equal(first, second, reader)
     transfers = [_with_memory(transfer) for transfer in matched.transfers]
     with (
         _writing(source, matched, model),
@@ -180,12 +183,12 @@ def write_matched(
     for target, filled in zip(matched.transfers, transfers, strict=True):
         failed_loads.clear(target.memory.tensor)
         if filled is not target:
-            tensors.materialise(target.memory.tensor, filled.memory.tensor)
+            tensors.materialize(target.memory.tensor, filled.memory.tensor)
     return reader
 
 
-def _open(path: PathLike, part: str) -> Part:
-    opened = open_part(locate(path, part))
+def _open(path: PathLike, part: str) -> CheckpointMetadata:
+    opened = read_part(locate(path, part))
     for warning in opened.warnings:
         _log.warning("%s", warning)
     return opened
@@ -230,14 +233,14 @@ def allocate(shape: tuple[int, ...], dtype: str, device: str) -> Memory:
 
 def _with_memory(transfer: Transfer) -> Transfer:
     """A lazy parameter is read into new memory, which it gets only when the load has succeeded."""
-    selection, memory = transfer
+    memory = transfer.memory
     if not tensors.is_lazy(memory.tensor) or not memory.nbytes:
         return transfer
-    return Transfer(selection, allocate(memory.shape, memory.dtype, memory.device))
+    return transfer._replace(memory=allocate(memory.shape, memory.dtype, memory.device))
 
 
 @contextmanager
-def _writing(source: Part, matched: Match, model: Any) -> Iterator[None]:
+def _writing(source: CheckpointMetadata, matched: Match, model: Any) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
@@ -252,7 +255,7 @@ def _writing(source: Part, matched: Match, model: Any) -> Iterator[None]:
 
 @contextmanager
 def _progress_bar(
-    reader: Reader, source: Part, transfers: list[Transfer], shown: bool | None
+    reader: Reader, source: CheckpointMetadata, transfers: list[Transfer], shown: bool | None
 ) -> Iterator[None]:
     if shown is None:
         shown = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
@@ -261,7 +264,7 @@ def _progress_bar(
         return
     from tqdm import tqdm  # slow to import, and most jobs have no terminal
 
-    total = sum(transfer.selection.stored_bytes for transfer in transfers)
+    total = sum(transfer.stored_bytes for transfer in transfers)
     with tqdm(desc=f"Loading {source.name}", total=total, unit="B", unit_scale=True) as bar:
         reader.on_progress = lambda bytes_read: bar.update(bytes_read - bar.n)
         yield

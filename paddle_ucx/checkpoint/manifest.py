@@ -2,29 +2,28 @@
 
 import json
 import re
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from paddle_ucx import jsontext, records
-from paddle_ucx.checkpoint.checksums import CHUNK_BYTES, DIGITS, Checksums
-from paddle_ucx.checkpoint.files import ALTERED, COPY_AGAIN, OpenFile, exists, is_inside
+from paddle_ucx._util import jsontext
+from paddle_ucx._util.jsontext import Json, checksum
+from paddle_ucx.checkpoint.io.checksums import CHUNK_BYTES, DIGITS, Checksums
+from paddle_ucx.checkpoint.io.files import OpenFile, is_inside
 from paddle_ucx.errors import CheckpointError, UnavailableError
+from paddle_ucx.storage import exists, lookup, records
+from paddle_ucx.storage.failures import ALTERED, COPY_AGAIN
+from paddle_ucx.storage.names import MANIFEST, NEW_MODEL, UNFINISHED
 
-NAME = "ucx_manifest.json"
-# Lies in a folder from before its first file until after its manifest.
-UNFINISHED = "ucx_unfinished"
-# Within a folder that stays in use, a model that is committed and whose files are on their way into place.
-NEW_MODEL = ".ucx-model"
 # A second copy of a commit record that abandons others. Were the only one damaged, they would come back.
 ROLLBACK = "ucx_rollback.json"
-FORMAT = records.RecordFormat("paddle-ucx-manifest", 1, 1_000_000_000, CheckpointError, ALTERED)
+FORMAT = records.RecordFormat("paddle-ucx-manifest", 2, 1_000_000_000, CheckpointError, ALTERED)
 ROLLBACK_FORMAT = records.RecordFormat("paddle-ucx-rollback", 1, jsontext.MAX_BYTES, CheckpointError, ALTERED)
 
 _ALGORITHM = "xxh3_64"
 # Every checkpoint to resume from has one of these beside its manifest. A model from `save_model` has none.
 _COMPANIONS = ("ucx_state_0.json", "ucx_data_0.json")
 _COMMIT_FIELD = re.compile(r'"commit"\s*:\s*(?=\{)')
-_HEAD_BYTES = 1 << 20
 
 
 class CommitRecord(NamedTuple):
@@ -35,13 +34,17 @@ class CommitRecord(NamedTuple):
     finite: bool | None  # whether the trained tensors were, if that is known
 
 
-class Manifest(NamedTuple):
-    """What was committed in a folder."""
+@dataclass(frozen=True)
+class Manifest:
+    """The record of a committed save. `folder` is where its files lie."""
 
     folder: Path
     files: dict[str, Checksums]
     commit: CommitRecord | None = None
     job: dict[str, Any] | None = None  # the fields of a `JobDescription`
+    parts: dict[str, Json] = field(default_factory=dict)  # `formats.native` parses one when it is needed
+    save_id: str | None = None  # version 1 has none
+    directory: str | None = None
 
     @property
     def lists_training_state(self) -> bool:
@@ -49,21 +52,31 @@ class Manifest(NamedTuple):
 
 
 def write(manifest: Manifest) -> None:
+    FORMAT.write(manifest.folder / MANIFEST, _state_of(manifest))
+
+
+def encode(manifest: Manifest) -> bytes:
+    return FORMAT.encode(manifest.folder / MANIFEST, _state_of(manifest))
+
+
+def _state_of(manifest: Manifest) -> dict[str, object]:
     commit = manifest.commit and manifest.commit._asdict()
-    state = {
+    return {
         # First, and with a checksum of its own, for `read_commit`.
-        "commit": commit and commit | {"sha256": records.checksum(commit)},
+        "commit": commit and commit | {"sha256": checksum(commit)},
+        "save_id": manifest.save_id,
+        "directory": manifest.directory,
         "algorithm": _ALGORITHM,
         "chunk_bytes": CHUNK_BYTES,
         "files": {name: manifest.files[name]._asdict() for name in sorted(manifest.files)},
+        "parts": manifest.parts,
         "job": manifest.job,
     }
-    FORMAT.write(manifest.folder / NAME, state)
 
 
 def is_ours(folder: Path) -> bool:
     """Whether this package has saved there, whatever has become of the files."""
-    return any(exists(folder / name) for name in (NAME, UNFINISHED, *_COMPANIONS))
+    return any(exists(folder / name) for name in (MANIFEST, UNFINISHED, *_COMPANIONS))
 
 
 def has_training_state(folder: Path) -> bool:
@@ -77,23 +90,26 @@ def read(folder: Path) -> Manifest | None:
         if exists(folder / NEW_MODEL):
             remedy = f"Save the model again, or use the complete copy in {folder / NEW_MODEL}"
         raise CheckpointError(folder, "its save has not finished", remedy)
-    if not exists(folder / NAME):
+    if not exists(folder / MANIFEST):
         if has_training_state(folder):
             raise CheckpointError(
-                folder / NAME, "the file is missing, so the checkpoint is incomplete", ALTERED
+                folder / MANIFEST, "the file is missing, so the checkpoint is incomplete", ALTERED
             )
         return None
-    body = FORMAT.read(folder / NAME)
+    body = FORMAT.read(folder / MANIFEST)
     try:
         files = {name: Checksums(**entry) for name, entry in body["files"].items()}
         if (body["algorithm"], body["chunk_bytes"]) == (_ALGORITHM, CHUNK_BYTES) and all(
             is_inside(name) and len(chunks) == -(-size // CHUNK_BYTES) * DIGITS
             for name, (size, chunks, _) in files.items()
         ):
-            return Manifest(folder, files, _commit_record(body.get("commit")), body.get("job"))
+            commit, parts = _commit_record(body.get("commit")), dict(body.get("parts", {}))
+            return Manifest(
+                folder, files, commit, body.get("job"), parts, body.get("save_id"), body.get("directory")
+            )
     except (AttributeError, KeyError, TypeError):
         pass
-    raise FORMAT.malformed(folder / NAME)
+    raise FORMAT.malformed(folder / MANIFEST)
 
 
 def read_or_empty(folder: Path) -> Manifest:
@@ -121,11 +137,9 @@ def read_commit(folder: Path) -> CommitRecord | None:
 def _commit_in_manifest(folder: Path) -> CommitRecord | None:
     """From its start alone: a large model's has tens of megabytes, and a run has many."""
     try:
-        with OpenFile(folder / NAME) as file:
-            head = file.read(0, min(file.fingerprint.size, _HEAD_BYTES))
-        text = head.decode(json.detect_encoding(head), "replace")
-        field = _COMMIT_FIELD.search(text)
-        return _commit_record(json.JSONDecoder().raw_decode(text, field.end())[0]) if field else None
+        text = lookup.manifest_head(folder)
+        match = _COMMIT_FIELD.search(text)
+        return _commit_record(json.JSONDecoder().raw_decode(text, match.end())[0]) if match else None
     except UnavailableError:
         raise
     except (CheckpointError, ValueError, RecursionError):
@@ -134,7 +148,7 @@ def _commit_in_manifest(folder: Path) -> CommitRecord | None:
 
 def _commit_record(fields: dict[str, Any] | None) -> CommitRecord | None:
     values = {name: value for name, value in (fields or {}).items() if name != "sha256"}
-    if not fields or fields.get("sha256") != records.checksum(values):
+    if not fields or fields.get("sha256") != checksum(values):
         return None
     return CommitRecord(*(values[name] for name in CommitRecord._fields))
 
@@ -174,12 +188,12 @@ def read_small_file(path: Path, manifest: Manifest | None, limit: int = jsontext
 
 
 def may_be_laid_out_again(path: Path, size: int, listed: Checksums) -> bool:
-    """By an editor. A change that keeps the size is a flipped bit, unless an index was sorted."""
+    """Whether an editor may have reformatted the JSON. That changes its size, unless it sorts an index."""
     return bool(listed.values) and (size != listed.size or path.name.endswith(".index.json"))
 
 
 def values_checksum(text: bytes) -> str | None:
     try:
-        return records.checksum(jsontext.parse_object(jsontext.as_utf8(text), infinite=True))
+        return checksum(jsontext.parse_file(text, infinite=True))
     except ValueError:
         return None

@@ -1,30 +1,44 @@
 """Matching a checkpoint's tensors to a target's: keys, shapes, dtypes and transposes."""
 
 from collections.abc import Collection, Mapping
+from math import prod
 from typing import Any, NamedTuple
 
-from paddle_ucx.backend import adapters, layers, tensors
-from paddle_ucx.backend.tensors import Memory, Tensor
+import numpy as np
+
+from paddle_ucx.backend import adapters, conventions, layers, tensors
+from paddle_ucx.backend.protocols import Tensor
+from paddle_ucx.backend.tensors import Memory
 from paddle_ucx.checkpoint import ties
-from paddle_ucx.checkpoint.convert import can_cast
-from paddle_ucx.checkpoint.header import PADDLE_FORMATS, StoredTensor
-from paddle_ucx.checkpoint.index import Part
-from paddle_ucx.checkpoint.selection import (
+from paddle_ucx.checkpoint.dtypes import FLOATS
+from paddle_ucx.checkpoint.formats.safetensors import PADDLE_FORMATS
+from paddle_ucx.checkpoint.io.transfer import Transfer
+from paddle_ucx.checkpoint.metadata import (
+    MAX_PADDLE_DIMENSIONS,
+    CheckpointMetadata,
+    Shape,
+    ShardSpec,
+    StoredTensor,
+)
+from paddle_ucx.checkpoint.planning.keys import (
     KeyFilter,
-    Selection,
     Slice,
+    is_step_count,
     matching,
-    select,
     slices_by_key,
     taken_keys,
 )
-from paddle_ucx.checkpoint.transfer import Transfer
+from paddle_ucx.checkpoint.planning.load import ReadItem, local_shape, plan_load
 from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
+
+_MAX_ELEMENTS = 2**59
 
 
 class Match(NamedTuple):
+    """A checked plan for loading one part of a checkpoint into existing tensors."""
+
     transfers: list[Transfer]  # one for each piece of memory
-    twins: list[tuple[Transfer, Transfer]]  # tied targets that the checkpoint holds twice
+    tied: list[tuple[Transfer, Transfer]]  # tied targets that the checkpoint holds twice
     loaded: list[str]
     missing: list[str]
     unexpected: list[str]
@@ -37,7 +51,7 @@ class Match(NamedTuple):
 
 def match(
     model: Any,
-    part: Part,
+    part: CheckpointMetadata,
     strict: bool,
     keys: KeyFilter | None,
     slices: Mapping[str, Slice] | None,
@@ -46,22 +60,23 @@ def match(
     """Check everything that can be checked without reading tensor data."""
     model = adapters.holder_of(model) if part.name == "peft_model" else layers.unwrapped(model)
     state = _named_as_stored(model, part)
-    known = {*state, *part.tensors}
+    known = {*state, *part.tensors, *part.per_rank}
     wanted = known if keys is None else taken_keys(keys, known)
     memories = {key: _memory_of(key, value) for key, value in state.items() if key in wanted}
+    part.require_global(memories)
     groups = ties.tied_groups(memories)
     stored_groups = [stored for group in groups if (stored := [key for key in group if key in part.tensors])]
     missing = [key for group in groups if not any(key in part.tensors for key in group) for key in group]
     loaded = sorted(memories.keys() - missing)
     if part.name == "peft_model":
         missing = _adapter_keys(missing, part)
-    unexpected = [key for key in part.tensors if key in wanted and key not in state]
+    unexpected = [key for key in (*part.tensors, *part.per_rank) if key in wanted and key not in state]
     if strict and (missing or (unexpected and not layers.is_one_stage_of_many(model))):
         raise _key_mismatch(part, missing, unexpected)
     if not loaded and (missing or unexpected) and not layers.is_for_other_stages(model, unexpected):
         raise _nothing_matches(part, list(memories))
 
-    shares = slices_by_key(slices, part)
+    key_slices = slices_by_key(slices, part.name, part.tensors)
     present = [key for group in stored_groups for key in group]
     if transpose is True and layers.is_layer(model):
         transposed: Collection[str] = layers.stored_transposed(model, state)
@@ -70,28 +85,44 @@ def match(
     else:
         transposed = transposed_on_request(transpose, part)
     transfers = {
-        key: _checked(
-            select(part.tensors[key].read_as(memories[key].dtype), shares.get(key), key in transposed),
-            memories[key],
-        )
+        key: _transfer(part.tensors[key], key_slices.get(key), key in transposed, memories[key])
         for key in present
     }
     written = [transfers[group[0]] for group in stored_groups]
     ties.refuse_overlaps(written)
-    twins = [(transfers[group[0]], transfers[key]) for group in stored_groups for key in group[1:]]
+    tied = [(transfers[group[0]], transfers[key]) for group in stored_groups for key in group[1:]]
     skipped = [state[key] for key in state.keys() & part.tensors.keys() - wanted]
-    return Match(written, twins, loaded, missing, unexpected, skipped)
+    return Match(written, tied, loaded, missing, unexpected, skipped)
 
 
-def _named_as_stored(model: Any, part: Part) -> dict[str, Tensor]:
+def _named_as_stored(model: Any, part: CheckpointMetadata) -> dict[str, Tensor]:
     """A chunked pipeline's own keys depend on its cut, and those that `save` writes do not."""
-    own = state_of_target(model)
-    return max(
-        own, layers.with_stable_names(model, own), key=lambda one: len(one.keys() & part.tensors.keys())
-    )
+    state = state_of_target(model)
+    namings = state, layers.with_stable_names(model, state)
+    return max(namings, key=lambda naming: len(naming.keys() & part.tensors.keys()))
 
 
-def transposed_on_request(transpose: KeyFilter | bool, part: Part) -> Collection[str]:
+def plan_tensor(tensor: StoredTensor, shard: Slice | None, transpose: bool) -> tuple[Shape, list[ReadItem]]:
+    """The shape of the loaded tensor and the copies that fill it. It is transposed first, then sliced."""
+    key, shape = tensor.key, tensor.shape
+    is_oversized = 0 in shape and prod(filter(None, shape)) > _MAX_ELEMENTS
+    if tensor.loaded_dtype is None or len(shape) > MAX_PADDLE_DIMENSIONS or is_oversized:
+        cause = f"Paddle has no tensors like {tensor.stored_dtype} {list(shape)}"
+        raise CheckpointError(key, cause, "Leave it out with keys=")
+    if transpose:
+        if len(shape) != 2:
+            raise CheckpointError(key, f"its shape {list(shape)} is no matrix", "Leave it out of transpose=")
+        tensor = tensor.transposed()
+    if shard is None:
+        spec = ShardSpec.whole(tensor.shape)
+        return tensor.shape, plan_load(key, spec, tensor.chunks_in(spec.box))
+    specs = shard.specs(key, tensor.shape)
+    return local_shape(specs), [
+        item for spec in specs for item in plan_load(key, spec, tensor.chunks_in(spec.box))
+    ]
+
+
+def transposed_on_request(transpose: KeyFilter | bool, part: CheckpointMetadata) -> Collection[str]:
     if transpose is True:
         raise CheckpointError(
             "transpose",
@@ -101,18 +132,18 @@ def transposed_on_request(transpose: KeyFilter | bool, part: Part) -> Collection
     return () if transpose is False else matching(transpose, part.tensors, "transpose")
 
 
-def _adapter_keys(keys: list[str], part: Part) -> list[str]:
+def _adapter_keys(keys: list[str], part: CheckpointMetadata) -> list[str]:
     """An adapter is not meant to hold the base weights, only tensors with names like its own."""
-    own_names = {key.rpartition(".")[2] for key in part.tensors} - {"weight", "bias"}
-    if not own_names and not any("lora_" in key for key in part.tensors):
+    adapter_names = {key.rpartition(".")[2] for key in part.tensors} - {"weight", "bias"}
+    if not adapter_names and not any("lora_" in key for key in part.tensors):
         return keys
-    return [key for key in keys if "lora_" in key or key.rpartition(".")[2] in own_names]
+    return [key for key in keys if "lora_" in key or key.rpartition(".")[2] in adapter_names]
 
 
 def transposed_by_type(
-    model: Any, state: Mapping[str, Tensor], part: Part, keys: list[str]
+    model: Any, state: Mapping[str, Tensor], part: CheckpointMetadata, keys: list[str]
 ) -> Collection[str]:
-    layouts = {key: part.tensors[key].shard.format for key in keys if len(part.tensors[key].shape) == 2}
+    layouts = {key: part.tensors[key].format for key in keys if len(part.tensors[key].shape) == 2}
     if unknown := [key for key, layout in layouts.items() if not is_known_format(layout)]:
         if layers.is_layer(model):
             linears: Collection[str] = layers.stored_transposed(model, state)
@@ -127,7 +158,7 @@ def transposed_by_type(
     in_torch_layout = [key for key, layout in layouts.items() if layout == "pt"]
     if layers.is_layer(model):
         # PaddleFormers' save_pretrained writes PyTorch's layout with no metadata, and reads it back so.
-        if None in layouts.values() and layers.declares_transposes(model):
+        if None in layouts.values() and conventions.declares_transposes(model):
             in_torch_layout += [key for key, layout in layouts.items() if layout is None]
         return in_torch_layout and layers.stored_transposed(model, state).intersection(in_torch_layout)
     for key in in_torch_layout:
@@ -147,8 +178,8 @@ def is_known_format(name: str | None) -> bool:
 
 def unknown_format(tensor: StoredTensor, remedy: str) -> CheckpointError:
     return UnavailableError(
-        tensor.shard.path,
-        f"its format {tensor.shard.format!r} does not tell how linear weights such as {tensor.key!r} lie",
+        tensor.path,
+        f"its format {tensor.format!r} does not tell how linear weights such as {tensor.key!r} lie",
         remedy,
     )
 
@@ -156,7 +187,7 @@ def unknown_format(tensor: StoredTensor, remedy: str) -> CheckpointError:
 def ambiguous_u16(tensor: StoredTensor) -> CheckpointError:
     return CheckpointError(
         tensor.key,
-        f"it is U16, and {tensor.shard.path} names no format that tells if that means integers or bfloat16",
+        f"it is U16, and {tensor.path} names no format that tells if that means integers or bfloat16",
         "For bfloat16, pass dtype='bfloat16' to load, or load_into a tensor of that dtype. "
         "For integers, load_into an int32 tensor",
     )
@@ -194,7 +225,7 @@ def _memory_of(key: str, value: object) -> Memory:
         ) from None
 
 
-def _key_mismatch(part: Part, missing: list[str], unexpected: list[str]) -> CheckpointError:
+def _key_mismatch(part: CheckpointMetadata, missing: list[str], unexpected: list[str]) -> CheckpointError:
     causes = [
         f"{side} lacks {some_of(names)}"
         for side, names in (("the checkpoint", missing), ("the target", unexpected))
@@ -208,7 +239,7 @@ def _key_mismatch(part: Part, missing: list[str], unexpected: list[str]) -> Chec
     )
 
 
-def _nothing_matches(part: Part, targets: list[str]) -> CheckpointError:
+def _nothing_matches(part: CheckpointMetadata, targets: list[str]) -> CheckpointError:
     return CheckpointError(
         part.path,
         f"nothing would be loaded: it has {some_of(list(part.tensors), 3) or 'no tensors'}, "
@@ -217,28 +248,41 @@ def _nothing_matches(part: Part, targets: list[str]) -> CheckpointError:
     )
 
 
-def _checked(selection: Selection, memory: Memory) -> Transfer:
-    tensor = selection.tensor
-    if selection.shape != memory.shape:
-        steps = [
-            step
-            for step, done in (("transposed", selection.transposed), ("sliced", selection.ranges))
-            if done
-        ]
+def _transfer(tensor: StoredTensor, shard: Slice | None, transpose: bool, memory: Memory) -> Transfer:
+    tensor = tensor.read_as(memory.dtype)
+    shape, items = plan_tensor(tensor, shard, transpose)
+    if shape != memory.shape:
+        steps = [step for step, done in (("transposed", transpose), ("sliced", shard)) if done]
         raise CheckpointError(
             tensor.key,
-            f"{tensor.shard.path} holds it as {list(tensor.shape)}"
-            + (f", or {list(selection.shape)} once {' and '.join(steps)}" if steps else "")
+            f"{tensor.path} holds it as {list(tensor.shape)}"
+            + (f", or {list(shape)} once {' and '.join(steps)}" if steps else "")
             + f", but the target is {list(memory.shape)}",
             "Check the model's configuration; give slices= for a tensor-parallel rank. If the file does not "
             "declare its layout truly, set transpose=True for PyTorch's or False for Paddle's",
         )
     require_castable(tensor, memory.dtype)
-    return Transfer(selection, memory)
+    return Transfer(tensor, items, memory)
+
+
+def _can_cast(tensor: StoredTensor, target: str) -> bool:
+    """Floats round to other floats; everything else may only widen, and integers never become floats."""
+    source = str(tensor.loaded_dtype)
+    if source == target:
+        return True
+    if source in FLOATS:
+        # In 16 bits Adam's 0.999 becomes 1, and in float16 most second moments become 0.
+        is_ruined = (is_step_count(tensor.key) and target.endswith("16")) or (
+            "/moment2" in tensor.key and target == "float16"
+        )
+        return target in FLOATS and not is_ruined
+    if source == "bool" and target in FLOATS:
+        return True
+    return "int" in target and ("int" in source or source == "bool") and bool(np.can_cast(source, target))
 
 
 def require_castable(tensor: StoredTensor, dtype: str) -> None:
-    if not can_cast(tensor, dtype):
+    if not _can_cast(tensor, dtype):
         if tensor.may_be_bfloat16:
             raise ambiguous_u16(tensor)
         raise CheckpointError(

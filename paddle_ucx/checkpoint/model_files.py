@@ -1,94 +1,70 @@
-"""Committing a model into a folder that stays in use, such as a trainer's output folder.
+"""Committing a model into a folder that stays in use, such as a trainer's output folder."""
 
-Such a folder cannot be replaced: it holds checkpoints and open logs. The model is committed in a hidden
-folder inside it, and its files are then linked into place while the folder is marked unfinished.
-"""
-
-import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from paddle_ucx import disk
-from paddle_ucx.checkpoint import access, audit, filenames, manifest, replacing
-from paddle_ucx.checkpoint.checksums import Checksums
-from paddle_ucx.checkpoint.commit import Transaction
-from paddle_ucx.checkpoint.files import exists, is_folder
-from paddle_ucx.checkpoint.locate import names_in
+from paddle_ucx import storage
+from paddle_ucx._util.jsontext import Json
+from paddle_ucx.checkpoint import audit, filenames, manifest
+from paddle_ucx.checkpoint.io.checksums import Checksums
 from paddle_ucx.checkpoint.manifest import Manifest
-from paddle_ucx.checkpoint.removal import discard
+from paddle_ucx.checkpoint.replacing import OldFiles
 from paddle_ucx.errors import CheckpointError
+from paddle_ucx.storage.placements import LinkedFiles
 
 
-class ModelTransaction:
-    """One save of a model into `folder`. Write into `staging`, then `commit`. `close` must follow."""
+class PendingModel:
+    """One save of a model among a folder's other files. Write into `staging`, `commit`, and `close`."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = Path(os.path.realpath(folder))
-        self._transaction = Transaction(self._folder / manifest.NEW_MODEL)
-        try:
-            self.staging = self._transaction.stage(overwrite=True)
-        except BaseException:
-            self.close()
-            raise
+        self._folder = storage.real_path(folder.absolute())
+        self._transaction = LinkedFiles(self._folder, partial(OldFiles, overwrite=True))
+        self.staging = self._transaction.staging
 
-    def commit(self, sums: Mapping[str, Checksums], job: dict[str, Any] | None) -> None:
-        """`sums` are of files that are synced."""
-        folder, written = self._folder, list(audit.files_in(self.staging))
-        if not written:
-            return  # a subclass has saved in a place of its own
-        old, present = manifest.read_or_empty(folder), _model_files(folder)
-        roles = set(map(filenames.role_of, written)) - {None}
-        stale = [name for name in present if name in written or filenames.role_of(name) in roles]
-        replaced = [name for name in written if exists(folder / name)]
-        if manifest.has_training_state(folder):
+    def commit(self, sums: Mapping[str, Checksums], job: Mapping[str, Json] | None) -> None:
+        """`sums` are those of files that are synced. Any other file is synced and read here."""
+        folder = self._folder
+        if not (written := audit.complete_checksums(self.staging, sums)):
+            return  # a subclass has saved somewhere else
+        old_folder = storage.files_folder(folder)
+        old = manifest.read_or_empty(old_folder)
+        if manifest.has_training_state(old_folder):
             self._require_same_weights(old, written)
             return
-        if protected := access.first_protected(folder, {*stale, *replaced}, whole=False):
-            raise CheckpointError(
-                protected, "it is write-protected", "Save to another folder, or make it writable (chmod u+w)"
-            )
-        for name in written:
-            if name in replaced:
-                access.copy(folder / name, self.staging / name)
-            elif stale and filenames.has_tensors(name):
-                access.copy(folder / stale[0], self.staging / name)
+        present = _model_files(folder)
+        roles = set(map(filenames.role_of, written)) - {None}
+        stale = [name for name in present if name in written or filenames.role_of(name) in roles]
         # A base model may lie beside its adapter, and a file that a manifest omits is not read.
         kept = [name for name in present if name not in stale]
-        others = audit.measure(folder, [name for name in kept if name not in old.files])
-        others |= {name: old.files[name] for name in kept if name in old.files}
-        new = self._transaction.commit(sums, job)
-        self._publish(new._replace(files={name: new.files[name] for name in written}), stale, others)
+        files = audit.compute_checksums(folder, [name for name in kept if name not in old.files])
+        files |= {name: old.files[name] for name in kept if name in old.files}
+        new = Manifest(
+            self.staging, written, job=dict(job) if job else None, save_id=self._transaction.save_id
+        )
+        # The libraries do not know the unfinished mark, but they raise while the configuration is absent.
+        in_order = sorted(written, key=lambda name: (filenames.is_model_config(name), ".index." in name))
+        self._transaction.replace(
+            [*filter(filenames.is_model_config, written), *stale, *written, filenames.LOADERS_CACHE],
+            self._access_templates(written, stale),
+            manifest.encode(replace(new, files=files | written)),
+        )
+        self._transaction.commit(
+            lambda directory: manifest.encode(replace(new, directory=directory)), in_order
+        )
 
     def close(self) -> None:
         self._transaction.close()
 
-    def _publish(self, new: Manifest, stale: list[str], others: dict[str, Checksums]) -> None:
-        folder = self._folder
-        disk.replace(folder / manifest.UNFINISHED, b"")
-        # The libraries know no such mark. They raise for as long as the configuration is absent.
-        configs = list(filter(filenames.is_model_config, new.files))
-        for name in *configs, *stale, *new.files, filenames.LOADERS_CACHE:
-            (folder / name).unlink(missing_ok=True)
-        for inner in {(folder / name).parent for name in stale} - {folder}:
-            with suppress(OSError):
-                inner.rmdir()
-        in_order = sorted(new.files, key=lambda name: (name in configs, ".index." in name))
-        replacing.link_all(new.folder, folder, {name: name for name in in_order})
-        for inner in {(folder / name).parent for name in new.files}:
-            disk.sync_folder(inner)
-        manifest.write(new._replace(folder=folder, files=others | new.files))
-        (folder / manifest.UNFINISHED).unlink()
-        disk.sync_folder(folder)
-        discard(new.folder)
-        for leftover in folder.glob(".ucx_*.tmp"):  # of a save that was killed
-            leftover.unlink()
+    def _access_templates(self, written: Iterable[str], stale: list[str]) -> dict[str, str]:
+        """For each new file, the old one whose owner, mode and ACL it gets."""
+        templates = {name: stale[0] for name in written if stale and filenames.has_tensors(name)}
+        return templates | {name: name for name in written if storage.exists(self._folder / name)}
 
-    def _require_same_weights(self, old: Manifest, written: list[str]) -> None:
+    def _require_same_weights(self, old: Manifest, written: Mapping[str, Checksums]) -> None:
         """Other weights would not belong to the optimizer's state that is there."""
-        sums = audit.measure(self.staging, filter(filenames.has_tensors, written))
-        if any(old.files.get(name) != new for name, new in sums.items()):
+        if any(old.files.get(name) != written[name] for name in filter(filenames.has_tensors, written)):
             raise CheckpointError(
                 self._folder,
                 "it is a checkpoint to resume from, and has other weights than the model",
@@ -97,8 +73,8 @@ class ModelTransaction:
 
 
 def _model_files(folder: Path) -> list[str]:
-    """Without a walk through the checkpoints that lie there."""
-    names = [name for name in names_in(folder) if not is_folder(folder / name)]
-    if is_folder(folder / "model_state"):
-        names += audit.files_in(folder / "model_state", "model_state/")
+    """Found without a walk through the checkpoints that lie in the folder."""
+    names = [name for name in storage.names_in(folder) if not storage.is_folder(folder / name)]
+    if storage.is_folder(folder / "model_state"):
+        names += (f"model_state/{name}" for name in audit.files_in(folder / "model_state"))
     return list(filter(filenames.role_of, names))

@@ -1,4 +1,4 @@
-"""Layers that initialise themselves in their first forward pass, which would overwrite what a load put there.
+"""Layers that initialize themselves in their first forward pass, which would overwrite what a load put there.
 
 Such a layer notes that pass in a plain attribute, which no checkpoint holds.
 """
@@ -9,11 +9,11 @@ from functools import cache
 from inspect import isfunction, unwrap
 from typing import Any, cast
 
-from paddle_ucx import patching, rng
+from paddle_ucx import rng
+from paddle_ucx._util import patching
 from paddle_ucx.backend import adapters, layers, tensors
-from paddle_ucx.backend.layers import Layer
-from paddle_ucx.backend.tensors import Tensor
-from paddle_ucx.checkpoint.writer import content_digest
+from paddle_ucx.backend.protocols import Layer, Tensor
+from paddle_ucx.checkpoint.io.digests import Digests
 
 _GUARD = "_ucx_first_pass"
 
@@ -26,7 +26,7 @@ def keep_loaded(
     stored: Iterable[Tensor] = (),
     saved_flags: Mapping[str, Flags] | None = None,
 ) -> None:
-    """After a load.
+    """Keep such layers from overwriting what has just been loaded.
 
     Args:
         stored: The tensors that the checkpoint holds beside the loaded ones.
@@ -40,8 +40,8 @@ def keep_loaded(
             return
     was_loaded = set(map(id, loaded))
     is_stored = was_loaded | set(map(id, stored))
-    for layer in adapters.pissa_layers(model):
-        _settle_pissa(layer, was_loaded, is_stored)
+    for lora_layer in adapters.pissa_layers(model):
+        _settle_pissa(lora_layer, was_loaded, is_stored)
     for name, layer in _flagged_layers(model).items():
         saved = saved_flags and saved_flags.get(name)
         if saved != _flags(layer):  # or else the saved layer's first pass was still to come too
@@ -57,7 +57,7 @@ def flags_of(model: Any) -> dict[str, Flags]:
 
 
 def _flagged_layers(model: Layer) -> dict[str, Layer]:
-    """Each by its class and its first trained tensor, whose key does not depend on a pipeline's cut."""
+    """Named by their class and their first trained tensor, whose key is the same in any pipeline."""
     pissa = set(map(id, adapters.pissa_layers(model)))
     flagged = [
         layer for layer in model.sublayers(include_self=True) if _flags(layer) and id(layer) not in pissa
@@ -76,8 +76,8 @@ def _flagged_layers(model: Layer) -> dict[str, Layer]:
     return named
 
 
-def _settle_pissa(layer: Layer, was_loaded: set[int], is_stored: set[int]) -> None:
-    """At once, since `merge` and `save` may come before any forward pass."""
+def _settle_pissa(layer: adapters.LoraLayer, was_loaded: set[int], is_stored: set[int]) -> None:
+    """Run PiSSA's initialization now, since `merge` and `save` may come before any forward pass."""
     if was_loaded.isdisjoint((id(layer.weight), id(layer.lora_B))):
         return
     if id(layer.weight) in was_loaded:
@@ -85,17 +85,17 @@ def _settle_pissa(layer: Layer, was_loaded: set[int], is_stored: set[int]) -> No
         is_unused = id(layer.lora_B) in was_loaded and not adapters.has_values(layer)
         layer.apply_pissa = id(layer.lora_B) in is_stored and not is_unused
     if not tensors.is_lazy(layer.weight) and not tensors.is_lazy(layer.lora_B) and adapters.has_values(layer):
-        adapters.initialise_pissa(layer)
+        adapters.initialize_pissa(layer)
 
 
 class _FirstPass:
-    """Lets a layer initialise itself, gives it the loaded values back, and runs it again."""
+    """A wrapper of `forward` that lets a layer initialize itself, restores the loaded values, and reruns."""
 
     def __init__(self, layer: Layer) -> None:
         self._layer, self._loaded = layer, dict[int, Tensor]()
         self._saved_flags: Flags = {}
         self._has_evaluated = False
-        self._own_forward = layer.__dict__.get("forward")
+        self._instance_forward = layer.__dict__.get("forward")
         layer.__dict__.update({"forward": patching.around(layer.forward, self._forward), _GUARD: self})
 
     @classmethod
@@ -111,8 +111,8 @@ class _FirstPass:
     def _remove(self) -> None:
         fields = self._layer.__dict__
         del fields[_GUARD], fields["forward"]
-        if self._own_forward:
-            fields["forward"] = self._own_forward
+        if self._instance_forward:
+            fields["forward"] = self._instance_forward
 
     def _forward(self, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         layer = self._layer
@@ -137,7 +137,8 @@ class _FirstPass:
 
 
 def _differ(first: Tensor, second: Tensor) -> bool:
-    return content_digest(tensors.memory_of(first)) != content_digest(tensors.memory_of(second))
+    digests = Digests()
+    return digests.of_all(tensors.memory_of(first)) != digests.of_all(tensors.memory_of(second))
 
 
 def _flags(layer: Layer) -> Flags:

@@ -1,4 +1,4 @@
-"""Targets that share memory."""
+"""Tied weights, and other targets that share memory."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
@@ -7,10 +7,10 @@ from functools import cache
 import numpy as np
 
 from paddle_ucx.backend.tensors import Memory
-from paddle_ucx.checkpoint import boxes
-from paddle_ucx.checkpoint.plan import plan_reads
-from paddle_ucx.checkpoint.reader import Reader
-from paddle_ucx.checkpoint.transfer import Transfer
+from paddle_ucx.checkpoint.io.reader import Reader
+from paddle_ucx.checkpoint.io.transfer import Transfer
+from paddle_ucx.checkpoint.planning import strides
+from paddle_ucx.checkpoint.planning.byte_ranges import pieces_of, plan_reads
 from paddle_ucx.errors import CheckpointError
 
 _COMPARED_BYTES = 16 << 20
@@ -39,8 +39,8 @@ def _flipped(memory: Memory) -> Memory:
 def refuse_overlaps(transfers: list[Transfer]) -> None:
     """Two threads writing the same element would leave a mixture of two tensors."""
     extents = sorted(
-        (memory.device, *_extent(selection.tensor.key, memory), position)
-        for position, (selection, memory) in enumerate(transfers)
+        (memory.device, *_extent(tensor.key, memory), position)
+        for position, (tensor, _, memory) in enumerate(transfers)
         if memory.address
     )
     layout_of = cache(lambda position: transfers[position].memory.array())
@@ -51,8 +51,8 @@ def refuse_overlaps(transfers: list[Transfer]) -> None:
             # Column views of one buffer interleave without touching.
             if np.shares_memory(layout_of(position), layout_of(other)):
                 raise CheckpointError(
-                    transfers[position].selection.tensor.key,
-                    f"its target overlaps that of {transfers[other].selection.tensor.key!r} in memory",
+                    transfers[position].tensor.key,
+                    f"its target overlaps that of {transfers[other].tensor.key!r} in memory",
                     "Leave one of them out with keys=",
                 )
         open_extents.append((device, high, position))
@@ -81,19 +81,19 @@ def require_equal(first: Transfer, second: Transfer, reader: Reader) -> None:
     if 0 in shape:
         return
     flip = _is_flipped(first.memory) != _is_flipped(second.memory)
-    for box in boxes.split(
-        shape, boxes.dense_strides(shape, dtype.itemsize), dtype.itemsize, _COMPARED_BYTES
+    for box in strides.split(
+        shape, strides.dense_strides(shape, dtype.itemsize), dtype.itemsize, _COMPARED_BYTES
     ):
-        one, other = (np.empty(boxes.shape_of(box), dtype) for _ in range(2))
-        origin = boxes.origin_of(box)
-        pieces = first.selection.pieces(one, origin)
-        pieces += (
-            second.selection.pieces(other.T, origin[::-1]) if flip else second.selection.pieces(other, origin)
+        values, others = (np.empty(box.shape, dtype) for _ in range(2))
+        second_target = (others.T, box.offset[::-1]) if flip else (others, box.offset)
+        reader.run(
+            plan_reads(
+                [*pieces_of(first.items, values, box.offset), *pieces_of(second.items, *second_target)]
+            )
         )
-        reader.run(plan_reads(pieces))
-        if not np.array_equal(boxes.as_bytes(one), boxes.as_bytes(other)):
+        if not np.array_equal(strides.as_bytes(values), strides.as_bytes(others)):
             raise CheckpointError(
-                second.selection.tensor.key,
-                f"the target ties it to {first.selection.tensor.key!r}, but their stored values differ",
+                second.tensor.key,
+                f"the target ties it to {first.tensor.key!r}, but their stored values differ",
                 "Build the model untied (tie_word_embeddings=False), or leave one of them out with keys=",
             )

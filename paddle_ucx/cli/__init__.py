@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Sequence
 
 from paddle_ucx import __version__
+from paddle_ucx._util.console import STATUSES, guarded
 from paddle_ucx.cli import accept, bench, doctor, inspect, plan, verify
-from paddle_ucx.console import STATUSES, guarded
 
 _COMMANDS = {
     "inspect": inspect,

@@ -1,17 +1,25 @@
 """Take a checkpoint's files as they are now, after a deliberate edit, and give them new checksums."""
 
 import argparse
-import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from paddle_ucx.checkpoint import access, audit, filenames, manifest
-from paddle_ucx.checkpoint.files import exists, is_folder
-from paddle_ucx.checkpoint.index import open_part_with
-from paddle_ucx.checkpoint.locate import UnmergeableError, existing_path, locate, parts_among
+from paddle_ucx import storage
+from paddle_ucx._util.console import FINE, counted, print_json, print_line
+from paddle_ucx.checkpoint import audit, filenames, manifest
+from paddle_ucx.checkpoint.formats.detect import (
+    PARTS,
+    locate,
+    parts_among,
+    rank_file_name,
+    refuse_two_versions,
+)
+from paddle_ucx.checkpoint.formats.dispatch import read_part_with
 from paddle_ucx.checkpoint.manifest import Manifest
-from paddle_ucx.console import FINE, counted, print_json, print_line
-from paddle_ucx.errors import CheckpointError
+from paddle_ucx.errors import CheckpointError, UnmergeableError
+from paddle_ucx.storage import access, lookup
+from paddle_ucx.storage.names import MANIFEST
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,23 +27,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    folder = Path(os.path.realpath(existing_path(arguments.path)))
-    if not is_folder(folder) or not manifest.is_ours(folder):
+    path = storage.real_path(storage.existing_path(arguments.path))
+    if storage.is_unfinished(path):
+        raise CheckpointError(path, "its save has not finished", "Use an earlier checkpoint")
+    folder = _files_folder(path)
+    if not (manifest.is_ours(path) or manifest.is_ours(folder)):
         raise CheckpointError(
             arguments.path, "it is no folder that paddle-ucx has saved", "Other checkpoints need no accepting"
         )
-    if exists(folder / manifest.UNFINISHED):
-        raise CheckpointError(folder, "its save has not finished", "Use an earlier checkpoint")
-    old = manifest.read_or_empty(folder)
+    refuse_two_versions(path, folder)
+    old, committed = manifest.read_or_empty(folder), storage.status(path / MANIFEST)
+    if not old.files and folder != path:
+        old = manifest.read_or_empty(path)  # the other copy
     names = [
         name
         for name in audit.files_in(folder)
         if name in old.files or filenames.is_state(name) or filenames.is_editable(name)
     ]
-    new = old._replace(files=audit.sync_and_measure(folder, names))
+    parts = {part: table for part, table in old.parts.items() if part in parts_among(names)}
+    files = audit.sync_and_checksum(folder, names)
+    new = replace(old, folder=folder, files=files, parts=parts, directory=None)
     _require_loadable(new)
     manifest.write(new)
-    access.copy(folder / next(filter(filenames.has_tensors, names)), folder / manifest.NAME)
+    access.copy(folder / next(filter(filenames.has_tensors, names)), folder / MANIFEST)
+    if folder != path:
+        content = manifest.encode(replace(new, directory=folder.name))
+        if not storage.storage_for(path).put_if(path / MANIFEST, content, committed):
+            raise CheckpointError(path, "a job has saved over it meanwhile", "Stop that job")
+        access.copy(folder / MANIFEST, path / MANIFEST)
     report = {
         "added": sorted(new.files.keys() - old.files.keys()),
         "removed": sorted(old.files.keys() - new.files.keys()),
@@ -49,13 +68,27 @@ def run(arguments: argparse.Namespace) -> int:
     for change, changed in report.items():
         for name in changed:
             print_line(f"{change}: {name}")
+    if not old.files and any(rank_file_name(part, 0) in names for part in PARTS):
+        print_line("note: only the lost manifest said how shards join. Resume at the saved parallel layout.")
     print_line(f"The manifest now has the checksums of {counted(len(names), 'file')}.")
     return FINE
 
 
-def _require_loadable(listing: Manifest) -> None:
-    """A file that is cut short, or weights that are gone, are no edit."""
-    folder, names = listing.folder, sorted(listing.files)
+def _files_folder(path: Path) -> Path:
+    """Also if the manifest that named a subfolder is lost, or the files were moved out of that subfolder."""
+    if not storage.is_folder(path):
+        return path
+    if (folder := storage.files_folder(path)) != path:
+        return folder if storage.is_folder(folder) and audit.files_in(folder) else path
+    if any(map(filenames.has_tensors, storage.names_in(path))) or manifest.read_or_empty(path).files:
+        return path
+    subfolders = lookup.committed_subfolders(path)
+    return subfolders[0] if len(subfolders) == 1 else path
+
+
+def _require_loadable(edited: Manifest) -> None:
+    """A file that is cut short, or weights that are gone, are damage and not an edit."""
+    folder, names = edited.folder, sorted(edited.files)
     weights = [name for name in names if filenames.has_tensors(name) and not name.startswith("optimizer")]
     if all(name.endswith(".json") for name in weights):
         raise CheckpointError(folder, "it has no weights", "Copy them again, or use an earlier checkpoint")
@@ -63,7 +96,7 @@ def _require_loadable(listing: Manifest) -> None:
         [name for name in names if name.endswith(".safetensors")] + _weight_indexes(names)
     ):
         with suppress(UnmergeableError):
-            open_part_with(locate(folder, part, names), listing)
+            read_part_with(locate(folder, part, names), edited, every_file=True)
 
 
 def _weight_indexes(names: list[str]) -> list[str]:

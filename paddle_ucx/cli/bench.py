@@ -1,18 +1,22 @@
 """Find the number of threads that reads a checkpoint fastest from its storage."""
 
 import argparse
-import os
 from statistics import median
 
-from paddle_ucx.checkpoint.index import open_part
-from paddle_ucx.checkpoint.locate import PARTS, existing_path, locate, parts_at
-from paddle_ucx.checkpoint.threads import MAX_THREADS, THREADS_VARIABLE, adaptive_thread_count, thread_count
-from paddle_ucx.console import FINE, positive, print_json, print_line, print_table, size_text
+from paddle_ucx._util.console import FINE, positive, print_json, print_line, print_table, size_text
+from paddle_ucx.checkpoint.formats.detect import PARTS, find, locate, parts_at
+from paddle_ucx.checkpoint.formats.dispatch import read_part
+from paddle_ucx.checkpoint.io.threads import (
+    MAX_THREADS,
+    THREADS_VARIABLE,
+    adaptive_thread_count,
+    thread_count,
+)
 from paddle_ucx.errors import CheckpointError
 
-# Runs differ by about this much, so a smaller lead says nothing.
-_AS_GOOD = 0.95
-_TELLING_BYTES = 256_000_000
+# Runs differ by about 5%, so a smaller lead is noise.
+_NEAR_BEST = 0.95
+_MIN_RELIABLE_BYTES = 256_000_000
 
 
 def _counts(text: str) -> list[int]:
@@ -37,12 +41,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from paddle_ucx.checkpoint.throughput import Trial  # brings NumPy, which the other commands do without
+    from paddle_ucx.checkpoint.io.throughput import Trial  # brings NumPy, which the other commands do without
 
-    path = existing_path(arguments.path)
-    part = open_part(locate(path, arguments.part or parts_at(path)[0]))
-    if not arguments.warm and not hasattr(os, "posix_fadvise"):
-        raise CheckpointError(path, "this system cannot drop a file from its cache", "Use --warm")
+    path = find(arguments.path)
+    part = read_part(locate(path, arguments.part or parts_at(path)[0]), every_file=True)
     candidates = {"default": adaptive_thread_count()} | {str(n): thread_count(n) for n in arguments.threads}
     trial = Trial(part, arguments.max_mb * 1_000_000)
     if not trial.nbytes:
@@ -53,10 +55,10 @@ def run(arguments: argparse.Namespace) -> int:
         {name: trial.speed(count, cold=not arguments.warm) for name, count in candidates.items()}
         for _ in range(arguments.repeats)
     ]
-    speeds = {name: median(one[name] for one in rounds) for name in candidates}
+    speeds = {name: median(speeds[name] for speeds in rounds) for name in candidates}
     fastest = max(speeds[str(n)] for n in arguments.threads)
-    best = next(n for n in arguments.threads if speeds[str(n)] >= _AS_GOOD * fastest)
-    default_is_enough = speeds["default"] >= _AS_GOOD * fastest
+    best = next(n for n in arguments.threads if speeds[str(n)] >= _NEAR_BEST * fastest)
+    default_is_enough = speeds["default"] >= _NEAR_BEST * fastest
     cache = "warm" if arguments.warm else "cold"
     if arguments.json:
         print_json(
@@ -75,8 +77,8 @@ def run(arguments: argparse.Namespace) -> int:
     print_table(
         [("threads", "GB/s"), *((name, f"{speed / 1e9:.2f}") for name, speed in speeds.items())], "  "
     )
-    if trial.nbytes < _TELLING_BYTES:
-        advice = f"But runs of less than {size_text(_TELLING_BYTES)} say little about the storage"
+    if trial.nbytes < _MIN_RELIABLE_BYTES:
+        advice = f"But runs of less than {size_text(_MIN_RELIABLE_BYTES)} say little about the storage"
     elif default_is_enough:
         advice = "The default is as fast"
     else:

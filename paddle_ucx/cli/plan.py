@@ -3,18 +3,19 @@
 import argparse
 from pathlib import Path
 
-from paddle_ucx.console import FINE, positive, print_json, print_line, print_table
+from paddle_ucx._util.console import FINE, positive, print_json, print_line, print_table
 from paddle_ucx.errors import PipelineError
-from paddle_ucx.pipeline import baselines
-from paddle_ucx.pipeline.actions import Schedule
-from paddle_ucx.pipeline.communication import add_communication
-from paddle_ucx.pipeline.draw import draw
-from paddle_ucx.pipeline.schedule import dualpipev
-from paddle_ucx.pipeline.simulate import Costs, peak_activations, simulate
+from paddle_ucx.pipeline.schedule import baselines
+from paddle_ucx.pipeline.schedule.actions import Schedule
+from paddle_ucx.pipeline.schedule.comms import add_communication
+from paddle_ucx.pipeline.schedule.costs import CostModel
+from paddle_ucx.pipeline.schedule.draw import draw
+from paddle_ucx.pipeline.schedule.dualpipev import dualpipev
+from paddle_ucx.pipeline.schedule.simulate import peak_activations, simulate
 
-_MOST_PASSES = 16_384  # ranks times micro-batches
-_MOST_RANKS = 64
-_LONGEST_MS = 1e9
+_MAX_PASSES = 16_384  # ranks times micro-batches
+_MAX_RANKS = 64
+_MAX_MS = 1e9
 _TITLES = {
     "1f1b": "1F1B",
     "interleaved": "interleaved",
@@ -26,11 +27,11 @@ _TITLES = {
 
 def _milliseconds(text: str) -> float:
     try:
-        if 0 <= float(text) <= _LONGEST_MS:
+        if 0 <= float(text) <= _MAX_MS:
             return float(text)
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of milliseconds from 0 to {_LONGEST_MS:g}")
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of milliseconds from 0 to {_MAX_MS:g}")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,21 +55,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     ranks, count, forward = arguments.ranks, arguments.micro_batches, arguments.forward
-    if not 2 <= ranks <= _MOST_RANKS or ranks * count > _MOST_PASSES:
+    if not 2 <= ranks <= _MAX_RANKS or ranks * count > _MAX_PASSES:
         raise PipelineError(
             f"{ranks} ranks with {count} micro-batches",
-            f"plan takes 2 to {_MOST_RANKS} ranks, and ranks times micro-batches up to {_MOST_PASSES:,}",
+            f"plan takes 2 to {_MAX_RANKS} ranks, and ranks times micro-batches up to {_MAX_PASSES:,}",
             "Give the ranks of one pipeline. Past twice that many, more micro-batches repeat one pattern",
         )
     if forward < 1e-6:
         raise PipelineError("--forward", "it takes no time", "Give its milliseconds")
-    backward = [forward if one is None else one for one in (arguments.dx, arguments.dw)]
-    costs = Costs(forward, backward[0], backward[1], arguments.transfer, arguments.shared_link)
+    dx, dw = (forward if cost is None else cost for cost in (arguments.dx, arguments.dw))
+    costs = CostModel(forward, dx, dw, arguments.transfer, arguments.shared_link)
     steps = {}
     for name, schedule in _schedules(ranks, count).items():
         # Fleet has one communicator between two ranks.
-        own_costs = costs if name.startswith("dualpipev") else costs._replace(shared_link=True)
-        steps[name] = schedule, simulate(schedule, own_costs)
+        schedule_costs = costs if name.startswith("dualpipev") else costs._replace(shared_link=True)
+        steps[name] = schedule, simulate(schedule, schedule_costs)
     results = {
         name: {
             "step_ms": timeline.duration,
@@ -79,13 +80,13 @@ def run(arguments: argparse.Namespace) -> int:
         for name, (schedule, timeline) in steps.items()
     }
     if arguments.svg:
-        headed = {f"{_TITLES[name]}: {step[1].duration:,.6g} ms": step for name, step in steps.items()}
-        arguments.svg.write_text(draw(headed), encoding="utf-8")
+        by_heading = {f"{_TITLES[name]}: {step[1].duration:,.6g} ms": step for name, step in steps.items()}
+        arguments.svg.write_text(draw(by_heading), encoding="utf-8")
     if arguments.json:
         print_json({"ranks": ranks, "micro_batches": count, "costs": costs._asdict(), "schedules": results})
         return FINE
     formats = "{:,.6g}", "{:.2f}x", "{:.1%}", "{} stages"
-    rows = [(_TITLES[name], *map(str.format, formats, one.values())) for name, one in results.items()]
+    rows = [(_TITLES[name], *map(str.format, formats, result.values())) for name, result in results.items()]
     print_table([("schedule", "step, ms", "against 1F1B", "bubble", "peak activations"), *rows])
     if "interleaved" not in results:
         print_line(
@@ -99,7 +100,7 @@ def _schedules(ranks: int, count: int) -> dict[str, Schedule]:
     schedules = {"1f1b": baselines.one_f_one_b(ranks, count)}
     if baselines.can_interleave(ranks, count):
         schedules["interleaved"] = baselines.interleaved(ranks, count)
-        schedules["interleaved_overlapped"] = add_communication(schedules["interleaved"].without_traffic())
+        schedules["interleaved_overlapped"] = add_communication(schedules["interleaved"].compute_only())
     for name, early_send in ("dualpipev", False), ("dualpipev_early_send", True):
         schedules[name] = add_communication(dualpipev(ranks, count, early_send=early_send))
     return schedules

@@ -2,18 +2,24 @@
 
 import argparse
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from paddle_ucx.checkpoint.index import Part, misses_master_weights, open_part
-from paddle_ucx.checkpoint.locate import PARTS, UnmergeableError, existing_path, locate, parts_at
-from paddle_ucx.console import FINE, FOUND, counted, size_text
-from paddle_ucx.errors import CheckpointError, UnavailableError
+from paddle_ucx import storage
+from paddle_ucx._util.console import FINE, FOUND, counted, size_text
+from paddle_ucx.checkpoint.formats.detect import PARTS, find, locate, parts_at
+from paddle_ucx.checkpoint.formats.dispatch import read_part
+from paddle_ucx.checkpoint.formats.unified import misses_master_weights
+from paddle_ucx.checkpoint.metadata import CheckpointMetadata
+from paddle_ucx.errors import CheckpointError, UnavailableError, UnmergeableError
 
 
 class Finding(NamedTuple):
+    """One part, or one rank's file of it."""
+
     label: str
-    outcome: Part | CheckpointError
+    outcome: CheckpointMetadata | CheckpointError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,11 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def survey(arguments: argparse.Namespace) -> list[Finding]:
-    """Damage is a finding. What says nothing about the checkpoint's health is raised."""
-    path = existing_path(arguments.path)
+    """Damage is returned as a finding. Other errors, such as a missing permission, are raised."""
+    path = find(arguments.path)
     names = [arguments.part] if arguments.part else parts_at(path)
     findings = [finding for name in names for finding in _examine(path, name, name)]
-    if path.is_dir() and not arguments.part:
+    if storage.is_folder(path) and not arguments.part:
         _note_absent_parts(path, names, findings)
     return findings
 
@@ -34,18 +40,21 @@ def survey(arguments: argparse.Namespace) -> list[Finding]:
 def _note_absent_parts(folder: Path, names: list[str], findings: list[Finding]) -> None:
     # Master weights alone will do: skip_save_model_weight leaves only them.
     if names == ["optimizer"]:
-        remedy = "Copy the whole checkpoint again, or check one part with --part"
+        remedy = "Copy the complete checkpoint again, or check one part with --part"
         findings.append(Finding("model", CheckpointError(folder, "it has no model weights", remedy)))
-    parts = [outcome for _, outcome in findings if isinstance(outcome, Part)]
+    parts = [outcome for _, outcome in findings if isinstance(outcome, CheckpointMetadata)]
     if "master_weights" not in names and misses_master_weights(parts):
-        for part in parts:
-            if part.announces_master_weights:
-                part.warnings.append(f"{folder}: the index announces master weights, but there are none")
+        warning = f"{folder}: the index announces master weights, but there are none"
+        for position, (label, part) in enumerate(findings):
+            if isinstance(part, CheckpointMetadata) and part.announces_master_weights:
+                findings[position] = Finding(label, replace(part, warnings=[*part.warnings, warning]))
 
 
 def _examine(path: Path, name: str, label: str) -> Iterator[Finding]:
     try:
-        yield Finding(label, open_part(locate(path, name)))
+        part = read_part(locate(path, name), every_file=True)
+        part.require_global(part.per_rank)
+        yield Finding(label, part)
     except UnmergeableError:
         for file in locate(path, name).files:
             yield from _examine(file, name, file.stem)
@@ -56,13 +65,13 @@ def _examine(path: Path, name: str, label: str) -> Iterator[Finding]:
 
 
 def exit_status(findings: list[Finding]) -> int:
-    return FINE if all(isinstance(outcome, Part) for _, outcome in findings) else FOUND
+    return FINE if all(isinstance(outcome, CheckpointMetadata) for _, outcome in findings) else FOUND
 
 
-def file_bytes(part: Part) -> int:
-    return sum(shard.fingerprint.size for shard in part.shards)
+def file_bytes(part: CheckpointMetadata) -> int:
+    return sum(file.fingerprint.size for file in part.files)
 
 
-def summary(part: Part) -> str:
-    tensors, files = counted(len(part.tensors), "tensor"), counted(len(part.shards), "file")
+def summary(part: CheckpointMetadata) -> str:
+    tensors, files = counted(len(part.tensors), "tensor"), counted(len(part.files), "file")
     return f"{tensors}, {size_text(file_bytes(part))} in {files}"

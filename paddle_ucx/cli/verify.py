@@ -4,12 +4,14 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from paddle_ucx import storage
+from paddle_ucx._util.console import FINE, FOUND, counted, error_fields, print_json, print_line
 from paddle_ucx.checkpoint import audit, filenames, manifest
-from paddle_ucx.checkpoint.index import Part
-from paddle_ucx.checkpoint.locate import existing_path, parts_among
+from paddle_ucx.checkpoint.formats.detect import find, parts_among
+from paddle_ucx.checkpoint.metadata import CheckpointMetadata
 from paddle_ucx.cli import survey
-from paddle_ucx.console import FINE, FOUND, counted, error_fields, print_json, print_line
 from paddle_ucx.errors import CheckpointError, UnavailableError
+from paddle_ucx.storage.names import MANIFEST
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,30 +20,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    path = existing_path(arguments.path)
     try:
-        listing = manifest.read(path if path.is_dir() else path.parent)
+        path = find(arguments.path)
+        committed = manifest.read(path if storage.is_folder(path) else path.parent)
+        if committed and committed.save_id == path.name and storage.files_folder(path.parent) == path:
+            manifest.FORMAT.read(path.parent / MANIFEST)  # a load takes only the subfolder's name from it
     except UnavailableError:
         raise
     except CheckpointError as error:
         return _report(arguments, [], {"files": 0, "errors": [error], "edited": []})
     # We do not open pickles or a flex_checkpoint, but an attached trainer gives them checksums too.
-    is_opaque = listing and path.is_dir() and not arguments.part and not parts_among(list(listing.files))
+    is_opaque = (
+        committed
+        and storage.is_folder(path)
+        and not arguments.part
+        and not parts_among(list(committed.files))
+    )
     findings = [] if is_opaque else survey.survey(arguments)
-    return _report(arguments, findings, listing and _audit(listing, path, findings, arguments))
+    return _report(arguments, findings, _audit(committed, path, findings, arguments) if committed else None)
 
 
 def _audit(
-    listing: manifest.Manifest, path: Path, findings: list[survey.Finding], arguments: argparse.Namespace
+    committed: manifest.Manifest, path: Path, findings: list[survey.Finding], arguments: argparse.Namespace
 ) -> dict[str, Any]:
-    names = list(listing.files)
-    if arguments.part or not path.is_dir():
-        shards = {shard.path for _, part in findings if isinstance(part, Part) for shard in part.shards}
-        names = [name for name in names if listing.folder / name in shards]
+    names = list(committed.files)
+    if arguments.part or not storage.is_folder(path):
+        files = {
+            file.path for _, part in findings if isinstance(part, CheckpointMetadata) for file in part.files
+        }
+        names = [name for name in names if committed.folder / name in files]
     errors, edited = [], []
     for name in names:
         try:
-            (audit.check_sizes if arguments.quick else audit.check)(listing, [name])
+            (audit.check_sizes if arguments.quick else audit.check)(committed, [name])
         except UnavailableError:
             raise
         except CheckpointError as error:
@@ -59,7 +70,7 @@ def _report(
     if arguments.json:
         parts = {
             label: {"ok": True, "warnings": outcome.warnings}
-            if isinstance(outcome, Part)
+            if isinstance(outcome, CheckpointMetadata)
             else {"ok": False, "error": error_fields(outcome)}
             for label, outcome in findings
         }
@@ -67,7 +78,7 @@ def _report(
         print_json({"path": arguments.path, "ok": status == FINE, "parts": parts, "manifest": listed})
         return status
     for label, outcome in findings:
-        if isinstance(outcome, Part):
+        if isinstance(outcome, CheckpointMetadata):
             print_line(f"{label}: ok, {survey.summary(outcome)}")
             for warning in outcome.warnings:
                 print_line(f"  warning: {warning}")

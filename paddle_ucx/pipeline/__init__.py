@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from paddle_ucx.pipeline.startup import distributed_model, init, prepare
+    from paddle_ucx.pipeline.runtime.startup import distributed_model, init, prepare
 
 __all__ = ["distributed_model", "init", "prepare"]
 
@@ -15,4 +15,4 @@ def __getattr__(name: str) -> Any:
     from paddle_ucx.backend import versions
 
     versions.require(versions.PIPELINE)
-    return getattr(import_module(f"{__name__}.startup"), name)
+    return getattr(import_module(f"{__name__}.runtime.startup"), name)

@@ -1,26 +1,26 @@
 """One rank's state as a JSON file. docs/formats.md describes it."""
 
 import re
-from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
 from paddle_ucx.errors import RngError
-from paddle_ucx.records import RecordFormat
 from paddle_ucx.rng.state import RngState
+from paddle_ucx.storage.records import RecordFormat
 
 NAME_PATTERN = re.compile(r"ucx_rng_\d+\.json")
 DAMAGED = (
-    "Copy the file again, use an earlier checkpoint, or pass reseed=SEED to go on with new random numbers"
+    "Copy the file again, use an earlier checkpoint, or pass reseed=SEED to continue with new random numbers"
 )
 FORMAT = RecordFormat("paddle-ucx-rng", 1, 64_000_000, RngError, DAMAGED)
+_OPTIONAL = "overwrites", "unrepeatable"
 
 
 class RngFile(NamedTuple):
-    """What a rank's file holds."""
+    """The content of a rank's RNG file."""
 
     state: RngState
-    overwrites: int  # equal in all ranks' files if they are of one save
+    overwrites: int  # the run's earlier saves into the folder: equal in all ranks' files of one save
 
 
 def file_name(rank: int) -> str:
@@ -28,8 +28,8 @@ def file_name(rank: int) -> str:
 
 
 def write(state: RngState, path: Path, overwrites: int) -> None:
-    """`overwrites` counts the run's earlier saves into this folder."""
-    FORMAT.write(path, asdict(state) | ({"overwrites": overwrites} if overwrites else {}))
+    body = vars(state) | {"overwrites": overwrites}
+    FORMAT.write(path, {name: value for name, value in body.items() if value or name not in _OPTIONAL})
 
 
 def read(path: Path) -> RngFile:
@@ -37,6 +37,7 @@ def read(path: Path) -> RngFile:
     try:
         overwrites = int(body.pop("overwrites", 0))
         body["topology"] = tuple(map(tuple, body["topology"]))
+        body["unrepeatable"] = tuple(map(str, body.get("unrepeatable", ())))
         return RngFile(RngState(**body), overwrites)
     except (KeyError, TypeError):
         raise FORMAT.malformed(path) from None

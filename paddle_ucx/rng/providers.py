@@ -1,13 +1,16 @@
 """The table of everything that draws random numbers. It drives capture, restore and reseeding alike."""
 
 import random
+from types import ModuleType
 from typing import Any, Protocol
 
 import numpy as np
 
+from paddle_ucx._util.jsontext import to_json
 from paddle_ucx.backend import generators, places
+from paddle_ucx.backend.generators import Generator, GeneratorState
 from paddle_ucx.errors import RngError
-from paddle_ucx.rng.cards import CardsProvider, TrackerProvider
+from paddle_ucx.rng.devices import DeviceProvider, TrackerProvider
 from paddle_ucx.rng.seeds import Seeds
 
 PYTHON, NUMPY, TRACKER = "python", "numpy", "tracker"
@@ -16,21 +19,25 @@ _SEQUENCE = "seed_sequence"
 
 
 class Provider(Protocol):
+    """One entry of the table: a source of random numbers whose state can be read, set and seeded."""
+
     def get(self) -> Any:
         """The state, in JSON's types."""
 
     def set(self, state: Any, same_process: bool) -> None:
-        """Within one process, every stream returns to the card it came from."""
+        """With `same_process`, each device gets its own state back, whichever is current now."""
 
     def seed(self, seeds: Seeds) -> None: ...
 
 
 class _PythonProvider:
-    def __init__(self, source: Any) -> None:
+    """The provider of Python's global functions, or of a `random.Random`."""
+
+    def __init__(self, source: random.Random | ModuleType) -> None:
         self._source = source
 
-    def get(self) -> Any:
-        return plain(self._source.getstate())
+    def get(self) -> object:
+        return to_json(self._source.getstate(), PYTHON)
 
     def set(self, state: Any, same_process: bool) -> None:
         version, words, cached_gaussian = state
@@ -41,13 +48,13 @@ class _PythonProvider:
 
 
 class _RandomStateProvider:
-    """NumPy's global functions or a RandomState: a bit generator and a cached Gaussian."""
+    """The provider of NumPy's global functions or a RandomState: a bit generator and a cached Gaussian."""
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: np.random.RandomState | ModuleType) -> None:
         self._source = source
 
     def get(self) -> Any:
-        return plain(self._source.get_state(legacy=False))
+        return to_json(self._source.get_state(legacy=False), NUMPY)
 
     def set(self, state: Any, same_process: bool) -> None:
         self._source.set_state(state)
@@ -58,20 +65,22 @@ class _RandomStateProvider:
 
 
 class _BitGeneratorProvider:
+    """The provider of a NumPy BitGenerator, with the count of the children that it has spawned."""
+
     def __init__(self, source: Any) -> None:
         self._source = source
         sequence = getattr(source, "seed_seq", None)  # NumPy has it from 1.25, with `spawn`
         self._sequence: Any = sequence if isinstance(sequence, np.random.SeedSequence) else None
 
-    def get(self) -> Any:
+    def get(self) -> object:
         has_spawned = self._sequence is not None and self._sequence.n_children_spawned
-        return plain(self._source.state | ({_SEQUENCE: self._sequence.state} if has_spawned else {}))
+        return to_json(self._source.state | ({_SEQUENCE: self._sequence.state} if has_spawned else {}), NUMPY)
 
     def set(self, state: Any, same_process: bool) -> None:
         self._source.state = state
         if (sequence := self._sequence) is None:
             return
-        # `spawn` draws on the seed sequence, whose count only its constructor sets.
+        # `spawn` uses the seed sequence's count of children, which only its constructor sets.
         if _SEQUENCE in state:
             type(sequence).__init__(sequence, **state[_SEQUENCE])
         elif same_process and sequence.n_children_spawned:
@@ -82,13 +91,15 @@ class _BitGeneratorProvider:
 
 
 class _PaddleGeneratorProvider:
-    def __init__(self, source: Any) -> None:
+    """The provider of a single Paddle generator."""
+
+    def __init__(self, source: Generator) -> None:
         self._source = source
 
-    def get(self) -> Any:
+    def get(self) -> GeneratorState:
         return generators.get_state(self._source)
 
-    def set(self, state: Any, same_process: bool) -> None:
+    def set(self, state: GeneratorState, same_process: bool) -> None:
         generators.set_state(self._source, state)
 
     def seed(self, seeds: Seeds) -> None:
@@ -104,7 +115,7 @@ def table() -> dict[str, Provider]:
     return {
         PYTHON: _PythonProvider(random),
         NUMPY: _RandomStateProvider(np.random),
-        **{DEVICE_PREFIX + kind: CardsProvider(kind, [fleet, *trackers]) for kind in places.card_counts()},
+        **{DEVICE_PREFIX + kind: DeviceProvider(kind, [fleet, *trackers]) for kind in places.device_counts()},
         TRACKER: fleet,
         **{REGISTERED_PREFIX + name: provider for name, provider in _registered.items()},
     }
@@ -149,13 +160,3 @@ def provider_for(name: str, generator: object) -> Provider:
         f"the state of a {type(generator).__name__} cannot be saved",
         "Register a random.Random, a NumPy generator, or Paddle's Generator or RNGStatesTracker",
     )
-
-
-def plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: plain(member) for key, member in value.items()}
-    if isinstance(value, tuple | list):
-        if set(map(type, value)) == {int}:  # a generator's words, which are read for every batch
-            return list(value)
-        return list(map(plain, value))
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value

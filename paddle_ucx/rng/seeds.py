@@ -1,4 +1,4 @@
-"""Seeds for going on without the saved state."""
+"""Seeds for continuing without the saved state."""
 
 from hashlib import sha256
 from typing import NamedTuple

@@ -1,42 +1,43 @@
-"""The generators as a data pipeline uses them: set back to replay it, and seeded in its workers."""
+"""The generators as data loading uses them: restored to read batches again, and seeded in workers."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from typing import TypeVar
 
-from paddle_ucx import records
+from paddle_ucx._util.jsontext import Json, checksum
 from paddle_ucx.backend import generators, places
 from paddle_ucx.rng import providers
-from paddle_ucx.rng.cards import CardsProvider, TrackerProvider
+from paddle_ucx.rng.devices import DeviceProvider, TrackerProvider
 from paddle_ucx.rng.providers import Provider
 from paddle_ucx.rng.seeds import Seeds
 
 Result = TypeVar("Result")
-States = dict[str, Any]
+RngStates = Mapping[str, Json]  # by the name of each generator's provider
 
 
-class Streams:
-    """All that `capture` covers, and the pipeline's `own` generators."""
+class DataRng:
+    """All generators that `capture` covers, and those `held` by a dataset, a sampler or a collator."""
 
-    def __init__(self, own: Mapping[str, object]) -> None:
-        self._own = {f"own/{name}": providers.provider_for(name, one) for name, one in own.items()}
-        self._all = providers.table() | self._own
-        # Cards and trackers cost too much to read for every batch, and workers must not touch them.
+    def __init__(self, held: Mapping[str, object]) -> None:
+        self._held = {f"own/{path}": providers.provider_for(path, held[path]) for path in held}
+        self._all = providers.table() | self._held
+        # Devices and trackers cost too much to read for every batch, and workers must not touch them.
         self._host = {
-            name: one
-            for name, one in self._all.items()
-            if not isinstance(one, CardsProvider | TrackerProvider)
+            name: provider
+            for name, provider in self._all.items()
+            if not isinstance(provider, DeviceProvider | TrackerProvider)
         }
         self._host["paddle"] = providers.provider_for("paddle", generators.default_generators(places.HOST)[0])
 
-    def get(self) -> States:
+    def get(self) -> RngStates:
         return _get(self._all)
 
-    def get_own(self) -> States:
-        return _get(self._own)
+    def get_held(self) -> RngStates:
+        return _get(self._held)
 
-    def set(self, states: States, same_process: bool = False) -> None:
+    def set(self, states: RngStates, same_process: bool = False) -> None:
+        """States without a generator here are ignored, such as those of a kind of device that is gone."""
         for name, provider in self._all.items():
-            # A kind of card that only the saving host had drew nothing.
             if name in states:
                 provider.set(states[name], same_process)
 
@@ -44,35 +45,41 @@ class Streams:
         for name, provider in self._host.items():
             provider.seed(Seeds(f"{label}/{name}", 0, 0))
 
-    def branch(self) -> "Branch":
-        return Branch(self._host)
+    def branch(self) -> "RngBranch":
+        return RngBranch(self._host)
 
 
-class Branch:
-    """Draws that go on from where they left off, whatever the training step drew in between.
+class RngBranch:
+    """A separate state of the host's generators for data loading, which the training step does not advance.
 
-    That is what lets them be replayed without the training. A generator from which only one side draws
-    gives the numbers that it would give anyway.
+    So the data can be replayed without training. A generator that only the data, or only the step, draws from
+    gives the same numbers as without a branch.
     """
 
     def __init__(self, table: Mapping[str, Provider]) -> None:
         self._table, self._states = table, _get(table)
 
-    def run(self, draw: Callable[[], Result]) -> Result:
-        parted = {name: state for name, state in _get(self._table).items() if state != self._states[name]}
-        for name in parted:
+    def iterate(self, start: Callable[[], Iterator[Result]], skip: int = 0) -> Iterator[Result]:
+        """The items of an iterator that draws on this branch, after the first `skip`."""
+        items = islice(self._run(start), max(skip, 0), None)
+        while step := self._run(lambda: list(islice(items, 1))):
+            yield step.pop()
+
+    def _run(self, draw: Callable[[], Result]) -> Result:
+        moved = {name: state for name, state in _get(self._table).items() if state != self._states[name]}
+        for name in moved:
             self._table[name].set(self._states[name], True)
         try:
             return draw()
         finally:
             before, self._states = self._states, _get(self._table)
-            for name, state in parted.items():
+            for name, step_state in moved.items():
                 if self._states[name] == before[name]:
-                    self._table[name].set(state, True)
+                    self._table[name].set(step_state, True)
                 else:
-                    # Both sides draw from it. Left alone, one would get the other's numbers again.
-                    self._table[name].seed(Seeds(records.checksum([state, self._states[name]]), 0, 0))
+                    # Both draw from it. Without a new seed, the step would get the branch's numbers again.
+                    self._table[name].seed(Seeds(checksum([step_state, self._states[name]]), 0, 0))
 
 
-def _get(table: Mapping[str, Provider]) -> States:
+def _get(table: Mapping[str, Provider]) -> RngStates:
     return {name: provider.get() for name, provider in table.items()}

@@ -1,4 +1,4 @@
-"""The tracker's streams that a restore had no state for. It stays exact until one of them draws.
+"""The tracker's streams that a restore had no state for. The resume is exact until one of them draws.
 
 The trainers always add streams to fleet's tracker, and save them only under hybrid parallelism. Most models
 never draw from them, so the refusal waits for the first draw.
@@ -11,7 +11,6 @@ from functools import cache
 from paddle_ucx.backend import generators
 from paddle_ucx.backend.generators import TENSOR_PARALLEL_STREAM, GeneratorState
 from paddle_ucx.errors import RngError
-from paddle_ucx.patching import around
 
 _watched: dict[str, GeneratorState] = {}  # each stream's state at the restore
 
@@ -21,7 +20,7 @@ def names() -> list[str]:
 
 
 def watch(streams: Iterable[str]) -> None:
-    """In place of those that were watched before."""
+    """Refuse draws from these streams, and no longer from those that were watched before."""
     _watched.clear()
     for name in streams:
         _wrap_tracker()
@@ -31,7 +30,7 @@ def watch(streams: Iterable[str]) -> None:
 
 @contextmanager
 def kept() -> Iterator[None]:
-    """For a block whose draws and restores are undone afterwards."""
+    """Watch the same streams after the block as before it."""
     before = dict(_watched)
     try:
         yield
@@ -42,8 +41,7 @@ def kept() -> Iterator[None]:
 
 @cache
 def _wrap_tracker() -> None:
-    tracker = generators.fleet_tracker()
-    tracker.rng_state = around(tracker.rng_state, _refusing_draws)
+    generators.wrap_fleet_tracker(_refusing_draws)
 
 
 @contextmanager
@@ -59,5 +57,5 @@ def _refusing_draws(
                 "RNG state",
                 f"the model draws from the tracker's stream {name!r}, which the checkpoint's RNG file lacks, "
                 "so the resume is not exact",
-                "Resume with reseed=SEED to go on with new random numbers in that stream",
+                "Resume with reseed=SEED to continue with new random numbers in that stream",
             )

@@ -12,7 +12,7 @@ import zipfile
 from pathlib import Path
 from statistics import median
 
-from paddle_ucx.console import print_table
+from paddle_ucx._util.console import print_table
 
 RELEASE, COPIES = "paddlenlp==2.8.1", 10
 PARSE = "import ast, pathlib\nfor path in pathlib.Path().rglob('*.py'): ast.parse(path.read_bytes())"
@@ -40,10 +40,10 @@ def measure(folder, repeats):
         for name, (arguments, allowed) in runs.items():
             results[name].append(timed(arguments, folder, allowed))
     lines = sum(path.read_bytes().count(b"\n") for path in folder.rglob("*.py"))
-    seconds = {name: median(one for one, _ in own) for name, own in results.items()}
-    for name, own in seconds.items():
-        ratio, findings = seconds["ast.parse alone"] / own, results[name][0][1]
-        yield f"{lines:,}", name, f"{own:.2f} s", f"{lines / own:,.0f}", f"{ratio:.2f}x", str(findings)
+    seconds = {name: median(took for took, _ in values) for name, values in results.items()}
+    for name, took in seconds.items():
+        ratio, findings = seconds["ast.parse alone"] / took, results[name][0][1]
+        yield f"{lines:,}", name, f"{took:.2f} s", f"{lines / took:,.0f}", f"{ratio:.2f}x", str(findings)
 
 
 if __name__ == "__main__":

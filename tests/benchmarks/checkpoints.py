@@ -40,8 +40,10 @@ def contents(key, shape):
 
 @dataclass
 class Checkpoint:
+    """A unified checkpoint of float16 tensors, whose contents follow from their keys."""
+
     folder: Path
-    shapes: dict
+    shapes: dict[str, tuple[int, ...]]
 
     @property
     def nbytes(self):
@@ -51,11 +53,11 @@ class Checkpoint:
     def files(self):
         return sorted(map(str, self.folder.glob("*.safetensors")))
 
-    def write(self, shards):
+    def write(self, file_count):
         self.folder.mkdir()
         weight_map, written, total = {}, 0, self.nbytes
         for key, shape in self.shapes.items():
-            weight_map[key] = f"model-{written * shards // total + 1:05}-of-{shards:05}.safetensors"
+            weight_map[key] = f"model-{written * file_count // total + 1:05}-of-{file_count:05}.safetensors"
             written += 2 * prod(shape)
         for name in set(weight_map.values()):
             keys = [key for key in weight_map if weight_map[key] == name]

@@ -12,7 +12,7 @@ import paddle
 import safetensors.paddle
 
 from paddle_ucx import Slice, load, load_into
-from paddle_ucx.checkpoint.header import read_header
+from paddle_ucx.checkpoint.formats.safetensors import read_header
 from tests.benchmarks.checkpoints import COLUMN_PARALLEL, ROW_PARALLEL, contents
 from tests.processes import memory_mb, reset_peak_memory
 
@@ -37,10 +37,12 @@ def bare_preadv(checkpoint, target, threads, chunk_mb):
     calls, chunk = [], chunk_mb << 20
     for name in checkpoint.files:
         fd = os.open(name, os.O_RDONLY)
-        for tensor in sorted(read_header(Path(name)).tensors.values(), key=lambda tensor: tensor.offset):
+        for tensor in sorted(
+            read_header(Path(name)).tensors.values(), key=lambda tensor: tensor.only_chunk.byte_offset
+        ):
             memory = memoryview((ctypes.c_char * tensor.nbytes).from_address(target[tensor.key].data_ptr()))
             for at in range(0, len(memory), chunk):
-                calls.append((fd, [memory[at : at + chunk]], tensor.offset + at))
+                calls.append((fd, [memory[at : at + chunk]], tensor.only_chunk.byte_offset + at))
     pending = iter(calls)
 
     def run():
@@ -51,7 +53,7 @@ def bare_preadv(checkpoint, target, threads, chunk_mb):
 
 
 def safetensors_mmap(checkpoint, target, threads=1):
-    def one_file(name):
+    def load_file(name):
         mapped = safetensors.paddle.load_file(name)
         if target is None:
             return {key: tensor.clone() for key, tensor in mapped.items()}
@@ -61,7 +63,7 @@ def safetensors_mmap(checkpoint, target, threads=1):
 
     def run():
         with ThreadPoolExecutor(threads) as pool:
-            return dict(ChainMap(*pool.map(one_file, checkpoint.files)))
+            return dict(ChainMap(*pool.map(load_file, checkpoint.files)))
 
     return run
 
@@ -101,10 +103,10 @@ def fastsafetensors(checkpoint, target):
     return run
 
 
-def _share(key, whole):
+def _shard(key, array):
     if any(name in key for name in COLUMN_PARALLEL + ROW_PARALLEL):
-        return np.split(whole, 4, axis=int(any(name in key for name in COLUMN_PARALLEL)))[1]
-    return whole
+        return np.split(array, 4, axis=int(any(name in key for name in COLUMN_PARALLEL)))[1]
+    return array
 
 
 def measure(name, options, checkpoint, into, cold, check):
@@ -113,7 +115,7 @@ def measure(name, options, checkpoint, into, cold, check):
     if into:
         shapes = checkpoint.shapes
         if contender is ucx_rank:
-            shapes = {key: _share(key, np.broadcast_to(0, shape)).shape for key, shape in shapes.items()}
+            shapes = {key: _shard(key, np.broadcast_to(0, shape)).shape for key, shape in shapes.items()}
         target = {key: paddle.ones(shape, "float16") for key, shape in shapes.items()}
     run = contender(checkpoint, target, **options)
     if cold:
@@ -124,6 +126,6 @@ def measure(name, options, checkpoint, into, cold, check):
     seconds = time.perf_counter() - started
     extra = memory_mb("VmHWM") - before
     for key, shape in checkpoint.shapes.items() if check else ():
-        expected = _share(key, contents(key, shape)) if contender is ucx_rank else contents(key, shape)
+        expected = _shard(key, contents(key, shape)) if contender is ucx_rank else contents(key, shape)
         assert np.array_equal((target or loaded)[key].numpy().view("u2"), expected.view("u2")), (name, key)
     return seconds, extra

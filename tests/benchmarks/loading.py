@@ -14,7 +14,7 @@ from typing import NamedTuple
 from tests.benchmarks.checkpoints import Checkpoint, llama_shapes, small_shapes
 from tests.processes import in_new_process
 
-# Layers and shards.
+# Layers and files.
 LLAMAS = {"2 GB": (17, 4), "1 GB": (7, 4), "10 GB": (95, 20)}
 
 # A peer is a contender with the settings that it may choose its best from.
@@ -32,6 +32,8 @@ PEERS = {
 
 
 class Result(NamedTuple):
+    """A contender's timings with one choice of options. `seconds` is the median."""
+
     seconds: float
     fastest: float
     slowest: float
@@ -47,13 +49,15 @@ def _measure(*arguments):
 
 
 class Bench:
+    """The benchmark's cases, one a method, and the checkpoints that they share."""
+
     def __init__(self, folder, repeats):
         self.folder, self.repeats = folder, repeats
         self.llama = cache(self._write_llama)
 
     def _write_llama(self, size):
-        layers, shards = LLAMAS[size]
-        return Checkpoint(self.folder / size, llama_shapes(layers)).write(shards)
+        layers, file_count = LLAMAS[size]
+        return Checkpoint(self.folder / size, llama_shapes(layers)).write(file_count)
 
     def compare(self, title, checkpoint, peers, into=True, cold=False, repeats=None):
         """Median times. The peers take turns, so that a slow spell of the machine falls on all."""
@@ -64,11 +68,13 @@ class Bench:
         runs = [[] for _ in entries]
         # Round 0 checks every loaded byte, and is not counted.
         for turn in range((repeats or self.repeats) + 1):
-            for (_, name, options), own in zip(entries, runs, strict=True):
-                own.append(in_new_process(_measure, name, options, checkpoint, into, cold, turn == 0))
+            for (_, name, options), measurements in zip(entries, runs, strict=True):
+                measurements.append(
+                    in_new_process(_measure, name, options, checkpoint, into, cold, turn == 0)
+                )
         results = {}
-        for (label, _, options), own in zip(entries, runs, strict=True):
-            times, extras = zip(*own[1:], strict=True)
+        for (label, _, options), measurements in zip(entries, runs, strict=True):
+            times, extras = zip(*measurements[1:], strict=True)
             result = Result(median(times), min(times), max(times), max(extras), options)
             results[label] = min(results.get(label, result), result, key=lambda result: result.seconds)
         _print_results(title, checkpoint, results)
@@ -83,7 +89,7 @@ class Bench:
         self.load_into(cold=True)
 
     def ceiling(self):
-        """The two are closer than one load is to the next, so they get more rounds."""
+        """The two differ by less than the noise of a single load, so they get more rounds."""
         settings = [{"threads": os.cpu_count(), "chunk_mb": mb} for mb in (4, 64)]
         peers = {"paddle-ucx": UCX, "bare preadv": ("bare_preadv", settings)}
         for cache_state, size in product(("warm", "cold"), ("2 GB", "1 GB")):

@@ -18,17 +18,17 @@ from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, pip
 from paddle.distributed.fleet.meta_parallel.zero_bubble_utils import WeightGradStore
 
 import paddle_ucx as ucx
-from paddle_ucx.pipeline.simulate import Costs
-from tests.benchmarks import stock_on_gloo
+from paddle_ucx.pipeline.schedule.costs import CostModel
+from tests.benchmarks import fleet_on_gloo
 from tests.benchmarks.pipelines import COMPUTING, LINKS, SLEEPING
 
 HELD = []
 
 
 class Link:
-    """Both ends of every send sleep once the bytes have crossed, in every contender alike."""
+    """A slow link: both ends of every send sleep once the bytes have crossed, in every contender alike."""
 
-    costs = Costs(0, 0, 0, 0)
+    costs = CostModel(0, 0, 0, 0)
     turns = defaultdict(threading.Lock)  # noqa: RUF012
 
     @classmethod
@@ -41,7 +41,9 @@ class Link:
                 if cls.costs.transfer:
                     if id(group) not in ranks_of:
                         known = paddle.distributed.collective._group_map.values()
-                        ranks_of[id(group)] = next(tuple(one.ranks) for one in known if one._pg is group)
+                        ranks_of[id(group)] = next(
+                            tuple(wrapper.ranks) for wrapper in known if wrapper._pg is group
+                        )
                     with cls.turns[verb, ranks_of[id(group)]] if cls.costs.shared_link else nullcontext():
                         time.sleep(cls.costs.transfer / 1000)
                 return task
@@ -69,8 +71,8 @@ class Sleep(paddle.autograd.PyLayer):
         return gradient
 
 
-def alone(given):
-    """Stock DualPipeV puts a stage's input in a list."""
+def unwrapped(given):
+    """Paddle's DualPipeV puts a stage's input in a list."""
     return given[0] if isinstance(given, list) else given
 
 
@@ -80,7 +82,7 @@ class SleepingStage(nn.Layer):
         self.linear = nn.Linear(16, 16)
 
     def forward(self, x):
-        return Sleep.apply(self.linear(alone(x)))
+        return Sleep.apply(self.linear(unwrapped(x)))
 
 
 class ComputingStage(nn.Layer):
@@ -94,27 +96,27 @@ class ComputingStage(nn.Layer):
 
 
 def squared_error(outputs, targets):
-    return ((alone(outputs) - targets) ** 2).mean()
+    return ((unwrapped(outputs) - targets) ** 2).mean()
 
 
 def contenders(strategy, stage_class, names):
-    grid = fleet.get_hybrid_communicate_group()
+    hcg = fleet.get_hybrid_communicate_group()
     interleaved = {"num_virtual_pipeline_stages": 2, "seg_method": f"layer:{stage_class.__name__}"}
-    folded = {"use_dualpipev": True}
+    v_shaped = {"use_dualpipev": True}
 
-    def stock(schedule):
-        return lambda layers: schedule(layers, grid, strategy)
+    def fleets(schedule):
+        return lambda layers: schedule(layers, hcg, strategy)
 
     kinds = {
-        "stock 1F1B": ({}, stock(meta_parallel.PipelineParallel)),
-        "stock interleaved": (interleaved, stock(meta_parallel.PipelineParallelWithInterleave)),
-        "stock DualPipeV": (folded, stock(meta_parallel.DualPipeVParallel)),
-        "ours, no early send": (folded, lambda layers: ucx.pipeline.distributed_model(layers, False)),
-        "ours": (folded, ucx.pipeline.distributed_model),
+        "Paddle's 1F1B": ({}, fleets(meta_parallel.PipelineParallel)),
+        "Paddle's interleaved": (interleaved, fleets(meta_parallel.PipelineParallelWithInterleave)),
+        "Paddle's DualPipeV": (v_shaped, fleets(meta_parallel.DualPipeVParallel)),
+        "ours, no early send": (v_shaped, lambda layers: ucx.pipeline.distributed_model(layers, False)),
+        "ours": (v_shaped, ucx.pipeline.distributed_model),
     }
     for name in names or kinds:
-        stages = [LayerDesc(stage_class) for _ in range(2 * grid.get_pipe_parallel_world_size())]
-        layers = PipelineLayer(stages, topology=grid.topology(), loss_fn=squared_error, **kinds[name][0])
+        stages = [LayerDesc(stage_class) for _ in range(2 * hcg.get_pipe_parallel_world_size())]
+        layers = PipelineLayer(stages, topology=hcg.topology(), loss_fn=squared_error, **kinds[name][0])
         optimizer = paddle.optimizer.SGD(1e-3, parameters=layers.parameters())
         yield name, (kinds[name][1](layers), fleet.distributed_optimizer(optimizer))
 
@@ -177,7 +179,7 @@ def main(kind, repeats, result_file):
     strategy.hybrid_configs = {"dp_degree": 1, "pp_degree": settings["ranks"]}
     strategy.pipeline_configs = {"accumulate_steps": settings["micro_batches"], "micro_batch_size": 2}
     ucx.pipeline.init(strategy, log_level="ERROR")
-    stock_on_gloo.install(fleet.get_hybrid_communicate_group().get_pipe_parallel_group())
+    fleet_on_gloo.install(fleet.get_hybrid_communicate_group().get_pipe_parallel_group())
     paddle.seed(0)
     data = [paddle.randn([2 * settings["micro_batches"], *settings["sample"]]) for _ in range(2)]
     if kind == "sleeping":
@@ -186,7 +188,7 @@ def main(kind, repeats, result_file):
     else:
         end = pipeline_parallel.PipelineParallelMicroStepLocations.FORWARD_END
         pipeline_parallel.register_global_pipeline_parallel_hook(end, lambda **_: HELD.append(allocated()))
-        names = "stock 1F1B", "ours"
+        names = "Paddle's 1F1B", "ours"
         models, links = dict(contenders(strategy, ComputingStage, names)), {"loopback": Link.costs}
 
     for model in models.values():

@@ -19,13 +19,13 @@ STEP = "checkpoint-1"
 
 def _job():
     warnings.simplefilter("ignore")
-    from tests.trainers.runs import Job, library
+    from tests.integrations.runs import Job, library
 
     return Job({"max_steps": 3}, model=SHAPE, kind=library.Trainer)
 
 
 def _clock():
-    from tests.trainers.runs import library
+    from tests.integrations.runs import library
 
     class Clock(library.TrainerCallback):
         def __init__(self):
@@ -53,10 +53,10 @@ def write_checkpoint(output):
 def resume(output, cold, threads=None, newest=False):
     """Seconds to the first step, and those plus what the first update takes beyond the second.
 
-    Stock only puts the moments aside, and moves them into the optimizer during that update.
+    The upstream trainer only stores the moments, and moves them into the optimizer during that update.
     """
     import paddle_ucx as ucx
-    from tests.training.jobs import weights
+    from tests.state.jobs import weights
 
     trainer = _job().trainer(output, seed=8, save_strategy="no")
     trainer.add_callback(clock := _clock())
@@ -82,15 +82,15 @@ def save(output, peer):
 
     import paddle_ucx as ucx
     from paddle_ucx.backend.tensors import memory_of
-    from paddle_ucx.disk import sync
+    from paddle_ucx.storage import sync
 
     trainer = _job().trainer(output / "unused")
     trainer.create_optimizer_and_scheduler(2)
     ucx.resume(output / STEP, trainer.model, trainer.optimizer)
-    moments = {key: one for key, one in trainer.optimizer.state_dict().items() if key != "LR_Scheduler"}
+    moments = {key: value for key, value in trainer.optimizer.state_dict().items() if key != "LR_Scheduler"}
     # The peer gets views of the tensors, so it copies no more than we do.
     parts = [
-        {key: memory_of(one).array() for key, one in part.items()}
+        {key: memory_of(tensor).array() for key, tensor in part.items()}
         for part in (trainer.model.state_dict(), moments)
     ]
     folder = output / "saved"
@@ -116,7 +116,7 @@ def digest(contender):
     from xxhash import xxh3_64
 
     from paddle_ucx.backend.tensors import memory_of
-    from paddle_ucx.training.frozen import FrozenWeights
+    from paddle_ucx.state.frozen import FrozenWeights
 
     bits = np.random.default_rng(0).integers(0, 2**14, (1024, 2048), "uint16")
     frozen = {f"w{number}": paddle.to_tensor(bits + np.uint16(number)) for number in range(256)}  # bfloat16
@@ -140,12 +140,12 @@ def compare(title, function, contenders, repeats):
     for _ in range(repeats + 1):
         for label, arguments in contenders.items():
             runs[label].append(in_new_process(function, *arguments))
-    results = [result for own in runs.values() for *_, result in own]
+    results = [result for measurements in runs.values() for *_, result in measurements]
     assert all(result == results[0] for result in results), "the contenders ended with different weights"
-    print(f"\n{title}\n{'':20}{'until it goes on':>28}{'in all':>28}{'extra peak MB, by step':>24}")
+    print(f"\n{title}\n{'':20}{'until it continues':>28}{'in all':>28}{'extra peak MB, by step':>24}")
     firsts = None
-    for label, own in runs.items():
-        *timings, peaks, _ = zip(*own[1:], strict=True)
+    for label, measurements in runs.items():
+        *timings, peaks, _ = zip(*measurements[1:], strict=True)
         firsts = firsts or list(map(median, timings))
         cells = [
             f"{median(times) * 1e3:.0f} ms ({min(times) * 1e3:.0f}-{max(times) * 1e3:.0f}) "
@@ -180,7 +180,7 @@ def main():
                 continue
             common = output, case == "cold"
             contenders = {"attached, by path": common, "attached, by True": (*common, None, True)}
-            contenders |= {f"stock, {count} threads": (*common, count) for count in (1, 2, 4)}
+            contenders |= {f"upstream, {count} threads": (*common, count) for count in (1, 2, 4)}
             compare(f"resume, {case}, {size}", resume, contenders, arguments.repeats)
 
 

@@ -11,7 +11,7 @@ import paddle
 import pytest
 
 import paddle_ucx as ucx
-from tests.samples import INDEX, STOCK, assert_same, entry, file_bytes, noise, write_checkpoint, write_file
+from tests.samples import INDEX, UPSTREAM, assert_same, entry, file_bytes, noise, write_checkpoint, write_file
 
 ARRAYS = {"a": noise(4, 6), "b": noise(6, 2)}
 LAST = "model-00002-of-00002.safetensors"
@@ -71,7 +71,7 @@ def test_something_else_in_a_files_place_is_named(folder, name, replace, cause):
     assert refused(folder, cause).subject == str(folder / name)
 
 
-def test_all_bad_shards_are_named_at_once(tmp_path):
+def test_all_bad_files_are_named_at_once(tmp_path):
     write_checkpoint(tmp_path, *({f"t{number}": noise(2)} for number in range(20)))
     assert len(ucx.load(tmp_path)) == 20
     for number in 3, 17:
@@ -84,7 +84,7 @@ def test_a_key_that_only_the_index_has(folder):
     refused(folder, f"{LAST}: the index lists 'ghost'", keys="a")
 
 
-def test_a_key_that_only_a_shard_has_is_left_out_aloud(folder, caplog):
+def test_a_key_that_only_a_file_has_is_left_out_aloud(folder, caplog):
     write_file(folder / LAST, {"b": ARRAYS["b"], "stray": noise(1)})
     assert_same(ucx.load(folder), ARRAYS)
     assert "does not list 'stray'" in caplog.text
@@ -117,10 +117,10 @@ def test_a_malformed_index(folder, text, cause):
     refused(folder, cause)
 
 
-def test_a_shard_that_the_index_omits_is_left_out_aloud(folder, caplog):
+def test_a_file_that_the_index_omits_is_left_out_aloud(folder, caplog):
     (folder / INDEX).write_text(json.dumps({"weight_map": {"b": LAST}}))
     assert list(ucx.load(folder)) == ["b"]
-    assert "lists only 1 of 2 shards" in caplog.text
+    assert "lists only 1 of 2 files" in caplog.text
 
 
 def test_an_oversized_index_is_not_read(folder):
@@ -180,14 +180,14 @@ def test_a_wrong_path(folder):
     refused(folder / "typo", "no such file or folder")
     refused("", "not a path")
     refused(folder / LAST, "belongs to the part 'model'", part="optimizer")
-    refused(STOCK / "nlp-base" / "config.json", "it is no index")
-    refused(STOCK / "nlp-lora", "'optimizer', 'peft_model'")
+    refused(UPSTREAM / "nlp-base" / "config.json", "it is no index")
+    refused(UPSTREAM / "nlp-lora", "'optimizer', 'peft_model'")
     refused(folder.rename(folder.with_name("checkpoint-3")).parent, "folder of checkpoints.*'checkpoint-3'")
 
 
 @pytest.mark.parametrize("inner", ["", "model_state", "model_state/0_0.distcp"])
 def test_flex_checkpoint_is_recognised(inner):
-    refused(STOCK / "pf-default" / inner, "flex_checkpoint.*save_checkpoint_format='unified_checkpoint'")
+    refused(UPSTREAM / "pf-default" / inner, "flex_checkpoint.*save_checkpoint_format='unified_checkpoint'")
 
 
 def test_pickles_are_recognised_by_name_or_content(tmp_path):

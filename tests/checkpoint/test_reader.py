@@ -1,4 +1,4 @@
-"""The threads, on storage that is slow, stingy, failing or changing."""
+"""The threads, on storage that is slow, fails, changes or gives short reads."""
 
 import errno
 import gc
@@ -6,14 +6,17 @@ import os
 import signal
 import threading
 import time
+from itertools import count
 
 import numpy as np
 import paddle
 import pytest
 
 import paddle_ucx as ucx
-from paddle_ucx.checkpoint import pages, threads
-from paddle_ucx.checkpoint.plan import READ_BYTES
+from paddle_ucx.checkpoint.io import threads
+from paddle_ucx.checkpoint.io.reader import Reader
+from paddle_ucx.checkpoint.planning.byte_ranges import READ_BYTES
+from paddle_ucx.storage import failures, pages
 from tests.processes import memory_mb, python, reset_peak_memory
 from tests.samples import assert_same, entry, file_bytes, noise, write_file
 
@@ -91,6 +94,7 @@ def test_short_reads_are_continued(tmp_path, monkeypatch, most):
     assert_same(ucx.load(path), arrays)
 
 
+@pytest.mark.slow
 def test_a_tensor_above_2_gib_loads_in_place(tmp_path):
     size, path = 2**31 + 2**20, tmp_path / "big.safetensors"
     marks = {0: 1, 2**31 - 1: 2, 2**31: 3, size - 1: 4}
@@ -108,8 +112,9 @@ def test_a_tensor_above_2_gib_loads_in_place(tmp_path):
     assert loaded["after"].item() == 5
 
 
-def test_a_failing_disk_says_that_the_target_is_partly_written(embedding, before_data_reads):
+def test_a_failing_disk_says_that_the_target_is_partly_written(embedding, before_data_reads, monkeypatch):
     path, target, _ = embedding
+    monkeypatch.setattr(failures, "RETRY_PAUSES", (0, 0))
     successes = iter(range(5))
 
     def fail_later():
@@ -144,25 +149,31 @@ def test_a_failed_load_leaves_lazy_parameters_without_memory(tmp_path):
     assert not layer.weight._is_initialized()
 
 
-def test_ctrl_c_stops_the_threads_after_the_reads_in_flight(embedding, before_data_reads, caplog):
+def test_ctrl_c_stops_the_threads_after_the_reads_in_flight(
+    embedding, before_data_reads, caplog, monkeypatch
+):
     path, target, _ = embedding
-    started = []
+    started, readers = [], []
+    monkeypatch.setattr(Reader, "__enter__", lambda reader: readers.append(reader) or reader)
+    numbers = count(1)
 
     def interrupt_once():
-        started.append(None)
-        if len(started) == 3:
+        started.append(number := next(numbers))
+        if number == 3:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        time.sleep(0.2)
+        while number >= 3 and not readers[-1]._workers.stopped:
+            time.sleep(0.01)
 
     before_data_reads(interrupt_once)
     with pytest.raises(KeyboardInterrupt):
         ucx.load_into(target, path, threads=2)
     assert not reader_threads()
     assert gc.isenabled()
-    assert len(started) < READS / 2
+    assert len(started) <= 4
     assert "partly written" in caplog.text
 
 
+@pytest.mark.slow
 def test_an_interrupt_at_any_moment_ends_the_load(tmp_path):
     python("-c", INTERRUPTED_AT_RANDOM, write_file(tmp_path / "w", {"w": noise(2048, 2048)}), timeout=120)
 
@@ -204,7 +215,7 @@ def test_a_mapped_range_outlives_a_truncation(embedding):
         (2, 2, 4, (1, 32)),
     ],
 )
-def test_the_default_shares_the_cores_among_the_ranks(monkeypatch, cores, pinned_to, ranks, expected):
+def test_the_default_divides_the_cores_among_the_ranks(monkeypatch, cores, pinned_to, ranks, expected):
     monkeypatch.setattr(os, "cpu_count", lambda: cores)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(pinned_to))
     monkeypatch.setattr(threads, "container_cores", lambda: float("inf"))

@@ -10,7 +10,7 @@ from paddle.nn.quant.lsq import FakeQuantActLSQPlus
 
 import paddle_ucx as ucx
 from tests.samples import assert_same, noise
-from tests.training.jobs import train, weights
+from tests.state.jobs import train, weights
 
 
 class Scaling(nn.Layer):
@@ -65,13 +65,13 @@ def test_a_resume_is_exact_from_before_and_after_the_first_pass(tmp_path, saved_
 
 
 @pytest.mark.parametrize("saved_at", [1, 3, 6])
-def test_paddles_own_quantiser_goes_on_counting_its_first_batches(tmp_path, saved_at):
-    def quantised(seed):
+def test_paddles_own_quantizer_continues_counting_its_first_batches(tmp_path, saved_at):
+    def quantized(seed):
         paddle.seed(seed)
         model = nn.Sequential(nn.Linear(4, 4), FakeQuantActLSQPlus(8, batch_init=4))
         return model, paddle.optimizer.SGD(0.01, parameters=model.parameters())
 
-    _, expected, resumed, optimizer = saved_and_resumed(quantised, tmp_path / "c", saved_at)
+    _, expected, resumed, optimizer = saved_and_resumed(quantized, tmp_path / "c", saved_at)
     assert train(resumed, optimizer, 3) == expected
 
 

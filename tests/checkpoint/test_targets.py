@@ -1,4 +1,4 @@
-"""Where tensors land. Runs on Paddle's current device; test_on_plugin.py runs it on the emulated MLU."""
+"""Where tensors land."""
 
 import gc
 
@@ -8,8 +8,11 @@ import pytest
 from paddle import nn
 
 import paddle_ucx as ucx
-from paddle_ucx.checkpoint import transfer
-from tests.samples import STOCK, assert_same, noise, reference, values, write_checkpoint, write_file
+from paddle_ucx.checkpoint.io import transfer
+from tests.launching import CPU, MLU, runs_on
+from tests.samples import UPSTREAM, assert_same, noise, reference, values, write_checkpoint, write_file
+
+pytestmark = runs_on(CPU, MLU)
 
 
 @pytest.fixture(autouse=True, params=[transfer.STAGING_BYTES] + [192] * (paddle.get_device() != "cpu"))
@@ -75,12 +78,14 @@ def test_every_dtype_keeps_every_bit(save, dtype):
         assert tensor.cpu().view("uint8").numpy().tobytes() == expected.tobytes()
 
 
-def test_stock_parts_arrive_whole():
+def test_the_libraries_parts_arrive_intact():
     for name, part in ("nlp-bf16h", "model"), ("nlp2-tp", "optimizer"):
-        assert_same(ucx.load(STOCK / name, part), reference(STOCK / name, part))
-    on_host = ucx.load(STOCK / "nlp2-O2", "optimizer", device="cpu")
+        assert_same(ucx.load(UPSTREAM / name, part), reference(UPSTREAM / name, part))
+    on_host = ucx.load(UPSTREAM / "nlp2-O2", "optimizer", device="cpu")
     assert all(tensor.place.is_cpu_place() for tensor in on_host.values())
-    assert_same(ucx.load(STOCK / "nlp2-O2", "optimizer"), {key: values(one) for key, one in on_host.items()})
+    assert_same(
+        ucx.load(UPSTREAM / "nlp2-O2", "optimizer"), {key: values(tensor) for key, tensor in on_host.items()}
+    )
 
 
 def test_keys_that_differ_are_reported_when_not_strict(save, caplog):
@@ -133,14 +138,14 @@ def test_a_tensor_parallel_rank_gets_its_slices_cast(save, rank):
         "down": ucx.Slice.row(rank, 2),
     }
     expected = {
-        "qkv": np.hstack([np.hsplit(one, 2)[rank] for one in (q, k, v)]),
-        "gate_up": np.hstack([np.hsplit(one, 2)[rank] for one in (gate, up)]),
+        "qkv": np.hstack([np.hsplit(part, 2)[rank] for part in (q, k, v)]),
+        "gate_up": np.hstack([np.hsplit(part, 2)[rank] for part in (gate, up)]),
         "down": np.vsplit(down, 2)[rank],
         "norm": noise(8),
     }
     target = {key: zeros(*array.shape, dtype="float16") for key, array in expected.items()}
     assert ucx.load_into(target, path, slices=slices).bytes_read == sum(
-        one.nbytes for one in expected.values()
+        array.nbytes for array in expected.values()
     )
     assert_same(target, {key: array.astype("float16") for key, array in expected.items()})
     assert_same(ucx.load(path, slices=slices), expected)

@@ -6,11 +6,12 @@ import paddle
 import pytest
 
 import paddle_ucx as ucx
+from paddle_ucx.checkpoint import manifest
 from paddle_ucx.cli import main
-from tests.samples import STOCK, assert_same, noise, reference, write_file
-from tests.training.jobs import adamw, build, train
+from tests.samples import DATA, UPSTREAM, assert_same, noise, reference, write_file
+from tests.state.jobs import adamw, build, train
 
-SHARD = "model-00001-of-00001.safetensors"
+WEIGHTS = "model-00001-of-00001.safetensors"
 
 
 @pytest.fixture
@@ -31,19 +32,19 @@ def accept(folder, capsys):
 
 def test_an_edit_is_refused_until_it_is_accepted(folder, capsys):
     edited = reference(folder) | {"0.bias": noise(8)}
-    write_file(folder / SHARD, edited)
+    write_file(folder / WEIGHTS, edited)
     (folder / "my notes.txt").touch()
     model = build(2)
     with pytest.raises(ucx.CheckpointError, match="paddle-ucx accept"):
         ucx.resume(folder, model)
-    assert accept(folder, capsys) == {"path": str(folder), "added": [], "removed": [], "changed": [SHARD]}
+    assert accept(folder, capsys) == {"path": str(folder), "added": [], "removed": [], "changed": [WEIGHTS]}
     ucx.resume(ucx.latest(folder.parent), model, adamw(model))
     assert_same(model.state_dict(), edited)
 
 
 def test_a_lost_manifest_is_made_anew_and_the_order_kept(folder, capsys):
     (folder / "ucx_manifest.json").unlink()
-    assert SHARD in accept(folder, capsys)["added"]
+    assert WEIGHTS in accept(folder, capsys)["added"]
     assert ucx.latest(folder.parent) == folder
 
 
@@ -65,12 +66,12 @@ def test_a_part_that_was_added_later_is_read_only_once_it_is_accepted(folder, ca
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda folder: os.truncate(folder / SHARD, 700), "truncated"),
-        (lambda folder: (folder / SHARD).unlink(), "no weights"),
+        (lambda folder: os.truncate(folder / WEIGHTS, 700), "truncated"),
+        (lambda folder: (folder / WEIGHTS).unlink(), "no weights"),
         (lambda folder: (folder / "ucx_unfinished").touch(), "has not finished"),
     ],
 )
-def test_damage_is_no_edit(folder, capsys, damage, cause):
+def test_damage_is_not_accepted(folder, capsys, damage, cause):
     before = (folder / "ucx_manifest.json").read_bytes()
     damage(folder)
     assert main(["accept", str(folder)]) == 2
@@ -78,7 +79,31 @@ def test_damage_is_no_edit(folder, capsys, damage, cause):
     assert (folder / "ucx_manifest.json").read_bytes() == before
 
 
+@pytest.fixture
+def sharded(tmp_path):
+    return shutil.copytree(DATA / "training" / "tensor-parallel-v2", tmp_path / "c")
+
+
+def test_shards_may_go_only_with_their_whole_part(sharded, capsys):
+    for rank, status in (1, 2), (0, 0):
+        (sharded / f"optimizer.rank0000{rank}.safetensors").unlink()
+        assert main(["accept", str(sharded)]) == status
+    assert list(manifest.read(sharded).parts) == ["model"]
+
+
+def test_the_loss_of_the_table_of_shards_is_told(sharded, capsys):
+    (sharded / "ucx_manifest.json").unlink()
+    assert main(["accept", str(sharded)]) == 0
+    assert "saved parallel layout" in capsys.readouterr().out
+
+
+def test_weights_that_were_saved_beside_shards_are_not_ignored(sharded):
+    write_file(sharded / "model.safetensors", {"a": noise(2)})
+    with pytest.raises(ucx.CheckpointError, match="added after"):
+        ucx.load(sharded)
+
+
 def test_a_folder_that_we_did_not_save_is_left_alone(tmp_path):
-    folder = shutil.copytree(STOCK / "nlp-base", tmp_path / "c")
+    folder = shutil.copytree(UPSTREAM / "nlp-base", tmp_path / "c")
     assert main(["accept", str(folder)]) == 2
     assert not (folder / "ucx_manifest.json").exists()

@@ -8,7 +8,7 @@ import pytest
 
 from paddle_ucx.cli import main
 from tests.processes import environment, python
-from tests.samples import STOCK, noise, write_checkpoint, write_file
+from tests.samples import UPSTREAM, noise, write_checkpoint, write_file
 
 
 @pytest.fixture
@@ -22,38 +22,38 @@ def run(capsys):
 
 
 @pytest.fixture
-def torn(tmp_path):
-    folder = shutil.copytree(STOCK / "nlp2-tp", tmp_path / "torn")
+def truncated(tmp_path):
+    folder = shutil.copytree(UPSTREAM / "nlp2-tp", tmp_path / "truncated")
     os.truncate(folder / "optimizer-00002-of-00002.safetensors", 9000)
     return folder
 
 
 @pytest.mark.parametrize(
-    "name", [folder.name for folder in sorted(STOCK.iterdir()) if folder.name != "pf-default"]
+    "name", [folder.name for folder in sorted(UPSTREAM.iterdir()) if folder.name != "pf-default"]
 )
-def test_stock_checkpoints_verify_without_warnings(run, name):
-    result = run("verify", "--json", STOCK / name)
+def test_upstream_checkpoints_verify_without_warnings(run, name):
+    result = run("verify", "--json", UPSTREAM / name)
     assert result["ok"]
-    assert len(result["parts"]) == len(list((STOCK / name).glob("*.index.json")))
+    assert len(result["parts"]) == len(list((UPSTREAM / name).glob("*.index.json")))
     assert all(part == {"ok": True, "warnings": []} for part in result["parts"].values())
 
 
 def test_verify_says_what_it_did_not_check(run):
-    assert "Tensor values were not checked" in run("verify", STOCK / "nlp-base")
+    assert "Tensor values were not checked" in run("verify", UPSTREAM / "nlp-base")
 
 
 @pytest.mark.parametrize("command", ["verify", "inspect"])
-def test_damage_is_status_1_and_names_the_file(run, torn, command):
-    text = run(command, torn, status=1)
+def test_damage_is_status_1_and_names_the_file(run, truncated, command):
+    text = run(command, truncated, status=1)
     assert "15 tensors" in text
     assert "optimizer-00002-of-00002.safetensors: the file is truncated" in text
-    error = run(command, "--json", torn, status=1)["parts"]["optimizer"]["error"]
-    assert error["subject"] == str(torn / "optimizer-00002-of-00002.safetensors")
-    run(command, torn, "--part", "model")
+    error = run(command, "--json", truncated, status=1)["parts"]["optimizer"]["error"]
+    assert error["subject"] == str(truncated / "optimizer-00002-of-00002.safetensors")
+    run(command, truncated, "--part", "model")
 
 
-def test_whole_parts_that_are_gone_are_noticed(run, tmp_path):
-    folder = shutil.copytree(STOCK / "nlp-bf16h", tmp_path / "copy")
+def test_missing_parts_are_noticed(run, tmp_path):
+    folder = shutil.copytree(UPSTREAM / "nlp-bf16h", tmp_path / "copy")
     for prefix, status, text in ("master", 0, "announces master weights"), ("model", 1, "no model weights"):
         for file in folder.glob(f"{prefix}*"):
             file.unlink()
@@ -62,19 +62,19 @@ def test_whole_parts_that_are_gone_are_noticed(run, tmp_path):
 
 def test_output_that_cannot_be_written_is_not_damage():
     with open("/dev/full", "w") as full:
-        command = [sys.executable, "-m", "paddle_ucx", "verify", STOCK / "nlp-base"]
+        command = [sys.executable, "-m", "paddle_ucx", "verify", UPSTREAM / "nlp-base"]
         assert subprocess.run(command, stdout=full, env=environment(), timeout=60).returncode == 2
 
 
-def test_shards_without_their_index_are_damage(run, torn):
-    (torn / "optimizer.safetensors.index.json").unlink()
-    assert "the index is missing" in run("verify", torn, status=1)
+def test_files_without_their_index_are_damage(run, truncated):
+    (truncated / "optimizer.safetensors.index.json").unlink()
+    assert "the index is missing" in run("verify", truncated, status=1)
 
 
 @pytest.mark.parametrize("command", ["verify", "inspect", "bench"])
 def test_no_unified_checkpoint_is_status_2(run, command):
-    assert "flex_checkpoint" in run(command, STOCK / "pf-default", status=2)
-    assert "no such file" in run(command, "--json", STOCK / "typo", status=2)["error"]["cause"]
+    assert "flex_checkpoint" in run(command, UPSTREAM / "pf-default", status=2)
+    assert "no such file" in run(command, "--json", UPSTREAM / "typo", status=2)["error"]["cause"]
 
 
 def test_files_that_cannot_be_merged_are_verified_one_by_one(run, tmp_path):
@@ -87,7 +87,7 @@ def test_files_that_cannot_be_merged_are_verified_one_by_one(run, tmp_path):
 
 
 def test_inspect_shows_tensors_as_they_load(run):
-    parts = run("inspect", "--json", STOCK / "nlp2-O2")["parts"]
+    parts = run("inspect", "--json", UPSTREAM / "nlp2-O2")["parts"]
     assert parts["optimizer"]["tensors"]["lm_head.weight/moment1_0"] == {
         "shape": [32, 64],
         "dtype": "float32",
@@ -96,7 +96,7 @@ def test_inspect_shows_tensors_as_they_load(run):
         "bytes": 2048,
         "file": "optimizer-00001-of-00001.safetensors",
     }
-    text = run("inspect", "--tensors", STOCK / "pf-bf16h")
+    text = run("inspect", "--tensors", UPSTREAM / "pf-bf16h")
     assert "model: 12 tensors, 10.5 kB in 1 file\n  12 tensors of bfloat16\n  PyTorch's layout" in text
     assert ["lm_head.weight", "bfloat16", "[64,", "16]"] in map(str.split, text.splitlines())
 
@@ -121,7 +121,7 @@ def test_bench_tries_each_count_and_names_the_best(run, tmp_path):
     ("command", "unused"), [("inspect", "numpy"), ("verify", "numpy"), ("bench", "paddle")]
 )
 def test_commands_do_not_import_paddle(command, unused):
-    log = python("-X", "importtime", "-m", "paddle_ucx", command, STOCK / "nlp-base").stderr
+    log = python("-X", "importtime", "-m", "paddle_ucx", command, UPSTREAM / "nlp-base").stderr
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "paddle_ucx.cli" in imported
     assert not {"paddle", unused} & imported

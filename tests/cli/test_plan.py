@@ -15,21 +15,21 @@ def planned(capsys, *options):
 
 
 def test_without_transfer_time_the_steps_are_the_textbook_ones(capsys):
-    found = planned(capsys, "--forward", "1")
-    assert {name: (one["step_ms"], one["peak_activations"]) for name, one in found.items()} == {
+    schedules = planned(capsys, "--forward", "1")
+    assert {name: (result["step_ms"], result["peak_activations"]) for name, result in schedules.items()} == {
         "1f1b": (6 * (16 + 3), 8),
         "interleaved": (6 * 16 + 3 * 3, 11),
         "interleaved_overlapped": (6 * 16 + 3 * 3, 11),
         "dualpipev": (6 * 16 + 3, 9),
         "dualpipev_early_send": (6 * 16 + 3, 9),
     }
-    assert found["1f1b"]["bubble"] == pytest.approx(3 / 19)
+    assert schedules["1f1b"]["bubble"] == pytest.approx(3 / 19)
 
 
 def test_the_early_send_gains_what_there_is_dw_to_hide_behind(capsys):
     def gain(*options):
-        found = planned(capsys, "--transfer", "20", *options)
-        return found["dualpipev"]["step_ms"] / found["dualpipev_early_send"]["step_ms"]
+        schedules = planned(capsys, "--transfer", "20", *options)
+        return schedules["dualpipev"]["step_ms"] / schedules["dualpipev_early_send"]["step_ms"]
 
     assert gain() > gain("--shared-link") > 1.02
     assert gain() > 1.1 > gain("--dw", "2")
@@ -41,10 +41,10 @@ def test_the_picture_has_every_pass_and_transfer_inside_it(tmp_path, capsys):
     assert "Interleaving is left out" in capsys.readouterr().out
     picture = ElementTree.parse(path).getroot()
     boxes = picture.findall("{*}rect[@height='16']")
-    forwards = [one for one in boxes if one.get("fill") in ("#a6cee3", "#5b9bd1")]
+    forwards = [box for box in boxes if box.get("fill") in ("#a6cee3", "#5b9bd1")]
     assert len(forwards) == 3 * 4 * 3  # schedules, stages, micro-batches
     assert len(picture.findall("{*}rect[@height='2']")) == (2 + 4 + 4) * 3
-    ends = [float(one.get("x")) + float(one.get("width")) for one in boxes]
+    ends = [float(box.get("x")) + float(box.get("width")) for box in boxes]
     assert 0.95 < max(ends) / float(picture.get("width")) < 1
 
 

@@ -14,7 +14,7 @@ WORDS, WIDTH, HEADS, MICRO_BATCH = 23, 16, 2, 2
 class Embedding(nn.Layer):
     def __init__(self):
         super().__init__()
-        self.words, self.places = nn.Embedding(WORDS, WIDTH), nn.Embedding(12, WIDTH)
+        self.words, self.positions = nn.Embedding(WORDS, WIDTH), nn.Embedding(12, WIDTH)
 
     @property
     def table(self):
@@ -23,7 +23,7 @@ class Embedding(nn.Layer):
     def forward(self, inputs):
         words, mask = inputs
         positions = paddle.arange(words.shape[1])
-        return self.words(words) + self.places(positions), mask, positions
+        return self.words(words) + self.positions(positions), mask, positions
 
 
 class Block(nn.Layer):
@@ -53,7 +53,7 @@ class Block(nn.Layer):
 
 
 class Head(nn.Layer):
-    """Of another class than the embedding that it is tied to, as in PaddleNLP's models."""
+    """A head of another class than the embedding that it is tied to, as in PaddleNLP's models."""
 
     def __init__(self):
         super().__init__()
@@ -112,6 +112,15 @@ class Dense(nn.Layer):
         return x + paddle.tanh(self.linear(x).astype("float32"))
 
 
+def residual_tanh(self, x):
+    return x + paddle.tanh(self.linear(x))
+
+
+def stage_with(forward):
+    """A class with one linear layer and this forward function."""
+    return type("Stage", (Dense,), {"forward": forward})
+
+
 def dense(stages, layer_class=Dense, **options):
     return [LayerDesc(layer_class, **options) for _ in range(stages)]
 
@@ -122,4 +131,12 @@ def squared_error(outputs, targets):
 
 def vectors(seed, count):
     for pair in np.random.default_rng(seed).standard_normal((count, 2, MICRO_BATCH, WIDTH), "float32"):
+        yield paddle.to_tensor(pair[0]), paddle.to_tensor(pair[1])
+
+
+def rows(seed, count):
+    """Micro-batches whose number of rows differs, so that some are padded and some overflow."""
+    numbers = np.random.default_rng(seed)
+    for _ in range(count):
+        pair = numbers.standard_normal((2, numbers.integers(1, 6 * seed[0]), WIDTH), "float32")
         yield paddle.to_tensor(pair[0]), paddle.to_tensor(pair[1])

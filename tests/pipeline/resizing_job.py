@@ -1,4 +1,4 @@
-"""One rank of a job that saves folded models, or that resumes them at another size and trains on.
+"""One rank of a job that saves V-shaped models, or that resumes them at another size and continues.
 
 Usage: resizing_job.py FOLDER save|resume [MODEL]
 """
@@ -14,6 +14,7 @@ from paddle.distributed.fleet.meta_parallel import LayerDesc
 
 import paddle_ucx as ucx
 from tests.pipeline import comparing, models
+from tests.pipeline.waiting import PATIENCE_SECONDS
 from tests.samples import assert_same
 
 STEPS = 2
@@ -46,46 +47,51 @@ def adamw(model):
 
 
 def state_of(layers, optimizer):
-    """The trained tensors by their layer's place in the model, whatever the checkpoint calls them."""
-    found = {"rate": np.array(optimizer.get_lr())}
+    """The trained tensors by their layer's index in the model, whatever the checkpoint calls them."""
+    state = {"rate": np.array(optimizer.get_lr())}
     for index, layer in layers.items():
-        for name, one in layer.named_parameters():
-            if one.name in optimizer._accumulators["moment1"]:
-                found[f"{index}.{name}"] = one.numpy()
+        for name, parameter in layer.named_parameters():
+            if parameter.name in optimizer._accumulators["moment1"]:
+                state[f"{index}.{name}"] = parameter.numpy()
                 for slot, held in optimizer._accumulators.items():
-                    found[f"{index}.{name}/{slot}"] = held[one.name].numpy()
-    # Only the embedding itself uses the places, so another rank's copy of them is never trained.
-    return {key: array for key, array in found.items() if ".places." not in key or key.startswith("0.")}
+                    state[f"{index}.{name}/{slot}"] = held[parameter.name].numpy()
+    # Only the embedding itself uses the positions, so another rank's copy of them is never trained.
+    return {key: array for key, array in state.items() if ".positions." not in key or key.startswith("0.")}
 
 
 def clear(model):
-    for one in model.parameters():
-        one.set_value(np.zeros(one.shape, "float32"))
+    for parameter in model.parameters():
+        parameter.set_value(np.zeros(parameter.shape, "float32"))
 
 
-def resume_anew(checkpoint, model, optimizer):
+def clear_and_resume(checkpoint, model, optimizer):
     clear(model)
     ucx.load_into(model, checkpoint)
-    loaded = {key: one.numpy() for key, one in model.state_dict().items()}
+    loaded = {key: parameter.numpy() for key, parameter in model.state_dict().items()}
     clear(model)
     with pytest.warns(RuntimeWarning, match="world size changed"):
         assert ucx.resume(checkpoint, model, optimizer) == {"step": STEPS}
     assert_same(model.state_dict(), loaded)
 
 
-def noted(folder, what, ranks):
+def recorded(folder, what, ranks):
     """All ranks' arrays together."""
-    whole = {}
+    arrays = {}
     for rank in range(ranks):
         for key, array in np.load(folder / f"{what}.{ranks}.{rank}.npz").items():
-            assert_same(whole.setdefault(key, array), array)
-    return whole
+            assert_same(arrays.setdefault(key, array), array)
+    return arrays
 
 
 class Training:
+    """One model's run. It records its state at the checkpoint and a few steps later."""
+
     def __init__(self, folder, name, descriptions):
-        self.checkpoint, self.layers = folder / name, comparing.folded(descriptions, models.word_loss)
-        self.model, self.inner = ucx.pipeline.distributed_model(self.layers, timeout=120), adamw(self.layers)
+        self.checkpoint, self.layers = folder / name, comparing.v_shaped(descriptions, models.word_loss)
+        self.model, self.inner = (
+            ucx.pipeline.distributed_model(self.layers, timeout=PATIENCE_SECONDS),
+            adamw(self.layers),
+        )
         self.optimizer = fleet.distributed_optimizer(self.inner)
 
     def save(self):
@@ -93,11 +99,11 @@ class Training:
         ucx.save(self.checkpoint, self.model, self.optimizer, {"step": STEPS})
 
     def resume(self):
-        resume_anew(self.checkpoint, self.model, self.optimizer)
+        clear_and_resume(self.checkpoint, self.model, self.optimizer)
 
-    def go_on(self):
-        self._note("saved")
-        self._note("later", losses=self._train(STEPS))
+    def continue_training(self):
+        self._record("saved")
+        self._record("later", losses=self._train(STEPS))
 
     def _train(self, first):
         return [
@@ -107,25 +113,25 @@ class Training:
             for step in range(first, first + STEPS)
         ]
 
-    def _note(self, when, **more):
+    def _record(self, when, **more):
         where = f"{paddle.distributed.get_world_size()}.{paddle.distributed.get_rank()}"
-        state = state_of(comparing.own_layers(self.layers), self.inner)
+        state = state_of(comparing.local_layers(self.layers), self.inner)
         np.savez(f"{self.checkpoint}.{when}.{where}.npz", **state, **more)
 
 
 def run(folder, action, name):
     training = Training(folder, name, MODELS[name])
     getattr(training, action)()
-    training.go_on()
+    training.continue_training()
 
 
 def assert_resumed_alike(folder, model, ranks):
-    saved = noted(folder, f"{model}.saved", 2)
+    saved = recorded(folder, f"{model}.saved", 2)
     slots = {key.partition("/")[2] for key in saved}
     assert slots == {"", "moment1", "moment2", "beta1_pow_acc", "beta2_pow_acc"}
-    assert_same(noted(folder, f"{model}.saved", ranks), saved)
+    assert_same(recorded(folder, f"{model}.saved", ranks), saved)
 
-    later, expected = (noted(folder, f"{model}.later", size) for size in (ranks, 2))
+    later, expected = (recorded(folder, f"{model}.later", size) for size in (ranks, 2))
     assert later.keys() == expected.keys()
     for key, array in expected.items():  # the sums are in another order
         np.testing.assert_allclose(later[key], array, 0, 1e-5 * abs(array).max() + 1e-9, err_msg=key)

@@ -9,17 +9,17 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from tests.distributed.lost_host import start_rank
 from tests.processes import environment, launch
-from tests.training.test_lost_ranks import start_rank
 
-JOB = Path(__file__).with_name("job.py")
+JOB = Path(__file__).with_name("soak_rank.py")
 HOSTS = "192.0.2.1", "192.0.2.2"
 
 
 def starts(count):
     for _ in range(count):
         with tempfile.TemporaryDirectory() as folder:
-            launch(JOB, folder, "{}", "transformer", logs=Path(folder, "logs"), ranks=4)
+            launch(JOB, folder, logs=Path(folder, "logs"), ranks=4, launcher=True)
             assert len(list(Path(folder).glob("transformer.*"))) == 4
     print(f"{count} of {count} four-rank launches trained like one process")
 
@@ -50,7 +50,7 @@ def across_hosts():
             command = ["ip", "netns", "exec", name, sys.executable, "-m", "paddle.distributed.launch"]
             command += ["--nnodes", "2", "--nproc_per_node", "2", "--rank", str(number), "--host", address]
             command += ["--master", f"{HOSTS[0]}:8090", "--log_dir", folder / f"logs-{number}"]
-            command += [JOB, folder, "{}", "transformer", "weight_tied_across_ranks", "lost_host"]
+            command += [JOB, folder, "lose_host"]
             settings = environment({"GLOO_SOCKET_IFNAME": "wire"})
             launcher = subprocess.Popen(
                 command, env=settings, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT

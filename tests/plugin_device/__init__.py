@@ -5,39 +5,48 @@ import fcntl
 import hashlib
 import os
 import subprocess
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 LIBRARY = "libemulated_mlu.so"
 COLLECTIVES = {"PADDLE_XCCL_BACKEND": "mlu", "PADDLE_DISTRI_BACKEND": "xccl"}
+# An operator without a kernel then raises. On the CPU it would make the host wait, which hides races.
+NO_FALLBACK = {"FLAGS_enable_api_kernel_fallback": "0"}
+BUILDS = Path(__file__).parents[2] / ".pytest_cache" / "d" / "emulated_mlu"
+FLAGS = ["-std=c++17", "-Wall", "-Werror", "-shared", "-fPIC", "-pthread", "-DPADDLE_WITH_CUSTOM_DEVICE"]
 
 
-def build(folder):
-    """Compile the plugin, and return the environment in which a new process has mlu:0 and mlu:1.
-
-    EMULATED_CARDS sets another number of cards. Ranks also need COLLECTIVES, and `launch --devices`.
-    """
-    paddle_root = Path(find_spec("paddle").origin).parent
-    flags = ["-std=c++17", "-Wall", "-Werror", "-shared", "-fPIC", "-pthread", "-DPADDLE_WITH_CUSTOM_DEVICE"]
-    flags += ["-isystem", paddle_root / "include"]
-    inputs = [*sorted(Path(__file__).parent.glob("*.cc")), paddle_root / "libs" / "libphi_core.so"]
-    subprocess.run(["g++", *flags, *inputs, "-o", folder / LIBRARY], check=True, timeout=240)
-    return {"CUSTOM_DEVICE_ROOT": str(folder)}
+def build_once():
+    """The environment in which a new process has mlu:0 and mlu:1. This compiles the plugin if needed."""
+    return {"CUSTOM_DEVICE_ROOT": str(_build())}
 
 
-def build_once(cache):
-    """As `build`, which takes 20 s, but once for each Paddle and state of the sources."""
-    sources = [one for one in sorted(Path(__file__).parent.iterdir()) if one.is_file()]
-    sources.append(Path(find_spec("paddle").origin).parent / "version" / "__init__.py")
-    digest = hashlib.sha256(b"".join(map(Path.read_bytes, sources)))
-    folder = cache / digest.hexdigest()[:16]
-    folder.mkdir(exist_ok=True)
+def with_devices(count):
+    """The environment in which a new process has `count` emulated MLUs."""
+    return build_once() | {"EMULATED_DEVICES": str(count)}
+
+
+@cache
+def _build():
+    here, paddle_root = Path(__file__).parent, Path(find_spec("paddle").origin).parent
+    sources = sorted(here.glob("*.cc"))
+    inputs = [*sources, *sorted(here.glob("*.h")), paddle_root / "version" / "__init__.py"]
+    contents = b"\0".join([*map(str.encode, FLAGS), *map(Path.read_bytes, inputs)])
+    folder = BUILDS / hashlib.sha256(contents).hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
     with open(folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (folder / "ready").exists():
-            build(folder)
-            (folder / "ready").touch()
-    return {"CUSTOM_DEVICE_ROOT": str(folder)}
+        if not (folder / LIBRARY).exists():
+            # Parsing Paddle's headers takes most of the time, so the files are one translation unit.
+            # dropout.cc uses the C interface, whose headers clash with the others.
+            unit = "".join(f'#include "{path}"\n' for path in sources if path.name != "dropout.cc")
+            (folder / "unit.cc").write_text(f"#define PADDLE_WITH_CUSTOM_KERNEL\n{unit}")
+            command = ["g++", *FLAGS, "-isystem", paddle_root / "include", "-o", folder / "unfinished"]
+            command += [folder / "unit.cc", here / "dropout.cc", paddle_root / "libs" / "libphi_core.so"]
+            subprocess.run(command, check=True, timeout=280)
+            (folder / "unfinished").rename(folder / LIBRARY)
+    return folder
 
 
 def library():
@@ -49,7 +58,7 @@ def set_delay(milliseconds):
     library().emulated_set_delay_ms(milliseconds)
 
 
-def take_touched_cards():
-    """The cards that were selected or given a stream since the last call: real ones would hold a context."""
-    bits = library().emulated_take_touched_cards()
-    return {card for card in range(32) if bits >> card & 1}
+def take_touched_devices():
+    """The devices that were selected or given a stream since the last call: each would hold a context."""
+    bits = library().emulated_take_touched_devices()
+    return {device for device in range(32) if bits >> device & 1}

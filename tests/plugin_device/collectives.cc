@@ -1,16 +1,24 @@
 // Collectives between ranks on this host. They run on streams, and a send waits for its receiver.
+#include <atomic>
+#include <chrono>
+#include <cstdlib>
 #include <cstring>
 #include <random>
 
 #include "communicator.h"
 #include "device.h"
+#include "paddle/phi/backends/context_pool.h"
+#include "paddle/phi/backends/custom/custom_context.h"
 #include "paddle/phi/common/bfloat16.h"
 #include "paddle/phi/common/float16.h"
+#include "streams.h"
 
 namespace emulated {
 namespace {
 
 constexpr size_t kIdBytes = 32;
+
+std::atomic<int> communicators{0};
 
 Communicator* Of(C_CCLComm handle) { return reinterpret_cast<Communicator*>(handle); }
 
@@ -57,11 +65,34 @@ void Reduce(const std::vector<std::string>& inputs, size_t first, size_t count, 
   });
 }
 
+std::chrono::microseconds LinkTime() {
+  const char* setting = std::getenv("EMULATED_LINK_MS");
+  return std::chrono::microseconds(setting ? static_cast<int>(1000 * std::atof(setting)) : 0);
+}
+
+// Queues the work as the back end would whose rules are switched on.
+C_Status Post(C_Stream handle, C_DataType type, std::function<void()> work) {
+  if (type == BFLOAT16 && Follows("REFUSE_BFLOAT16", false)) return C_FAILED;
+  Stream* stream = &Stream::Of(handle);
+  SkipEvents(nullptr);
+  if (Follows("TRANSFERS_ON_COMPUTE_STREAM", false)) {
+    auto* context = phi::DeviceContextPool::Instance().Get(phi::CustomPlace("mlu", stream->device));
+    auto* current = reinterpret_cast<Stream*>(static_cast<phi::CustomContext*>(context)->stream());
+    // The group records its task's event next, on its own stream.
+    if (current != stream) SkipEvents(stream);
+    stream = current;
+  }
+  static Stream* latest = nullptr;
+  if (latest && latest != stream && Follows("DRAIN_QUEUE", true)) Drain(latest);
+  latest = stream;
+  stream->Launch(std::move(work));
+  return C_SUCCESS;
+}
+
 // Every collective is an all-gather, followed by `finish` on what arrived.
 template <typename Finish>
-C_Status Collective(C_CCLComm comm, C_Stream stream, void* input, size_t bytes, Finish finish) {
-  Stream::Of(stream).Launch([=] { finish(Of(comm)->AllGather(OnHost(input), bytes)); });
-  return C_SUCCESS;
+C_Status Collective(C_CCLComm comm, C_Stream stream, void* input, size_t count, C_DataType type, Finish finish) {
+  return Post(stream, type, [=] { finish(Of(comm)->AllGather(OnHost(input), Bytes(count, type))); });
 }
 
 }  // namespace
@@ -77,6 +108,7 @@ void AddCollectives(C_DeviceInterface* interface) {
     return C_SUCCESS;
   };
   interface->xccl_comm_init_rank = [](size_t ranks, C_CCLRootId* id, size_t rank, C_CCLComm* comm) {
+    ++communicators;
     *comm = reinterpret_cast<C_CCLComm>(new Communicator({static_cast<char*>(id->data), id->sz}, rank, ranks));
     return C_SUCCESS;
   };
@@ -86,43 +118,44 @@ void AddCollectives(C_DeviceInterface* interface) {
   // There are no groups: Paddle 3.3.1 opens none on a custom device, even for batch_isend_irecv.
   interface->xccl_send = [](void* data, size_t count, C_DataType type, size_t peer, C_CCLComm comm,
                             C_Stream stream) {
-    Stream::Of(stream).Launch([=] { Of(comm)->Send(OnHost(data), Bytes(count, type), peer); });
-    return C_SUCCESS;
+    return Post(stream, type,
+                [=, time = LinkTime()] { Of(comm)->Send(OnHost(data), Bytes(count, type), peer, time); });
   };
   interface->xccl_recv = [](void* data, size_t count, C_DataType type, size_t peer, C_CCLComm comm,
                             C_Stream stream) {
-    Stream::Of(stream).Launch([=] { Of(comm)->Receive(OnHost(data), Bytes(count, type), peer); });
-    return C_SUCCESS;
+    return Post(stream, type, [=] { Of(comm)->Receive(OnHost(data), Bytes(count, type), peer); });
   };
 
   interface->xccl_broadcast = [](void* data, size_t count, C_DataType type, size_t root, C_CCLComm comm,
                                  C_Stream stream) {
-    return Collective(comm, stream, data, Bytes(count, type),
+    return Collective(comm, stream, data, count, type,
                       [=](const auto& all) { all[root].copy(OnHost(data), all[root].size()); });
   };
   interface->xccl_all_gather = [](void* input, void* output, size_t count, C_DataType type, C_CCLComm comm,
                                   C_Stream stream) {
-    return Collective(comm, stream, input, Bytes(count, type), [=](const auto& all) {
+    return Collective(comm, stream, input, count, type, [=](const auto& all) {
       char* next = OnHost(output);
       for (auto& bytes : all) next += bytes.copy(next, bytes.size());
     });
   };
   interface->xccl_all_reduce = [](void* input, void* output, size_t count, C_DataType type, C_CCLReduceOp op,
                                   C_CCLComm comm, C_Stream stream) {
-    return Collective(comm, stream, input, Bytes(count, type),
+    return Collective(comm, stream, input, count, type,
                       [=](const auto& all) { Reduce(all, 0, count, type, op, output); });
   };
   interface->xccl_reduce = [](void* input, void* output, size_t count, C_DataType type, C_CCLReduceOp op,
                               size_t root, C_CCLComm comm, C_Stream stream) {
-    return Collective(comm, stream, input, Bytes(count, type), [=](const auto& all) {
+    return Collective(comm, stream, input, count, type, [=](const auto& all) {
       if (Of(comm)->rank == root) Reduce(all, 0, count, type, op, output);
     });
   };
   interface->xccl_reduce_scatter = [](void* input, void* output, size_t count, C_DataType type,
                                       C_CCLReduceOp op, C_CCLComm comm, C_Stream stream) {
-    return Collective(comm, stream, input, Bytes(count * Of(comm)->ranks, type),
+    return Collective(comm, stream, input, count * Of(comm)->ranks, type,
                       [=](const auto& all) { Reduce(all, count * Of(comm)->rank, count, type, op, output); });
   };
 }
 
 }  // namespace emulated
+
+extern "C" int emulated_communicators() { return emulated::communicators; }

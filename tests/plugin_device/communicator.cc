@@ -63,8 +63,8 @@ void Fail(const char* cause) {
 Communicator::Communicator(const std::string& id, size_t rank, size_t ranks)
     : rank(rank), ranks(ranks), to_(ranks), from_(ranks) {
   int listener = WithTimeout(NewSocket());
-  auto own = AddressOf(id, rank);
-  if (bind(listener, reinterpret_cast<sockaddr*>(&own), sizeof(own)) || listen(listener, ranks)) {
+  auto address = AddressOf(id, rank);
+  if (bind(listener, reinterpret_cast<sockaddr*>(&address), sizeof(address)) || listen(listener, ranks)) {
     Fail("the communicator's address is taken");
   }
   for (size_t peer = 0; peer < ranks; ++peer) {
@@ -83,8 +83,9 @@ Communicator::Communicator(const std::string& id, size_t rank, size_t ranks)
   close(listener);
 }
 
-void Communicator::Send(const char* data, size_t bytes, size_t peer) {
+void Communicator::Send(const char* data, size_t bytes, size_t peer, std::chrono::microseconds link_time) {
   if (ReadNumber(to_[peer]) != bytes) Fail("a send and its receive differ in size");
+  std::this_thread::sleep_for(link_time);
   MoveAll(send, to_[peer], data, bytes);
 }
 

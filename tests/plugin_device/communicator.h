@@ -1,6 +1,7 @@
 // Bytes between the ranks of one communicator, through abstract Unix sockets.
 #pragma once
 
+#include <chrono>
 #include <string>
 #include <vector>
 
@@ -15,7 +16,7 @@ class Communicator {
   Communicator(const std::string& id, size_t rank, size_t ranks);
 
   // Returns only after the peer has begun the matching Receive.
-  void Send(const char* data, size_t bytes, size_t peer);
+  void Send(const char* data, size_t bytes, size_t peer, std::chrono::microseconds link_time = {});
   void Receive(char* data, size_t bytes, size_t peer);
   std::vector<std::string> AllGather(const char* data, size_t bytes);
 

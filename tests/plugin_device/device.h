@@ -15,7 +15,7 @@
 namespace emulated {
 
 // Device addresses carry a bit that makes them invalid on the host, so that
-// code which touches device memory without a copy crashes, as it would on a card.
+// code which touches device memory without a copy crashes, as it would on real hardware.
 constexpr uintptr_t kDeviceBit = uintptr_t{1} << 62;
 
 inline char* OnHost(const void* address) {
@@ -52,7 +52,10 @@ class Stream {
 
 void SynchronizeDevice(int device);
 
-// Notes that the card would now hold a context.
+// Whether the switch EMULATED_<rule> is on. Ask on the host, not in work on a stream.
+bool Follows(const char* rule, bool by_default);
+
+// Notes that the device would now hold a context.
 void Touch(int device);
 
 void AddCollectives(C_DeviceInterface* interface);

@@ -1,10 +1,10 @@
 // Streams and events.
+#include "streams.h"
+
 #include <atomic>
 #include <chrono>
 #include <set>
 #include <vector>
-
-#include "device.h"
 
 namespace emulated {
 namespace {
@@ -12,6 +12,7 @@ namespace {
 using Marker = std::shared_future<void>;
 
 std::atomic<int> delay_ms{0};
+thread_local Stream* skipped = nullptr;
 // Never destroyed: Paddle closes its streams after static destructors have run.
 auto& streams_mutex = *new std::mutex;
 auto& streams = *new std::set<Stream*>;
@@ -87,6 +88,15 @@ void SynchronizeDevice(int device) {
   for (auto& tail : tails) tail.wait();
 }
 
+void Drain(Stream* stream) {
+  std::unique_lock lock(streams_mutex);
+  Marker tail = streams.count(stream) ? stream->Tail() : Reached();
+  lock.unlock();
+  tail.wait();
+}
+
+void SkipEvents(Stream* stream) { skipped = stream; }
+
 void AddStreams(C_DeviceInterface* interface) {
   interface->create_stream = [](C_Device device, C_Stream* stream) {
     Touch(device->id);
@@ -115,7 +125,7 @@ void AddStreams(C_DeviceInterface* interface) {
     return C_SUCCESS;
   };
   interface->record_event = [](C_Device, C_Stream stream, C_Event event) {
-    MarkerOf(event) = Stream::Of(stream).Tail();
+    MarkerOf(event) = skipped == &Stream::Of(stream) ? Reached() : Stream::Of(stream).Tail();
     return C_SUCCESS;
   };
   interface->query_event = [](C_Device, C_Event event) { return Query(MarkerOf(event)); };
@@ -132,3 +142,8 @@ void AddStreams(C_DeviceInterface* interface) {
 }  // namespace emulated
 
 extern "C" void emulated_set_delay_ms(int milliseconds) { emulated::delay_ms = milliseconds; }
+
+extern "C" void emulated_occupy(C_Stream stream, double milliseconds) {
+  std::chrono::duration<double, std::milli> time(milliseconds);
+  emulated::Stream::Of(stream).Enqueue([time] { std::this_thread::sleep_for(time); });
+}

@@ -1,5 +1,5 @@
-// The kernels of a weight's update. They write in place, where the fallback of a static program writes to a copy on
-// the host, and the CPU's own have no master weights. Only Paddle's C++ interface gives them such a program's scalars.
+// The kernels of a weight's update. The CPU's cannot be borrowed: they have no master weights, and in a static
+// program a fallback updates a copy on the host. Only Paddle's C++ interface passes a static program's scalars.
 #define PADDLE_WITH_CUSTOM_KERNEL
 
 #include <cmath>
@@ -32,18 +32,18 @@ template <typename T>
 struct Values {
   explicit Values(const DenseTensor& tensor, const Optional& of_master = paddle::none)
       : count(tensor.numel()),
-        own(tensor.dtype() == phi::DataType::FLOAT32 ? nullptr : Elements<T>(tensor)),
-        master(!own ? Elements<float>(tensor) : of_master ? Elements<float>(*of_master) : nullptr) {}
+        half(tensor.dtype() == phi::DataType::FLOAT32 ? nullptr : Elements<T>(tensor)),
+        master(!half ? Elements<float>(tensor) : of_master ? Elements<float>(*of_master) : nullptr) {}
 
-  float operator[](size_t at) const { return master ? master[at] : float(own[at]); }
+  float operator[](size_t at) const { return master ? master[at] : float(half[at]); }
 
   void Set(size_t at, float value) const {
-    if (own) own[at] = T(value);
+    if (half) half[at] = T(value);
     if (master) master[at] = value;
   }
 
   size_t count;
-  T* own;
+  T* half;
   float* master;
 };
 
@@ -55,7 +55,20 @@ void Sgd(const Context& context, const DenseTensor& weight, const DenseTensor& r
   });
 }
 
-// It waits for the stream, since the powers and `skip` may lie on the host.
+bool IsOnHost(const DenseTensor& tensor) { return tensor.place().GetType() == phi::AllocationType::CPU; }
+
+// Gives the stream a power of beta, and advances it. One that lies on the host is advanced at once.
+template <typename T>
+std::function<float()> TakePower(const DenseTensor& tensor, float beta) {
+  auto take = [power = Values<T>(tensor), beta] {
+    float before = power[0];
+    power.Set(0, before * beta);
+    return before;
+  };
+  if (IsOnHost(tensor)) return [before = take()] { return before; };
+  return take;
+}
+
 template <typename T, typename Context>
 void AdamW(const Context& context, const DenseTensor& weight, const DenseTensor& gradient, const DenseTensor& rate,
            const DenseTensor& moment1, const DenseTensor& moment2, const Optional&, const DenseTensor& beta1_power,
@@ -63,25 +76,27 @@ void AdamW(const Context& context, const DenseTensor& weight, const DenseTensor&
            const Scalar& second, const Scalar& epsilon, float ratio, float decay, bool decays, bool, int64_t, bool,
            bool, bool, DenseTensor*, DenseTensor*, DenseTensor*, DenseTensor*, DenseTensor*, DenseTensor*,
            DenseTensor*) {
-  context.Wait();
+  // Real kernels too read `skip` on the host.
+  if (skip && !IsOnHost(*skip)) context.Wait();
   if (skip && *Elements<bool>(*skip)) return;
   Values<T> values(weight, master), slope(gradient), mean(moment1), square(moment2);
-  Values<T> power1(beta1_power), power2(beta2_power);
-  float beta1 = first.to<float>(), beta2 = second.to<float>(), step = Values<T>(rate)[0] * ratio;
-  for (size_t at = 0; at < values.count; ++at) {
-    mean.Set(at, beta1 * mean[at] + (1 - beta1) * slope[at]);
-    square.Set(at, beta2 * square[at] + (1 - beta2) * slope[at] * slope[at]);
-    float direction = mean[at] / (1 - power1[0]) / (std::sqrt(square[at] / (1 - power2[0])) + epsilon.to<float>());
-    values.Set(at, values[at] * (decays ? 1 - step * decay : 1) - step * direction);
-  }
-  power1.Set(0, power1[0] * beta1);
-  power2.Set(0, power2[0] * beta2);
+  float beta1 = first.to<float>(), beta2 = second.to<float>();
+  auto power1 = TakePower<T>(beta1_power, beta1), power2 = TakePower<T>(beta2_power, beta2);
+  Launch(context, [=, rate = Values<T>(rate), epsilon = epsilon.to<float>()] {
+    float step = rate[0] * ratio, correction1 = 1 - power1(), correction2 = 1 - power2();
+    for (size_t at = 0; at < values.count; ++at) {
+      mean.Set(at, beta1 * mean[at] + (1 - beta1) * slope[at]);
+      square.Set(at, beta2 * square[at] + (1 - beta2) * slope[at] * slope[at]);
+      float direction = mean[at] / correction1 / (std::sqrt(square[at] / correction2) + epsilon);
+      values.Set(at, values[at] * (decays ? 1 - step * decay : 1) - step * direction);
+    }
+  });
 }
 
 template <typename T, typename Context>
 void Unscale(const Context& context, const Tensors& gradients, const DenseTensor& scale, std::vector<DenseTensor*>,
-             DenseTensor* found) {
-  bool* overflow = reinterpret_cast<bool*>(OnHost(context.template Alloc<bool>(found)));
+             DenseTensor* found_inf) {
+  bool* overflow = reinterpret_cast<bool*>(OnHost(context.template Alloc<bool>(found_inf)));
   Launch(context, [=] { *overflow = false; });
   for (const DenseTensor* gradient : gradients) {
     Launch(context, [=, values = Values<T>(*gradient), scale = Values<T>(scale)] {
@@ -94,11 +109,11 @@ void Unscale(const Context& context, const Tensors& gradients, const DenseTensor
 }
 
 template <typename T, typename Context>
-void UpdateScale(const Context& context, const Tensors& gradients, const DenseTensor& found, const DenseTensor& scale,
+void UpdateScale(const Context& context, const Tensors& gradients, const DenseTensor& found_inf, const DenseTensor& scale,
                  const DenseTensor& good, const DenseTensor& bad, int good_enough, int bad_enough, float growth,
                  float shrinkage, const Scalar& stop, std::vector<DenseTensor*>, DenseTensor*, DenseTensor*,
                  DenseTensor*) {
-  bool* overflow = Elements<bool>(found);
+  bool* overflow = Elements<bool>(found_inf);
   for (const DenseTensor* gradient : gradients) {
     Launch(context, [=, values = Values<T>(*gradient)] {
       for (size_t at = 0; *overflow && at < values.count; ++at) values.Set(at, 0);

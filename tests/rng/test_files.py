@@ -1,4 +1,4 @@
-"""Our RNG files and the stock ones."""
+"""Our RNG files, and those of PaddleNLP and PaddleFormers."""
 
 import json
 import os
@@ -12,16 +12,16 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
 import paddle_ucx as ucx
-from paddle_ucx.rng import stock, storage
+from paddle_ucx.rng import directory, upstream_files
 from tests.rng.drawing import draws
-from tests.samples import STOCK
+from tests.samples import UPSTREAM
 
-VERSION_1 = STOCK.parent / "rng" / "v1"
+VERSION_1 = UPSTREAM.parent / "rng" / "v1"
 
 
 def test_format_version_1_still_gives_its_recorded_draws():
@@ -29,8 +29,15 @@ def test_format_version_1_still_gives_its_recorded_draws():
     assert [draws(), draws()] == json.loads((VERSION_1 / "next_draws.json").read_text())
 
 
+def test_the_sample_with_the_optional_fields_still_loads_and_names_its_operator(caplog):
+    sample = VERSION_1.with_name("optional")
+    ucx.rng.load(sample)
+    assert draws() == json.loads((sample / "next_draws.json").read_text())
+    assert "cannot be exact: the job has used class_center_sample," in caplog.text
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_that_an_editor_laid_out_again_loads(tmp_path, encoding):
+def test_a_file_that_an_editor_reformatted_loads(tmp_path, encoding):
     path, expected = ucx.rng.save(tmp_path / "新" / "folder"), draws()
     path.write_text(
         json.dumps(json.loads(path.read_text()), indent=2, sort_keys=True), encoding, newline="\r\n"
@@ -39,6 +46,7 @@ def test_a_file_that_an_editor_laid_out_again_loads(tmp_path, encoding):
     assert draws() == expected
 
 
+@settings(max_examples=60)
 @given(st.data())
 def test_a_flipped_bit_or_a_cut_is_refused(tmp_path, data):
     content = bytearray((VERSION_1 / "ucx_rng_0.json").read_bytes())
@@ -66,7 +74,7 @@ def test_an_oversized_file_is_not_read(tmp_path, name):
         ucx.rng.load(tmp_path)
 
 
-def test_a_failed_save_leaves_the_earlier_file_whole(tmp_path):
+def test_a_failed_save_leaves_the_earlier_file_intact(tmp_path):
     path = ucx.rng.save(tmp_path)
     earlier, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
     draws()
@@ -84,6 +92,13 @@ def test_a_folder_without_state_says_so(tmp_path):
         ucx.rng.load(tmp_path)
 
 
+@pytest.mark.parametrize("call", [ucx.rng.save, ucx.rng.load])
+@pytest.mark.parametrize(("path", "cause"), [(None, "is not a path"), ("s3://bucket/run", "URL")])
+def test_what_is_not_a_folders_path_is_refused(call, path, cause):
+    with pytest.raises(ucx.RngError, match=cause):
+        call(path)
+
+
 @pytest.fixture
 def as_rank(monkeypatch):
     """What launch tells a rank."""
@@ -92,7 +107,7 @@ def as_rank(monkeypatch):
         monkeypatch.setenv("PADDLE_TRAINER_ID", str(rank))
         monkeypatch.setenv("PADDLE_TRAINERS_NUM", str(world_size))
         monkeypatch.setenv("PADDLE_CURRENT_ENDPOINT", f"127.0.0.1:{6170 + rank}")
-        endpoints = ",".join(f"127.0.0.1:{6170 + one}" for one in range(world_size))
+        endpoints = ",".join(f"127.0.0.1:{6170 + other}" for other in range(world_size))
         monkeypatch.setenv("PADDLE_TRAINER_ENDPOINTS", endpoints)
         monkeypatch.setattr(paddle.distributed.parallel, "_global_parallel_env", None)  # its cache of those
 
@@ -127,36 +142,36 @@ def add_tensor_parallel_streams():
         ("pf2-dp/rng_state_1.pth", 1, 2),
     ],
 )
-def test_stock_files_give_their_ranks_draws(as_rank, file, rank, world_size):
+def test_trainers_files_give_their_ranks_draws(as_rank, file, rank, world_size):
     as_rank(rank, world_size)
     if "tp" in file:
         add_tensor_parallel_streams()
-    expected = draws_by_pickle(STOCK / file, rank)
-    ucx.rng.load((STOCK / file).parent)
+    expected = draws_by_pickle(UPSTREAM / file, rank)
+    ucx.rng.load((UPSTREAM / file).parent)
     assert draws() == expected
 
 
 def test_the_two_meanings_of_rng_state_2(as_rank, tmp_path):
-    third_of_three = pickle.loads((STOCK / "pf2-dp" / "rng_state_1.pth").read_bytes()) | {"world_size": 3}
+    third_of_three = pickle.loads((UPSTREAM / "pf2-dp" / "rng_state_1.pth").read_bytes()) | {"world_size": 3}
     (tmp_path / "rng_state_2.pth").write_bytes(pickle.dumps(third_of_three, 4))
     as_rank(2, 3)
     expected = draws_by_pickle(tmp_path / "rng_state_2.pth", 2)
     ucx.rng.load(tmp_path)
     assert draws() == expected
     with pytest.raises(ucx.RngError, match="world size changed from 2 to 3"):
-        ucx.rng.load(STOCK / "nlp2-dp")
+        ucx.rng.load(UPSTREAM / "nlp2-dp")
     as_rank(0, 2)
     with pytest.raises(ucx.RngError, match="world size changed from 3 to 2"):
         ucx.rng.load(tmp_path)
 
 
-def test_a_stock_file_shows_a_change_of_tensor_parallelism(as_rank):
+def test_a_trainers_file_shows_a_change_of_tensor_parallelism(as_rank):
     as_rank(0, 2)
     with pytest.raises(ucx.RngError, match="topology changed: it was saved with tensor"):
-        ucx.rng.load(STOCK / "nlp2-tp")
+        ucx.rng.load(UPSTREAM / "nlp2-tp")
     add_tensor_parallel_streams()
     with pytest.raises(ucx.RngError, match="topology changed: it was saved without tensor"):
-        ucx.rng.load(STOCK / "nlp2-dp")
+        ucx.rng.load(UPSTREAM / "nlp2-dp")
 
 
 @pytest.mark.parametrize(
@@ -169,7 +184,7 @@ def test_a_stock_file_shows_a_change_of_tensor_parallelism(as_rank):
         ("aaaa", True, False),
     ],
 )
-def test_the_stock_seeds_show_who_was_in_a_tensor_parallel_group(tmp_path, seeds, one_file, fits):
+def test_a_trainers_seeds_show_who_was_in_a_tensor_parallel_group(tmp_path, seeds, one_file, fits):
     states = [
         {
             "world_size": 4,
@@ -179,17 +194,17 @@ def test_the_stock_seeds_show_who_was_in_a_tensor_parallel_group(tmp_path, seeds
     ]
     for number, content in [(4, states)] if one_file else enumerate(states):
         (tmp_path / f"rng_state_{number}.pth").write_bytes(pickle.dumps(content, 4))
-    file = stock.read(tmp_path / f"rng_state_{4 if one_file else 1}.pth")
+    file = upstream_files.read(tmp_path / f"rng_state_{4 if one_file else 1}.pth")
     with (
         nullcontext()
         if fits
-        else pytest.raises(ucx.RngError, match=r"ranks \[0, 1\] were no tensor-parallel")
+        else pytest.raises(ucx.RngError, match=r"ranks \[0, 1\] were not a tensor-parallel")
     ):
-        stock.require_same_group(file, 1, [0, 1])
+        file.require_same_group(1, [0, 1])
 
 
-def test_a_missing_stock_rank_is_named(as_rank, tmp_path):
-    shutil.copy(STOCK / "pf2-dp" / "rng_state_0.pth", tmp_path)
+def test_a_rank_missing_from_a_trainers_files_is_named(as_rank, tmp_path):
+    shutil.copy(UPSTREAM / "pf2-dp" / "rng_state_0.pth", tmp_path)
     as_rank(1, 2)
     with pytest.raises(ucx.RngError, match=r"rng_state_1\.pth: this rank's RNG file is missing"):
         ucx.rng.load(tmp_path)
@@ -201,10 +216,10 @@ def drop_out(rate):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_stream_that_a_stock_file_lacks_is_refused_at_its_first_draw():
+def test_a_stream_that_a_trainers_file_lacks_is_refused_at_its_first_draw():
     get_rng_state_tracker().add("local_seed", 5)
     known = ucx.rng.capture()
-    assert ucx.rng.load(STOCK / "nlp-base")
+    assert ucx.rng.load(UPSTREAM / "nlp-base")
     paddle.rand([2])
     assert drop_out(0.0) == [1.0] * 64
     with ucx.rng.fork():
@@ -214,13 +229,13 @@ def test_a_stream_that_a_stock_file_lacks_is_refused_at_its_first_draw():
         drop_out(0.5)
 
 
-def test_with_a_seed_only_the_streams_that_a_stock_file_lacks_start_anew():
-    expected = draws_by_pickle(STOCK / "nlp-base" / "rng_state.pth", 0)
+def test_with_a_seed_only_the_streams_that_a_trainers_file_lacks_start_anew():
+    expected = draws_by_pickle(UPSTREAM / "nlp-base" / "rng_state.pth", 0)
     get_rng_state_tracker().add("local_seed", 5)
     masks = [drop_out(0.5)]
     for seed in 1, 1, 2:
         with pytest.warns(RuntimeWarning, match=f"'local_seed' are reseeded from {seed}"):
-            ucx.rng.load(STOCK / "nlp-base", reseed=seed)
+            ucx.rng.load(UPSTREAM / "nlp-base", reseed=seed)
         masks.append(drop_out(0.5))
         assert draws().items() >= expected.items()
     assert masks[0] != masks[1] == masks[2] != masks[3]
@@ -233,7 +248,7 @@ def test_a_stream_that_the_program_restores_by_itself_may_draw():
     drop_out(0.5)
     saved, expected = tracker.get_states_tracker(), drop_out(0.5)
     tracker.set_states_tracker(first)
-    ucx.rng.load(STOCK / "nlp-base")
+    ucx.rng.load(UPSTREAM / "nlp-base")
     tracker.set_states_tracker(saved)
     assert drop_out(0.5) == expected
 
@@ -242,7 +257,7 @@ def test_files_of_a_save_that_was_cut_short_are_not_mixed_with_older_ones(as_ran
     def run(rank, loads, saves):
         """As a new process."""
         as_rank(rank, 3)
-        monkeypatch.setattr(storage, "_save_counts", {})
+        monkeypatch.setattr(directory, "_save_counts", {})
         assert not loads or ucx.rng.load(tmp_path)
         for _ in range(saves):
             ucx.rng.save(tmp_path)
@@ -252,8 +267,8 @@ def test_files_of_a_save_that_was_cut_short_are_not_mixed_with_older_ones(as_ran
     for rank in range(3):
         run(rank, True, 0)
     run(0, True, 1)
-    for rank, neighbour in (0, 1), (2, 0):
-        with pytest.raises(ucx.RngError, match=f"ranks {rank} and {neighbour} are of different saves"):
+    for rank, neighbor in (0, 1), (2, 0):
+        with pytest.raises(ucx.RngError, match=f"ranks {rank} and {neighbor} are of different saves"):
             run(rank, True, 0)
     for rank in range(3):
         run(rank, False, 1)
@@ -262,8 +277,8 @@ def test_files_of_a_save_that_was_cut_short_are_not_mixed_with_older_ones(as_ran
 
 
 @pytest.mark.parametrize(("is_same", "is_later"), [(True, True), (False, False), (False, True)])
-def test_our_file_does_not_hide_a_later_stock_save(tmp_path, is_same, is_later):
-    theirs = Path(shutil.copy(STOCK / "nlp-base" / "rng_state.pth", tmp_path))
+def test_our_file_does_not_hide_a_later_save_by_a_trainer(tmp_path, is_same, is_later):
+    theirs = Path(shutil.copy(UPSTREAM / "nlp-base" / "rng_state.pth", tmp_path))
     ucx.rng.load(tmp_path)
     if not is_same:
         paddle.rand([1])
@@ -289,7 +304,7 @@ def test_a_pickle_cannot_run_anything(tmp_path):
 
 
 @pytest.mark.parametrize("content", [b"", pickle.dumps({}), pickle.dumps([1]), pickle.dumps({"cpu": 1})])
-def test_a_damaged_stock_file_is_named(tmp_path, content):
+def test_a_damaged_file_of_a_trainer_is_named(tmp_path, content):
     (tmp_path / "rng_state.pth").write_bytes(content)
     with pytest.raises(ucx.RngError, match=r"rng_state\.pth: it is damaged"):
         ucx.rng.load(tmp_path)

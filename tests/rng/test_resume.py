@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from functools import cache
 from pathlib import Path
 
 import paddle
 import pytest
 
+import paddle_ucx as ucx
 from tests import plugin_device
 from tests.processes import launch, python
 
@@ -47,21 +49,45 @@ def hardware(device, present):
 def test_a_new_process_draws_what_the_old_one_would_have(job, tmp_path, device):
     uninterrupted = job("save", tmp_path, "--device", device)
     assert_resumed(job("load", tmp_path, "--device", device), uninterrupted)
-    assert json.loads(python("-m", "paddle_ucx", "doctor", "--json", "--device", device).stdout)["ok"]
+    if device != "cpu":  # where tests/cli runs it
+        assert json.loads(python("-m", "paddle_ucx", "doctor", "--json", "--device", device).stdout)["ok"]
 
 
-@pytest.mark.parametrize(("saved_on", "resumed_on"), [(0, [(0, 2), (1, 2)]), (1, [(1, 2), (0, 1), (3, 4)])])
-def test_the_stream_follows_the_rank_to_any_card(job, tmp_path, plugin_env, saved_on, resumed_on):
-    uninterrupted = job("save", tmp_path, "--device", f"mlu:{saved_on}", env=plugin_env)
-    for card, visible in resumed_on:
-        resumed = job(
-            "load", tmp_path, "--device", f"mlu:{card}", env=plugin_env | {"EMULATED_CARDS": str(visible)}
-        )
-        assert_resumed(resumed, uninterrupted)
-    assert "another device kind: mlu, and the current one is cpu" in job("load", tmp_path)["error"]
+@pytest.fixture(scope="module")
+def saved_on_mlu(job, tmp_path_factory):
+    """By the device, of two: the folder, and what the job drew afterwards."""
+
+    @cache
+    def save(device_id):
+        folder = tmp_path_factory.mktemp("saved")
+        return folder, job("save", folder, "--device", f"mlu:{device_id}", env=plugin_device.with_devices(2))
+
+    return save
 
 
-def test_a_cpu_job_does_not_need_the_cards_that_its_old_host_had(job, tmp_path, plugin_env):
+@pytest.mark.parametrize(
+    ("saved_on", "resumed_on", "visible"),
+    [
+        (1, 0, 1),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [(0, 0, 2), (0, 1, 2), (1, 1, 2), (1, 3, 4)]
+        ),
+    ],
+)
+def test_the_stream_follows_the_rank_to_any_device(job, saved_on_mlu, saved_on, resumed_on, visible):
+    folder, uninterrupted = saved_on_mlu(saved_on)
+    resumed = job("load", folder, "--device", f"mlu:{resumed_on}", env=plugin_device.with_devices(visible))
+    assert_resumed(resumed, uninterrupted)
+
+
+def test_a_state_from_an_mlu_is_refused_on_the_cpu(saved_on_mlu):
+    with pytest.raises(ucx.RngError, match="another device kind: mlu, and the current one is cpu"):
+        ucx.rng.load(saved_on_mlu(1)[0])
+
+
+@pytest.mark.slow
+def test_a_cpu_job_does_not_need_the_devices_that_its_old_host_had(job, tmp_path, plugin_env):
     uninterrupted = job("save", tmp_path, "--device", "cpu", env=plugin_env)
     assert_resumed(job("load", tmp_path), uninterrupted)
 
@@ -82,6 +108,7 @@ def test_two_tensor_parallel_ranks_resume(job, two_ranks):
         assert_resumed(resumed, expected)
 
 
+@pytest.mark.slow
 def test_two_ranks_on_the_emulated_mlu_resume(job, tmp_path, plugin_env):
     env = plugin_env | plugin_device.COLLECTIVES
     uninterrupted = job("save", tmp_path, "--axis", "mp", env=env)
@@ -91,10 +118,14 @@ def test_two_ranks_on_the_emulated_mlu_resume(job, tmp_path, plugin_env):
         assert_resumed(resumed[rank], uninterrupted[rank])
 
 
-def test_another_world_size_or_topology_is_refused(job, two_ranks):
-    folder, _ = two_ranks
-    assert "the world size changed from 2 to 1" in job("load", folder)["error"]
-    for rank in job("load", folder, "--axis", "dp"):
+def test_another_world_size_is_refused(two_ranks):
+    with pytest.raises(ucx.RngError, match="the world size changed from 2 to 1"):
+        ucx.rng.load(two_ranks[0])
+
+
+@pytest.mark.slow
+def test_another_topology_is_refused(job, two_ranks):
+    for rank in job("load", two_ranks[0], "--axis", "dp"):
         assert "the topology changed from model 2 to data 2" in rank["error"]
 
 
@@ -110,13 +141,21 @@ def test_one_ranks_loss_reseeds_all_and_tensor_parallel_ranks_keep_what_they_sha
     assert shared == {"python", "numpy", "paddle", "global_seed"}
 
 
-def test_reseeded_replicas_share_nothing_and_repeat_in_another_run(job, two_ranks):
-    runs = [
-        [rank["draws"] for rank in job("load", two_ranks[0], "--axis", "dp", "--reseed", 7)] for _ in range(2)
-    ]
-    assert runs[0] == runs[1]
-    first, second = (drawn[0] for drawn in runs[0])
+@pytest.fixture(scope="module")
+def reseeded_replicas(job, two_ranks):
+    return job("load", two_ranks[0], "--axis", "dp", "--reseed", 7)
+
+
+def test_replicas_reseed_after_a_change_of_topology_and_share_nothing(reseeded_replicas):
+    for rank in reseeded_replicas:
+        assert "the topology changed from model 2 to data 2" in rank["warnings"][0]
+    first, second = (rank["draws"][0] for rank in reseeded_replicas)
     assert len({str(drawn) for drawn in [*first.values(), *second.values()]}) == 10
+
+
+@pytest.mark.slow
+def test_reseeded_replicas_repeat_in_another_run(job, two_ranks, reseeded_replicas):
+    assert job("load", two_ranks[0], "--axis", "dp", "--reseed", 7) == reseeded_replicas
 
 
 def test_static_graph_fleet_can_capture_and_restore():

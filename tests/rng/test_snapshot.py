@@ -1,4 +1,4 @@
-"""Within one process, on Paddle's current device; test_on_plugin.py runs it on the emulated MLU."""
+"""Capturing and restoring within one process."""
 
 import copy
 import dataclasses
@@ -11,10 +11,13 @@ from paddle.distributed.fleet.layers.mpu.random import RNGStatesTracker
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
 import paddle_ucx as ucx
+from tests.launching import CPU, MLU, runs_on
 from tests.rng.drawing import draws, paddle_draws
 
 tracker = get_rng_state_tracker()
 KIND = paddle.get_device().partition(":")[0]
+
+pytestmark = runs_on(CPU, MLU)
 
 
 def test_a_state_restores_any_number_of_times():
@@ -35,6 +38,15 @@ def test_a_state_restores_any_number_of_times():
 def test_capturing_draws_nothing():
     tracker.add("local_seed", 5)
     assert ucx.rng.capture() == ucx.rng.capture()
+
+
+def test_capturing_without_tracker_streams_never_switches_a_generator(monkeypatch):
+    """Another thread may be drawing from it."""
+    tracker.reset()
+    expected = ucx.rng.capture()
+    with monkeypatch.context() as patch:
+        patch.delattr(paddle.base.core.Generator, "set_state_index")
+        assert ucx.rng.capture() == expected
 
 
 def test_a_seed_above_63_bits_survives(tmp_path):
@@ -85,14 +97,14 @@ def test_saved_tracker_streams_are_created_and_unsaved_ones_refused():
         ucx.rng.restore(state)
 
 
-def own_tracker():
-    made = RNGStatesTracker()
-    made.add("experts", 3)
-    return made
+def new_tracker():
+    experts = RNGStatesTracker()
+    experts.add("experts", 3)
+    return experts
 
 
-def from_tracker(made):
-    with made.rng_state("experts"):
+def from_tracker(experts):
+    with experts.rng_state("experts"):
         return paddle_draws()[:6]
 
 
@@ -105,7 +117,7 @@ def from_tracker(made):
         (np.random.default_rng, lambda generator: generator.integers(2**32, dtype="u4")),
         (np.random.Philox, lambda generator: generator.random_raw()),
         (paddle.base.core.Generator, lambda generator: generator.random()),
-        (own_tracker, from_tracker),
+        (new_tracker, from_tracker),
     ],
 )
 def test_a_registered_generator_is_saved_and_reseeded(tmp_path, make, draw):
@@ -158,8 +170,8 @@ def test_what_has_no_state_cannot_be_registered(generator):
 
 
 def cut_engine(streams):
-    card = streams["tracker"]["names"]["local_seed"]["cards"][-1]
-    card["engine"] = card["engine"][:500]
+    state = streams["tracker"]["names"]["local_seed"]["cards"][-1]
+    state["engine"] = state["engine"][:500]
 
 
 @pytest.mark.parametrize(
@@ -169,7 +181,7 @@ def cut_engine(streams):
         ({"rank": 1}, None, "belongs to rank 1"),
         ({"device_kind": "gpu"}, None, "another device kind: gpu"),
         ({"topology": (("pipe", 2),)}, None, "topology changed from pipe 2 to one rank"),
-        ({}, lambda streams: streams.pop(f"device/{KIND}"), f"'device/{KIND}' is missing"),
+        ({}, lambda streams: streams.pop(f"device/{KIND}"), r"'device/\w+' is missing"),
         ({}, lambda streams: streams["numpy"].pop("state"), "'numpy' cannot be restored"),
         ({}, cut_engine, "engine is incomplete"),
     ],

@@ -1,0 +1,1 @@
+"""Findings, rules and diffs, as the commands print them."""

@@ -1,0 +1,52 @@
+"""Findings and rules as text for people."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterator
+from unicodedata import east_asian_width
+
+from legacy_migration.checker.check import Finding, Report
+from legacy_migration.checker.rules import RULES
+from legacy_migration.checker.rules.base import Rule
+from paddle_ucx._util.console import counted
+
+
+def as_text(report: Report) -> Iterator[str]:
+    for finding in report.findings:
+        yield from _described(finding)
+    for note in report.notes:
+        yield f"{note.path}:{note.line}:{note.column}: note: {note.message} [{note.rule}]"
+    counts = Counter(finding.severity for finding in report.findings)
+    summary = " and ".join(counted(counts[kind], kind) for kind in sorted(counts))
+    yield f"{summary or 'Nothing found'} in {counted(report.files, 'file')}."
+    if fixable := sum(finding.fixable for finding in report.findings):
+        yield f"`legacy-migration fix` repairs {fixable}, marked *."
+    if report.notes:
+        yield f"{counted(len(report.notes), 'file')} could not be parsed. A search found no sign of Paddle."
+
+
+def _described(finding: Finding) -> Iterator[str]:
+    location = f"{finding.path}:{finding.line}:{finding.column}"
+    yield f"{location}: {finding.severity}: {finding.message} [{finding.rule}]{' *' * finding.fixable}"
+    if excerpt := finding.excerpt.replace("\t", " ").strip():
+        before = finding.excerpt[: finding.excerpt_column].lstrip()
+        yield f"    {excerpt}"
+        yield "    " + " " * sum(1 + (east_asian_width(char) in "WF") for char in before) + "^"
+    yield f"    {finding.remedy}."
+    yield ""
+
+
+def explanation(rule: Rule) -> list[str]:
+    """The paragraphs that document a rule, in Markdown."""
+    fixes = f"`fix` {rule.fixes}." if rule.fixes else "It needs a person."
+    return [f"{rule.summary} ({rule.severity}).", f"{rule.reason}.", f"{rule.replacement}. {fixes}"]
+
+
+def rules_page() -> str:
+    paragraphs = [
+        "# Rules",
+        "What [the checker](checker.md) looks for. `legacy-migration rules --markdown` writes this page.",
+    ]
+    for rule in RULES.values():
+        paragraphs += f"## {rule.id}", *explanation(rule)
+    return "\n\n".join(textwrap.fill(paragraph, 120, break_on_hyphens=False) for paragraph in paragraphs)

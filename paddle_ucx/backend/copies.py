@@ -1,0 +1,181 @@
+"""Copying a tensor's bytes between the host and a device, and making it contiguous."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from inspect import signature
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from paddle.base import core
+
+from paddle_ucx.backend import places
+from paddle_ucx.backend.protocols import Array, Tensor, internals
+from paddle_ucx.backend.tensors import (
+    Memory,
+    allocate,
+    dtype_name,
+    memory_of,
+    reinterpret,
+    view,
+)
+
+_SPAN_BYTES = 4 << 20
+
+
+class Span(NamedTuple):
+    """A copy on the host of the memory that a box of a tensor lies in."""
+
+    lowest: tuple[int, ...]  # the index of the element at its start
+    data: Array
+    values: Array  # the box, as a view of `data`
+
+
+def allocate_staging(nbytes: int, device: str) -> Array:
+    """Host bytes with which `device` copies fastest. Paddle pins none for custom devices, or before 3.2."""
+    if places.kind_of(device) not in ("gpu", "xpu") or "pin_memory" not in signature(paddle.empty).parameters:
+        return allocate((nbytes,), "uint8", places.HOST).array()
+    memory = memory_of(paddle.empty([nbytes], "uint8", device=places.place_of(device), pin_memory=True))
+    if memory.device != places.HOST:
+        raise RuntimeError(f"Paddle put a staging buffer on {memory.device}, not on the host")
+    return memory.array()
+
+
+def upload(memory: Memory, first: tuple[int, ...], data: Array) -> None:
+    """Copy host bytes to the device, from the element at index `first` upward, and wait for the copy."""
+    window = _byte_window(memory, first, len(data))
+    _copy(_as_tensor(data), window, window.data_ptr())
+
+
+def download(memory: Memory, first: tuple[int, ...], data: Array) -> Array:
+    """Fill host bytes from the device, from the element at index `first` upward.
+
+    It waits for the current stream. `numpy` would copy the whole allocation that a view lies in.
+    """
+    with _selected(memory.device):
+        # On a GPU the blocking copy does not wait for a stream that was made non-blocking.
+        places.finish_computing()
+        _copy(_byte_window(memory, first, len(data)), _as_tensor(data), data.ctypes.data)
+    return data
+
+
+def download_around(memory: Memory, origin: tuple[int, ...], shape: tuple[int, ...]) -> Span:
+    """A box of a strided tensor, with its gaps."""
+    layout = memory.array()
+    reaches = [(size - 1) * stride for size, stride in zip(shape, layout.strides, strict=True)]
+    lowest = tuple(
+        start + size - 1 if reach < 0 else start
+        for start, size, reach in zip(origin, shape, reaches, strict=True)
+    )
+    data = download(memory, lowest, np.empty(sum(map(abs, reaches)) + memory.itemsize, np.uint8))
+    offset = -sum(reach for reach in reaches if reach < 0)
+    return Span(lowest, data, np.ndarray(shape, layout.dtype, data, offset, layout.strides))
+
+
+def gathered(memory: Memory, box: tuple[slice, ...]) -> Memory:
+    """A box of a strided tensor, made contiguous on its device."""
+    with _selected(memory.device):
+        return memory_of(contiguous(memory.tensor.detach()[box]))
+
+
+def dense_on(tensor: Tensor, device: str) -> Tensor:
+    """The tensor, contiguous and on the device. It is copied only if it has to be."""
+    dense = contiguous(tensor)
+    is_there = places.device_of(dense.place) == device
+    return dense if is_there else internals(dense)._copy_to(places.place_of(device), True)
+
+
+def padded(memory: Memory, nbytes: int) -> Memory:
+    """Contiguous memory at the start of a buffer of that size, copied there on the current stream."""
+    if memory.nbytes == nbytes:
+        return memory
+    buffer = allocate((nbytes,), "uint8", memory.device)
+    source, target = (view(part, (memory.nbytes,), "uint8").tensor for part in (memory, buffer))
+    target.copy_(source, False)
+    if target.data_ptr() != buffer.address:
+        raise RuntimeError("Paddle copied into new memory, not into the buffer")
+    return buffer
+
+
+def as_list(tensor: Tensor) -> Any:
+    """As `tolist`, without the rest of the allocation that a view lies in."""
+    with _selected(places.device_of(tensor.place)):
+        dense = internals(contiguous(tensor))._copy_to(core.CPUPlace(), True)
+    if dtype_name(dense.dtype).startswith(("bfloat", "float8")):
+        return memory_of(dense).array().astype("float32").tolist()  # `tolist` would give their bits
+    return dense.tolist()
+
+
+def contiguous(tensor: Tensor) -> Tensor:
+    if tensor.is_contiguous():
+        return tensor.detach()
+    # `contiguous` works in place, also through `detach`, and would cut the caller's view off its buffer.
+    alias = paddle.Tensor()
+    alias.get_tensor()._share_data_with(internals(tensor).get_tensor())
+    try:
+        dense: Tensor = alias.contiguous()
+        return dense
+    except RuntimeError as error:
+        # A plugin has this kernel for some dtypes only, and Paddle does not fall back to the CPU's.
+        if "(NotFound)" not in str(error):
+            raise
+    return _gathered_through_host(memory_of(tensor))
+
+
+def _gathered_through_host(memory: Memory) -> Tensor:
+    dense = np.empty(memory.shape, memory.dtype)
+    strides = memory.array().strides
+
+    def fill(origin: tuple[int, ...], part: Array) -> None:
+        reaches = [(size - 1) * abs(stride) for size, stride in zip(part.shape, strides, strict=True)]
+        if sum(reaches) < _SPAN_BYTES:
+            np.copyto(part, download_around(memory, origin, part.shape).values)
+            return
+        axis = reaches.index(max(reaches))
+        half = part.shape[axis] // 2
+        first, second = np.split(part, [half], axis)
+        fill(origin, first)
+        fill((*origin[:axis], origin[axis] + half, *origin[axis + 1 :]), second)
+
+    fill((0,) * dense.ndim, dense)
+    result = allocate(memory.shape, memory.dtype, memory.device)
+    upload(result, (0,) * dense.ndim, dense.reshape(-1).view(np.uint8))
+    return result.tensor
+
+
+def _as_tensor(data: Array) -> Tensor:
+    tensor: Tensor = core.eager.Tensor(value=data, place=core.CPUPlace(), zero_copy=True)
+    return tensor
+
+
+def _copy(source: Tensor, target: Tensor, address: int) -> None:
+    target.copy_(source, True)
+    if target.data_ptr() != address:
+        raise RuntimeError("Paddle copied into new memory, not into the tensor")
+
+
+@contextmanager
+def _selected(device: str) -> Iterator[None]:
+    """A GPU copies only from this thread's CUDA device, which operators select and `set_device` doesn't."""
+    with nullcontext() if device in (places.HOST, places.current_device()) else places.made_current(device):
+        allocate((0,), "uint8", device)
+        yield
+
+
+def _byte_window(memory: Memory, first: tuple[int, ...], nbytes: int) -> Tensor:
+    # No operators: a device plugin that lacks the kernel would quietly run them on a host copy.
+    position = sum(index * stride for index, stride in zip(first, memory.array().strides, strict=True))
+    if memory.strides is None:
+        anchor, skipped = memory.tensor, position
+    else:
+        # Paddle shares only contiguous tensors, which one element always is.
+        anchor, skipped = memory.tensor.detach()[first], 0
+    alias = paddle.Tensor()
+    internals(anchor)._share_buffer_to(alias)
+    reinterpret(alias, (skipped + nbytes,), "uint8", places.place_of(memory.device))
+    # Tensor._slice would copy the slice to the current device.
+    window: Tensor = paddle.Tensor()
+    internals(window).get_tensor()._share_data_with(alias.get_tensor()._slice(skipped, skipped + nbytes))
+    if window.data_ptr() != memory.address + position:
+        raise RuntimeError("Paddle gave a copy of the tensor's memory, not a view")
+    return window

@@ -1,0 +1,1 @@
+"""One reader for each format. Each gives a `CheckpointMetadata`."""

@@ -1,0 +1,1 @@
+"""Carrying out a plan: threads, staging buffers, conversions and checksums."""

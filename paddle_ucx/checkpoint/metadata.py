@@ -1,0 +1,260 @@
+"""What a checkpoint holds, in the terms that every format and both planners share.
+
+A global tensor is the tensor as one process would hold it. Ranks hold shards of it, and files hold chunks.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from itertools import product
+from math import prod
+from operator import add, sub
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Protocol
+
+from paddle_ucx.checkpoint.dtypes import ELEMENT_TYPES
+from paddle_ucx.errors import UnmergeableError, some_of
+
+if TYPE_CHECKING:
+    from paddle_ucx.checkpoint.formats.safetensors import SafetensorsFile
+
+Shape = tuple[int, ...]
+
+MAX_PADDLE_DIMENSIONS = 9
+_CODES = "I8", "U8"  # the dtypes of quantized values
+
+
+@dataclass(frozen=True, slots=True)
+class Box:
+    """A block of a tensor."""
+
+    offset: Shape
+    shape: Shape
+
+    @staticmethod
+    @lru_cache(maxsize=1024)  # a model has many tensors of few shapes
+    def whole(shape: Shape) -> Box:
+        return Box((0,) * len(shape), shape)
+
+    @property
+    def end(self) -> Shape:
+        return tuple(map(add, self.offset, self.shape))
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(map(slice, self.offset, self.end))
+
+    def intersection(self, other: Box) -> Box | None:
+        offset = tuple(map(max, self.offset, other.offset))
+        shape = tuple(map(sub, map(min, self.end, other.end), offset))
+        return Box(offset, shape) if min(shape, default=1) > 0 else None
+
+    def moved(self, source: Shape, target: Shape) -> Box:
+        """The same block, in coordinates that have the point `source` at `target`."""
+        return Box(tuple(map(add, map(sub, self.offset, source), target)), self.shape)
+
+    def is_inside(self, shape: Shape) -> bool:
+        """Also checks the types, since boxes come from files."""
+        return len(shape) == len(self.offset) == len(self.shape) and all(
+            type(start) is type(size) is type(limit) is int and start >= 0 and 0 <= size <= limit - start
+            for limit, start, size in zip(shape, self.offset, self.shape, strict=True)
+        )
+
+    def transposed(self) -> Box:
+        return Box(self.offset[::-1], self.shape[::-1])
+
+
+def covers(shape: Shape, boxes: Iterable[Box]) -> bool:
+    """Whether the boxes hold each element of the shape exactly once. The time is linear in their number."""
+    if len(shape) > MAX_PADDLE_DIMENSIONS:
+        return False
+    # How often an element is covered is the sum of these signed corners before it.
+    corners: Counter[Shape] = Counter()
+    for box in boxes:
+        if not box.is_inside(shape):
+            return False
+        edges = [
+            [(start, 1), *([(end, -1)] if end < limit else [])]
+            for start, end, limit in zip(box.offset, box.end, shape, strict=True)
+        ]
+        for corner in product(*edges) if box.size else ():
+            corners[tuple(index for index, _ in corner)] += prod(sign for _, sign in corner)
+    remaining = {corner: count for corner, count in corners.items() if count}
+    return remaining == ({(0,) * len(shape): 1} if prod(shape) else {})
+
+
+@dataclass(frozen=True, slots=True)
+class ShardSpec:
+    """One box of a global tensor that a rank holds. A fused weight is several, in one local tensor."""
+
+    global_shape: Shape
+    box: Box
+    local_offset: Shape  # where the box starts in the rank's tensor
+
+    @staticmethod
+    @lru_cache(maxsize=1024)
+    def whole(shape: Shape) -> ShardSpec:
+        box = Box.whole(shape)
+        return ShardSpec(shape, box, box.offset)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.box.shape == self.global_shape
+
+
+@dataclass(frozen=True, slots=True)
+class Quantization:
+    """The coding of one of Adam's moments in 8 bits (O1) or 4 (O2)."""
+
+    stage: Literal["O1", "O2"]
+    moment: int  # 1 or 2
+    scales: tuple[StoredChunk, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Encoding:
+    """The way in which a file's tensor holds a chunk, if it is not simply that chunk in row-major order."""
+
+    stored_shape: Shape
+    stored_offset: Shape  # where the chunk starts in the file's tensor
+    axes: Shape  # for each axis of the chunk, the stored tensor's: (1, 0) is transposed, or Fortran order
+    quantization: Quantization | None = None
+
+    @classmethod
+    def plain(cls, shape: Shape) -> Encoding:
+        return cls(shape, (0,) * len(shape), tuple(range(len(shape))))
+
+    def in_stored_order(self, values: Shape) -> Shape:
+        return tuple(values[self.axes.index(axis)] for axis in range(len(values)))
+
+    def fits(self, shape: Shape) -> bool:
+        """Whether a chunk of this shape lies within the file's tensor."""
+        return (
+            all(type(axis) is int for axis in self.axes)
+            and sorted(self.axes) == list(range(len(shape)))
+            and Box(self.stored_offset, self.in_stored_order(shape)).is_inside(self.stored_shape)
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class StoredChunk:
+    """A box of a global tensor, and the bytes of a file that hold it."""
+
+    box: Box
+    file: SafetensorsFile
+    byte_offset: int  # of the file's tensor, from the start of the file
+    dtype: str  # as in safetensors, with BF16 for a U16 that means bfloat16
+    encoding: Encoding | None = None
+
+    @property
+    def stored_shape(self) -> Shape:
+        return self.encoding.stored_shape if self.encoding else self.box.shape
+
+    @property
+    def quantization(self) -> Quantization | None:
+        return self.encoding.quantization if self.encoding else None
+
+    def transposed(self) -> StoredChunk:
+        encoding = self.encoding or Encoding.plain(self.box.shape)
+        return replace(self, box=self.box.transposed(), encoding=replace(encoding, axes=encoding.axes[::-1]))
+
+
+class ChunkIndex(Protocol):
+    """The chunks of a tensor that lies in many files, of which only the needed ones are opened."""
+
+    def overlapping(self, box: Box) -> Sequence[StoredChunk]: ...
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    """A global tensor in a checkpoint."""
+
+    key: str
+    shape: Shape
+    dtype: str  # as in `StoredChunk`
+    stored_dtype: str  # as the header spells it
+    path: Path  # the file or folder that errors name
+    format: str | None  # the framework whose conventions its file declares
+    chunks: tuple[StoredChunk, ...] | ChunkIndex
+    is_transposed: bool = False  # then `shape` is the reverse of the shape that `chunks` cover
+    is_fused: bool = False  # whether each rank that saved it held several boxes of it
+
+    @property
+    def quantization(self) -> Quantization | None:
+        return (
+            self.chunks[0].quantization if self.dtype in _CODES and isinstance(self.chunks, tuple) else None
+        )
+
+    @property
+    def only_chunk(self) -> StoredChunk:
+        """Of a tensor that comes from a file's header."""
+        [chunk] = self.chunks_in(Box.whole(self.shape))
+        return chunk
+
+    @property
+    def loaded_dtype(self) -> str | None:
+        """NumPy's name for it. None if no tensor of Paddle's can hold it."""
+        return "float32" if self.quantization else ELEMENT_TYPES[self.dtype].name
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * ELEMENT_TYPES[self.dtype].bits // 8
+
+    @property
+    def may_be_bfloat16(self) -> bool:
+        """Whether its file does not say which of the two meanings its U16 has."""
+        return self.dtype == "U16" and self.format is None
+
+    def read_as(self, dtype: str | None) -> StoredTensor:
+        """Where the file leaves the meaning of U16 open, a reader that wants bfloat16 settles it."""
+        if dtype != "bfloat16" or not self.may_be_bfloat16:
+            return self
+        chunks = self.chunks_in(Box.whole(self.shape))
+        return replace(
+            self,
+            dtype="BF16",
+            chunks=tuple(replace(chunk, dtype="BF16") for chunk in chunks),
+            is_transposed=False,
+        )
+
+    def transposed(self) -> StoredTensor:
+        return replace(self, shape=self.shape[::-1], is_transposed=not self.is_transposed)
+
+    def chunks_in(self, box: Box) -> Sequence[StoredChunk]:
+        """At least those that overlap the box. This may read the headers of their files."""
+        if self.is_transposed:
+            return [chunk.transposed() for chunk in self.transposed().chunks_in(box.transposed())]
+        return self.chunks if isinstance(self.chunks, tuple) else self.chunks.overlapping(box)
+
+
+@dataclass(frozen=True)
+class CheckpointMetadata:
+    """The tensors of one part of a checkpoint, such as its model or its optimizer. Each format gives one."""
+
+    name: str
+    path: Path
+    files: Sequence[SafetensorsFile]  # those whose headers have been read
+    tensors: Mapping[str, StoredTensor]
+    warnings: Sequence[str] = ()
+    per_rank: Mapping[str, str] = field(default_factory=dict)  # the keys with no global tensor, and why
+    is_local: bool = False  # whether `tensors` are one rank's shards, each as if it were whole
+    announces_master_weights: bool = False
+    second_copies: tuple[str, ...] = ()  # keys that a file holds, and that the index places in another
+
+    def require_global(self, keys: Iterable[str]) -> None:
+        if names := sorted(self.per_rank.keys() & keys):
+            reason = self.per_rank[names[0]]
+            raise UnmergeableError(
+                self.path,
+                f"the {self.name} tensors {some_of([key for key in names if self.per_rank[key] == reason])} "
+                f"were saved for each rank apart, since {reason}",
+                "Use ucx.resume at the saved parallel layout. If they are tensor-parallel shards, "
+                "save them again from there with slices=",
+            )

@@ -1,0 +1,286 @@
+"""Work that all ranks do at once, and that fails on all of them if it fails on one."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
+
+from paddle_ucx._util.jsontext import checksum
+from paddle_ucx.distributed.messages import Message, Rank0Only, Sendable, SentError, explained
+from paddle_ucx.errors import CheckpointError, ExplainedError, RankLostError, UnavailableError
+
+if TYPE_CHECKING:
+    from paddle_ucx.backend.liveness import Namespace
+    from paddle_ucx.distributed.rendezvous import Rendezvous
+
+__all__ = ["Coordinator", "Rank0Only", "current_coordinator", "first_reason", "require_same"]
+
+Result = TypeVar("Result")
+Sent = TypeVar("Sent", bound=Sendable)
+Answer = TypeVar("Answer", bound=Sendable)
+
+BEST_EFFORT_SECONDS = 10.0
+
+
+class Coordinator:
+    """A channel on which the ranks agree. Each must make the same calls on it, in the same order.
+
+    `task` names the operation in errors. Among several ranks a coordinator belongs to the thread that used
+    it last, until that thread ends or leaves a `with coordinator:` block. Other threads are refused.
+    """
+
+    def __init__(self, rendezvous: "Rendezvous | None") -> None:
+        self._rendezvous = rendezvous
+        self._owner: threading.Thread | None = None
+        self._owner_lock = threading.Lock()
+        self._open_blocks = 0
+
+    @classmethod
+    def local(cls) -> "Coordinator":
+        """A coordinator of this process alone. It needs no Paddle."""
+        return cls(None)
+
+    @property
+    def rank(self) -> int:
+        return self._rendezvous.rank if self._rendezvous else 0
+
+    @property
+    def world_size(self) -> int:
+        return self._rendezvous.world_size if self._rendezvous else 1
+
+    def __enter__(self) -> "Coordinator":
+        if self.world_size > 1:
+            self._claim()
+            self._open_blocks += 1
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._open_blocks:
+            self._open_blocks -= 1
+            if not self._open_blocks:
+                self._owner = None
+
+    @overload
+    def reduce(
+        self, task: str, work: Callable[[], object], *, has_collectives: bool = ..., best_effort: bool = ...
+    ) -> None: ...
+
+    @overload
+    def reduce(
+        self,
+        task: str,
+        work: Callable[[], Sent],
+        combine: Callable[[list[Sent]], Answer],
+        *,
+        has_collectives: bool = ...,
+        best_effort: bool = ...,
+    ) -> Answer: ...
+
+    def reduce(
+        self,
+        task: str,
+        work: Callable[[], Any],
+        combine: Callable[[list[Any]], Any] = lambda results: None,
+        *,
+        has_collectives: bool = False,
+        best_effort: bool = False,
+    ) -> Any:
+        """Run `work` here, then `combine` on rank 0 with every rank's result. All ranks get its answer.
+
+        The ranks wait only briefly for each other if this is a dying job's `best_effort`, or if work that
+        `has_collectives` fails: the others may be stuck in one, from which only this rank's exit frees them.
+        """
+        return self._round(
+            task, f"{_name(work)} {_name(combine)}", work, combine, has_collectives, best_effort
+        )
+
+    def run(self, task: str, work: Callable[[], Result], *, has_collectives: bool = False) -> Result:
+        """Run work whose result, of any type, stays on its rank."""
+        kept: list[Result] = []
+        self._round(task, _name(work), lambda: kept.append(work()), lambda _: None, has_collectives)
+        return kept[0]
+
+    def run_on_rank0(self, task: str, work: Callable[[], Answer]) -> Answer:
+        """Run work on rank 0 for all, once they have come."""
+        return self._round(task, _name(work), lambda: None, lambda _: work())
+
+    def gather_unique(
+        self, task: str, value: Sent, combine: Callable[[dict[int, Sent]], Answer]
+    ) -> tuple[Answer, int]:
+        """Combine large values, by rank. Of equal values only the first is sent; its rank is returned too."""
+
+        def first_holders(digests: list[str]) -> list[int]:
+            first: dict[str, int] = {}
+            return [first.setdefault(digest, rank) for rank, digest in enumerate(digests)]
+
+        if self.world_size == 1:
+            return combine({0: value}), 0
+        holders = self._round(task, f"digest {_name(combine)}", lambda: checksum(value), first_holders)
+        answer = self._round(
+            task,
+            _name(combine),
+            lambda: value if holders[self.rank] == self.rank else None,
+            lambda values: combine({rank: values[rank] for rank in sorted(set(holders))}),
+        )
+        return answer, holders[self.rank]
+
+    # These take a value. If computing it may fail on one rank alone, use `reduce`.
+
+    def barrier(self, task: str) -> None:
+        self._of_values(task, None, lambda _: None)
+
+    def all(self, task: str, holds: bool) -> bool:
+        return self._of_values(task, holds, all)
+
+    def any(self, task: str, holds: bool) -> bool:
+        return self._of_values(task, holds, any)
+
+    def all_gather(self, task: str, value: Sent) -> list[Sent]:
+        """Every rank gets every value, so keep them small."""
+        return self._of_values(task, value, list)
+
+    def union(self, task: str, names: Iterable[str]) -> set[str]:
+        return set(self._of_values(task, list(names), lambda by_rank: sorted(set().union(*by_rank))))
+
+    def first_reason(self, task: str, reason: str | None, *, best_effort: bool = False) -> str | None:
+        """The reason of the lowest rank that has one."""
+        return self._of_values(task, reason, first_reason, best_effort)
+
+    def require_same(self, task: str, subject: str, value: Sendable) -> None:
+        self._of_values(task, value, lambda values: require_same(subject, values))
+
+    def _of_values(
+        self, task: str, value: Sendable, combine: Callable[[list[Any]], Result], best_effort: bool = False
+    ) -> Result:
+        method, caller = sys._getframe(1).f_code.co_name, sys._getframe(2).f_code.co_name  # noqa: SLF001
+        return self._round(task, f"{caller} {method}", lambda: value, combine, best_effort=best_effort)
+
+    def _round(
+        self,
+        task: str,
+        step: str,
+        work: Callable[[], object],
+        combine: Callable[[list[Any]], Result],
+        has_collectives: bool = False,
+        best_effort: bool = False,
+    ) -> Result:
+        if self._rendezvous is None or self.world_size == 1:
+            return _explaining(task, lambda: combine([work()]))
+        self._claim()
+        outcome = self._attempt(task, step, work)
+        combined: _Outcome | None = None
+
+        def answer_all(texts: list[str]) -> str:
+            nonlocal combined
+            messages = list(map(Message.decoded, texts))
+            if failed := [message for message in messages if message.error]:
+                return next(filter(_is_unavailable, failed), failed[0]).encoded()
+            combined = self._attempt(task, step, lambda: combine(_results(messages)))
+            return combined.text
+
+        if outcome.error is not None and (has_collectives or not isinstance(outcome.error, Exception)):
+            with suppress(TimeoutError, ConnectionError):
+                self._rendezvous.exchange(outcome.text, answer_all, BEST_EFFORT_SECONDS)
+            raise outcome.error
+        try:
+            text = self._rendezvous.exchange(
+                outcome.text, answer_all, BEST_EFFORT_SECONDS if best_effort else None
+            )
+        except (TimeoutError, ConnectionError) as error:
+            lost = RankLostError(task, str(error), "See that rank's log. Every rank must make this call")
+            raise outcome.error or lost from None
+        answer = combined.message if combined else Message.decoded(text)
+        if answer.error:
+            raise _error_to_raise((combined or outcome).error, answer.error.rebuilt())
+        result: Result = answer.result
+        return result
+
+    def _attempt(self, task: str, step: str, action: Callable[[], object]) -> "_Outcome":
+        try:
+            message = Message(task, step, _explaining(task, action))
+            return _Outcome(message, message.encoded(), None)
+        except BaseException as error:
+            message = Message(task, step, error=SentError.of(explained(task, error), self.rank))
+            return _Outcome(message, message.encoded(), error)
+
+    def _claim(self) -> None:
+        """Two threads' rounds would interleave differently on each rank, and so be mismatched."""
+        thread = threading.current_thread()
+        with self._owner_lock:
+            if (owner := self._owner) and owner is not thread and owner.is_alive():
+                raise CheckpointError(
+                    f"thread {thread.name!r}",
+                    f"thread {owner.name!r} is already communicating with the other ranks",
+                    "Beside the main thread, make these calls on one thread at a time",
+                )
+            self._owner = thread
+
+
+class _Outcome(NamedTuple):
+    """How an action ended on this rank."""
+
+    message: Message
+    text: str
+    error: BaseException | None
+
+
+_coordinators: dict[str, Coordinator] = {}
+
+
+def current_coordinator() -> Coordinator:
+    """The main thread's coordinator, or on any other thread the background one."""
+    from paddle_ucx.distributed.rendezvous import Rendezvous  # here, since it imports Paddle
+
+    namespace: Namespace = "main" if threading.current_thread() is threading.main_thread() else "background"
+    return _coordinators.get(namespace) or _coordinators.setdefault(
+        namespace, Coordinator(Rendezvous(namespace))
+    )
+
+
+def first_reason(reasons: list[str | None]) -> str | None:
+    return next(filter(None, reasons), None)
+
+
+def require_same(subject: str, values: list[Result]) -> Result:
+    for rank, value in enumerate(values):
+        if value != values[0]:
+            raise CheckpointError(
+                subject, f"rank 0 has {values[0]!r} and rank {rank} has {value!r}", "Give every rank the same"
+            )
+    return values[0]
+
+
+def _name(function: Callable[..., object]) -> str:
+    return getattr(function, "__qualname__", type(function).__name__)
+
+
+def _explaining(task: str, action: Callable[[], Result]) -> Result:
+    try:
+        return action()
+    except OSError as error:
+        raise explained(task, error) from error
+
+
+def _results(messages: list[Message]) -> list[Any]:
+    task, step = messages[0].task, messages[0].step
+    for rank, message in enumerate(messages):
+        if (message.task, message.step) != (task, step):
+            other = "another step of it" if message.task == task else repr(message.task)
+            raise CheckpointError(
+                task, f"rank {rank} is at {other} instead", "Make the same calls on every rank"
+            )
+    return [message.result for message in messages]
+
+
+def _is_unavailable(message: Message) -> bool:
+    return message.error is not None and message.error.is_a(UnavailableError)
+
+
+def _error_to_raise(local: BaseException | None, agreed: ExplainedError) -> BaseException:
+    """This rank's own error, with its traceback, unless the ranks would then act differently.
+
+    A search for a checkpoint continues after damage, and stops at unavailable storage.
+    """
+    is_damage = isinstance(local, ExplainedError) and not isinstance(local, UnavailableError)
+    return agreed if local is None or (is_damage and isinstance(agreed, UnavailableError)) else local

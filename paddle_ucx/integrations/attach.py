@@ -1,0 +1,196 @@
+"""`attach`."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+from paddle_ucx import storage
+from paddle_ucx._util import patching
+from paddle_ucx.backend import adapters, layers, ranks, versions
+from paddle_ucx.checkpoint import history
+from paddle_ucx.distributed.coordinator import current_coordinator
+from paddle_ucx.integrations import best_model, finetuning, job_checks, save_hooks, select_checkpoint
+from paddle_ucx.integrations.adapter import Trainer, TrainerAdapter
+from paddle_ucx.integrations.attachment import Attachment
+from paddle_ucx.integrations.best_model import BestModel
+from paddle_ucx.integrations.data_hooks import DataHooks
+from paddle_ucx.integrations.final_model import FinalModel
+from paddle_ucx.integrations.hook_points import adapter_for, position_of
+from paddle_ucx.integrations.load_hooks import LoadHooks
+from paddle_ucx.integrations.pickled import PickledLoads
+from paddle_ucx.integrations.save_hooks import SaveHooks
+from paddle_ucx.integrations.training_loop import LoopArguments
+from paddle_ucx.rng.snapshot import require_seed
+from paddle_ucx.state import randomness, resume_steps
+from paddle_ucx.state.discovery import Location
+from paddle_ucx.state.exactness import Allowed, Exactness
+
+AnyTrainer = TypeVar("AnyTrainer")
+
+_TASK, _RESUME = "train", "resume_from_checkpoint"
+_log = logging.getLogger("paddle_ucx")
+
+
+def attach(
+    trainer: AnyTrainer,
+    *,
+    reseed: int | None = None,
+    dualpipev: bool | Mapping[str, Any] = True,
+    allow: Allowed = (),
+) -> AnyTrainer:
+    """Make a PaddleNLP or PaddleFormers Trainer save safely and resume exactly. Call it before `train`.
+
+    Only this object stays changed, and it is returned.
+
+    Args:
+        reseed: A seed with which to continue if the RNG state is unusable, or the data does not repeat.
+            False forbids reseeding, even on other ranks or devices.
+        dualpipev: Whether a model with `use_dualpipev` runs on our DualPipeV and not on fleet's, or the
+            keyword arguments of `ucx.pipeline.distributed_model` with which it does.
+        allow: The differences from the saved job that are meant, by the words that their errors give.
+    """
+    adapter = adapter_for(trainer)
+    if reseed is not None:
+        require_seed(reseed)
+    attachment = Attachment(trainer, adapter, Exactness(allow, "attach"))
+    _choose_schedule(trainer, adapter, dualpipev)
+
+    def train(upstream: Callable[..., object], /, *arguments: Any, **named: Any) -> object:
+        return _Training(attachment, reseed).run(upstream, list(arguments), named)
+
+    final = FinalModel(trainer, adapter)
+    _wrap_permanently(
+        trainer, train=train, save_model=final.save_model, _save_checkpoint=final.save_checkpoint
+    )
+    return trainer
+
+
+def _choose_schedule(trainer: Trainer, adapter: TrainerAdapter, choice: bool | Mapping[str, Any]) -> None:
+    if not isinstance(choice, bool) or (choice and layers.uses_dualpipev(layers.unwrapped(trainer.model))):
+        versions.require(versions.PIPELINE)
+    if versions.supports(versions.PIPELINE):
+        from paddle_ucx.integrations.pipeline_hooks import PipelineHooks, require_choice
+
+        require_choice(choice)
+        if ranks.is_pipeline():
+            hooks = PipelineHooks(trainer, adapter, choice)
+            _wrap_permanently(trainer, _wrap_model=hooks.wrap, evaluation_loop=hooks.evaluate)
+
+
+def _wrap_permanently(trainer: Trainer, **wrappers: patching.Wrapper) -> None:
+    """The wrappers replace those of an earlier `attach`."""
+    for name, wrapper in wrappers.items():
+        original = trainer.__dict__.setdefault(f"_{name}_without_ucx", getattr(trainer, name))
+        patching.replace(trainer, **{name: patching.around(original, wrapper)})
+
+
+class _Training:
+    """One call of `train`, with its hooks. Afterwards the trainer is as it was."""
+
+    def __init__(self, attachment: Attachment, reseed: int | None) -> None:
+        self._attachment, self._reseed = attachment, reseed
+        trainer, adapter, exactness = attachment
+        self._trainer, self._adapter = trainer, adapter
+        self._pickled, self._data = PickledLoads(trainer, exactness), DataHooks(trainer, adapter)
+        self._saves = SaveHooks(trainer, adapter, self._data)
+        self._loads = LoadHooks(attachment, self._saves.finish)
+        self._resumed: Location | None = None
+
+    def run(self, upstream: Callable[..., object], arguments: list[Any], named: dict[str, Any]) -> object:
+        trainer = self._trainer
+        storage.as_path(trainer.args.output_dir)  # refuses a URL
+        with current_coordinator(), ExitStack() as stack:
+            if option := self._adapter.why_own_saves(trainer.args):
+                self._watch_library(stack, f"{option} is on")
+            elif not save_hooks.is_shared(trainer.args.output_dir):
+                self._watch_library(stack, "the ranks do not share output_dir")
+            else:
+                stack.enter_context(self._saves.owning_output())
+                stack.enter_context(finetuning.watching_frozen_weights(trainer))
+                if position := position_of(_RESUME, upstream, tuple(arguments)):
+                    arguments[position - 1] = self._resolve(arguments[position - 1])
+                elif (folder := self._resolve(named.get(_RESUME))) or _RESUME in named:
+                    named[_RESUME] = folder
+                self._install_hooks(stack)
+            return upstream(*arguments, **named)
+
+    def _watch_library(self, stack: ExitStack, reason: str) -> None:
+        """Only see to it that what the library loads arrives in the model, and stays there."""
+        _log.warning("Saving and resuming are left to the library, with its faults: %s.", reason)
+        for layer in adapters.pissa_layers(self._trainer.model):
+            adapters.initialize_pissa(layer)
+        best = BestModel(self._attachment, self._pickled, None)
+        check = partial(self._pickled.check, storage.as_path(self._trainer.args.output_dir))
+        stack.enter_context(self._pickled.installed())
+        stack.enter_context(best.installed())
+        stack.enter_context(self._first_callback(on_train_begin=check, on_train_end=best.load))
+
+    def _install_hooks(self, stack: ExitStack) -> None:
+        best = BestModel(self._attachment, self._pickled, self._loads)
+
+        def on_train_end() -> None:
+            self._saves.finish()
+            best.load()
+
+        for hooks in self._loads, self._pickled, best, self._saves:
+            stack.enter_context(hooks.installed())
+        stack.enter_context(patching.wrapped(self._trainer, _inner_training_loop=self._run_loop))
+        callback = self._first_callback(
+            on_train_begin=partial(self._on_train_begin, stack),
+            on_step_begin=self._saves.before_step,
+            on_step_end=partial(self._saves.finish, wait=False),
+            on_train_end=on_train_end,
+        )
+        stack.enter_context(callback)
+
+    def _resolve(self, wish: storage.PathLike | bool | None) -> str | None:
+        """The folder that the library gets for the user's `resume_from_checkpoint`."""
+        if location := select_checkpoint.find(wish, self._trainer.args, randomness.is_seed(self._reseed)):
+            self._begin_resume(location)
+        return os.fspath(location.folder) if location else None
+
+    def _begin_resume(self, location: Location) -> None:
+        args, reseeds = self._trainer.args, randomness.is_seed(self._reseed)
+        selection = select_checkpoint.select(location, args, self._adapter, reseeds)
+        self._loads.begin_resume(selection)
+        if not args.ignore_load_lr_and_optim:
+            checkpoint = selection.checkpoint
+            random_state = randomness.decide(checkpoint, location.path.name, self._reseed)
+            current_coordinator().run(_TASK, lambda: self._data.prepare_resume(checkpoint, random_state))
+        self._saves.rotation.has_rolled_back = selection.is_rollback
+        self._resumed = location
+
+    def _run_loop(self, upstream: Callable[..., object], *arguments: Any, **named: Any) -> object:
+        folder = (dict(zip(LoopArguments._fields, arguments, strict=False)) | named)[_RESUME]
+        if folder and not (self._resumed and folder == os.fspath(self._resumed.folder)):
+            # A subclass has chosen it inside its own `train`, and the library has loaded it already.
+            self._begin_resume(resume_steps.find(folder))
+        self._finish_loading()
+        return self._data.run_loop(upstream, *arguments, **named)
+
+    def _finish_loading(self) -> None:
+        self._loads.finish_resume(self._pickled)
+        current_coordinator().run(_TASK, lambda: job_checks.require_loaded(self._trainer))
+
+    def _on_train_begin(self, patches: ExitStack) -> None:
+        if not self._data.has_entered_loop:
+            self._finish_loading()
+            self._data.resume_other_loop(patches)
+        if self._resumed and not self._trainer.args.ignore_load_lr_and_optim:
+            best_model.relocate(self._attachment, self._resumed.path)
+            history.note_resume(self._resumed.path)
+
+    @contextmanager
+    def _first_callback(self, **actions: Callable[[], None]) -> Iterator[None]:
+        """Within the block, each action runs at its event before the trainer's other callbacks."""
+        callback, handler = self._adapter.callback_class(), self._trainer.callback_handler
+        for event, action in actions.items():
+            setattr(callback, event, lambda *_, action=action, **__: action())
+        handler.callbacks.insert(0, callback)
+        try:
+            yield
+        finally:
+            handler.callbacks[:] = [other for other in handler.callbacks if other is not callback]

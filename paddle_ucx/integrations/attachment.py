@@ -1,0 +1,14 @@
+"""What the hooks of one trainer share."""
+
+from typing import NamedTuple
+
+from paddle_ucx.integrations.adapter import Trainer, TrainerAdapter
+from paddle_ucx.state.exactness import Exactness
+
+
+class Attachment(NamedTuple):
+    """A trainer, the adapter of its library, and the differences that `attach` was told to allow."""
+
+    trainer: Trainer
+    adapter: TrainerAdapter
+    exactness: Exactness

@@ -1,0 +1,154 @@
+"""`save_model`: the library's own files, written in a hidden folder and committed with checksums."""
+
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from paddle_ucx import storage
+from paddle_ucx._util import patching
+from paddle_ucx.backend import layers, ranks
+from paddle_ucx.checkpoint import audit, manifest
+from paddle_ucx.checkpoint.model_files import PendingModel
+from paddle_ucx.distributed.coordinator import Coordinator, Rank0Only, current_coordinator
+from paddle_ucx.integrations import finetuning, job_checks
+from paddle_ucx.integrations.adapter import Trainer, TrainerAdapter
+from paddle_ucx.integrations.hook_points import bind_arguments
+from paddle_ucx.integrations.pending_commit import PendingCommit
+from paddle_ucx.state import describe_job, standalone
+from paddle_ucx.state.adapter_files import AdapterFiles
+from paddle_ucx.state.finetuning import FineTuning
+from paddle_ucx.state.job import JobDescription
+from paddle_ucx.storage.names import STEP_FOLDER
+
+_TASK = "save_model"
+
+
+class FinalModel:
+    """The hooks that commit what a trainer's `save_model` writes, unless that is part of a checkpoint."""
+
+    def __init__(self, trainer: Trainer, adapter: TrainerAdapter) -> None:
+        self._trainer, self._adapter = trainer, adapter
+        self._is_saving_checkpoint = False
+
+    def save_checkpoint(self, upstream: Callable[..., object], *arguments: Any, **named: Any) -> object:
+        with patching.replaced(self, _is_saving_checkpoint=True):
+            return upstream(*arguments, **named)
+
+    def save_model(self, upstream: Callable[..., object], *arguments: Any, **named: Any) -> object:
+        if self._is_saving_checkpoint:
+            return upstream(*arguments, **named)
+        if getattr(upstream, "__func__", None) is self._adapter.base.save_model:
+            return self._save(upstream, *arguments, **named)
+        # A subclass must see the real folder, with the model in it once `super().save_model` returns.
+        with patching.wrapped(self._adapter.base, save_model=self._save):
+            return upstream(*arguments, **named)
+
+    def _save(self, upstream: Any, *arguments: Any, **named: Any) -> object:
+        trainer, args, call = self._trainer, self._trainer.args, bind_arguments(upstream, arguments, named)
+        folder = storage.as_path(call["output_dir"] or args.output_dir)
+        is_step = bool(STEP_FOLDER.fullmatch(folder.name))
+        is_flex = self._adapter.save_format(args) == "flex_checkpoint"
+        is_alone = not self._has_several_writers(is_flex)
+        # In a checkpoint-N the optimizer's files may follow, and a manifest must not come before them.
+        in_place = self._adapter.why_own_saves(args) or (is_step and not manifest.has_training_state(folder))
+        if (
+            upstream.__self__ is not trainer
+            or (is_step and trainer.is_in_train)  # a callback's files in a checkpoint are committed with it
+            or (not args.should_save_model_state if is_alone else in_place)
+        ):
+            return upstream(**call)
+        coordinator = Coordinator.local() if is_alone else current_coordinator()
+        tuning, holds_base = finetuning.fine_tuning(trainer), is_flex and not call.get("last_fc_to_hf")
+        changed = finetuning.changed_on_any_rank(tuning, coordinator)
+        writer = _ModelWriter(trainer, partial(upstream, **call), tuning, changed, holds_base, is_alone)
+        if in_place:
+            if adapter_files := writer.write(folder).adapter_files:
+                adapter_files.finish(folder, alone=True)
+        elif not _commit(folder, writer, coordinator):
+            return upstream(**call)
+        return None
+
+    def _has_several_writers(self, is_flex: bool) -> bool:
+        """If not, scripts may call `save_model` on rank 0 alone, and no rank may wait for another."""
+        args = self._trainer.args
+        return ranks.world_size() > 1 and bool(
+            {"model", "pipe", "expert"} & dict(ranks.topology()).keys()
+            or args.use_expert_parallel
+            or args.should_save_sharding_stage1_model
+            or is_flex
+        )
+
+
+class _WrittenModel(NamedTuple):
+    """The outcome of one rank's `save_model`."""
+
+    job: JobDescription
+    adapter_files: AdapterFiles | None  # if they replace the library's, and must be finished
+
+
+@dataclass(frozen=True)
+class _ModelWriter:
+    """One call of the library's `save_model`, which can be pointed at any folder."""
+
+    trainer: Trainer
+    save: Callable[..., object]  # takes `output_dir`
+    tuning: FineTuning
+    changed: Collection[str]  # the frozen weights that have changed, on any rank that writes
+    holds_base: bool  # whether the library's files hold an adapter's base model too
+    is_alone: bool  # whether no other rank writes
+
+    def write(self, folder: Path) -> _WrittenModel:
+        trainer, tuning, changed, files = self.trainer, self.tuning, self.changed, None
+        job_checks.require_loaded(trainer)
+        model = layers.without_parallelism(trainer.model)
+        if not self.holds_base and standalone.is_needed(model, changed):
+            files = AdapterFiles(model, changed)
+            files = files if files.are_possible else None
+        with (
+            # During training it would write in the background, or leave the weights to the masters' files.
+            patching.replaced(trainer, is_in_train=False),
+            finetuning.with_frozen(trainer, tuning, ()),
+        ):
+            with (
+                standalone.with_config(model) if files else nullcontext(),
+                storage.local_folder(folder) as local,
+            ):
+                self.save(output_dir=str(local))
+            if not files:
+                return _WrittenModel(finetuning.describe(trainer, tuning, folder, None), None)
+        if self.is_alone or ranks.is_first_replica():
+            files.write_weights(folder)
+        return _WrittenModel(describe_job.describe_save(trainer.model, None, tuning, files.state), files)
+
+
+def _commit(folder: Path, writer: _ModelWriter, coordinator: Coordinator) -> bool:
+    """A collective call. False, with nothing written, if the ranks do not see the same folder."""
+    real = storage.real_path(folder)
+
+    def begin() -> tuple[str, Rank0Only[PendingModel]]:
+        transaction = cleanup.enter_context(closing(PendingModel(folder)))
+        return transaction.staging.relative_to(real).as_posix(), Rank0Only(transaction)
+
+    def assign() -> list[list[str]]:
+        if written.adapter_files:
+            written.adapter_files.finish(staging)
+        sizes = {name: file.size for name, file in audit.files_in(staging).items()}
+        return audit.assign_files_to_ranks(sizes, coordinator.world_size)
+
+    with ExitStack() as cleanup:
+        name, transaction = coordinator.run_on_rank0(_TASK, begin)
+        staging = real / name
+        if not coordinator.reduce(_TASK, lambda: storage.wait_until_visible(staging), all):
+            return False
+        written = coordinator.run(_TASK, lambda: writer.write(staging), has_collectives=True)
+        job = describe_job.gather(coordinator, written.job)
+        names = coordinator.run_on_rank0(_TASK, assign)[coordinator.rank]
+        pending = PendingCommit(
+            coordinator, staging, names, lambda sums: transaction.value.commit(sums, job and job._asdict())
+        )
+        with closing(pending):
+            pending.commit()
+    return True

@@ -1,0 +1,278 @@
+"""Every place where we patch a trainer or its library, and the check that those places are still there."""
+
+import inspect
+import logging
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from paddle_ucx.errors import TrainerError
+from paddle_ucx.integrations.adapter import Trainer, TrainerAdapter
+from paddle_ucx.integrations.paddleformers import PaddleFormers
+from paddle_ucx.integrations.paddlenlp import PaddleNLP
+from paddle_ucx.integrations.training_loop import LoopArguments
+
+ADAPTERS: tuple[TrainerAdapter, ...] = (PaddleNLP(), PaddleFormers())
+
+_log = logging.getLogger("paddle_ucx")
+
+
+class HookPoint(NamedTuple):
+    """An attribute of a library's object that we replace, or whose code we rely on."""
+
+    name: str
+    patched: Literal["for good", "in train", "in a save", "in a load", "in fast_loading", "never"]
+    reason: str
+    parameters: str | None = None  # its first ones, in order; None if `attach` does not check it
+    uses: str = ""  # names that its code must have
+
+
+_EVENT = "args state control"
+
+# By the owner's path, within the library unless it is Paddle's. A class stands for the trainer's object.
+HOOK_POINTS = {
+    "trainer.trainer.Trainer": (
+        HookPoint(
+            "train",
+            "for good",
+            "Chooses and checks the checkpoint, and installs the patches that last for the call",
+            "resume_from_checkpoint",
+            "_inner_training_loop _load_optimizer_and_scheduler",
+        ),
+        HookPoint(
+            "save_model",
+            "for good",
+            "Commits the final model. Also on the class while an override runs, to commit within `super()`",
+            "output_dir",
+            "is_in_train",
+        ),
+        HookPoint(
+            "_save_checkpoint",
+            "for good",
+            "Commits the checkpoint, and tells `save_model` that it writes a checkpoint's weights",
+            "model",
+            "PREFIX_CHECKPOINT_DIR output_dir _rotate_checkpoints",
+        ),
+        HookPoint(
+            "_wrap_model",
+            "for good",
+            "In a pipeline, chooses our DualPipeV",
+            "model",
+            "fleet distributed_model",
+        ),
+        HookPoint(
+            "evaluation_loop",
+            "for good",
+            "The same for an evaluation before training",
+            "",
+            "fleet distributed_model",
+        ),
+        HookPoint(
+            "_inner_training_loop",
+            "in train",
+            "Runs as a fresh loop from the data position. Also on the class that an override calls",
+            " ".join(LoopArguments._fields),
+            "_load_rng_state _maybe_log_save_evaluate should_skip_data "
+            "on_train_begin on_epoch_begin on_epoch_end on_step_begin on_step_end",
+        ),
+        HookPoint(
+            "_maybe_log_save_evaluate",
+            "in train",
+            "Gets the true epoch, which a resumed loop counts from 0",
+            "tr_loss model epoch ignore_keys_for_eval",
+            "_save_checkpoint on_save",
+        ),
+        HookPoint("_load_rng_state", "in train", "Restores the RNG state once, from our file", "checkpoint"),
+        HookPoint(
+            "_load_from_checkpoint",
+            "in train",
+            "Notices pickled weights that the library skips",
+            "resume_from_checkpoint",
+            "load_unified_checkpoint",
+        ),
+        HookPoint(
+            "_load_from_peft_checkpoint",
+            "in train",
+            "The same for an adapter, and loads what the library misses",
+            "resume_from_checkpoint",
+            "_set_state_dict_in_model",
+        ),
+        HookPoint("_set_state_dict_in_model", "in train", "Notes which weights a pickle has", "state_dict"),
+        HookPoint(
+            "_load_optimizer_and_scheduler",
+            "in train",
+            "Compares the job with the saved one, once the optimizer exists",
+            "checkpoint",
+            "load_unified_optimizer set_state_dict",
+        ),
+        HookPoint("_load_flex_checkpoint", "in train", "Notices tensors that Paddle's flex loader skips"),
+        HookPoint("_sorted_checkpoints", "in train", "Hides the folders that rotation must not delete"),
+        HookPoint(
+            "_rotate_checkpoints", "in a save", "Rotates only after the commit", "", "_sorted_checkpoints"
+        ),
+        HookPoint("is_in_train", "in a save", "Keeps the final model from being written in the background"),
+        HookPoint(
+            "training_pipeline_step",
+            "never",
+            "Keeps the pending micro-batches in `_pp_data_buffer`, which we save and set",
+            "model inputs",
+            "_pp_data_buffer forward_backward_pipeline",
+        ),
+    ),
+    "trainer.trainer_callback.CallbackHandler": (
+        HookPoint(
+            "callbacks", "in train", "Gains one that commits async saves and loads the best checkpoint"
+        ),
+        HookPoint(
+            "on_train_begin", "in train", "Shows the callbacks the restored state and their loader", _EVENT
+        ),
+        HookPoint("train_dataloader", "in train", "Is the trainer's loader again, not the one of the loop"),
+        HookPoint("on_epoch_begin", "in train", "Restores the RNG state at an epoch's boundary", _EVENT),
+        HookPoint(
+            "on_epoch_end", "in train", "Keeps a replayed epoch from being evaluated and saved", _EVENT
+        ),
+        HookPoint("on_step_begin", "in train", "Checks that a resume got the batch that it meant", _EVENT),
+        HookPoint(
+            "on_step_end", "in train", "Corrects `state.epoch`; notes the pending micro-batches", _EVENT
+        ),
+        HookPoint(
+            "on_save", "in train", "Adds a callback's files to the manifest, even if it raises", _EVENT
+        ),
+    ),
+    "trainer.training_args.TrainingArguments": (
+        HookPoint(
+            "unified_checkpoint_config",
+            "in train",
+            "Loses `skip_save_model_weight` if weights are frozen, since those have no master weights",
+        ),
+    ),
+    "trainer.unified_checkpoint.unified_checkpoint.UnifiedCheckpointHandler": (
+        HookPoint(
+            "load_unified_checkpoint",
+            "in train",
+            "Reads with our loader, or checks the files for the library's",
+            "model resume_from_checkpoint",
+        ),
+        HookPoint(
+            "load_unified_optimizer",
+            "in train",
+            "The same for the optimizer's state",
+            "model optimizer resume_from_checkpoint",
+            "infohub MAX_QUANTIZATION_TIMES",
+        ),
+    ),
+    "trainer.unified_checkpoint.async_handler.AsyncCheckpointHandler": (
+        HookPoint(
+            "_file_save_async_or_sync",
+            "in a save",
+            "Notes which files other processes write",
+            "state_dict path signal_path is_sync state_dict_type",
+            "_shared_save_model_flag _shared_save_optimizer_flag _shared_save_master_weight_flag "
+            "_process_model_weight",
+        ),
+        *(
+            HookPoint(f"_process_{kind}", "for good", "Is cleared once we have stopped a failed run's writer")
+            for kind in ("model_weight", "optimizer_weight", "master_weight")
+        ),
+    ),
+    "trainer.utils.async_save.AsyncSaver": (
+        HookPoint("run", "in a save", "The same for a pickled optimizer"),
+    ),
+    "paddle.optimizer.Optimizer": (
+        HookPoint("set_state_dict", "in a load", "Does nothing, since our loader has put the state in place"),
+    ),
+    "paddle.distributed.fleet": (
+        HookPoint("distributed_model", "in a load", "Gives our DualPipeV, while the trainer wraps its model"),
+    ),
+    "paddle.distributed.fleet.meta_parallel.PipelineParallel": (
+        HookPoint(
+            "_prepare_pipeline_inputs_func",
+            "for good",
+            "PaddleNLP sets it for `train` and not for `evaluate`",
+        ),
+    ),
+    "transformers.model_utils": (
+        HookPoint("load_state_dict", "in fast_loading", "Reads with our loader, also where it is imported"),
+    ),
+    "transformers.model_utils.PretrainedModel": (
+        HookPoint("_load_pretrained_model", "in fast_loading", "Refuses a load of no weights; on the class"),
+    ),
+    # The models of LoRA, VeRA, LoKr, prefix tuning and ReFT.
+    "peft": (
+        HookPoint(
+            "from_pretrained", "in a load", "Notices weights left untrained; in fast_loading on the class"
+        ),
+        HookPoint("set_state_dict", "in fast_loading", "Notes which weights a pickle has; on the class"),
+        HookPoint("get_trainable_state_dict", "in a save", "Gains the frozen weights that have changed"),
+        HookPoint("can_generate", "in a save", "The unified writer calls it, and a prefix model has none"),
+        *(
+            HookPoint(f"{kind}_config", "in a save", "Names the frozen weights that the adapter's file holds")
+            for kind in PaddleNLP.adapter_kinds
+        ),
+    ),
+}
+
+
+def adapter_for(trainer: Trainer) -> TrainerAdapter:
+    """The adapter of the trainer's library, once that has passed the check of the hook points."""
+    classes = {f"{kind.__module__}.{kind.__name__}" for kind in type(trainer).__mro__}
+    for adapter in ADAPTERS:
+        if f"{adapter.package}.trainer.trainer.Trainer" in classes:
+            _check_library(adapter, trainer)
+            return adapter
+    raise TrainerError(
+        "trainer",
+        f"a {type(trainer).__name__} is no Trainer of PaddleNLP or PaddleFormers",
+        "Pass the trainer object; in a loop of your own, use ucx.save and ucx.resume",
+    )
+
+
+def bind_arguments(
+    method: Callable[..., Any], arguments: tuple[Any, ...], named: dict[str, Any]
+) -> dict[str, Any]:
+    """A call's arguments by name, with the defaults."""
+    call = inspect.signature(method).bind(*arguments, **named)
+    call.apply_defaults()
+    return call.arguments
+
+
+def position_of(name: str, method: Callable[..., Any], arguments: tuple[Any, ...]) -> int:
+    """Where `name` is among the positional arguments, counted from 1, or 0. With *args it is the first."""
+    parameters = list(inspect.signature(method).parameters)
+    position = parameters.index(name) + 1 if name in parameters else 1
+    takes_it = name in parameters or inspect.getfullargspec(method).varargs
+    return position if takes_it and position <= len(arguments) else 0
+
+
+def _check_library(adapter: TrainerAdapter, trainer: Trainer) -> None:
+    for owner, points in HOOK_POINTS.items():
+        module, _, class_name = owner.rpartition(".")
+        for point in points:
+            if not _is_intact(adapter, module, class_name, point):
+                raise adapter.moved(f"{class_name}.{point.name}")
+    if not hasattr(trainer, "callback_handler"):
+        raise TrainerError("trainer", "it has no model", "Attach after Trainer.__init__ has run with one")
+    try:
+        for read_options in adapter.splits_parameters, adapter.why_own_saves, adapter.load_format:
+            read_options(trainer.args)
+        _ = adapter.state_file
+    except AttributeError as error:
+        raise adapter.moved(repr(error.name)) from None
+    if adapter.version != adapter.tested_version:
+        _log.warning(
+            "%s %s is untested. Its hook points are as in %s.",
+            adapter.package,
+            adapter.version,
+            adapter.tested_version,
+        )
+
+
+def _is_intact(adapter: TrainerAdapter, module: str, class_name: str, point: HookPoint) -> bool:
+    if point.parameters is None:
+        return True
+    try:
+        method = inspect.unwrap(getattr(getattr(adapter.module(module), class_name), point.name))
+        names = method.__code__.co_names
+    except (AttributeError, ImportError):
+        return False
+    expected, parameters = point.parameters.split(), list(inspect.signature(method).parameters)[1:]
+    return parameters[: len(expected)] == expected and set(point.uses.split()) <= set(names)

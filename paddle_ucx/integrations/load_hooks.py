@@ -1,0 +1,127 @@
+"""The hooks by which a trainer's loads reach a `CheckpointLoad`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from paddle_ucx import storage
+from paddle_ucx._util import patching
+from paddle_ucx.integrations.attachment import Attachment
+from paddle_ucx.integrations.checkpoint_load import CheckpointLoad
+from paddle_ucx.integrations.hook_points import bind_arguments
+from paddle_ucx.integrations.pickled import PickledLoads
+from paddle_ucx.integrations.select_checkpoint import Selection
+from paddle_ucx.state import discovery, resume_steps
+
+
+class LoadHooks:
+    """The hooks on a trainer's loads, for one call of `train`.
+
+    Args:
+        finish_saves: Commits an async save, which may be the best checkpoint that is about to be loaded.
+    """
+
+    def __init__(self, attachment: Attachment, finish_saves: Callable[[], None]) -> None:
+        self._attachment, self._trainer, self._finish_saves = attachment, attachment.trainer, finish_saves
+        self._resume: CheckpointLoad | None = None  # from `begin_resume` to `finish_resume`
+
+    def begin_resume(self, selection: Selection) -> None:
+        continues = not self._trainer.args.ignore_load_lr_and_optim
+        self._resume = CheckpointLoad(self._attachment, selection.checkpoint, selection.unverified, continues)
+        self._resume.begin()
+
+    def finish_resume(self, pickled: PickledLoads) -> None:
+        if self._resume:
+            self._resume.finish(pickled)
+            self._resume = None  # this run may save over the checkpoint
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        trainer = self._trainer
+        with ExitStack() as stack:
+            stack.enter_context(
+                patching.wrapped(trainer, _load_optimizer_and_scheduler=self._load_optimizer_and_scheduler)
+            )
+            if hasattr(trainer, "_load_flex_checkpoint"):
+                stack.enter_context(patching.wrapped(trainer, _load_flex_checkpoint=self._load_flex))
+            if handler := getattr(trainer, "unified_checkpoint_handler", None):
+                stack.enter_context(
+                    patching.wrapped(
+                        handler,
+                        load_unified_checkpoint=self.load_weights,
+                        load_unified_optimizer=self._load_optimizer_upstream,
+                    )
+                )
+            try:
+                yield
+            except BaseException:
+                if self._resume:
+                    self._resume.mark_failed()
+                if trainer.runtime_timer.timer.started_:  # a running timer would fail the next `train`
+                    trainer.runtime_timer.stop()
+                raise
+
+    def load_weights(self, upstream: Callable[..., object], *arguments: Any, **named: Any) -> None:
+        """Stands in for `load_unified_checkpoint`."""
+        call = bind_arguments(upstream, arguments, named)
+        folder = call["resume_from_checkpoint"]
+        load = self._load_of(folder)
+        if not load.checkpoint.parts and folder == self._trainer.state.best_model_checkpoint:
+            return  # it is in another format, and `BestModel` loads it
+        try:
+            load.load_weights(upstream, call)
+        except BaseException:
+            load.mark_failed()
+            raise
+
+    def _load_optimizer_and_scheduler(
+        self, upstream: Callable[..., Any], *arguments: Any, **named: Any
+    ) -> Any:
+        if self._resume:
+            self._resume.check_optimizer()
+        with ExitStack() as stack:
+            if handler := getattr(self._trainer, "unified_checkpoint_handler", None):
+                load_in_place = partial(self._load_optimizer_in_place, stack)
+                stack.enter_context(patching.wrapped(handler, load_unified_optimizer=load_in_place))
+            returned = upstream(*arguments, **named)
+        if self._resume:
+            self._resume.complete_optimizer(self._trainer.optimizer)
+        return returned
+
+    def _load_optimizer_in_place(
+        self, patches: ExitStack, fallback: Callable[..., object], *arguments: Any, **named: Any
+    ) -> object:
+        """Stands in for `load_unified_optimizer` within `_load_optimizer_and_scheduler`.
+
+        That method broadcasts the result from the first replica, and passes it to `set_state_dict`. Every
+        rank has its state already, so the result is a placeholder and that one call is skipped.
+        """
+        call = bind_arguments(fallback, arguments, named)
+        if not self._load_of(call["resume_from_checkpoint"]).load_optimizer(call):
+            return fallback(**call)
+        patches.enter_context(patching.replaced(call["optimizer"], set_state_dict=lambda state: None))
+        return {"master_weights": {}} if self._trainer.args.data_parallel_rank == 0 else None
+
+    def _load_optimizer_upstream(
+        self, upstream: Callable[..., object], *arguments: Any, **named: Any
+    ) -> object:
+        call = bind_arguments(upstream, arguments, named)
+        return self._load_of(call["resume_from_checkpoint"]).load_optimizer_upstream(upstream, call)
+
+    def _load_flex(self, upstream: Callable[[str], None], folder: str) -> None:
+        if self._resume:
+            self._resume.load_flex(upstream, folder)
+        else:
+            self._attachment.adapter.load_flex(self._trainer, upstream, folder)
+
+    def _load_of(self, folder: str) -> CheckpointLoad:
+        """The resume, or else a load of its own: of the best checkpoint, or of one that a subclass chose."""
+        if self._resume and storage.real_path(folder) == storage.real_path(self._resume.checkpoint.folder):
+            return self._resume
+        self._finish_saves()
+        checkpoint = resume_steps.open_checkpoint(resume_steps.find(folder))
+        names = [
+            name for name in discovery.needed_files(checkpoint.manifest) if name.endswith(".safetensors")
+        ]
+        return CheckpointLoad(self._attachment, checkpoint, names, continues=False)

@@ -1,0 +1,66 @@
+"""What is particular to PaddleFormers."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from paddle_ucx import storage
+from paddle_ucx.backend import flex
+from paddle_ucx.backend.protocols import Layer
+from paddle_ucx.integrations.adapter import (
+    CheckpointFormat,
+    Trainer,
+    TrainerAdapter,
+    TrainerState,
+    TrainingArguments,
+)
+
+
+class PaddleFormers(TrainerAdapter):
+    """The adapter for PaddleFormers."""
+
+    package, tested_version = "paddleformers", "1.2.0"
+    adapter_kinds = ("lora",)
+    load_state_dict_users = ("transformers.model_utils", "peft.lora.lora_model", "peft.lora.auto_lora_model")
+    own_save_options = (
+        "enable_auto_parallel",
+        "enable_zero_cost_checkpoint",
+        "save_on_each_node",
+        "pdc_download_ckpt",
+    )
+
+    def splits_parameters(self, args: TrainingArguments) -> bool:
+        return bool(args.sharding_parallel_size > 1 and args.split_param)
+
+    def load_format(self, args: TrainingArguments) -> CheckpointFormat:
+        return _format(args.load_checkpoint_format)
+
+    def save_format(self, args: TrainingArguments) -> CheckpointFormat:
+        return _format(args.save_checkpoint_format)
+
+    def load_flex(self, trainer: Trainer, load: Callable[[str], None], folder: str) -> None:
+        """The trainer's `load` needs fleet, and the optimizer's files even when it does not use them."""
+        args, weights = trainer.args, Path(folder, "model_state")
+        has_optimizer = all(_has_files(Path(folder, part)) for part in ("optimizer_state", "master_weight"))
+        if args.ignore_load_lr_and_optim and not has_optimizer and storage.exists(weights):
+            flex.load(trainer.model, weights, args.aoa_config, args.load_via_cpu)
+            return
+        with flex.without_fleet(trainer.optimizer):
+            load(folder)
+
+    def load_state(self, folder: Path) -> TrainerState:
+        state_class, path = self.module("trainer").TrainerState, str(folder / self.state_file)
+        state: TrainerState = (state_class.load_from_json if path.endswith(".json") else state_class.load)(
+            path
+        )
+        return state
+
+    def prepare_evaluation(self, trainer: Trainer, pipeline: Layer) -> None:
+        """The trainer does this itself."""
+
+
+def _has_files(part: Path) -> bool:
+    return storage.is_folder(part) and any(name.endswith(".distcp") for name in storage.names_in(part))
+
+
+def _format(option: CheckpointFormat) -> CheckpointFormat:
+    return option if option in ("unified_checkpoint", "flex_checkpoint") else "pickles"

@@ -1,0 +1,51 @@
+"""What is particular to PaddleNLP."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+from paddle_ucx._util import patching
+from paddle_ucx.backend.protocols import Layer
+from paddle_ucx.integrations.adapter import (
+    CheckpointFormat,
+    Trainer,
+    TrainerAdapter,
+    TrainerState,
+    TrainingArguments,
+)
+
+
+class PaddleNLP(TrainerAdapter):
+    """The adapter for PaddleNLP."""
+
+    package, tested_version = "paddlenlp", "3.0.0b4"
+    adapter_kinds = ("lora", "vera", "lokr", "prefix")
+    load_state_dict_users = ("transformers.model_utils", "peft.lora.lora_model", "peft.prefix.prefix_model")
+    own_save_options = ("enable_auto_parallel", "save_on_each_node", "pdc_download_ckpt")
+
+    def splits_parameters(self, args: TrainingArguments) -> bool:
+        return args.sharding_parallel_degree > 1 and "split_param" in args.sharding_parallel_config
+
+    def load_format(self, args: TrainingArguments) -> CheckpointFormat:
+        return "unified_checkpoint" if args.unified_checkpoint else "pickles"
+
+    save_format = load_format
+
+    def load_flex(self, trainer: Trainer, load: Callable[[str], None], folder: str) -> None:
+        load(folder)
+
+    def load_state(self, folder: Path) -> TrainerState:
+        state: TrainerState = self.module("trainer").TrainerState.load_from_json(folder / self.state_file)
+        return state
+
+    def prepare_evaluation(self, trainer: Trainer, pipeline: Layer) -> None:
+        """Only `train` does this. Without it, an evaluation drops every input but input_ids."""
+        prepare = getattr(trainer.model, "_prepare_pipeline_inputs_func", None)
+        default = partial(_inputs_and_labels, trainer.label_names)
+        patching.replace(pipeline, _prepare_pipeline_inputs_func=prepare or default)
+
+
+def _inputs_and_labels(label_names: list[str], batch: Mapping[str, object]) -> list[object]:
+    groups = ["input_ids", "attention_mask", "position_ids"], label_names
+    fields = (tuple(batch[name] for name in names if name in batch) for names in groups)
+    return [values[0] if len(values) == 1 else values or None for values in fields]

@@ -1,0 +1,118 @@
+"""`fast_loading`."""
+
+import inspect
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from paddle_ucx import storage
+from paddle_ucx._util import patching
+from paddle_ucx.backend import adapters, flex, layers
+from paddle_ucx.checkpoint import filenames, self_init
+from paddle_ucx.checkpoint.formats.detect import index_name
+from paddle_ucx.errors import CheckpointError, TrainerError, some_of
+from paddle_ucx.integrations import pickled, pretrained_files
+from paddle_ucx.integrations.adapter import TrainerAdapter
+from paddle_ucx.integrations.hook_points import ADAPTERS, bind_arguments
+from paddle_ucx.integrations.pretrained_files import PARAMETERS, FileReader
+
+_log = logging.getLogger("paddle_ucx")
+
+
+@contextmanager
+def fast_loading() -> Iterator[None]:
+    """Within the block, the `from_pretrained` of PaddleNLP and PaddleFormers reads through our loader."""
+    imported = [library for library in ADAPTERS if library.package in sys.modules]
+    libraries = imported or [library for library in ADAPTERS if find_spec(library.package)]
+    if not libraries:
+        raise TrainerError(
+            "fast_loading",
+            "neither PaddleNLP nor PaddleFormers is installed",
+            "Install one, or use ucx.load_into",
+        )
+    with ExitStack() as stack, closing(FileReader()) as reader:
+        for library in libraries:
+            _patch_library(library, reader, stack)
+        stack.enter_context(flex.before_each_load(pretrained_files.check_folder))
+        yield
+    if not reader.calls:
+        _log.warning(
+            "Nothing in the block was read through fast_loading. PaddleFormers' from_pretrained uses the "
+            "library's own loader unless it gets load_checkpoint_format='unified_checkpoint'."
+        )
+
+
+def _patch_library(library: TrainerAdapter, reader: FileReader, patches: ExitStack) -> None:
+    # All are imported before any is patched, since they import the function from each other.
+    for module in [library.module(name) for name in library.load_state_dict_users]:
+        function = getattr(module, "load_state_dict", None)
+        if function is None or list(inspect.signature(function).parameters)[: len(PARAMETERS)] != PARAMETERS:
+            raise library.moved("load_state_dict")
+        patches.enter_context(patching.wrapped(module, load_state_dict=reader.read))
+    model_class = library.module("transformers.model_utils").PretrainedModel
+    patches.enter_context(patching.wrapped(model_class, _load_pretrained_model=_load_model))
+    for kind in library.adapter_kinds:
+        path, name = adapters.CLASSES[kind]
+        adapter_class = getattr(library.module(f"peft.{path}"), name)
+        load = partial(_load_adapter, adapter_class)
+        patches.enter_context(patching.wrapped(adapter_class, from_pretrained=load))
+
+
+def _load_model(load: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    """The library only warns if the model keeps all of its random weights."""
+    call = bind_arguments(load, arguments, named)
+    stored = list(call["loaded_keys"])
+    model, missing, unexpected, mismatched = outcome = load(*arguments, **named)
+    unused = {*unexpected, *(key for key, *_ in mismatched)}
+    ignored = model._keys_to_ignore_on_load_unexpected or ()
+    if all(key in unused or any(re.search(pattern, key) for pattern in ignored) for key in stored) and not (
+        layers.is_for_other_stages(model, stored)
+    ):
+        folder = call["pretrained_model_name_or_path"]
+        if not stored:
+            remedy = "If it holds a .pdparams file, give PaddleFormers convert_from_hf=False"
+            raise CheckpointError(folder, "nothing was loaded: the library read no tensor from it", remedy)
+        raise CheckpointError(
+            folder,
+            f"nothing was loaded: it has {some_of(stored, 3)}, "
+            f"and the model needs {some_of(sorted(missing), 3)}",
+            "Use the class of model that saved it. To rename its keys, use ucx.load and set_state_dict",
+        )
+    return outcome
+
+
+def _load_adapter(adapter_class: type, load: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    """The library leaves a weight untrained if the pickle lacks it, or if there is no pickle."""
+    folder = Path(list(bind_arguments(load, arguments, named).values())[1])
+    weights = [name for name in storage.names_in(folder) if filenames.role_of(name) == "adapter"]
+    pretrained_files.check_files(folder, [name for name in weights if ".pdparams" in name])
+    shapes: pickled.Shapes = {}
+
+    def note(set_state_dict: Callable[..., object], state_dict: pickled.State) -> object:
+        shapes.update(pickled.shapes_of(state_dict))
+        return set_state_dict(state_dict)
+
+    with patching.wrapped(adapter_class, set_state_dict=note):
+        adapter = load(*arguments, **named)
+    if index_name("peft_model") not in weights:
+        missing = (
+            pickled.compare(adapter, folder, shapes)[0] if shapes else list(adapters.trained_state(adapter))
+        )
+        if missing:
+            raise CheckpointError(
+                folder,
+                f"it has no weights that {adapter_class.__name__} reads for {some_of(missing, 3)}, "
+                "which would be untrained",
+                "Name a folder that save_model or ucx.save wrote of this model. In PaddleFormers' default "
+                "format, that is save_model(last_fc_to_hf=True)",
+            )
+    held = layers.state_of(adapters.holder_of(adapter))
+    frozen = [held[key] for key in shapes.keys() & held.keys()]
+    self_init.keep_loaded(adapter, [*adapters.trained_state(adapter).values(), *frozen])
+    return adapter

@@ -1,0 +1,57 @@
+"""The checkpoint that a trainer resumes from, and the resume of a loop that skips batches by itself."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from paddle_ucx._util import patching
+from paddle_ucx.integrations.adapter import Event, Trainer, TrainerAdapter, TrainerControl
+from paddle_ucx.integrations.data_record import DataProgress, DataRecord
+from paddle_ucx.state.randomness import Randomness
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    """What a rank has read of a checkpoint for its loop."""
+
+    folder: Path
+    record: DataRecord | None  # None if the library saved without us
+    randomness: Randomness
+
+    @property
+    def progress(self) -> DataProgress | None:
+        return self.record.progress if self.record else None
+
+    def restore_rng(self, trainer: Trainer, adapter: TrainerAdapter) -> None:
+        if self.randomness.state and adapter.overrides(trainer, "_load_rng_state"):
+            type(trainer)._load_rng_state(trainer, str(self.folder))  # it may restore more than ours
+        self.randomness.apply()
+
+    @contextmanager
+    def restoring_rng(
+        self, trainer: Trainer, adapter: TrainerAdapter, steps_per_epoch: int | None
+    ) -> Iterator[None]:
+        """Let a loop load its state and skip its batches, and restore the RNG state once it has."""
+        restore_once = cache(lambda: self.restore_rng(trainer, adapter))
+
+        def on_epoch_begin(event: Event, *arguments: Any) -> TrainerControl:
+            # If no batch is to be skipped, the state must precede the shuffle.
+            is_at_boundary = steps_per_epoch and not trainer.state.global_step % steps_per_epoch
+            if trainer.args.ignore_data_skip or is_at_boundary:
+                restore_once()
+            return event(*arguments)
+
+        def on_step_begin(event: Event, *arguments: Any) -> TrainerControl:
+            restore_once()
+            return event(*arguments)
+
+        with (
+            patching.replaced(trainer, _load_rng_state=lambda checkpoint: restore_once()),
+            patching.wrapped(
+                trainer.callback_handler, on_epoch_begin=on_epoch_begin, on_step_begin=on_step_begin
+            ),
+        ):
+            yield

@@ -1,0 +1,176 @@
+"""Which checkpoint a trainer resumes from, and whether it holds all that the trainer needs."""
+
+import logging
+import traceback
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from paddle_ucx import storage
+from paddle_ucx.checkpoint import audit, filenames, history, manifest
+from paddle_ucx.checkpoint.formats.detect import is_part_file
+from paddle_ucx.distributed.coordinator import current_coordinator
+from paddle_ucx.errors import CheckpointError, OptimizerGoneError, RngError, UnavailableError
+from paddle_ucx.integrations.adapter import CheckpointFormat, TrainerAdapter, TrainingArguments
+from paddle_ucx.rng import fileformat, upstream_files
+from paddle_ucx.state import discovery, resume_steps
+from paddle_ucx.state.checkpoint_reader import CheckpointReader
+from paddle_ucx.state.discovery import Location
+
+_TASK = "choosing a checkpoint"
+_log = logging.getLogger("paddle_ucx")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """An open checkpoint that has the files which the trainer will ask for."""
+
+    checkpoint: CheckpointReader
+    unverified: frozenset[str]  # the files that the trainer may read, and whose checksums are still unchecked
+    is_rollback: bool  # whether its run had gone further in the output folder
+
+
+def find(wish: storage.PathLike | bool | None, args: TrainingArguments, reseeds: bool) -> Location | None:
+    """A collective call: what the `resume_from_checkpoint` argument of `train` means."""
+    coordinator = current_coordinator()
+    kind = "True" if wish is True else "a path" if wish else "None"
+    coordinator.require_same(_TASK, "resume_from_checkpoint", kind)
+    if not wish:
+        return None
+    if wish is not True:
+        named = coordinator.run(_TASK, lambda: storage.as_path(wish))
+
+        def is_mistaken(names: list[str]) -> bool:
+            return len(set(names)) == 1 and _is_picked_in_error(named, args, reseeds)
+
+        if not coordinator.reduce(_TASK, lambda: named.name, is_mistaken):
+            return resume_steps.find(named)
+        _log.warning("%s is unfinished or abandoned. Continuing from the last committed checkpoint.", named)
+    output_dir = storage.as_path(args.output_dir)
+    location = discovery.find_latest(output_dir, coordinator, weights_only=args.ignore_load_lr_and_optim)
+    if location is None and wish is True:
+        raise UnavailableError(
+            args.output_dir,
+            "it holds no complete checkpoint",
+            "To start anew in that case, pass resume_from_checkpoint=ucx.latest(output_dir)",
+        )
+    return location
+
+
+def select(location: Location, args: TrainingArguments, adapter: TrainerAdapter, reseeds: bool) -> Selection:
+    """A collective call."""
+    checkpoint, continues = resume_steps.open_checkpoint(location), not args.ignore_load_lr_and_optim
+
+    def examine() -> tuple[list[str], bool]:
+        # The RNG's reader checks its own files, and with a seed the library's may be missing.
+        names = [
+            name
+            for name in discovery.needed_files(checkpoint.manifest)
+            if not fileformat.NAME_PATTERN.fullmatch(name)
+            and not (reseeds and upstream_files.NAME_PATTERN.fullmatch(name))
+        ]
+        if continues:
+            _require_resumable(checkpoint, adapter.state_file, names)
+        readable = _readable_files(checkpoint, names, args, adapter.load_format(args))
+        unverified = [name for name in readable if name not in location.verified]
+        return unverified, continues and _is_rollback(location.path, args)
+
+    unverified, is_rollback = current_coordinator().run_on_rank0(_TASK, examine)
+    return Selection(checkpoint, frozenset(unverified), is_rollback)
+
+
+def _require_resumable(checkpoint: CheckpointReader, state_file: str, names: list[str]) -> None:
+    if state_file not in checkpoint.names:
+        if storage.exists(checkpoint.folder / state_file):
+            raise manifest.not_committed(checkpoint.folder / state_file)
+        raise CheckpointError(
+            checkpoint.folder / state_file,
+            "the trainer's state is missing, so the step is unknown",
+            "Use an earlier checkpoint, or set ignore_load_lr_and_optim to start anew from its weights",
+        )
+    checkpoint.require_optimizer()
+    if checkpoint.manifest:
+        audit.check_sizes(checkpoint.manifest, names)
+
+
+def _readable_files(
+    checkpoint: CheckpointReader, names: list[str], args: TrainingArguments, load_format: CheckpointFormat
+) -> list[str]:
+    """Those of `names` that the trainer may read. Raises if it would read a file that the manifest lacks."""
+    if not (listed := checkpoint.manifest):
+        return []
+
+    def is_read(name: str) -> bool:
+        if not args.ignore_load_lr_and_optim:
+            return True
+        # Master weights and a flex_checkpoint's metadata are read even then.
+        is_skipped = name.startswith("optimizer") and not name.endswith(".metadata")
+        return filenames.has_tensors(name) and (args.should_load_sharding_stage1_model or not is_skipped)
+
+    present = audit.files_in(checkpoint.folder)
+    for name in sorted(present.keys() - listed.files.keys()):
+        if is_read(name) and _is_opened(name, listed.files, load_format):
+            raise manifest.not_committed(checkpoint.folder / name)
+    weights = set(discovery.needed_files(listed, weights_only=True))
+    return [name for name in names if name in weights or (name in present and is_read(name))]
+
+
+def _is_opened(name: str, listed: Collection[str], load_format: CheckpointFormat) -> bool:
+    """Whether the trainer would open a file that the manifest lacks. It ignores an exported model."""
+    if not filenames.is_tensor_state(name):
+        return filenames.is_state(name) and not name.startswith("ucx_")
+    if load_format == "flex_checkpoint":
+        return name.startswith(("model_state/", "optimizer_state/", "master_weight/"))
+    if is_part_file(name):
+        return load_format == "unified_checkpoint" and name.endswith(".index.json")
+    # A pickle is opened if the manifest has nothing in its role that the trainer would read first.
+    read = [other for other in listed if load_format == "unified_checkpoint" or not is_part_file(other)]
+    roles = filenames.is_model_state, filenames.is_optimizer_state
+    return any(has_role(name) and not any(map(has_role, read)) for has_role in roles)
+
+
+def _is_rollback(path: Path, args: TrainingArguments) -> bool:
+    entries = _siblings(path, args)
+    steps = [entry.step for entry in entries if path.name in (entry.folder.name, entry.name)]
+    return bool(steps) and any(entry.step > steps[0] and not entry.is_abandoned for entry in entries)
+
+
+def _is_picked_in_error(named: Path, args: TrainingArguments, reseeds: bool) -> bool:
+    """The libraries' `get_last_checkpoint` takes the highest number, whatever has become of that save."""
+    entries = _siblings(named, args) if storage.exists(named) else []
+    entry = next((entry for entry in entries if entry.folder.name == named.name), None)
+    if entry is None or entry.is_unfinished:
+        return entry is not None
+    if entry.step < max(other.step for other in entries):
+        return False
+    if entry.is_abandoned and not _is_deliberate(named, args):
+        return True
+    if manifest.is_ours(named):
+        return False
+    try:
+        discovery.require_complete(named, weights_only=args.ignore_load_lr_and_optim, needs_rng=not reseeds)
+    except (CheckpointError, RngError) as error:
+        return not isinstance(error, UnavailableError | OptimizerGoneError)
+    return False
+
+
+def _is_deliberate(named: Path, args: TrainingArguments) -> bool:
+    """A person may want the highest checkpoint of an abandoned run, but a script picks it blindly."""
+    chosen = args.resume_from_checkpoint
+    if isinstance(chosen, str | Path) and storage.real_path(chosen) == storage.real_path(named):
+        return True
+    # `get_last_checkpoint` returns a plain string, often before `attach`. Only its callers' code shows it.
+    if any("get_last_checkpoint" in frame.f_code.co_names for frame, _ in traceback.walk_stack(None)):
+        return False
+    raise CheckpointError(
+        named,
+        "it has the highest number, but a rollback has abandoned its run and another has saved since",
+        "To continue the run that saved last, pass resume_from_checkpoint=True, or move the abandoned "
+        "checkpoints away. To return to this one, set the training arguments' resume_from_checkpoint",
+    )
+
+
+def _siblings(path: Path, args: TrainingArguments) -> list[history.Entry]:
+    """The checkpoints of the output folder, if the path lies in it."""
+    is_in_output = storage.real_path(path.parent) == storage.real_path(args.output_dir)
+    return history.entries(path.parent) if is_in_output else []

@@ -1,0 +1,1 @@
+"""Schedules as data: how they are made, simulated and drawn. Nothing here imports Paddle."""

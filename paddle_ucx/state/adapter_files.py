@@ -1,0 +1,73 @@
+"""The files from which an adapter model's `from_pretrained` loads it, without this package.
+
+Every kind of adapter, in both libraries and under every load format, reads a pickle beside its configuration.
+Only from that pickle does it also take frozen weights.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection
+from pathlib import Path
+
+from paddle_ucx import storage
+from paddle_ucx.backend import adapters, layers, ranks
+from paddle_ucx.backend.adapters import AdapterModel
+from paddle_ucx.checkpoint import filenames
+from paddle_ucx.state import standalone
+from paddle_ucx.storage.operations import link_or_copy
+
+_PART = ".part"  # then the rank that wrote it
+
+
+class AdapterFiles:
+    """The pickles and the configuration of a standalone adapter.
+
+    Args:
+        changed: The frozen weights, on any rank, that are no longer the base model's.
+    """
+
+    def __init__(self, adapter: AdapterModel, changed: Collection[str] = ()) -> None:
+        self._adapter, self._kind, self._changed = adapter, adapters.kind_of(adapter), changed
+        self.state = standalone.state_of(adapter, changed)
+        # No loader joins the shards of sharding stage 3 or of expert parallelism.
+        self.are_possible = not any(map(layers.is_split_among_replicas, self.state.values()))
+
+    def write_weights(self, folder: Path) -> None:
+        """Call it on the ranks of one replica. The loader reads a file for each tensor-parallel rank."""
+        if not self.are_possible:
+            return
+        with storage.local_folder(folder) as local:
+            if self._kind == "reft":
+                self._adapter.save_pretrained(str(local))
+                return
+            group = ranks.tensor_parallel_group()
+            variant = f".tp{group.index(ranks.rank()):02}" if len(group) > 1 else ""
+            name = f"{self._kind}_model_state{variant}.pdparams{_PART}{ranks.rank()}"
+            adapters.write_pickle(self.state, local / name)
+
+    def finish(self, folder: Path, alone: bool = False) -> None:
+        """Join the pipeline stages' pickles, delete other adapter weights, and write the configuration.
+
+        Call it on one rank once all have written, or `alone` on a rank that joins only its own pickle.
+        """
+        # Without a configuration the loader raises. With one and no weights, it would make a new adapter.
+        if not self.are_possible or self._kind == "reft":
+            return
+        parts = defaultdict(list)
+        for name in storage.names_in(folder):
+            joined, is_part, rank = name.rpartition(_PART)
+            if is_part and rank.isdigit():
+                if not alone or int(rank) == ranks.rank():
+                    parts[joined].append(folder / name)
+            elif filenames.role_of(name) == "adapter":
+                storage.delete(folder / name)
+        with storage.local_folder(folder) as local:
+            for joined, paths in parts.items():
+                if len(paths) == 1:
+                    link_or_copy(paths[0], folder / joined)
+                else:
+                    states = map(adapters.read_trusted_pickle, paths)
+                    merged = {key: state[key] for state in states for key in state}
+                    adapters.write_pickle(merged, local / joined)
+                for path in paths:
+                    storage.delete(path)
+            standalone.config_of(self._adapter, self._changed).save_pretrained(str(local))

@@ -1,0 +1,109 @@
+"""A checkpoint's folder, opened for this rank."""
+
+from pathlib import Path
+from typing import Any
+
+from paddle_ucx._util import pickles
+from paddle_ucx.backend import ranks
+from paddle_ucx.checkpoint import audit, filenames
+from paddle_ucx.checkpoint import manifest as manifests
+from paddle_ucx.checkpoint.formats import native
+from paddle_ucx.checkpoint.formats.detect import locate, parts_among
+from paddle_ucx.checkpoint.formats.dispatch import read_part_with
+from paddle_ucx.checkpoint.manifest import Manifest, read_small_file
+from paddle_ucx.checkpoint.metadata import CheckpointMetadata
+from paddle_ucx.errors import CheckpointError, OptimizerGoneError, UnavailableError, some_of
+from paddle_ucx.rng import fileformat
+from paddle_ucx.rng.snapshot import describe_topology
+from paddle_ucx.state import statefile
+from paddle_ucx.state.job import JobDescription
+from paddle_ucx.state.statefile import RankState
+from paddle_ucx.storage import exists, names_in
+from paddle_ucx.storage.failures import COPY_AGAIN
+
+_MAX_PICKLE_BYTES = 10_000_000
+
+
+class CheckpointReader:
+    """A checkpoint's manifest and small state, and the way to each part's metadata for this rank."""
+
+    def __init__(self, folder: Path, manifest: Manifest | None = None) -> None:
+        self.folder = folder
+        self.manifest = manifest or manifests.read(folder)
+        # A file that the manifest lists and that has gone must be missed, not taken for never saved.
+        self.names = set(self.manifest.files if self.manifest else names_in(folder))
+        self.job = JobDescription.of(self.manifest)
+        self.parts = parts_among(sorted(self.names))
+        saved = self._read_state(0) if statefile.file_name(0) in self.names else None
+        layout = ranks.world_size(), ranks.topology()
+        self.has_same_layout = saved is not None and (saved.world_size, saved.topology) == layout
+        # At another layout, rank 0's stands for all.
+        self.rank_state = self._read_state(ranks.rank()) if self.has_same_layout and ranks.rank() else saved
+
+    def part(self, name: str) -> CheckpointMetadata:
+        """At the saved layout it has this rank's tensors as they were. At another it has the global ones."""
+        state = self.rank_state
+        if state and name in state.sharded_parts:
+            if self.has_same_layout:
+                metadata = CheckpointMetadata(name, self.folder, [], {}, is_local=True)
+            else:
+                metadata = self._global_tensors(name, state)
+        else:
+            metadata = read_part_with(locate(self.folder, name, sorted(self.names)), self.manifest)
+        writers = state.rank_files.get(name) if state and self.has_same_layout else None
+        return native.with_rank_files(metadata, writers, self.manifest) if writers else metadata
+
+    def side_files(self) -> list[str]:
+        """The listed files that neither the loader nor the RNG's reader will check."""
+        return [
+            name
+            for name in (audit.essential_files(self.manifest) if self.manifest else ())
+            if not name.endswith(".safetensors") and not fileformat.NAME_PATTERN.fullmatch(name)
+        ]
+
+    def require_optimizer(self) -> None:
+        """Say what is gone, before a loader stumbles over the first file."""
+        saved = list(
+            filter(
+                filenames.is_optimizer_state,
+                self.manifest.files if self.manifest else audit.files_in(self.folder),
+            )
+        )
+        if not saved:
+            how = "it was saved without an optimizer" if self.manifest else "it has no optimizer files"
+            raise OptimizerGoneError.of(self.folder, how)
+        if gone := [name for name in saved if not exists(self.folder / name)]:
+            raise OptimizerGoneError.of(self.folder, f"its optimizer files {some_of(gone)} are missing")
+
+    def read_numbers(self, name: str) -> dict[str, Any] | None:
+        """One of the libraries' small pickles, if it was saved."""
+        if name not in self.names:
+            return None
+        raw = read_small_file(self.folder / name, self.manifest, _MAX_PICKLE_BYTES)
+        try:
+            return dict(pickles.load_numbers(raw))
+        except Exception as error:
+            raise CheckpointError(self.folder / name, f"it is damaged ({error})", COPY_AGAIN) from None
+
+    def _read_state(self, rank: int) -> RankState:
+        path = self.folder / statefile.file_name(rank)
+        read_small_file(path, self.manifest)
+        return statefile.read(path)
+
+    def _global_tensors(self, part: str, state: RankState) -> CheckpointMetadata:
+        if not self.manifest or part not in self.manifest.parts:
+            raise UnavailableError(
+                self.folder,
+                f"each rank saved its own shard of the {part} tensors, on "
+                f"{describe_topology(state.topology)}, and its manifest does not say how to "
+                f"convert them for {describe_topology(ranks.topology())}",
+                "Resume at the saved parallel layout, and save again from there",
+            )
+        metadata = native.read_metadata(self.manifest, part)
+        try:
+            metadata.require_global(metadata.per_rank)
+        except UnavailableError as error:
+            # Not an UnmergeableError, after which a trainer would try its library's loader.
+            cause = f"on {describe_topology(state.topology)}, {error.cause}"
+            raise UnavailableError(error.subject, cause, error.remedy) from None
+        return metadata

@@ -1,0 +1,266 @@
+"""The first step of a resume: finding the checkpoint. Wherever that is in doubt, it is an error."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from paddle_ucx import storage
+from paddle_ucx.checkpoint import audit, filenames, history, manifest
+from paddle_ucx.checkpoint.formats import detect
+from paddle_ucx.checkpoint.history import Entry
+from paddle_ucx.checkpoint.manifest import Manifest
+from paddle_ucx.distributed.coordinator import Coordinator
+from paddle_ucx.errors import (
+    CheckpointError,
+    OptimizerGoneError,
+    RankLostError,
+    RngError,
+    UnavailableError,
+    some_of,
+)
+from paddle_ucx.state import lr_scheduler, upstream_validation
+from paddle_ucx.storage import PathLike, lookup
+from paddle_ucx.storage.names import STEP_FOLDER
+
+_TASK = "finding a checkpoint"
+_MAX_SEARCHES = 20
+_log = logging.getLogger("paddle_ucx")
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where a checkpoint is, and what the search has already learned about it."""
+
+    path: Path  # as the user knows it
+    folder: Path  # where its committed files are
+    manifest: Manifest | None = None
+    verified: frozenset[str] = frozenset()  # the files whose checksums have been checked
+
+
+class _Candidate(NamedTuple):
+    """The fields of an `Entry` that rank 0 sends to the others."""
+
+    name: str
+    identity: str
+    is_unfinished: bool
+    is_abandoned: bool
+
+
+def latest(output_dir: PathLike, *, checksums: bool = True) -> Path | None:
+    """The newest complete `checkpoint-N` of the run that saved last. Each one that is skipped gets a warning.
+
+    It is None only if nothing was ever committed there. If that cannot be told, or no checkpoint is usable,
+    it raises CheckpointError.
+
+    Args:
+        checksums: Whether to verify the checksums. Without that a flipped bit shows only in `resume`.
+    """
+    location = find_latest(storage.as_path(output_dir), Coordinator.local(), checksums=checksums)
+    return location.path if location else None
+
+
+def find(path: PathLike) -> Location:
+    """The checkpoint at a path, or what the path held before an interrupted save over it."""
+    if path is None:
+        raise UnavailableError(
+            "path", "it is None", "ucx.latest gives None if there is nothing to resume from"
+        )
+    named = storage.as_path(path)
+    folder = detect.find(named)
+    if not storage.is_folder(folder):
+        raise UnavailableError(folder, "it is a file", "Name the checkpoint's folder")
+    return Location(named, folder)
+
+
+def find_latest(
+    output_dir: Path, coordinator: Coordinator, *, checksums: bool = True, weights_only: bool = False
+) -> Location | None:
+    """A collective call. Rank 0 lists the checkpoints, and each rank verifies some of the files."""
+
+    def list_candidates() -> list[_Candidate]:
+        listed = coordinator.run_on_rank0(_TASK, lambda: _candidates(output_dir))
+        return [_Candidate(*fields) for fields in listed]
+
+    candidates = list_candidates()
+    for _ in range(_MAX_SEARCHES):
+        failures = []
+        for candidate in (candidate for candidate in candidates if not candidate.is_abandoned):
+            path = output_dir / candidate.name
+            try:
+                location = _verify(path, coordinator, checksums, weights_only)
+            except RankLostError:
+                raise
+            except (CheckpointError, RngError) as error:
+                # A running job may have replaced or deleted it meanwhile.
+                if (relisted := list_candidates()) and relisted != candidates:
+                    candidates = relisted
+                    break
+                # To go back because this user or release cannot read it now would lose good work.
+                if isinstance(error, UnavailableError):
+                    raise
+                _log.warning("Skipping %s. %s: %s.", path, error.subject, error.cause)
+                failures += [] if candidate.is_unfinished else [error]
+            else:
+                if abandoned := [other.name for other in candidates if other.is_abandoned]:
+                    _log.warning("Skipping %s, of a run that was rolled back.", some_of(abandoned))
+                return location
+        else:
+            if not all(candidate.is_unfinished for candidate in candidates):
+                raise _none_usable(output_dir, candidates, failures)
+            return None
+    raise UnavailableError(output_dir, "its checkpoints keep changing", "Stop the job that is saving there")
+
+
+def verify_files(listed: Manifest | None, names: Iterable[str], coordinator: Coordinator) -> None:
+    """A collective call, in which each rank checks the checksums of some of the files."""
+    if listed:
+        sizes = {name: listed.files[name].size for name in names}
+        assigned = audit.assign_files_to_ranks(sizes, coordinator.world_size)[coordinator.rank]
+        coordinator.run("verifying a checkpoint", lambda: audit.check(listed, assigned))
+
+
+def require_complete(path: Path, weights_only: bool = False, needs_rng: bool = True) -> Location:
+    """Check that each file is there at its size. Without a manifest, `needs_rng` can excuse the RNG files."""
+    if storage.status(path) is None and storage.exists(path):
+        raise _broken_link(path)
+    location = _with_manifest(path)
+    folder, listed = location.folder, location.manifest
+    if listed is None:
+        upstream_validation.require_finished(folder, weights_only, needs_rng)
+        return location
+    if not weights_only and not listed.lists_training_state:
+        raise CheckpointError(folder, "it holds a model alone, from save_model", "Use an earlier checkpoint")
+    names = needed_files(listed, weights_only)
+    try:
+        audit.check_sizes(listed, names)
+    except UnavailableError:
+        raise
+    except CheckpointError:
+        gone = [name for name in names if not storage.exists(folder / name)]
+        if any(map(filenames.is_optimizer_state, gone)) and not any(map(filenames.is_model_state, gone)):
+            raise OptimizerGoneError.of(folder, f"its files {some_of(gone)} are missing") from None
+        raise
+    return location
+
+
+def needed_files(listed: Manifest | None, weights_only: bool = False) -> list[str]:
+    """The files of a manifest that a resume needs, or that a load of the weights does."""
+    names = audit.essential_files(listed) if listed else []
+    if not weights_only:
+        return names
+    # Under skip_save_model_weight, the weights are only in the master weights' files.
+    has_weights = any(filenames.is_model_state(name) and not name.endswith(".json") for name in names)
+    return [
+        name
+        for name in names
+        if filenames.is_model_state(name)
+        or (not has_weights and filenames.has_tensors(name) and not name.startswith("optimizer"))
+    ]
+
+
+def _verify(path: Path, coordinator: Coordinator, checksums: bool, weights_only: bool) -> Location:
+    location = coordinator.run(
+        _TASK,
+        lambda: (
+            _with_manifest(path) if coordinator.rank else require_complete(path, weights_only=weights_only)
+        ),
+    )
+    names = needed_files(location.manifest, weights_only) if checksums else []
+    verify_files(location.manifest, names, coordinator)
+    return Location(path, location.folder, location.manifest, frozenset(names))
+
+
+def _with_manifest(path: Path) -> Location:
+    folder = lookup.checked_files_folder(path)
+    return Location(path, folder, manifest.read(folder))
+
+
+def _candidates(output_dir: Path) -> list[_Candidate]:
+    """In the order in which to try them."""
+    if not _exists(output_dir):
+        return []
+    entries = history.entries(output_dir)
+    if all(entry.is_unfinished for entry in entries):
+        _refuse_other_names(output_dir, {entry.folder.name for entry in entries})
+    _require_known_order(entries)
+    return [
+        _Candidate(entry.folder.name, entry.identity, entry.is_unfinished, entry.is_abandoned)
+        for entry in entries
+    ]
+
+
+def _exists(output_dir: Path) -> bool:
+    """False only if the nearest folder above it can be examined, and lacks it."""
+    for path in output_dir.absolute(), *output_dir.absolute().parents:
+        if status := storage.status(path):
+            if status.kind != "folder":
+                raise UnavailableError(path, "it is a file", "Name the folder that holds the checkpoints")
+            return path == output_dir.absolute()
+        if storage.exists(path):
+            raise _broken_link(path)
+    return False
+
+
+def _require_known_order(entries: list[Entry]) -> None:
+    """An unreadable checkpoint may be the first save after a rollback, unless it is older than the newest."""
+    if unreadable := [entry for entry in entries if entry.error]:
+        readable = (entry for entry in entries if not entry.error and not entry.is_unfinished)
+        newest = next((storage.status(entry.folder) for entry in readable), None)
+        for entry in unreadable:
+            status = storage.status(entry.folder)
+            if entry.error and status and not (newest and status.modified_ns <= newest.modified_ns):
+                raise entry.error
+
+
+def _refuse_other_names(output_dir: Path, ordered: set[str]) -> None:
+    if _is_checkpoint(output_dir):
+        raise UnavailableError(
+            output_dir,
+            "it is itself a checkpoint, and holds none that is named checkpoint-N",
+            "Resume from it by its path, or name the folder above it",
+        )
+    others = [
+        name
+        for name in storage.names_in(output_dir)
+        if name not in ordered and not name.startswith((".ucx-scratch.", "lost+found"))
+        if storage.is_folder(output_dir / name) and _is_checkpoint(output_dir / name, or_holds_any=True)
+    ]
+    if others:
+        raise UnavailableError(
+            output_dir,
+            f"it holds checkpoints whose names give no order: {some_of(others)}",
+            "Resume from one by its path, or name them checkpoint-N with N the step. "
+            "To start anew, use another folder",
+        )
+
+
+def _is_checkpoint(path: Path, or_holds_any: bool = False) -> bool:
+    """Weights alone, such as a base model, do not count unless `save` wrote them."""
+    folder = storage.files_folder(path)
+    return manifest.has_training_state(folder) or any(
+        name == lr_scheduler.SCHEDULER_FILE
+        or name.endswith(".pdopt")
+        or filenames.is_optimizer_state(name)
+        or (or_holds_any and STEP_FOLDER.fullmatch(name))
+        for name in storage.names_in(folder)
+    )
+
+
+def _broken_link(path: Path) -> UnavailableError:
+    cause = f"it is a broken link to {storage.link_target(path)!r}"
+    return UnavailableError(path, cause, "Mount that storage, or remove the link")
+
+
+def _none_usable(
+    output_dir: Path, candidates: list[_Candidate], failures: list[CheckpointError | RngError]
+) -> CheckpointError:
+    cause, remedy = f"none of its checkpoints {some_of([other.name for other in candidates])} is usable", ""
+    if failures:
+        cause += f". Of the newest, {failures[0].subject}: {failures[0].cause}"
+        remedy = f"{failures[0].remedy}. "
+    if abandoned := [other.name for other in candidates if other.is_abandoned]:
+        remedy += f"A rollback has abandoned {some_of(abandoned)}, from which you can resume by name. "
+    remedy += "To start anew, move them out of it or use another folder"
+    return CheckpointError(output_dir, cause, remedy)

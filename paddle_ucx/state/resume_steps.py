@@ -1,0 +1,106 @@
+"""The steps that `resume` and a trainer's hooks share. Each is collective, and takes the last one's value.
+
+`find` or `discovery.find_latest` gives a `Location`, `open_checkpoint` its metadata, a `Planner` the plans,
+and `read` carries them out. The caller then applies the small state and `randomness.decide`'s result.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from paddle_ucx import storage
+from paddle_ucx._util.jsontext import checksum
+from paddle_ucx.backend.protocols import Optimizer
+from paddle_ucx.checkpoint.io.threads import thread_count
+from paddle_ucx.checkpoint.load import gc_paused
+from paddle_ucx.checkpoint.planning.keys import Slice
+from paddle_ucx.distributed.coordinator import current_coordinator
+from paddle_ucx.state import discovery
+from paddle_ucx.state.checkpoint_reader import CheckpointReader
+from paddle_ucx.state.discovery import Location
+from paddle_ucx.state.exactness import Exactness
+from paddle_ucx.state.restore import RestorePlan, Restorer, unused_keys
+
+TASK = "resume"
+
+
+def union_of(by_rank: list[list[str]]) -> list[str]:
+    return sorted({name for names in by_rank for name in names})
+
+
+def find(path: storage.PathLike) -> Location:
+    return current_coordinator().run(TASK, lambda: discovery.find(path))
+
+
+def open_checkpoint(location: Location) -> CheckpointReader:
+    """Read the metadata, and make sure that all ranks mean the same checkpoint."""
+
+    def open_and_identify() -> tuple[CheckpointReader, str]:
+        checkpoint = CheckpointReader(location.folder, location.manifest)
+        # Not the full path: hosts may mount the folder in different places.
+        content = checksum(checkpoint.manifest.files)[:8] if checkpoint.manifest else ""
+        return checkpoint, f"{storage.real_path(location.path).name} {content}".strip()
+
+    coordinator = current_coordinator()
+    checkpoint, identity = coordinator.run(TASK, open_and_identify)
+    coordinator.require_same(TASK, "the checkpoint to resume from", identity)
+    return checkpoint
+
+
+@dataclass
+class Planner:
+    """A checkpoint and the model to restore from it. Planning checks that they fit, and writes nothing."""
+
+    checkpoint: CheckpointReader
+    model: Any  # a Layer, or a dict of tensors
+    exactness: Exactness
+    slices: Mapping[str, Slice] | None = None
+
+    def weights(self, optimizer: Optimizer | None, *, may_round: bool = False) -> RestorePlan:
+        """A weight is not rounded if `optimizer` keeps its master weight."""
+        folder = self.checkpoint.folder
+
+        def plan_weights() -> RestorePlan:
+            plan = self._restorer.weights()
+            if not may_round:
+                self.exactness.check_casts(folder, plan.casts(optimizer))
+            return plan
+
+        with gc_paused():
+            plan = current_coordinator().run(TASK, plan_weights)
+        self.exactness.check_unused_weights(folder, unused_keys(plan))
+        return plan
+
+    @contextmanager
+    def optimizer_state(
+        self, optimizer: Optimizer, weights_as_masters: bool = False
+    ) -> Iterator[RestorePlan]:
+        """Read the plan within the block. If the block fails, the optimizer loses the state made for it."""
+        with ExitStack() as stack:
+            with gc_paused():
+                plan = current_coordinator().run(
+                    TASK,
+                    lambda: stack.enter_context(
+                        self._restorer.optimizer_state(optimizer, weights_as_masters)
+                    ),
+                )
+            self.exactness.check_unused_state(self.checkpoint.folder, unused_keys(plan))
+            yield plan
+
+    @cached_property
+    def _restorer(self) -> Restorer:
+        return Restorer(self.checkpoint, self.model, self.exactness, self.slices)
+
+
+@gc_paused()
+def read(plans: Sequence[RestorePlan], threads: int | None = None) -> set[str]:
+    """Fill the tensors, checking checksums on the way. Returns the parts from which any rank has read."""
+
+    def run_plans() -> list[str]:
+        for plan in plans:
+            plan.run(thread_count(threads))
+        return [part for plan in plans for part in plan.parts_read]
+
+    return set(current_coordinator().reduce(TASK, run_plans, union_of))

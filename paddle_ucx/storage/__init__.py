@@ -1,0 +1,75 @@
+"""Every call to a filesystem, and the transaction that commits a save.
+
+A checkpoint is addressed by `pathlib.Path`. The functions here pass each call to the path's `Storage`.
+"""
+
+from paddle_ucx.storage.base import Status, Storage
+from paddle_ucx.storage.failures import is_damage
+from paddle_ucx.storage.lookup import committed_folder, files_folder, is_unfinished
+from paddle_ucx.storage.operations import (
+    can_list,
+    create,
+    delete,
+    existing_path,
+    exists,
+    is_folder,
+    link_target,
+    local_folder,
+    make_folder,
+    names_in,
+    put,
+    read_bytes,
+    real_path,
+    status,
+    sync,
+    sync_folder,
+    wait_until_visible,
+    write_file,
+)
+from paddle_ucx.storage.registry import (
+    NO_URL,
+    PathLike,
+    as_path,
+    is_path,
+    is_url,
+    register,
+    storage_for,
+    unregister,
+)
+from paddle_ucx.storage.removal import discard
+
+__all__ = [
+    "NO_URL",
+    "PathLike",
+    "Status",
+    "Storage",
+    "as_path",
+    "can_list",
+    "committed_folder",
+    "create",
+    "delete",
+    "discard",
+    "existing_path",
+    "exists",
+    "files_folder",
+    "is_damage",
+    "is_folder",
+    "is_path",
+    "is_unfinished",
+    "is_url",
+    "link_target",
+    "local_folder",
+    "make_folder",
+    "names_in",
+    "put",
+    "read_bytes",
+    "real_path",
+    "register",
+    "status",
+    "storage_for",
+    "sync",
+    "sync_folder",
+    "unregister",
+    "wait_until_visible",
+    "write_file",
+]

@@ -1,0 +1,81 @@
+"""Deleting a folder so that no half of it is ever read, and nothing outside it is touched."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from paddle_ucx.errors import CheckpointError
+from paddle_ucx.storage import operations
+from paddle_ucx.storage.local import renamed_to_scratch
+from paddle_ucx.storage.names import MANIFEST, UNCOMMITTED, UNFINISHED
+from paddle_ucx.storage.registry import is_local, storage_for
+
+_log = logging.getLogger("paddle_ucx")
+
+
+def first_mount(folder: Path) -> Path | None:
+    """A mount point at or below the folder. `os.path.ismount` misses a bind mount of the same filesystem."""
+    if not is_local(folder):
+        return None
+    real = operations.real_path(folder.absolute())
+    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
+        point = re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), line.split(b" ")[4])
+        if (mount := Path(os.fsdecode(point))).is_relative_to(real):
+            return mount
+    return None
+
+
+def discard(folder: Path) -> None:
+    """Delete a folder, if it is there. A failure is only a warning, and the next save tries again."""
+    with _warning_on_failure(folder):
+        if not _can_delete(folder):
+            return
+        if is_local(folder) and (hidden := renamed_to_scratch(folder)):
+            storage_for(folder).delete_folder(hidden)
+        else:
+            # Without the mark, a trainer's files could pass for a checkpoint that the library saved alone.
+            operations.delete(folder / MANIFEST)
+            _delete_under_mark(folder, UNFINISHED)
+
+
+def discard_save_folder(subfolder: Path) -> None:
+    """As `discard`, for `<checkpoint>/<save id>`."""
+    with _warning_on_failure(subfolder):
+        if _can_delete(subfolder):
+            _delete_under_mark(subfolder, UNCOMMITTED)
+
+
+def remove_if_empty(folder: Path) -> None:
+    if is_local(folder):
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def _delete_under_mark(folder: Path, mark: str) -> None:
+    """The mark goes last, so that what a kill leaves is known for garbage."""
+    storage = storage_for(folder)
+    with suppress(OSError):  # a full disk must not stop a deletion
+        storage.put(folder / mark, b"")
+    for path in (folder / name for name in storage.list(folder) if name != mark):
+        is_folder = storage.status(path, follow_links=False).kind == "folder"
+        (storage.delete_folder if is_folder else storage.delete)(path)
+    storage.delete_folder(folder)
+
+
+def _can_delete(folder: Path) -> bool:
+    if not operations.exists(folder):
+        return False
+    if mount := first_mount(folder):
+        _log.warning("%s is not deleted: %s is a mount point.", folder, mount)
+    return mount is None
+
+
+@contextmanager
+def _warning_on_failure(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, CheckpointError) as error:
+        _log.warning("%s could not be deleted (%s).", folder, error)

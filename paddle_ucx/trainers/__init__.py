@@ -1,1 +1,0 @@
-"""The trainers of PaddleNLP and PaddleFormers: the one door to their private API."""

@@ -1,0 +1,75 @@
+"""The save planner, on plain data."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from paddle_ucx.checkpoint.metadata import ShardSpec
+from paddle_ucx.checkpoint.planning.keys import Slice
+from paddle_ucx.checkpoint.planning.save import (
+    REPLICAS_DIFFER,
+    SHARDS_DO_NOT_FIT,
+    Role,
+    WriteRequest,
+    plan_save,
+)
+
+WHOLE, UNKNOWN = (ShardSpec.whole((4,)),), ()
+LEFT, RIGHT = (tuple(Slice.row(rank, 2).specs("", (4,))) for rank in (0, 1))
+
+
+def request(specs, digest="", role=Role.TRAINED, stage=0):
+    return WriteRequest(specs, "float32", 4, role, stage, digest, "" if specs else "unknown")
+
+
+REQUESTS = st.builds(
+    request,
+    st.sampled_from([WHOLE, WHOLE, WHOLE, LEFT, RIGHT, UNKNOWN]),
+    st.sampled_from("xyz"),
+    st.sampled_from(Role),
+    st.integers(0, 1),
+)
+
+
+@given(st.lists(st.dictionaries(st.sampled_from("ab"), REQUESTS), min_size=1, max_size=4))
+def test_every_rank_gets_back_its_values_and_each_is_written_once(by_rank):
+    plan = plan_save(dict(enumerate(by_rank)))
+    written = {
+        (item.key, rank)
+        for rank, held in enumerate(by_rank)
+        for item in plan.by_rank[rank].write_items(rank, held)
+    }
+    for rank, held in enumerate(by_rank):
+        index = plan.by_rank[rank].index
+        for key, sent in held.items():
+            writer = ((index or {}) | plan.by_rank[rank].rank_files)[key]
+            assert (key, writer) in written
+            assert (by_rank[writer][key].digest, by_rank[writer][key].specs) == (sent.digest, sent.specs)
+            assert (key in plan.tensors) != (key in plan.per_rank)
+            if sent.role == Role.TRAINED and key in plan.tensors:
+                assert (writer, sent.specs[0]) in plan.tensors[key].shards
+            assert index is None or sent.is_whole
+    assert len(written) == len(
+        {(key, sent.specs, sent.digest) for held in by_rank for key, sent in held.items()}
+    )
+
+
+def test_a_shared_layer_is_indexed_from_the_stage_that_trains_it():
+    plan = plan_save(
+        {0: {"bias": request(WHOLE, "zeros", Role.IDLE)}, 1: {"bias": request(WHOLE, "moved", stage=1)}}
+    )
+    assert [(mine.index, mine.rank_files) for mine in plan.by_rank.values()] == [
+        ({"bias": 1}, {"bias": 0}),
+        ({"bias": 1}, {}),
+    ]
+
+
+def test_only_the_tensors_that_do_not_join_are_kept_for_each_rank():
+    columns = {
+        "sound": [request(LEFT, "a"), request(RIGHT, "b")] * 2,
+        "drifted": [request(LEFT, "a"), request(RIGHT, "b"), request(LEFT, "a"), request(RIGHT, "c")],
+        "half": [request(LEFT, "a")] * 4,
+        "undeclared": [request(UNKNOWN, "a"), request(UNKNOWN, "b")] * 2,
+    }
+    plan = plan_save({rank: {key: sent[rank] for key, sent in columns.items()} for rank in range(4)})
+    assert plan.per_rank == {"drifted": REPLICAS_DIFFER, "half": SHARDS_DO_NOT_FIT, "undeclared": "unknown"}
+    assert plan.tensors["sound"].shards == ((0, *LEFT), (1, *RIGHT))

@@ -1,0 +1,210 @@
+import errno
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import paddle
+import pytest
+
+import paddle_ucx as ucx
+from paddle_ucx.backend import store
+from paddle_ucx.distributed.coordinator import Coordinator, Rank0Only, current_coordinator
+from paddle_ucx.distributed.messages import SentError
+from paddle_ucx.errors import CheckpointError, RngUnavailableError, UnavailableError
+from paddle_ucx.rng import fileformat
+from tests.launching import CPU, Job, runs_on
+from tests.processes import python
+
+TWO = Job(2, paddle.distributed.init_parallel_env)
+TWO_MLUS = Job(2, paddle.distributed.init_parallel_env, mlu=True)
+TASK = "testing"
+SECONDS = 120
+
+pytestmark = runs_on(TWO)
+
+
+class SpecialError(UnavailableError):
+    """An error class from outside `paddle_ucx.errors`."""
+
+
+def raise_on(rank, error):
+    def work():
+        if current_coordinator().rank == rank:
+            raise error
+
+    return work
+
+
+@runs_on(CPU, TWO)
+def test_the_simple_forms(current_job):
+    coordinator, size = current_coordinator(), current_job.ranks
+    rank, is_last = coordinator.rank, coordinator.rank == size - 1
+    assert coordinator.all_gather(TASK, rank) == list(range(coordinator.world_size)) == list(range(size))
+    assert (coordinator.all(TASK, True), coordinator.all(TASK, not is_last)) == (True, False)
+    assert (coordinator.any(TASK, is_last), coordinator.any(TASK, False)) == (True, False)
+    assert coordinator.union(TASK, {"both", str(rank)}) == {"both", *map(str, range(size))}
+    assert coordinator.first_reason(TASK, "mine" if is_last else None) == "mine"
+    assert coordinator.run(TASK, lambda: {rank}) == {rank}
+    assert coordinator.run_on_rank0(TASK, lambda: rank) == 0
+
+
+def test_values_that_differ_are_named():
+    coordinator = current_coordinator()
+    coordinator.require_same(TASK, "shape", (2, 3))
+    with pytest.raises(CheckpointError, match="step: rank 0 has 0 and rank 1 has 1"):
+        coordinator.require_same(TASK, "step", coordinator.rank)
+
+
+def test_of_equal_values_only_the_first_is_gathered():
+    coordinator = current_coordinator()
+    assert coordinator.gather_unique(TASK, "same", list) == ([0], 0)
+    assert coordinator.gather_unique(TASK, coordinator.rank, list) == ([0, 1], coordinator.rank)
+
+
+def test_a_part_of_an_answer_can_stay_on_rank_0():
+    coordinator, lock = current_coordinator(), threading.Lock()
+    total, kept = coordinator.reduce(TASK, lambda: 2, lambda counts: (sum(counts), Rank0Only(lock)))
+    assert (total, kept.get()) == (4, None if coordinator.rank else lock)
+
+
+@pytest.mark.parametrize("kind", [CheckpointError, RngUnavailableError, SpecialError])
+@pytest.mark.parametrize("rank", [0, 1])
+def test_an_error_reaches_the_other_rank_as_its_own_class(rank, kind):
+    with pytest.raises(kind) as raised:
+        current_coordinator().run(TASK, raise_on(rank, kind("file", "it is gone", "Find it")))
+    assert type(raised.value) is kind
+    assert raised.value.cause == "it is gone" + f" (on rank {rank})" * (current_coordinator().rank != rank)
+
+
+@runs_on(CPU)
+def test_an_error_class_that_a_rank_has_not_imported_becomes_its_base():
+    sent = SentError.of(SpecialError("file", "it is gone", "Find it"), 1)
+    assert type(sent._replace(classes=["elsewhere.Error", *sent.classes[1:]]).rebuilt()) is UnavailableError
+
+
+def test_unavailable_storage_overrules_damage_on_all_ranks():
+    coordinator = current_coordinator()
+    failure = OSError(errno.EIO if coordinator.rank else errno.ENOENT, "failed")
+    with pytest.raises(UnavailableError, match="the storage failed"):
+        coordinator.run(TASK, raise_on(coordinator.rank, failure))
+
+
+def test_a_result_that_cannot_be_sent_fails_on_all_ranks():
+    coordinator = current_coordinator()
+    with pytest.raises(TypeError if coordinator.rank else CheckpointError, match="a set cannot be sent"):
+        coordinator.reduce(TASK, lambda: {1} if coordinator.rank else 1, len)
+
+
+def test_ranks_at_different_calls_are_told():
+    coordinator = current_coordinator()
+    with pytest.raises(CheckpointError, match="rank 1 is at another step of it"):
+        (coordinator.any if coordinator.rank else coordinator.all)(TASK, True)
+    with pytest.raises(CheckpointError, match="rank 1 is at 'task 1' instead"):
+        coordinator.barrier(f"task {coordinator.rank}")
+
+
+def test_a_local_coordinator_asks_no_other_rank():
+    rank, local = current_coordinator().rank, Coordinator.local()
+    assert (local.rank, local.world_size, local.all_gather(f"task {rank}", rank)) == (0, 1, [rank])
+
+
+@runs_on(CPU)
+def test_a_local_coordinator_needs_no_paddle():
+    script = "from paddle_ucx.distributed.coordinator import Coordinator; Coordinator.local().barrier('x')"
+    python("-c", f"import sys; {script}; assert 'paddle' not in sys.modules")
+
+
+def gather_ranks():
+    return current_coordinator().all_gather(TASK, current_coordinator().rank)
+
+
+def test_a_second_background_thread_is_refused_until_the_first_has_ended():
+    with ThreadPoolExecutor(1, "second") as second:
+        with ThreadPoolExecutor(1, "first") as first:
+            assert first.submit(gather_ranks).result() == [0, 1]
+            with pytest.raises(
+                CheckpointError, match="'second_0': thread 'first_0' is already communicating"
+            ):
+                second.submit(gather_ranks).result()
+        assert second.submit(gather_ranks).result() == [0, 1]
+
+
+def test_live_threads_can_take_turns_in_with_blocks():
+    def take_turn():
+        with current_coordinator():
+            return gather_ranks()
+
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        assert [pool.submit(take_turn).result() for pool in (first, second, first)] == [[0, 1]] * 3
+
+
+def test_a_call_that_blocks_in_the_store_holds_neither_the_gil_nor_another_connection():
+    key, connection, is_calling = f"late/{current_coordinator().rank}", store.connect(), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        value = pool.submit(lambda: is_calling.set() or connection.get(key))
+        is_calling.wait(SECONDS)
+        assert gather_ranks() == [0, 1]
+        assert not value.done()
+        store.shared().set(key, "here")
+        assert value.result() == "here"
+
+
+def new_job(seed):
+    paddle.seed(seed)
+    with paddle.utils.unique_name.guard():
+        model = paddle.nn.Sequential(paddle.nn.Linear(8, 8), paddle.nn.Dropout(0.5), paddle.nn.Linear(8, 1))
+    return model, paddle.optimizer.AdamW(0.01, parameters=model.parameters())
+
+
+def train(model, optimizer, steps):
+    """Data parallel: each rank draws its own batch, and the gradients are summed."""
+    for _ in range(steps):
+        model(paddle.rand([4, 8]) + paddle.distributed.get_rank()).square().mean().backward()
+        for parameter in model.parameters():
+            paddle.distributed.all_reduce(parameter.grad)
+        optimizer.step()
+        optimizer.clear_grad()
+    return [parameter.tolist() for parameter in model.parameters()]
+
+
+def process_state():
+    return (
+        paddle.get_device(),
+        paddle.is_grad_enabled(),
+        gc.isenabled(),
+        ucx.rng.capture(),
+    )
+
+
+@runs_on(TWO, slow=[TWO_MLUS])
+def test_a_save_runs_on_a_second_thread_while_the_first_uses_its_own_coordinator(tmp_path, monkeypatch):
+    coordinator = current_coordinator()
+    is_held, may_continue, write = threading.Event(), threading.Event(), fileformat.write
+
+    def held_write(*arguments):
+        is_held.set()
+        if coordinator.rank == 1:  # rank 0's thread meanwhile waits in a round of the save
+            assert may_continue.wait(SECONDS)
+        write(*arguments)
+
+    monkeypatch.setattr(fileformat, "write", held_write)
+    model, optimizer = new_job(seed=1)
+    train(model, optimizer, 2)
+    before = process_state()
+    with ThreadPoolExecutor(1) as pool:
+        saving = pool.submit(ucx.save, tmp_path / "saved", model, optimizer, {"step": 2})
+        try:
+            assert is_held.wait(SECONDS)
+            for number in range(20):
+                assert coordinator.all_gather(TASK, number + coordinator.rank) == [number, number + 1]
+            assert process_state() == before
+            assert coordinator.all(TASK, not saving.done() and not (tmp_path / "saved").exists())
+        finally:
+            may_continue.set()
+        saving.result()
+    assert process_state() == before
+
+    uninterrupted = train(model, optimizer, 3)
+    model, optimizer = new_job(seed=2)
+    assert ucx.resume(tmp_path / "saved", model, optimizer) == {"step": 2}
+    assert train(model, optimizer, 3) == uninterrupted

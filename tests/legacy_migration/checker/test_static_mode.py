@@ -1,0 +1,146 @@
+"""`paddle.enable_static()` in one file, and the Engine in another."""
+
+import pytest
+
+from tests.legacy_migration.checker.marks import OLD_ENGINE, assert_marks
+
+ERROR, WARNING = "  <- static-mode", "  <- static-mode?"
+MOVED = "from legacy_migration.runtime import Engine\n"
+ON_IMPORT = "import paddle\npaddle.enable_static()"
+SETUP = "import paddle\ndef setup():\n    paddle.enable_static()"
+BUILD = MOVED + "def build():\n    return Engine(m)\n"
+MAIN = 'if __name__ == "__main__":\n'
+
+PROJECTS = {
+    "imported": {"env.py": ON_IMPORT + ERROR, "job.py": MOVED + "import env\nEngine(m)"},
+    "called": {"env.py": SETUP + ERROR, "job.py": MOVED + "from env import setup as go\ngo()\nEngine(m)"},
+    "imported by a library's module": {"env.py": ON_IMPORT + ERROR, "run.py": "import env\n" + BUILD},
+    "imported by name": {
+        "env.py": ON_IMPORT + ERROR,
+        "job.py": MOVED + "import importlib\nimportlib.import_module('env')\nEngine(m)",
+    },
+    "through packages": {
+        "src/lib/__init__.py": "from .utils import *",
+        "src/lib/utils/__init__.py": "from .start import start",
+        "src/lib/utils/start.py": "from . import env\ndef start(): env.setup()",
+        "src/lib/utils/env.py": SETUP + ERROR,
+        "src/lib/run.py": BUILD,
+        "tools/job.py": f"import lib.run\ndef main(): lib.start(), lib.run.build()\n{MAIN}    main()",
+    },
+    "a package's own": {
+        "lib/__init__.py": ON_IMPORT + ERROR,
+        "lib/run.py": BUILD,
+        "job.py": "from lib.run import build\nbuild()",
+    },
+    "the package of a script": {"lib/__init__.py": ON_IMPORT + WARNING, "lib/job.py": MOVED + "Engine(m)"},
+    "methods": {
+        "env.py": SETUP + ERROR,
+        "run.py": f"""
+            import env
+            {MOVED}
+            class Base:
+                def __init__(self): self.prepare()
+                def prepare(self): env.setup()
+            class Trainer(Base):
+                def fit(self): Engine(m)
+        """,
+        "job.py": "from run import Trainer\ntrainer = Trainer()\ntrainer.fit()",
+    },
+    "in one branch with the engine": {
+        "env.py": SETUP + ERROR,
+        "job.py": MOVED + "import env\nif train:\n    env.setup()\n    Engine(m)",
+    },
+    "unless it is on already": {
+        "env.py": "import paddle\nif paddle.in_dynamic_mode():\n    paddle.enable_static()" + ERROR,
+        "job.py": MOVED + "import env\nEngine(m)",
+    },
+    "undone too late": {"job.py": f"{MOVED}{ON_IMPORT}{ERROR}\nEngine(m)\npaddle.disable_static()"},
+    "undone by what nothing calls": {
+        "env.py": SETUP + ERROR + "\ndef leave(): paddle.disable_static()",
+        "job.py": MOVED + "import env\nenv.setup()\nEngine(m)",
+    },
+    "a script that only calls": {"run.py": BUILD, "job.py": f"import run\n{ON_IMPORT}{ERROR}\nrun.build()"},
+    "by choice": {
+        "env.py": "import paddle\ndef setup(static):\n    if static:\n        paddle.enable_static()"
+        + WARNING,
+        "job.py": MOVED + "import env\nenv.setup(config.static)\nEngine(m)",
+    },
+    "in the other branch": {
+        "env.py": SETUP + WARNING,
+        "job.py": MOVED + "import env\nif export:\n    env.setup()\nelse:\n    Engine(m)",
+    },
+    "after the engine": {"env.py": SETUP + WARNING, "job.py": MOVED + "import env\nEngine(m)\nenv.setup()"},
+    "as a callback": {"env.py": SETUP + WARNING, "job.py": MOVED + "import env\nrun(env.setup)\nEngine(m)"},
+    "undone by the job": {
+        "env.py": ON_IMPORT + WARNING,
+        "job.py": MOVED + "import env, paddle\npaddle.disable_static()\nEngine(m)",
+    },
+    "a context": {
+        "env.py": SETUP + WARNING + "\n    yield\n    paddle.disable_static()",
+        "job.py": MOVED + "import env\nwith env.setup():\n    Engine(m)",
+    },
+    "an engine that a config names": {
+        "env.py": SETUP + WARNING,
+        "run.py": BUILD,
+        "makers.py": "from run import build\ndef make(name): return eval(name)()",
+        "job.py": "import env, makers\nenv.setup()\nmakers.make(config.name)",
+    },
+    "a registered engine": {
+        "env.py": SETUP + WARNING,
+        "run.py": MOVED + "@MAKERS.register\ndef build(): Engine(m)",
+        "job.py": "import env, run\nenv.setup()\nMAKERS[name]()",
+    },
+    "undone at once": {
+        "env.py": SETUP + "\n    try:\n        export()\n    finally:\n        paddle.disable_static()",
+        "job.py": MOVED + "import env\nenv.setup()\nEngine(m)",
+    },
+    "a function that only a static script calls": {
+        "env.py": SETUP + "\ndef seed(): pass",
+        "run.py": BUILD,
+        "job.py": "import env, run\nenv.seed()\nrun.build()",
+        "export.py": "import env\nenv.setup()",
+    },
+    "a static script that shares the job's package": {
+        "lib/__init__.py": "from .run import build\nfrom .net import Net",
+        "lib/run.py": BUILD,
+        "lib/net.py": "class Net: pass",
+        "job.py": "import lib\nlib.build()",
+        "export.py": f"from lib import Net\n{ON_IMPORT}\nNet()",
+    },
+    "a static script that the job imports from": {
+        "export.py": f"import paddle\nclass Net: pass\n{MAIN}    paddle.enable_static()",
+        "job.py": MOVED + "from export import Net\nEngine(Net())",
+    },
+    "a namesake in another folder": {
+        "a/utils.py": ON_IMPORT,
+        "a/export.py": "import utils",
+        "b/utils.py": "",
+        "b/job.py": MOVED + "import utils\nEngine(m)",
+    },
+    "ignored after install": {
+        "env.py": SETUP,
+        "job.py": "import env, legacy_migration\nlegacy_migration.install()\nenv.setup()\n" + OLD_ENGINE,
+    },
+    "circles": {
+        "a.py": "from b import *\nfrom b import x\n" + SETUP + ERROR + "\n    setup()",
+        "b.py": "from a import *\nfrom a import x",
+        "job.py": MOVED + "import b\nb.x.y(), b.z(), b.setup()\nEngine(m)",
+    },
+}
+
+
+@pytest.mark.parametrize("case", PROJECTS)
+def test_findings(repo, case):
+    assert_marks(repo, PROJECTS[case])
+
+
+def test_a_helper_is_left_to_a_person_since_other_scripts_may_need_it(repo):
+    repo.write({"env.py": SETUP, "job.py": "import env\nenv.setup()\n" + OLD_ENGINE})
+    assert repo.fix().status == 1
+    assert repo.locations() == repo.locations("env.py") == ["env.py:3 static-mode"]
+
+
+def test_only_a_call_that_comes_before_the_engine_is_removed(repo):
+    job = f"{MOVED}{SETUP}\ndef export():\n    paddle.enable_static()\n    other.export()\n"
+    repo.write({"job.py": job + "setup()\nEngine(m, f, paddle.optimizer.SGD(parameters=p))\nexport()"}).fix()
+    assert "def setup():\n    pass\ndef export():\n    paddle.enable_static()" in repo.read("job.py")

@@ -1,0 +1,254 @@
+"""Splitting the backward pass into dX and dW, and sending dX in between."""
+
+import time
+from collections import Counter
+from functools import partial
+
+import paddle
+import pytest
+from paddle import nn
+from paddle.autograd import PyLayer
+from paddle.base import core
+from paddle.distributed.fleet.meta_parallel import LayerDesc
+from paddle.distributed.fleet.meta_parallel.zero_bubble_utils import SplitBWLinear, WeightGradStore
+from paddle.distributed.fleet.utils import recompute
+from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
+
+import paddle_ucx as ucx
+from paddle_ucx.pipeline.runtime.profile import Trace
+from paddle_ucx.pipeline.schedule.actions import Message
+from tests.launching import runs_on
+from tests.pipeline import comparing, models
+from tests.pipeline.comparing import (
+    Comparison,
+    ReferenceModel,
+    assert_close,
+    local_layers,
+    stage_count,
+    v_shaped,
+)
+from tests.pipeline.jobs import FOUR, ONE, TWO, TWO_MLUS
+from tests.pipeline.models import (
+    WIDTH,
+    Dense,
+    residual_tanh,
+    sentences,
+    squared_error,
+    stage_with,
+    vectors,
+    word_loss,
+)
+from tests.pipeline.waiting import wait_until
+
+
+def _train_one_step_traced(path, early_send, on_weight_gradient):
+    """Returns this rank's trace events. A weight's hook tells when its dW really exists."""
+    layers = v_shaped(models.dense(stage_count()), squared_error)
+    for stage, layer in local_layers(layers).items():
+        messages = (Message(stage, stage - 1, micro_batch) for micro_batch in range(stage_count() + 2))
+        layer.linear.weight.register_hook(partial(_call_with_next, on_weight_gradient, iter(list(messages))))
+    model = ucx.pipeline.distributed_model(layers, early_send, trace=path)
+    model.accumulate_steps = stage_count() + 2
+    model.forward_backward_pipeline(vectors(0, model.accumulate_steps))
+    return comparing.local_spans(path)
+
+
+def _call_with_next(function, arguments, _):
+    function(next(arguments))
+
+
+def _gradient_spans(spans, category):
+    return {
+        Message(**span.args): span
+        for span in spans
+        if span.category == category and span.args["to_stage"] < span.args["from_stage"]
+    }
+
+
+@runs_on(TWO, TWO_MLUS, slow=[FOUR])
+def test_a_gradient_reaches_its_peer_before_its_dw_exists(tmp_path, monkeypatch):
+    """Each dW is held until its gradient's transfer has ended, which needs the early send."""
+
+    def add_transfer(trace, message, is_sender, start, end, original=Trace.add_transfer):
+        original(trace, message, is_sender, start, end)
+        transfer_ends[message] = end
+
+    def hold(message):
+        if message.from_stage not in (0, stage_count() // 2):  # those send no gradient to another rank
+            wait_until(lambda: message in transfer_ends and transfer_ends[message].time, message)
+            held.add(message)
+
+    transfer_ends, held = {}, set()
+    monkeypatch.setattr(Trace, "add_transfer", add_transfer)
+    spans = _train_one_step_traced(tmp_path / "trace.json", True, hold)
+    sends, transfers = _gradient_spans(spans, "send"), _gradient_spans(spans, "sending")
+    assert len(held) >= stage_count() + 2
+    assert sends.keys() == transfers.keys() == held
+    weights = {
+        (span.args["stage"], span.args["micro_batch"]): span for span in spans if span.category == "dW"
+    }
+    for message in held:
+        dw = weights[message.from_stage, message.micro_batch]
+        assert sends[message].end <= dw.start + 1  # durations are rounded
+        assert transfers[message].end <= dw.end + 1
+
+
+@runs_on(TWO, slow=[TWO_MLUS, FOUR])
+def test_without_the_early_send_most_gradients_follow_their_dw(tmp_path):
+    def note(message):
+        computed_at[message] = 1e6 * time.time()
+
+    computed_at = {}
+    sends = _gradient_spans(_train_one_step_traced(tmp_path / "trace.json", False, note), "send")
+    assert len(sends) >= stage_count() + 2
+    assert sum(span.start < computed_at[message] for message, span in sends.items()) <= len(sends) / 2
+
+
+class SharedGradient(PyLayer):
+    @staticmethod
+    def forward(context, first, second):
+        return first + second
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient, gradient
+
+
+class Tricky(nn.Layer):
+    """A linear used twice, a result changed in place, a gradient that is added to, a computed weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.twice, self.residual = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH, bias_attr=False)
+        self.normed = nn.utils.weight_norm(nn.Linear(WIDTH, WIDTH))
+
+    def forward(self, x):
+        x = self.twice(nn.functional.relu_(self.twice(input=x)))
+        return self.normed(paddle.tanh(SharedGradient.apply(x, self.residual(x))))
+
+
+@runs_on(TWO, slow=[TWO_MLUS])
+def test_a_weights_hooks_see_one_gradient_for_each_micro_batch():
+    calls = Counter()
+
+    def register(comparison):
+        for parameter in *comparison.layers.parameters(), *comparison.reference.parameters():
+            parameter.register_hook(lambda gradient: gradient.clip(-0.004, 0.004))
+            parameter._register_backward_hook(partial(calls.update, [id(parameter)]))
+
+    comparison = Comparison(models.dense(stage_count(), Tricky), squared_error, vectors, prepare=register)
+    names = list(comparison.layers.state_dict())
+    comparison.step(5)
+    assert {calls[id(ours)] for ours, _ in comparison.pairs} == {5}
+    assert list(comparison.layers.state_dict()) == names
+    assert not any("forward" in vars(layer) for layer in comparison.layers.sublayers())
+
+
+@runs_on(TWO, slow=[TWO_MLUS])
+def test_main_grad_accumulates():
+    comparison = Comparison(models.transformer(stage_count()), word_loss, sentences)
+    MixPrecisionLayer(comparison.layers)
+    comparison.model.forward_backward_pipeline(sentences(0, 4))
+    for inputs, labels in sentences(0, 4):
+        (word_loss(comparison.reference(inputs), labels) / 4).backward()
+    for ours, theirs in comparison.pairs:
+        assert ours.grad is None
+        assert_close(ours.main_grad, theirs.grad, ours.name)
+
+
+@runs_on(TWO, slow=[TWO_MLUS])
+@pytest.mark.parametrize("early_send", [True, False])
+def test_paddles_split_linears_defer_through_the_store(early_send):
+    descriptions = models.dense(stage_count(), linear=SplitBWLinear)
+    reference = ReferenceModel(models.dense(stage_count()))
+    comparison = Comparison(descriptions, squared_error, vectors, reference=reference, early_send=early_send)
+    comparison.step(stage_count() + 1)
+    assert WeightGradStore.funcs_queue.empty()
+
+
+def hooked_output(self, x):
+    y = self.linear(x)
+    y.register_hook(lambda gradient: gradient * -2)
+    return paddle.tanh(y)
+
+
+def changed_input(self, x):
+    return self.linear(nn.functional.relu_(x) if not x.stop_gradient else x)
+
+
+@runs_on(ONE)
+@pytest.mark.parametrize("forward", [hooked_output, changed_input])
+def test_it_trains_like_plain_paddle(forward):
+    Comparison(models.dense(2, stage_with(forward)), squared_error, vectors).step(3)
+
+
+@runs_on(ONE)
+def test_a_weight_that_is_also_used_directly_is_reported_and_no_longer_split(caplog):
+    def forward(self, x):
+        return paddle.matmul(paddle.tanh(self.linear(x)), self.linear.weight, transpose_y=True)
+
+    comparison, calls = Comparison(models.dense(2, stage_with(forward)), squared_error, vectors), []
+    comparison.step(3)
+    weight = comparison.pairs[0][0]
+    assert caplog.text.count(f"{weight.name} is also used outside") == 1
+    weight.register_hook(lambda _: calls.append(1))
+    comparison.step(3)
+    assert len(calls) == 3
+
+
+def _through(layer, x):
+    return paddle.tanh(layer(x))
+
+
+def converted_layer():
+    return paddle.jit.to_static(stage_with(residual_tanh)(), backend=None)
+
+
+def converted_full_graph():
+    return paddle.jit.to_static(stage_with(residual_tanh)(), backend=None, full_graph=True)
+
+
+def converted_method():
+    return stage_with(paddle.jit.to_static(residual_tanh, backend=None))()
+
+
+def converted_function():
+    through = paddle.jit.to_static(_through, backend=None)
+    return stage_with(lambda self, x: x + through(self.linear, x))()
+
+
+@runs_on(ONE)
+@pytest.mark.parametrize(
+    "build", [converted_layer, converted_full_graph, converted_method, converted_function]
+)
+def test_to_static(build):
+    class Converted(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.inner = build()
+
+        def forward(self, x):
+            return self.inner(x)
+
+    reference = ReferenceModel(models.dense(2, stage_with(residual_tanh)))
+    comparison = Comparison(models.dense(2, Converted), squared_error, vectors, reference=reference)
+    for _ in range(2):
+        comparison.step(3)
+
+
+@runs_on(ONE)
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_recompute_keeps_its_saving(reentrant):
+    layer_class = stage_with(
+        lambda self, x: recompute(partial(residual_tanh, self), x, use_reentrant=reentrant)
+    )
+    batch, peaks = paddle.ones([4096, WIDTH]), []
+    for split in False, True:
+        layers = v_shaped([LayerDesc(Dense), *models.dense(31, layer_class)], squared_error)
+        model = ucx.pipeline.distributed_model(layers, split_linears=split)
+        model.accumulate_steps = 1
+        core.host_memory_stat_reset_peak_value("Allocated", 0)
+        before = core.host_memory_stat_current_value("Allocated", 0)
+        model.forward_backward_pipeline(iter([(batch, batch)]))
+        peaks.append((core.host_memory_stat_peak_value("Allocated", 0) - before) / (batch.size * 4))
+    assert peaks[1] < peaks[0] + 5
