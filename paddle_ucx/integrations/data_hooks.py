@@ -28,10 +28,17 @@ _log = logging.getLogger("paddle_ucx")
 
 
 class DataHooks:
-    """The part of one call of `train` that concerns the data."""
+    """The part of one call of `train` that concerns the data.
 
-    def __init__(self, trainer: Trainer, adapter: TrainerAdapter) -> None:
-        self._trainer, self._adapter = trainer, adapter
+    Args:
+        restore_state: Called once in a resume, when the loop is back at the moment of the save.
+    """
+
+    def __init__(
+        self, trainer: Trainer, adapter: TrainerAdapter, restore_state: Callable[[], None] = lambda: None
+    ) -> None:
+        self._trainer, self._adapter, self._restore_state = trainer, adapter, restore_state
+        self._source_state: dict[str, Any] = {}
         self._loop_owners = training_loop.loop_owners(trainer)
         self._pending = PendingMicrobatches(trainer)
         self._saved: SavedRun | None = None
@@ -51,7 +58,15 @@ class DataHooks:
         if name not in checkpoint.names and not randomness.state:
             name = file_name(0)  # a rank that the job has gained needs the others' scheduler and patience
         record = DataRecord.read(checkpoint.folder / name) if name in checkpoint.names else None
-        self._saved = SavedRun(checkpoint.folder, record, randomness)
+        self._saved = SavedRun(checkpoint.folder, record, randomness, self._restore_state)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state of the dataset, the sampler and the collator. Empty if they offer none."""
+        return self._source_state
+
+    def set_state_dict(self, state: dict[str, Any]) -> None:
+        """Call it before the loop begins."""
+        self._source_state = state
 
     def run_loop(self, loop: Callable[..., object], /, *arguments: Any, **named: Any) -> object:
         """Wraps `_inner_training_loop`. A collective call."""

@@ -1,6 +1,6 @@
 """The checkpoint that a trainer resumes from, and the resume of a loop that skips batches by itself."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -20,12 +20,14 @@ class SavedRun:
     folder: Path
     record: DataRecord | None  # None if the library saved without us
     randomness: Randomness
+    restore_state: Callable[[], None]
 
     @property
     def progress(self) -> DataProgress | None:
         return self.record.progress if self.record else None
 
     def restore_rng(self, trainer: Trainer, adapter: TrainerAdapter) -> None:
+        self.restore_state()
         if self.randomness.state and adapter.overrides(trainer, "_load_rng_state"):
             type(trainer)._load_rng_state(trainer, str(self.folder))  # it may restore more than ours
         self.randomness.apply()
