@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from typing import Any, NoReturn, TypeAlias
 
@@ -35,15 +35,8 @@ def checksum(values: object) -> str:
     return sha256(json.dumps(values, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
-def _array_as_list(array: Any) -> object:
-    return array.tolist()
-
-
-def to_json(value: object, subject: str, as_list: Callable[[Any], object] = _array_as_list) -> Any:
-    """A copy in JSON's types. What would come back as something else is refused, except tuples and arrays.
-
-    `as_list` converts whatever has a `tolist` method.
-    """
+def to_json(value: object, subject: str) -> Any:
+    """A copy in JSON's types. What would come back as something else is refused, except tuples and arrays."""
 
     def convert(value: object, path: str, depth: int) -> Any:
         if depth > _MAX_VALUE_DEPTH:
@@ -64,7 +57,7 @@ def to_json(value: object, subject: str, as_list: Callable[[Any], object] = _arr
         if isinstance(value, int | float | str):  # a subclass, such as an enum or NumPy's float64
             return json.loads(json.dumps(value))
         if hasattr(value, "tolist"):
-            return convert(as_list(value), path, depth + 1)
+            return convert(value.tolist(), path, depth + 1)
         raise CheckpointError(
             path, f"JSON cannot keep a {type(value).__name__}", "Use dicts, lists, strings and numbers"
         )

@@ -16,6 +16,7 @@ from paddle_ucx.backend import versions
 
 versions.require(versions.PACKAGE)
 
-from paddle_ucx.backend import random_kernels  # noqa: E402  (only on a Paddle that is new enough)
+from paddle_ucx.backend import random_kernels, rates  # noqa: E402  (only on a Paddle that is new enough)
 
 random_kernels.wrap()
+rates.watch()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from inspect import signature
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import paddle
@@ -14,7 +14,6 @@ from paddle_ucx.backend.protocols import Array, Tensor, internals
 from paddle_ucx.backend.tensors import (
     Memory,
     allocate,
-    dtype_name,
     memory_of,
     reinterpret,
     view,
@@ -95,15 +94,6 @@ def padded(memory: Memory, nbytes: int) -> Memory:
     if target.data_ptr() != buffer.address:
         raise RuntimeError("Paddle copied into new memory, not into the buffer")
     return buffer
-
-
-def as_list(tensor: Tensor) -> Any:
-    """As `tolist`, without the rest of the allocation that a view lies in."""
-    with _selected(places.device_of(tensor.place)):
-        dense = internals(contiguous(tensor))._copy_to(core.CPUPlace(), True)
-    if dtype_name(dense.dtype).startswith(("bfloat", "float8")):
-        return memory_of(dense).array().astype("float32").tolist()  # `tolist` would give their bits
-    return dense.tolist()
 
 
 def contiguous(tensor: Tensor) -> Tensor:

@@ -1,10 +1,8 @@
 """An optimizer's state, by parameter. Paddle makes it at the first step, under generated names."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from copy import copy
-from itertools import pairwise
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, TypeGuard
 
 import paddle
@@ -40,15 +38,56 @@ def _chain(optimizer: object) -> list[Any]:
     # Not getattr: fleet's wrappers pass unknown attributes on.
     fields = getattr(optimizer, "__dict__", {})
     inner = fields.get("_inner_opt") or fields.get("_optim")
+    if isinstance(optimizer, paddle.optimizer.Optimizer):
+        inner = inner or fields.get("inner_optimizer")
     return [optimizer, *(_chain(inner) if inner and inner is not optimizer else ())]
+
+
+def _wrappers_with_state(optimizer: object) -> list[Any]:
+    """`LookAhead` and its like, which have accumulators of their own."""
+    return [link for link in _chain(optimizer)[:-1] if "inner_optimizer" in vars(link)]
+
+
+def _holders(optimizer: object) -> dict[str, Any]:
+    """The optimizers that keep accumulators, by the prefix of those in a checkpoint."""
+    wrappers = enumerate(reversed(_wrappers_with_state(optimizer)), 1)
+    return {"": unwrapped(optimizer)} | {f"wrapper{number}_": link for number, link in wrappers}
+
+
+def unwrapped(optimizer: object) -> Optimizer:
+    inner: Optimizer = _chain(optimizer)[-1]
+    return inner
+
+
+def is_lbfgs(optimizer: object) -> bool:
+    # By name, since the one in `paddle.incubate` is behind a function.
+    kinds = type(unwrapped(optimizer)).__mro__
+    return any(kind.__name__ == "LBFGS" and kind.__module__.startswith("paddle.") for kind in kinds)
+
+
+def has_only_adams_state(optimizer: Optimizer) -> bool:
+    """False for those of Paddle's whose accumulators the libraries' unified writer cannot name."""
+    others = "Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSProp", "Rprop"
+    return not isinstance(unwrapped(optimizer), tuple(getattr(paddle.optimizer, name) for name in others))
 
 
 def is_optimizer(value: object) -> TypeGuard[Optimizer]:
     return isinstance(_chain(value)[-1], paddle.optimizer.Optimizer)
 
 
+def is_plain_optimizer(value: object) -> bool:
+    """False for a user's wrapper around one, which may have more state."""
+    is_paddles = isinstance(value, paddle.optimizer.Optimizer) or type(value).__module__.startswith("paddle.")
+    return is_paddles and is_optimizer(value)
+
+
 def kind_of(optimizer: Optimizer) -> str:
-    return type(_chain(optimizer)[-1]).__name__
+    return " of ".join(type(holder).__name__ for holder in reversed(_holders(optimizer).values()))
+
+
+def is_wrapped_with_state(optimizer: Optimizer) -> bool:
+    """Whether its `state_dict` leaves out the state of the optimizer inside it."""
+    return bool(_wrappers_with_state(optimizer))
 
 
 def keeps_master_weights(optimizer: Optimizer) -> bool:
@@ -57,9 +96,12 @@ def keeps_master_weights(optimizer: Optimizer) -> bool:
 
 def tensors_of(optimizer: Optimizer | None) -> list[Tensor]:
     """Its accumulators and master weights, as far as it has made them."""
-    fields = getattr(_chain(optimizer)[-1], "__dict__", {})
-    tables = [*fields.get("_accumulators", {}).values(), fields.get("_master_weights", {})]
-    return [tensor for table in tables for tensor in table.values()]
+    return [
+        tensor
+        for fields in (getattr(holder, "__dict__", {}) for holder in _holders(optimizer).values())
+        for table in (*fields.get("_accumulators", {}).values(), fields.get("_master_weights", {}))
+        for tensor in table.values()
+    ]
 
 
 def innermost(optimizer: Optimizer) -> Optimizer:
@@ -72,9 +114,9 @@ def _checked_innermost(optimizer: Optimizer) -> Any:
     inner = _chain(optimizer)[-1]
     if not isinstance(inner, paddle.optimizer.Optimizer):
         raise ValueError(f"a {type(inner).__name__} is not a Paddle optimizer")
-    has_more_state = type(inner).state_dict is not paddle.optimizer.Optimizer.state_dict
-    if has_more_state or "inner_optimizer" in vars(inner):
-        raise ValueError(f"{type(inner).__name__} keeps state beside its parameters' accumulators")
+    for holder in _holders(optimizer).values():
+        if type(holder).state_dict is not paddle.optimizer.Optimizer.state_dict and not is_lbfgs(holder):
+            raise ValueError(f"{type(holder).__name__} has a state_dict of its own")
     if any(vars(link).get("offload") for link in _chain(optimizer)):
         raise ValueError("its state is offloaded by sharding")
     if any(key.endswith(".SCALE_VALUE") for key in inner.state_dict()):
@@ -95,6 +137,77 @@ def parameters(optimizer: Optimizer, frozen_too: bool = False) -> dict[str, Tens
     return {local.name: local for local in map(tensors.local_storage, held)}
 
 
+def all_parameters(optimizer: Optimizer) -> dict[str, Tensor]:
+    """Also the frozen ones, and those that sharding has given to other ranks. The order is the script's."""
+    names = "_origin_parameter_list", "_local_params", "_parameter_list"
+    lists = (vars(link).get(name) for link in _chain(optimizer) for name in names)
+    entries = list(next(filter(None, lists), ()))
+    if entries and isinstance(entries[0], dict):
+        # Paddle has made lists of the groups' iterators in its copies, and sharding has thinned those out.
+        groups = [*entries, *vars(unwrapped(optimizer)).get("_param_groups", ())]
+        entries = [held for group in groups if isinstance(group["params"], list) for held in group["params"]]
+    return {tensors.local_storage(tensor).name: tensor for tensor in entries if tensors.is_tensor(tensor)}
+
+
+@contextmanager
+def hiding(optimizer: Optimizer, names: Collection[str]) -> Iterator[None]:
+    """Within the block it holds neither these parameters nor state for them. A load may replace the rest."""
+
+    def visible(entries: Any) -> Any:
+        if isinstance(entries, dict):  # a group, or sharding's lists by rank
+            return {
+                key: visible(value) if isinstance(value, list) else value for key, value in entries.items()
+            }
+        return [
+            visible(entry) if isinstance(entry, dict) else entry
+            for entry in entries
+            if getattr(entry, "name", None) not in names
+        ]
+
+    def put_back(holder: Any, accumulators: Mapping[tuple[str, str], Tensor], masters: Any) -> None:
+        holder._master_weights.update(masters)
+        for (kind, target), tensor in accumulators.items():
+            holder._accumulators[kind][target] = tensor
+
+    with ExitStack() as stack:
+        for link in _chain(optimizer) if names else ():
+            lists = [
+                name for name in ("_parameter_list", "_param_groups", "_rank2params") if vars(link).get(name)
+            ]
+            stack.enter_context(
+                patching.replaced(link, **{name: visible(vars(link)[name]) for name in lists})
+            )
+        for holder in _holders(optimizer).values() if names else ():
+            masters = {
+                name: holder._master_weights.pop(name) for name in names if name in holder._master_weights
+            }
+            targets = {*names, *(master.name for master in masters.values())}
+            accumulators = {
+                (kind, target): table.pop(target)
+                for kind, table in holder._accumulators.items()
+                for target in targets & table.keys()
+            }
+            stack.callback(put_back, holder, accumulators, masters)
+        yield
+
+
+def shared_state(optimizer: Optimizer) -> dict[str, Any]:
+    """The state that belongs to no parameter: L-BFGS's history, and the steps that wrappers have counted."""
+    counters = [getattr(link, "_global_step_var", None) for link in _wrappers_with_state(optimizer)]
+    state: dict[str, Any] = (
+        {"lbfgs": dict(internals(unwrapped(optimizer)).state)} if is_lbfgs(optimizer) else {}
+    )
+    steps = [0 if counter is None else counter.item() for counter in counters]
+    return state | ({"wrapper_steps": steps} if steps else {})
+
+
+def set_shared_state(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
+    if is_lbfgs(optimizer):
+        internals(unwrapped(optimizer)).state = defaultdict(dict, state.get("lbfgs", {}))
+    for link, steps in zip(_wrappers_with_state(optimizer), state.get("wrapper_steps", ()), strict=False):
+        link._global_step_var = paddle.full([1], steps, "int32") if steps else None
+
+
 def _with_groups(optimizer: Optimizer) -> Iterator[tuple[Tensor, dict[str, Any] | None]]:
     inner = _chain(optimizer)[-1]
     stage2 = next((link for link in _chain(optimizer) if isinstance(link, GroupShardedOptimizerStage2)), None)
@@ -112,9 +225,10 @@ def state_of(optimizer: Optimizer) -> dict[str, ParameterState]:
     masters = inner._master_weights
     owners = {master.name: name for name, master in masters.items()}
     accumulators: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for kind, by_target in inner._accumulators.items():
-        for target, tensor in by_target.items():
-            accumulators[owners.get(target, target)][_slot_name(inner, kind)] = tensor
+    for prefix, holder in _holders(optimizer).items():
+        for kind, by_target in holder._accumulators.items():
+            for target, tensor in by_target.items():
+                accumulators[owners.get(target, target)][prefix + _slot_name(holder, kind)] = tensor
     return {
         name: ParameterState(accumulators[name], masters.get(name))
         for name in dict.fromkeys([*accumulators, *masters])
@@ -158,7 +272,27 @@ def allocated_state(
 
     New tensors are not initialized, so the optimizer loses them again if the block fails.
     """
-    inner = _checked_innermost(optimizer)
+    _checked_innermost(optimizer)
+    slots: dict[str, ParameterState] = {}
+    with ExitStack() as stack:
+        for prefix, holder in _holders(optimizer).items():
+            for name, made in stack.enter_context(_allocated_in(holder, optimizer, shapes, allocate)).items():
+                before = slots.get(name, ParameterState({}, made.master))
+                slots[name] = ParameterState(
+                    before.accumulators | {prefix + slot: value for slot, value in made.accumulators.items()},
+                    before.master,
+                    {
+                        **before.initial_values,
+                        **{prefix + slot: value for slot, value in made.initial_values.items()},
+                    },
+                )
+        yield slots
+
+
+@contextmanager
+def _allocated_in(
+    inner: Any, optimizer: Optimizer, shapes: Mapping[str, Shape], allocate: Allocate
+) -> Iterator[dict[str, ParameterState]]:
     created: set[str] = getattr(inner, "_already_create_accumulator", set())
     before = dict(inner._master_weights), set(created), inner._accumulators_holder
     accumulators = {kind: dict(by_target) for kind, by_target in inner._accumulators.items()}
@@ -246,14 +380,6 @@ def undeclared_state(scheduler: LRScheduler) -> list[dict[str, float]]:
 def set_undeclared_state(scheduler: LRScheduler, states: Sequence[Mapping[str, float]]) -> None:
     for fields, state in zip(map(vars, nested_schedulers(scheduler)), states, strict=False):
         fields.update({name: value for name, value in state.items() if name in fields})
-
-
-def copy_of_scheduler(scheduler: LRScheduler) -> LRScheduler:
-    """A copy on which a saved state can be tried. A deep copy would include whatever a lambda is bound to."""
-    copies = list(map(copy, nested_schedulers(scheduler)))
-    for outer, inner in pairwise(copies):
-        internals(outer).learning_rate = inner
-    return copies[0]
 
 
 def scheduler_kind_of(optimizer: Optimizer) -> str | None:

@@ -19,10 +19,11 @@ from paddle_ucx.storage.names import MANIFEST, NEW_MODEL, UNFINISHED
 ROLLBACK = "ucx_rollback.json"
 FORMAT = records.RecordFormat("paddle-ucx-manifest", 2, 1_000_000_000, CheckpointError, ALTERED)
 ROLLBACK_FORMAT = records.RecordFormat("paddle-ucx-rollback", 1, jsontext.MAX_BYTES, CheckpointError, ALTERED)
+TRAINER_MARK = "ucx_data_0.json"  # only a trainer's checkpoint has it
 
 _ALGORITHM = "xxh3_64"
 # Every checkpoint to resume from has one of these beside its manifest. A model from `save_model` has none.
-_COMPANIONS = ("ucx_state_0.json", "ucx_data_0.json")
+_COMPANIONS = ("ucx_state_0.json", TRAINER_MARK)
 _COMMIT_FIELD = re.compile(r'"commit"\s*:\s*(?=\{)')
 
 

@@ -48,7 +48,7 @@ class OldFiles:
         if not self._is_ours:
             return list(filter(filenames.has_tensors, self.files))
         # The manifest is damaged, so only the names tell. A trainer may have saved in any format.
-        if "ucx_data_0.json" in self.files:
+        if manifest.TRAINER_MARK in self.files:
             return []
         others = (name for name in self.files if not is_part_file(Path(name).name))
         return list(filter(filenames.is_tensor_state, others))

@@ -10,6 +10,7 @@ from paddle_ucx._util.console import FINE, counted, print_json, print_line
 from paddle_ucx.checkpoint import audit, filenames, manifest
 from paddle_ucx.checkpoint.formats.detect import (
     PARTS,
+    STATE_PART,
     locate,
     parts_among,
     rank_file_name,
@@ -44,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
         for name in audit.files_in(folder)
         if name in old.files or filenames.is_state(name) or filenames.is_editable(name)
     ]
-    parts = {part: table for part, table in old.parts.items() if part in parts_among(names)}
+    parts = {part: table for part, table in old.parts.items() if part in (STATE_PART, *parts_among(names))}
     files = audit.sync_and_checksum(folder, names)
     new = replace(old, folder=folder, files=files, parts=parts, directory=None)
     _require_loadable(new)

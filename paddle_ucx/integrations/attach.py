@@ -12,6 +12,7 @@ from paddle_ucx._util import patching
 from paddle_ucx.backend import adapters, layers, ranks, versions
 from paddle_ucx.checkpoint import history
 from paddle_ucx.distributed.coordinator import current_coordinator
+from paddle_ucx.errors import TrainerError
 from paddle_ucx.integrations import best_model, finetuning, job_checks, save_hooks, select_checkpoint
 from paddle_ucx.integrations.adapter import Trainer, TrainerAdapter
 from paddle_ucx.integrations.attachment import Attachment
@@ -22,11 +23,14 @@ from paddle_ucx.integrations.hook_points import adapter_for, position_of
 from paddle_ucx.integrations.load_hooks import LoadHooks
 from paddle_ucx.integrations.pickled import PickledLoads
 from paddle_ucx.integrations.save_hooks import SaveHooks
+from paddle_ucx.integrations.state_hooks import StateHooks
+from paddle_ucx.integrations.trainer_objects import TrainerObjects
 from paddle_ucx.integrations.training_loop import LoopArguments
 from paddle_ucx.rng.snapshot import require_seed
-from paddle_ucx.state import randomness, resume_steps
+from paddle_ucx.state import objects, randomness, resume_steps
 from paddle_ucx.state.discovery import Location
 from paddle_ucx.state.exactness import Allowed, Exactness
+from paddle_ucx.state.objects import State
 
 AnyTrainer = TypeVar("AnyTrainer")
 
@@ -36,6 +40,7 @@ _log = logging.getLogger("paddle_ucx")
 
 def attach(
     trainer: AnyTrainer,
+    state: State | None = None,
     *,
     reseed: int | None = None,
     dualpipev: bool | Mapping[str, Any] = True,
@@ -46,6 +51,7 @@ def attach(
     Only this object stays changed, and it is returned.
 
     Args:
+        state: Objects to save and resume by name, beside those that it finds by itself.
         reseed: A seed with which to continue if the RNG state is unusable, or the data does not repeat.
             False forbids reseeding, even on other ranks or devices.
         dualpipev: Whether a model with `use_dualpipev` runs on our DualPipeV and not on fleet's, or the
@@ -56,10 +62,11 @@ def attach(
     if reseed is not None:
         require_seed(reseed)
     attachment = Attachment(trainer, adapter, Exactness(allow, "attach"))
+    others = TrainerObjects(trainer, adapter, objects.checked(state))
     _choose_schedule(trainer, adapter, dualpipev)
 
     def train(upstream: Callable[..., object], /, *arguments: Any, **named: Any) -> object:
-        return _Training(attachment, reseed).run(upstream, list(arguments), named)
+        return _Training(attachment, others, reseed).run(upstream, list(arguments), named)
 
     final = FinalModel(trainer, adapter)
     _wrap_permanently(
@@ -90,12 +97,14 @@ def _wrap_permanently(trainer: Trainer, **wrappers: patching.Wrapper) -> None:
 class _Training:
     """One call of `train`, with its hooks. Afterwards the trainer is as it was."""
 
-    def __init__(self, attachment: Attachment, reseed: int | None) -> None:
+    def __init__(self, attachment: Attachment, others: TrainerObjects, reseed: int | None) -> None:
         self._attachment, self._reseed = attachment, reseed
         trainer, adapter, exactness = attachment
         self._trainer, self._adapter = trainer, adapter
-        self._pickled, self._data = PickledLoads(trainer, exactness), DataHooks(trainer, adapter)
-        self._saves = SaveHooks(trainer, adapter, self._data)
+        self._others, self._state = others, StateHooks(attachment, others)
+        self._pickled = PickledLoads(trainer, exactness)
+        self._data = DataHooks(trainer, adapter, self._state.restore)
+        self._saves = SaveHooks(trainer, adapter, self._data, others)
         self._loads = LoadHooks(attachment, self._saves.finish)
         self._resumed: Location | None = None
 
@@ -110,6 +119,7 @@ class _Training:
             else:
                 stack.enter_context(self._saves.owning_output())
                 stack.enter_context(finetuning.watching_frozen_weights(trainer))
+                current_coordinator().run(_TASK, self._others.start)
                 if position := position_of(_RESUME, upstream, tuple(arguments)):
                     arguments[position - 1] = self._resolve(arguments[position - 1])
                 elif (folder := self._resolve(named.get(_RESUME))) or _RESUME in named:
@@ -120,6 +130,10 @@ class _Training:
     def _watch_library(self, stack: ExitStack, reason: str) -> None:
         """Only see to it that what the library loads arrives in the model, and stays there."""
         _log.warning("Saving and resuming are left to the library, with its faults: %s.", reason)
+        if self._others.given:
+            raise TrainerError(
+                "state", f"it cannot be saved, since {reason}", "Change that, or leave state= out"
+            )
         for layer in adapters.pissa_layers(self._trainer.model):
             adapters.initialize_pissa(layer)
         best = BestModel(self._attachment, self._pickled, None)
@@ -135,7 +149,7 @@ class _Training:
             self._saves.finish()
             best.load()
 
-        for hooks in self._loads, self._pickled, best, self._saves:
+        for hooks in self._loads, self._state, self._pickled, best, self._saves:
             stack.enter_context(hooks.installed())
         stack.enter_context(patching.wrapped(self._trainer, _inner_training_loop=self._run_loop))
         callback = self._first_callback(
@@ -160,6 +174,7 @@ class _Training:
             checkpoint = selection.checkpoint
             random_state = randomness.decide(checkpoint, location.path.name, self._reseed)
             current_coordinator().run(_TASK, lambda: self._data.prepare_resume(checkpoint, random_state))
+            self._state.begin_resume(checkpoint, self._data)
         self._saves.rotation.has_rolled_back = selection.is_rollback
         self._resumed = location
 
@@ -172,6 +187,7 @@ class _Training:
         return self._data.run_loop(upstream, *arguments, **named)
 
     def _finish_loading(self) -> None:
+        self._state.finish_loading()
         self._loads.finish_resume(self._pickled)
         current_coordinator().run(_TASK, lambda: job_checks.require_loaded(self._trainer))
 

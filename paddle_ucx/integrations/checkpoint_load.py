@@ -17,7 +17,7 @@ from paddle_ucx.integrations.pickled import PickledLoads
 from paddle_ucx.integrations.unified_files import OPTIMIZER_PARTS, WEIGHT_PARTS
 from paddle_ucx.state import discovery, resume_steps
 from paddle_ucx.state.checkpoint_reader import CheckpointReader
-from paddle_ucx.state.restore import RestorePlan
+from paddle_ucx.state.restore_plan import RestorePlan
 from paddle_ucx.state.resume_steps import TASK, Planner
 from paddle_ucx.state.state_dict import all_weights, trained_weights
 
@@ -126,7 +126,7 @@ class CheckpointLoad:
     def check_optimizer(self, is_flex: bool = False) -> None:
         """Compare the optimizer, which exists by now, with the saved one. A plan does most of that itself."""
         if self._continues:
-            job_checks.check_small_state(self._trainer, self.checkpoint, self._exactness)
+            job_checks.check_loss_scale(self._trainer, self.checkpoint, self._exactness)
             if is_flex or not self._is_unified:
                 job_checks.check_optimizer(self._trainer, self.checkpoint, self._exactness)
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from paddle_ucx import storage
 from paddle_ucx.checkpoint import audit
 from paddle_ucx.checkpoint.commit import PendingCheckpoint
+from paddle_ucx.checkpoint.io import checksums
 from paddle_ucx.checkpoint.io.checksums import Checksums
 from paddle_ucx.checkpoint.manifest import Manifest
 from paddle_ucx.distributed.coordinator import Rank0Only, current_coordinator, require_same
@@ -21,6 +22,8 @@ from paddle_ucx.integrations.async_writes import AsyncWrites
 from paddle_ucx.integrations.callback_files import Changes, Files, SavedFiles
 from paddle_ucx.integrations.data_hooks import DataHooks
 from paddle_ucx.integrations.pending_commit import PendingCommit
+from paddle_ucx.integrations.state_save import StateSave
+from paddle_ucx.integrations.trainer_objects import TrainerObjects
 from paddle_ucx.state import describe_job
 from paddle_ucx.state.finetuning import FineTuning
 from paddle_ucx.state.job import JobDescription
@@ -66,17 +69,18 @@ class _LibrarySave(NamedTuple):
 
 
 def save(
-    trainer: Trainer, data: DataHooks, request: SaveRequest, early_files: EarlyNames
+    trainer: Trainer, data: DataHooks, objects: TrainerObjects, request: SaveRequest, early_files: EarlyNames
 ) -> tuple[object, WrittenCheckpoint | None]:
     """A collective call. Returns what the library does, and the checkpoint unless the library wrote none."""
     coordinator, folder = current_coordinator(), storage.real_path(request.folder)
     tuning, writes = finetuning.fine_tuning(trainer), AsyncWrites(trainer, folder)
     changed = finetuning.changed_on_any_rank(tuning, coordinator)
+    state = StateSave(trainer, objects, data)
     with ExitStack() as cleanup:
         begun = _begin(trainer, request.folder, early_files, cleanup)
         try:
             with writes.noted():
-                write = partial(_write, trainer, tuning, changed, request)
+                write = partial(_write, trainer, tuning, changed, state, request)
                 library = coordinator.run(TASK, write, has_collectives=True)
             has_files, is_async, by_library = coordinator.reduce(
                 TASK, lambda: writes.names, lambda by_rank: _survey(begun.value.early_files, folder, by_rank)
@@ -87,12 +91,20 @@ def save(
                 return library.returned, None
             job = describe_job.gather(coordinator, library.job)
             is_finite = coordinator.all(TASK, library.is_finite)
-            assigned, files = coordinator.reduce(
-                TASK, lambda: data.write(request.folder), lambda _: _assign(by_library.value, folder)
+            ours, parts = state.write(folder)
+
+            def write_data() -> dict[str, Checksums]:
+                data.write(request.folder)
+                return ours
+
+            assigned, files, known = coordinator.reduce(
+                TASK, write_data, lambda by_rank: _assign(by_library.value, checksums.merged(by_rank), folder)
             )
 
             def commit(sums: Mapping[str, Checksums]) -> Manifest:
-                return begun.value.transaction.commit(sums, job and job._asdict(), is_finite)
+                return begun.value.transaction.commit(
+                    {**known.value, **sums}, job and job._asdict(), is_finite, parts
+                )
 
             names = assigned[coordinator.rank] + writes.names
             pending = PendingCommit(coordinator, folder, names, commit, writes.are_done)
@@ -123,9 +135,11 @@ def _begin(trainer: Trainer, path: Path, early_files: EarlyNames, cleanup: ExitS
     return current_coordinator().reduce(TASK, check_model, begin)
 
 
-def _write(trainer: Trainer, tuning: FineTuning, changed: set[str], request: SaveRequest) -> _LibrarySave:
+def _write(
+    trainer: Trainer, tuning: FineTuning, changed: set[str], state: StateSave, request: SaveRequest
+) -> _LibrarySave:
     storage.wait_until_visible(storage.real_path(request.folder))
-    with finetuning.with_frozen(trainer, tuning, changed):
+    with finetuning.with_frozen(trainer, tuning, changed), state.hiding():
         returned = request.write()
         job = finetuning.describe(trainer, tuning, request.folder, trainer.optimizer)
     return _LibrarySave(returned, job, describe_job.is_finite(tuning.weights, trainer.optimizer))
@@ -138,14 +152,20 @@ def _survey(early: Files, folder: Path, by_rank: list[list[str]]) -> tuple[bool,
     return bool(saved), bool(in_background), Rank0Only(SavedFiles(frozenset(early), saved, in_background))
 
 
-def _assign(files: SavedFiles, folder: Path) -> tuple[list[list[str]], Rank0Only[SavedFiles]]:
-    """The finished files for each rank to checksum, and `files` with our own records added."""
+def _assign(
+    files: SavedFiles, known: dict[str, Checksums], folder: Path
+) -> tuple[list[list[str]], Rank0Only[SavedFiles], Rank0Only[dict[str, Checksums]]]:
+    """The finished files for each rank to checksum, `files` with ours added, and the `known` checksums."""
     present = audit.files_in(folder)
     # An async save's commit takes the files that `on_save` may still rewrite.
     sizes = {
         name: present[name].size
-        for name in present.keys() - files.in_background
+        for name in present.keys() - files.in_background - known.keys()
         if not (files.in_background and callback_files.may_be_rewritten(name))
     }
     assigned = audit.assign_files_to_ranks(sizes, current_coordinator().world_size)
-    return assigned, Rank0Only(replace(files, saved=files.saved | (present.keys() - files.early)))
+    return (
+        assigned,
+        Rank0Only(replace(files, saved=files.saved | (present.keys() - files.early))),
+        Rank0Only(known),
+    )

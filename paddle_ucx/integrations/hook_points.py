@@ -179,6 +179,16 @@ HOOK_POINTS = {
     ),
     "paddle.optimizer.Optimizer": (
         HookPoint("set_state_dict", "in a load", "Does nothing, since our loader has put the state in place"),
+        HookPoint(
+            "sharded_state_dict",
+            "in a save",
+            "Is empty, also in a load, if we store all of the optimizer's state",
+        ),
+    ),
+    "paddle.optimizer.lr.LRScheduler": (
+        HookPoint(
+            "set_state_dict", "in a load", "Only notes the saved state, since the schedule may be another"
+        ),
     ),
     "paddle.distributed.fleet": (
         HookPoint("distributed_model", "in a load", "Gives our DualPipeV, while the trainer wraps its model"),

@@ -31,14 +31,10 @@ def require_loaded(trainer: Trainer) -> None:
     failed_loads.require_loaded([*trainer.model.parameters(), *trainer.model.buffers()])
 
 
-def check_small_state(trainer: Trainer, checkpoint: CheckpointReader, exactness: Exactness) -> None:
-    """Compare the class of the LR scheduler, and whether there is a loss scale."""
+def check_loss_scale(trainer: Trainer, checkpoint: CheckpointReader, exactness: Exactness) -> None:
     folder = checkpoint.folder
 
     def check() -> None:
-        if checkpoint.job and optimizers.is_optimizer(trainer.optimizer):
-            kind = optimizers.scheduler_kind_of(trainer.optimizer)
-            exactness.check_kinds("other_lr_scheduler", folder, checkpoint.job.lr_scheduler, kind)
         if checkpoint.read_numbers(lr_scheduler.SCALER_FILE) and not trainer.do_grad_scaling:
             exactness.differs("loss_scale", folder, "it has a loss scale, and this job has no fp16")
         elif trainer.do_grad_scaling and lr_scheduler.SCALER_FILE not in checkpoint.names:

@@ -17,6 +17,7 @@ from paddle_ucx.integrations.callback_files import EarlyFiles, OnSaveFiles, Verd
 from paddle_ucx.integrations.checkpoint_save import TASK, EarlyNames, SaveRequest, WrittenCheckpoint
 from paddle_ucx.integrations.data_hooks import DataHooks
 from paddle_ucx.integrations.rotation import Rotation, without_copies
+from paddle_ucx.integrations.trainer_objects import TrainerObjects
 from paddle_ucx.storage.transaction import owning_steps
 
 _log = logging.getLogger("paddle_ucx")
@@ -44,9 +45,11 @@ def is_shared(output_dir: str) -> bool:
 class SaveHooks:
     """The hooks on a trainer's saves, for one call of `train`. All but `before_step` are collective."""
 
-    def __init__(self, trainer: Trainer, adapter: TrainerAdapter, data: DataHooks) -> None:
+    def __init__(
+        self, trainer: Trainer, adapter: TrainerAdapter, data: DataHooks, objects: TrainerObjects
+    ) -> None:
         self.rotation = Rotation(trainer, adapter)
-        self._trainer, self._adapter, self._data = trainer, adapter, data
+        self._trainer, self._adapter, self._data, self._objects = trainer, adapter, data, objects
         self._early_files: EarlyFiles | None = None  # on rank 0
         self._written: WrittenCheckpoint | None = None
 
@@ -122,7 +125,9 @@ class SaveHooks:
 
     def _save(self, request: SaveRequest, early_files: EarlyNames) -> object:
         with patching.wrapped(self._trainer, _rotate_checkpoints=self.rotation.defer):
-            returned, self._written = checkpoint_save.save(self._trainer, self._data, request, early_files)
+            returned, self._written = checkpoint_save.save(
+                self._trainer, self._data, self._objects, request, early_files
+            )
         if self._written is None:
             current_coordinator().run(TASK, lambda: self.rotation.run(None))
         elif self._early_files:

@@ -1,5 +1,6 @@
 """A checkpoint's folder, opened for this rank."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +9,16 @@ from paddle_ucx.backend import ranks
 from paddle_ucx.checkpoint import audit, filenames
 from paddle_ucx.checkpoint import manifest as manifests
 from paddle_ucx.checkpoint.formats import native
-from paddle_ucx.checkpoint.formats.detect import locate, parts_among
+from paddle_ucx.checkpoint.formats.detect import STATE_PART, locate, parts_among
 from paddle_ucx.checkpoint.formats.dispatch import read_part_with
 from paddle_ucx.checkpoint.manifest import Manifest, read_small_file
 from paddle_ucx.checkpoint.metadata import CheckpointMetadata
 from paddle_ucx.errors import CheckpointError, OptimizerGoneError, UnavailableError, some_of
 from paddle_ucx.rng import fileformat
 from paddle_ucx.rng.snapshot import describe_topology
-from paddle_ucx.state import statefile
+from paddle_ucx.state import merging, statefile
 from paddle_ucx.state.job import JobDescription
+from paddle_ucx.state.merging import Record
 from paddle_ucx.state.statefile import RankState
 from paddle_ucx.storage import exists, names_in
 from paddle_ucx.storage.failures import COPY_AGAIN
@@ -34,15 +36,37 @@ class CheckpointReader:
         self.names = set(self.manifest.files if self.manifest else names_in(folder))
         self.job = JobDescription.of(self.manifest)
         self.parts = parts_among(sorted(self.names))
-        saved = self._read_state(0) if statefile.file_name(0) in self.names else None
-        layout = ranks.world_size(), ranks.topology()
-        self.has_same_layout = saved is not None and (saved.world_size, saved.topology) == layout
-        # At another layout, rank 0's stands for all.
-        self.rank_state = self._read_state(ranks.rank()) if self.has_same_layout and ranks.rank() else saved
+        # A trainer's weights load without the state file, which people may delete with the optimizer's.
+        self.is_from_trainer = (
+            statefile.file_name(0) not in self.names or manifests.TRAINER_MARK in self.names
+        )
+        if not self.is_from_trainer:
+            _ = self.rank_state
+
+    @cached_property
+    def has_same_layout(self) -> bool:
+        saved = self._first_state
+        return saved is not None and (saved.world_size, saved.topology) == (
+            ranks.world_size(),
+            ranks.topology(),
+        )
+
+    @cached_property
+    def rank_state(self) -> RankState | None:
+        """At another layout, rank 0's stands for all."""
+        return self._read_state(ranks.rank()) if self.has_same_layout and ranks.rank() else self._first_state
+
+    @cached_property
+    def objects(self) -> dict[str, Record]:
+        """This rank's records. At another layout, those of all ranks, joined."""
+        if (state := self.rank_state) is None:
+            return {}
+        others = () if self.has_same_layout else filter(None, state.sources)
+        return merging.merged([state.objects, *(self._read_state(rank).objects for rank in others)])
 
     def part(self, name: str) -> CheckpointMetadata:
         """At the saved layout it has this rank's tensors as they were. At another it has the global ones."""
-        state = self.rank_state
+        state = None if self.is_from_trainer and name != STATE_PART else self.rank_state
         if state and name in state.sharded_parts:
             if self.has_same_layout:
                 metadata = CheckpointMetadata(name, self.folder, [], {}, is_local=True)
@@ -85,6 +109,10 @@ class CheckpointReader:
         except Exception as error:
             raise CheckpointError(self.folder / name, f"it is damaged ({error})", COPY_AGAIN) from None
 
+    @cached_property
+    def _first_state(self) -> RankState | None:
+        return self._read_state(0) if statefile.file_name(0) in self.names else None
+
     def _read_state(self, rank: int) -> RankState:
         path = self.folder / statefile.file_name(rank)
         read_small_file(path, self.manifest)
@@ -101,7 +129,9 @@ class CheckpointReader:
             )
         metadata = native.read_metadata(self.manifest, part)
         try:
-            metadata.require_global(metadata.per_rank)
+            metadata.require_global(
+                () if part == STATE_PART else metadata.per_rank
+            )  # an object may be left out
         except UnavailableError as error:
             # Not an UnmergeableError, after which a trainer would try its library's loader.
             cause = f"on {describe_topology(state.topology)}, {error.cause}"

@@ -27,7 +27,9 @@ _DIFFERENCES = {
         "Resume with the saved multi_precision setting", "make them from the weights"
     ),
     "other_optimizer": _Difference("Resume with the saved kind of optimizer", "give its state to this one"),
-    "other_lr_scheduler": _Difference("Resume with the saved kind of schedule", "continue with this one"),
+    "other_lr_scheduler": _Difference(
+        "Give the optimizer the saved schedule before the resume", "continue with this one"
+    ),
     "loss_scale": _Difference("Resume with the saved scaler setting", "continue without the saved scale"),
     "rounding": _Difference("Resume in the saved dtypes", "round them"),
     "unused_weights": _Difference(_SAME_MODEL, "drop them"),
@@ -37,6 +39,11 @@ _DIFFERENCES = {
     ),
     "adapter_settings": _Difference("Build the adapter with the saved settings", "continue with these"),
     "per_rank_extra": _Difference("Resume at the saved parallel layout", "give rank 0's to every rank"),
+    "per_rank_state": _Difference(
+        "Resume at the saved parallel layout", "give the first rank's to every rank"
+    ),
+    "missing_state": _Difference("Resume with the objects that were saved", "leave them as they are"),
+    "unused_state": _Difference("Pass them in state=", "drop that state"),
     "missing_best_checkpoint": _Difference(
         "Put it back", "take the best of those that are saved from now on"
     ),
@@ -64,7 +71,7 @@ class Exactness:
             raise CheckpointError(
                 "allow", f"{unknown[0]!r} is unknown", f"Use some of {some_of(list(_DIFFERENCES), 99)}"
             )
-        self._allowed = frozenset(words)
+        self._allowed, self._logged = frozenset(words), set[tuple[Path, str]]()
 
     def allows(self, word: str) -> bool:
         return word in self._allowed
@@ -76,12 +83,14 @@ class Exactness:
             raise CheckpointError(
                 folder, cause, f"{how_to_avoid}, or pass allow=[{word!r}] to {self._call} to {effect}"
             )
-        _log.warning("%s: %s. Continuing, since %r is allowed.", folder, cause, word)
+        if (folder, cause) not in self._logged:  # a trainer checks before its loop, and again within it
+            self._logged.add((folder, cause))
+            _log.warning("%s: %s. Continuing, since %r is allowed.", folder, cause, word)
 
-    def check_kinds(self, word: str, folder: Path, saved: str | None, present: str | None) -> None:
-        """Compare the class names of two optimizers or LR schedulers."""
+    def check_kinds(self, word: str, folder: Path, saved: str | None, present: str) -> None:
+        """Compare the class names of two optimizers."""
         if saved and saved != present:
-            self.differs(word, folder, f"it was saved with {saved}, not {present or 'a constant rate'}")
+            self.differs(word, folder, f"it was saved with {saved}, not {present}")
 
     def check_missing_state(self, folder: Path, keys: Collection[str]) -> None:
         self._check_keys("missing_optimizer_state", folder, "it has no optimizer state for {}", keys)

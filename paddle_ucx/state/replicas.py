@@ -15,6 +15,7 @@ from typing import Any
 from paddle_ucx._util.jsontext import Json
 from paddle_ucx.backend import ranks
 from paddle_ucx.backend.tensors import Memory
+from paddle_ucx.checkpoint.formats.detect import STATE_PART
 from paddle_ucx.checkpoint.io.digests import Digests
 from paddle_ucx.checkpoint.metadata import Box, ShardSpec
 from paddle_ucx.checkpoint.planning.save import (
@@ -26,7 +27,7 @@ from paddle_ucx.checkpoint.planning.save import (
     plan_save,
 )
 from paddle_ucx.distributed.coordinator import Coordinator, Rank0Only
-from paddle_ucx.state.training_state import LocalShard, Parts
+from paddle_ucx.state.shards import LocalShard, Parts
 
 _TASK = "save"
 _plain_fields = attrgetter("dtype", "nbytes", "stage", "digest", "why_unknown", "tensor_parallel_rank")
@@ -117,15 +118,17 @@ class SavePlanner:
         """Tells undeclared shards apart whose moments start alike, as those of rare words are zero."""
         if shard.request.specs:
             return ""
-        weight = self._parts["model"][shard.weight_key]
-        return f"{self.digests.of_head(weight.memory)} {sharding_position if shard.is_flat else 0}"
+        return f"{self.digests.of_head(shard.weight)} {sharding_position if shard.is_flat else 0}"
 
     def _plans(self, digest_of: Callable[[Memory], str]) -> Plans:
         def plan(requests: Mapping[int, _Requests]) -> dict[str, SavePlan]:
             return {
-                part: plan_save({rank: held.get(part, {}) for rank, held in requests.items()})
+                part: plan_save(
+                    {rank: held.get(part, {}) for rank, held in requests.items()}, part != STATE_PART
+                )
                 for part in self._parts
-                if part != "master_weights" or any(held.get(part) for held in requests.values())
+                if part not in ("master_weights", STATE_PART)
+                or any(held.get(part) for held in requests.values())
             }
 
         def plan_for_all(sent: dict[int, Any]) -> tuple[Any, Rank0Only[dict[str, SavePlan]]]:

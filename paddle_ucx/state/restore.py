@@ -4,64 +4,28 @@ Everything is matched first, so that a checkpoint that does not fit changes noth
 """
 
 import logging
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from paddle_ucx.backend import adapters, layers, optimizers, tensors
-from paddle_ucx.backend.optimizers import ParameterState
 from paddle_ucx.backend.protocols import Optimizer, Tensor
 from paddle_ucx.checkpoint import self_init
-from paddle_ucx.checkpoint.io.threads import ThreadCount
-from paddle_ucx.checkpoint.load import allocate, write_matched
 from paddle_ucx.checkpoint.matching import Match, match, transposed_by_type
 from paddle_ucx.checkpoint.metadata import CheckpointMetadata
-from paddle_ucx.checkpoint.planning.keys import Slice, is_step_count, slices_by_key
-from paddle_ucx.distributed.coordinator import current_coordinator
-from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
+from paddle_ucx.checkpoint.planning.keys import Slice, slices_by_key
+from paddle_ucx.errors import CheckpointError, some_of
 from paddle_ucx.state import sharding, state_dict
 from paddle_ucx.state.checkpoint_reader import CheckpointReader
-from paddle_ucx.state.exactness import Exactness, is_rounded
+from paddle_ucx.state.exactness import Exactness
 from paddle_ucx.state.finetuning import FineTuning
 from paddle_ucx.state.frozen import RESIDUAL
+from paddle_ucx.state.optimizer_restore import OptimizerRestorer, StoredOptimizer
+from paddle_ucx.state.restore_plan import RestorePlan
 
 _log = logging.getLogger("paddle_ucx")
-
-
-class RestorePlan(NamedTuple):
-    """The checked copies of a resume, none of which has been made yet."""
-
-    matches: list[tuple[Match, CheckpointMetadata]]
-    unused: list[str]  # stored keys for which this rank has no tensor
-    afterwards: list[Callable[[], None]]
-
-    @property
-    def targets(self) -> list[Tensor]:
-        return [tensor for matched, _ in self.matches for tensor in matched.targets]
-
-    @property
-    def parts_read(self) -> set[str]:
-        return {part.name for matched, part in self.matches if matched.transfers}
-
-    def casts(self, optimizer: Optimizer | None = None) -> list[tuple[str, str, str]]:
-        """Each key whose dtype changes, with both. A weight whose master is kept loses nothing."""
-        has_masters = optimizer is not None and optimizers.keeps_master_weights(optimizer)
-        return [
-            (tensor.key, saved, memory.dtype)
-            for matched, _ in self.matches
-            for tensor, _, memory in matched.transfers
-            if (saved := str(tensor.loaded_dtype)) != memory.dtype
-            and not (has_masters and saved == "float32" and not memory.tensor.stop_gradient)
-        ]
-
-    def run(self, count: ThreadCount) -> None:
-        for matched, part in self.matches:
-            write_matched(matched, part, count, None)
-        for action in self.afterwards:
-            action()
 
 
 class Restorer:
@@ -136,74 +100,23 @@ class Restorer:
         self._exactness.check_missing_weights(self._checkpoint.folder, missing)
         return {key: tensor for key, tensor in targets.items() if id(tensor) in stored}
 
-    @contextmanager
     def optimizer_state(
-        self, optimizer: Optimizer, weights_as_masters: bool = False
-    ) -> Iterator[RestorePlan]:
-        """A plan to run within the block, after the weights'. If that fails, the optimizer gains no state."""
+        self, optimizer: Optimizer, weights_as_masters: bool = False, outside: Collection[str] = ()
+    ) -> AbstractContextManager[RestorePlan]:
+        """See `OptimizerRestorer.planned`."""
+        checkpoint = self._checkpoint
         state_dict.checked_optimizer(optimizer)
-        part = self._checkpoint.part("optimizer")
-        masters = (
-            self._checkpoint.part("master_weights") if "master_weights" in self._checkpoint.parts else None
+        part = checkpoint.part("optimizer")
+        masters = checkpoint.part("master_weights") if "master_weights" in checkpoint.parts else None
+        kind = (
+            checkpoint.job.optimizer
+            if checkpoint.job
+            else checkpoint.rank_state and checkpoint.rank_state.optimizer
         )
-        stored: dict[str, dict[str, str]] = defaultdict(dict)
-        for key in part.tensors:
-            stored[key.rpartition("/")[0]][key.rpartition("/")[2]] = key
-        existing, trained = optimizers.state_of(optimizer), optimizers.parameters(optimizer)
-        keys = state_dict.keys_by_parameter(self._weights, trained)
-        # A job may unfreeze a parameter only once it knows the step.
-        parameters = {
-            name: weight for name, weight in optimizers.parameters(optimizer, True).items() if name in keys
-        }
-        saved = {*stored, *(masters.tensors if masters else ())}
-        key_of = {name: key for name in parameters for key in reversed(keys[name]) if key in saved}
-        shapes = {
-            name: tuple(weight.shape)
-            for name, weight in parameters.items()
-            if name in key_of or name in existing
-        }
-        if optimizers.splits_parameters(optimizer):
-            shapes = self._flat_shapes(key_of, stored, part, masters)
-        else:
-            self._check_fresh([keys[name] for name in trained if name not in key_of], optimizer, part)
-        with optimizers.allocated_state(optimizer, shapes, allocate) as slots:
-            afterwards: list[Callable[[], None]] = [
-                partial(_reset, parameters[name], state)
-                for name, state in slots.items()
-                if name not in key_of
-            ]
-            restored = {key_of[name]: state for name, state in slots.items() if name in key_of}
-            matches = [self._match_accumulators(restored, stored, part, optimizer)]
-            matches += self._match_masters(restored, masters, weights_as_masters, afterwards)
-            claimed = {key for name in key_of for key in keys[name]}
-            unused = [key for key in stored if key not in claimed]
-            plan = RestorePlan(matches, unused, afterwards)
-            # After the accumulators: where they do not fit, allowing another optimizer would not help.
-            self._check_kind(optimizer, bool(stored))
-            self._exactness.check_casts(
-                self._checkpoint.folder, [cast for cast in plan.casts() if is_rounded(*cast[1:])]
-            )
-            yield plan
-
-    def _flat_shapes(
-        self,
-        key_of: Mapping[str, str],
-        stored: Mapping[str, Mapping[str, str]],
-        part: CheckpointMetadata,
-        masters: CheckpointMetadata | None,
-    ) -> dict[str, tuple[int, ...]]:
-        if key_of and not (part if stored or masters is None else masters).is_local:
-            raise UnavailableError(
-                self._checkpoint.folder,
-                "its optimizer state cannot be converted for sharding with split_param",
-                "Resume at the saved parallel layout",
-            )
-        shapes: dict[str, tuple[int, ...]] = {}
-        for name, key in key_of.items():
-            held = [part.tensors[slot] for slot in stored.get(key, {}).values()]
-            held += [masters.tensors[key]] if masters and key in masters.tensors else []
-            shapes[name] = max(tensor.shape for tensor in held if len(tensor.shape) == 1)
-        return shapes
+        check_fresh = partial(self._check_fresh, optimizer=optimizer, part=part)
+        stored = StoredOptimizer(checkpoint.folder, kind or None, part, masters, self._stored, check_fresh)
+        restorer = OptimizerRestorer(stored, self._weights, self._match_state, self._exactness)
+        return restorer.planned(optimizer, outside, weights_as_masters)
 
     def _check_fresh(
         self, parameters: list[list[str]], optimizer: Optimizer, part: CheckpointMetadata
@@ -233,72 +146,13 @@ class Restorer:
             return
         self._exactness.check_missing_state(checkpoint.folder, fresh)
 
-    def _check_kind(self, optimizer: Optimizer, any_stored: bool) -> None:
-        checkpoint, kind = self._checkpoint, optimizers.kind_of(optimizer)
-        saved = (
-            checkpoint.job.optimizer
-            if checkpoint.job
-            else checkpoint.rank_state and checkpoint.rank_state.optimizer
-        )
-        if saved and saved != kind and not any_stored:
-            raise _other_optimizer(checkpoint, f"it was saved with {saved}, not {kind}")
-        self._exactness.check_kinds("other_optimizer", checkpoint.folder, saved or None, kind)
-
-    def _match_accumulators(
-        self,
-        slots: Mapping[str, ParameterState],
-        stored: Mapping[str, Mapping[str, str]],
-        part: CheckpointMetadata,
-        optimizer: Optimizer,
+    def _match_state(
+        self, targets: Mapping[str, Tensor], owners: Mapping[str, str], part: CheckpointMetadata
     ) -> tuple[Match, CheckpointMetadata]:
-        targets, owners = {}, {}
-        for key, (accumulators, _, _) in slots.items():
-            if accumulators.keys() != stored.get(key, {}).keys():
-                raise _other_optimizer(
-                    self._checkpoint,
-                    f"it holds {sorted(stored.get(key, ()))} for {key!r}, and "
-                    f"{optimizers.kind_of(optimizer)} keeps {sorted(accumulators)}",
-                )
-            for slot, tensor in accumulators.items():
-                targets[stored[key][slot]] = tensor
-                if tensor.shape == self._weights[key].shape and not is_step_count(stored[key][slot]):
-                    owners[stored[key][slot]] = key
-        return self._match(targets, owners, part)
-
-    def _match_masters(
-        self,
-        slots: Mapping[str, ParameterState],
-        masters: CheckpointMetadata | None,
-        weights_as_masters: bool,
-        afterwards: list[Callable[[], None]],
-    ) -> list[tuple[Match, CheckpointMetadata]]:
-        apart = masters.tensors if masters else {}
-        # Float32 weights are their own masters, and skip_save_model_weight stores the masters as weights.
-        exact = {
-            key
-            for key, tensor in self._stored.tensors.items()
-            if tensor.loaded_dtype in ("float32", "float64")
-        }
-        wanted = {key: state.master for key, state in slots.items() if state.master is not None}
-        if unused := [key for key in slots if key in apart and key not in wanted and key not in exact]:
-            cause = f"it has master weights for {some_of(unused)}, and the optimizer keeps none"
-            self._exactness.differs("rounding", self._checkpoint.folder, cause)
-        if lacking := [key for key in wanted if key not in apart and key not in exact]:
-            if not weights_as_masters:
-                cause = f"it has no master weights for {some_of(lacking)}"
-                self._exactness.differs("missing_master_weights", self._checkpoint.folder, cause)
-            afterwards += [
-                partial(optimizers.refresh_master, tensors.local_storage(self._weights[key]), wanted[key])
-                for key in lacking
-            ]
-        from_weights = {key: master for key, master in wanted.items() if key not in apart and key in exact}
-        inner, keys = layers.unwrapped(self._model), list(from_weights)
-        transposed = set(transposed_by_type(inner, self._weights, self._stored, keys))
-        matches = [self._match(from_weights, {key: key for key in keys}, self._stored, transposed)]
-        if masters:
-            stored_apart = {key: master for key, master in wanted.items() if key in apart}
-            matches.append(self._match(stored_apart, {key: key for key in stored_apart}, masters))
-        return matches
+        if part is not self._stored:
+            return self._match(targets, owners, part)
+        transposed = transposed_by_type(layers.unwrapped(self._model), self._weights, part, list(targets))
+        return self._match(targets, owners, part, set(transposed))
 
     def _match(
         self,
@@ -335,7 +189,7 @@ class Restorer:
         slices = self._given_slices
         weights = {key: self._weights[key] for key in larger.values() if key not in slices}
         if any(map(layers.is_sharded, weights.values())):
-            is_from_trainer = self._checkpoint.rank_state is None
+            is_from_trainer = self._checkpoint.is_from_trainer
             declared = sharding.declared_slices(self._model, weights, as_upstream=is_from_trainer)
             # The layers alone may take a weight for a plain one that `slices=` declared fused at the save.
             plain = {key for key, shard in declared.items() if shard.fused in (1, (1,))}
@@ -345,31 +199,3 @@ class Restorer:
                 )
             slices = slices | declared
         return {key: slices[owner] for key, owner in larger.items() if owner in slices}
-
-
-def _reset(parameter: Tensor, slots: ParameterState) -> None:
-    """For state that a running optimizer has gained since the checkpoint."""
-    optimizers.reset(slots)
-    if slots.master is not None:
-        optimizers.refresh_master(parameter, slots.master)
-
-
-def _other_optimizer(checkpoint: CheckpointReader, cause: str) -> CheckpointError:
-    return CheckpointError(
-        checkpoint.folder,
-        cause,
-        "Resume with the saved kind of optimizer, or take the weights alone: resume without an optimizer, "
-        "or in a trainer set ignore_load_lr_and_optim=True",
-    )
-
-
-def unused_keys(plan: RestorePlan) -> list[str]:
-    """A collective call: the stored keys that no rank takes."""
-    # Then each rank sees only the keys that it saved itself.
-    is_local = plan.matches[0][1].is_local
-
-    def combine(by_rank: Mapping[int, list[str]]) -> list[str]:
-        first, *others = by_rank.values()
-        return sorted(set(first).union(*others) if is_local else set(first).intersection(*others))
-
-    return list(current_coordinator().gather_unique("matching keys", plan.unused, combine)[0])

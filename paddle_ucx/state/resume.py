@@ -3,22 +3,22 @@
 import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any, NamedTuple, Protocol, cast
+from functools import partial
+from typing import Any, Protocol
 
 from paddle_ucx import storage
-from paddle_ucx._util.jsontext import Json
-from paddle_ucx.backend.protocols import Optimizer
 from paddle_ucx.checkpoint import failed_loads, history
 from paddle_ucx.checkpoint.io.threads import thread_count
 from paddle_ucx.checkpoint.load import gc_paused
 from paddle_ucx.checkpoint.planning.keys import Slice
 from paddle_ucx.distributed.coordinator import Coordinator, current_coordinator, require_same
 from paddle_ucx.errors import CheckpointError, some_of
-from paddle_ucx.state import discovery, lr_scheduler, randomness, resume_steps
+from paddle_ucx.state import discovery, lr_scheduler, objects, randomness, resume_steps, state_dict
 from paddle_ucx.state.checkpoint_reader import CheckpointReader
 from paddle_ucx.state.exactness import Allowed, Exactness
 from paddle_ucx.state.finetuning import FineTuning
-from paddle_ucx.state.lr_scheduler import SavedSchedule
+from paddle_ucx.state.object_restore import ObjectPlans, ObjectRestorer
+from paddle_ucx.state.objects import EXTRA, OPTIMIZER, OURS, Objects, State
 from paddle_ucx.state.resume_steps import TASK, Planner
 
 _log = logging.getLogger("paddle_ucx")
@@ -30,20 +30,13 @@ class _Scaler(Protocol):
     def is_enable(self) -> bool: ...
 
 
-class _SmallState(NamedTuple):
-    """What a resume restores beside the tensors and the RNG, checked against the job."""
-
-    schedule: SavedSchedule | None
-    loss_scale: Mapping[str, object] | None
-    extra: Json
-
-
 @gc_paused()
 def resume(
     path: storage.PathLike,
     model: Any,
     optimizer: Any = None,
     *,
+    state: State | None = None,
     scaler: Any = None,
     reseed: int | None = None,
     slices: Mapping[str, Slice] | None = None,
@@ -55,6 +48,7 @@ def resume(
     Under launch every rank must call this. A checkpoint that does not fit changes nothing.
 
     Args:
+        state: The objects that were saved under these names.
         scaler: A GradScaler.
         reseed: A seed with which to continue if the RNG state is missing or damaged. False forbids
             reseeding, even on other ranks or devices.
@@ -63,39 +57,56 @@ def resume(
         allow: The differences from the saved job that are meant, by the words that their errors give.
     """
 
-    def find() -> tuple[Exactness, discovery.Location]:
+    def find() -> tuple[Exactness, dict[str, Any], discovery.Location]:
         thread_count(threads)  # refuses a bad number before anything changes
-        return Exactness(allow, "resume"), discovery.find(path)
+        named = objects.checked(state) | ({} if optimizer is None else {OPTIMIZER: optimizer})
+        return Exactness(allow, "resume"), named, discovery.find(path)
 
     # `on_failure` runs after `planned` has taken back the optimizer's new state.
     with current_coordinator() as coordinator, ExitStack() as on_failure, ExitStack() as planned:
-        exactness, location = coordinator.run(TASK, find)
+        exactness, named, location = coordinator.run(TASK, find)
         checkpoint = resume_steps.open_checkpoint(location)
         _verify_side_files(checkpoint, optimizer is not None, coordinator)
         tuning = coordinator.run(TASK, lambda: _fine_tuning(checkpoint, model, exactness))
         tuning.check_frozen(checkpoint, exactness)
 
-        planner = Planner(checkpoint, model, exactness, slices)
+        planner = Planner(checkpoint, model, exactness, objects.model_slices(slices, named))
         plans = [planner.weights(optimizer)]
+        restorer = coordinator.run(
+            TASK, lambda: _object_restorer(checkpoint, model, named, slices, exactness, threads)
+        )
+        _check_objects(checkpoint, restorer, named, exactness)
+        outside = restorer.kept_parameters()
         if optimizer is not None:
-            plans.append(planned.enter_context(planner.optimizer_state(optimizer)))
-        small = coordinator.run(TASK, lambda: _plan_small_state(checkpoint, optimizer, scaler, exactness))
+            plans.append(planned.enter_context(planner.optimizer_state(optimizer, outside=outside)))
+
+        def plan_rest() -> tuple[ObjectPlans, Mapping[str, object] | None, Any]:
+            upstream = partial(_upstream_schedule, checkpoint)
+            rates = {} if optimizer is None else {OPTIMIZER: restorer.plan_rates(OPTIMIZER, upstream)}
+            return (
+                planned.enter_context(restorer.planned(rates, outside)),
+                _loss_scale(checkpoint, optimizer is not None, scaler, exactness),
+                _extra(checkpoint, restorer),
+            )
+
+        rest, loss_scale, extra = coordinator.run(TASK, plan_rest)
         random_state = randomness.decide(checkpoint, location.path.name, reseed)
+        coordinator.run(TASK, lambda: rest.offer(on_failure))
 
         def apply() -> None:
-            if small.schedule:
-                lr_scheduler.restore(optimizer, small.schedule)
-            if small.loss_scale:
-                scaler.load_state_dict(small.loss_scale)
+            rest.apply()
+            if loss_scale:
+                scaler.load_state_dict(loss_scale)
             random_state.apply()
 
-        on_failure.callback(failed_loads.mark, checkpoint.folder, plans[0].targets, model, optimizer)
-        resume_steps.read(plans, threads)
+        written = [tensor for plan in (plans[0], *rest.fills) for tensor in plan.targets]
+        on_failure.callback(failed_loads.mark, checkpoint.folder, written, model, optimizer)
+        resume_steps.read([*plans, *rest.fills], threads)
         coordinator.run(TASK, apply)
         on_failure.pop_all()
     if optimizer is not None:
         history.note_resume(location.path)
-    return small.extra
+    return extra
 
 
 def _verify_side_files(checkpoint: CheckpointReader, has_optimizer: bool, coordinator: Coordinator) -> None:
@@ -117,33 +128,57 @@ def _fine_tuning(checkpoint: CheckpointReader, model: Any, exactness: Exactness)
     return tuning
 
 
-def _plan_small_state(
-    checkpoint: CheckpointReader, optimizer: Optimizer | None, scaler: _Scaler | None, exactness: Exactness
-) -> _SmallState:
-    folder, state, schedule = checkpoint.folder, checkpoint.rank_state, None
-    if optimizer is not None:
-        schedule = cast(SavedSchedule, state.schedule) if state else _upstream_schedule(checkpoint)
-        lr_scheduler.check_fit(optimizer, schedule, folder, exactness)
-    if state and not checkpoint.has_same_layout:
-        if not state.same_extra:
-            cause = "its ranks saved different values of extra, and this job has other ranks"
-            exactness.differs("per_rank_extra", folder, cause)
-        if state.differing:
-            keys = some_of(state.differing)
-            _log.warning("The ranks saved different values of %s; one rank's are used.", keys)
+def _object_restorer(
+    checkpoint: CheckpointReader,
+    model: Any,
+    named: Mapping[str, Any],
+    slices: Mapping[str, Slice] | None,
+    exactness: Exactness,
+    threads: int | None,
+) -> ObjectRestorer:
+    if OPTIMIZER in named:
+        state_dict.checked_optimizer(named[OPTIMIZER])
+    live = Objects(model, state_dict.all_weights(model), named, slices)
+    return ObjectRestorer(checkpoint, live, exactness, thread_count(threads))
+
+
+def _check_objects(
+    checkpoint: CheckpointReader, restorer: ObjectRestorer, named: Mapping[str, Any], exactness: Exactness
+) -> None:
+    """A collective call."""
+    # Without the optimizer that was saved, the job takes some weights and does not continue.
+    continues = OPTIMIZER in named or OPTIMIZER not in checkpoint.objects
+    required = [name for name in named if name != OPTIMIZER]
+    resume_steps.check_objects(checkpoint, restorer, exactness, required, named if continues else None)
+    found = [name for name in checkpoint.objects if name.startswith(OURS) and name not in (EXTRA, OPTIMIZER)]
+    if found and continues:
+        _log.warning("Only a trainer restores %s of %s.", some_of(found), checkpoint.folder)
+
+
+def _loss_scale(
+    checkpoint: CheckpointReader, has_optimizer: bool, scaler: _Scaler | None, exactness: Exactness
+) -> Mapping[str, object] | None:
+    folder, state = checkpoint.folder, None if checkpoint.is_from_trainer else checkpoint.rank_state
     # Outside float16 a scaler turns itself off at its first step, and then saves an empty state.
     loss_scale = state.scaler if state else checkpoint.read_numbers(lr_scheduler.SCALER_FILE)
     is_scaling = scaler is not None and scaler.is_enable()
     if is_scaling and loss_scale is None:
         exactness.differs("loss_scale", folder, "it has no loss scale for the scaler")
-    elif not is_scaling and loss_scale and optimizer is not None:
+    elif not is_scaling and loss_scale and has_optimizer:
         exactness.differs("loss_scale", folder, "it has a loss scale, and no scaler= is given")
-    return _SmallState(schedule, loss_scale if is_scaling else None, state.extra if state else None)
+    return loss_scale if is_scaling else None
 
 
-def _upstream_schedule(checkpoint: CheckpointReader) -> SavedSchedule:
+def _extra(checkpoint: CheckpointReader, restorer: ObjectRestorer) -> Any:
+    if (state := checkpoint.rank_state) and state.differing and not checkpoint.has_same_layout:
+        _log.warning("The ranks saved different values of %s; one rank's are used.", some_of(state.differing))
+    restorer.check_agreement([EXTRA])
+    return restorer.read(EXTRA) if EXTRA in checkpoint.objects else None
+
+
+def _upstream_schedule(checkpoint: CheckpointReader) -> dict[str, Any] | None:
     state = checkpoint.read_numbers(lr_scheduler.SCHEDULER_FILE)
-    if state is None:
+    if state is None and checkpoint.is_from_trainer:
         path = checkpoint.folder / lr_scheduler.SCHEDULER_FILE
         raise CheckpointError(path, "the file is missing", "Use an earlier checkpoint")
-    return {"state": state, "kind": checkpoint.job.lr_scheduler} if checkpoint.job else {"state": state}
+    return state

@@ -4,7 +4,7 @@
 and `read` carries them out. The caller then applies the small state and `randomness.decide`'s result.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,11 +17,15 @@ from paddle_ucx.checkpoint.io.threads import thread_count
 from paddle_ucx.checkpoint.load import gc_paused
 from paddle_ucx.checkpoint.planning.keys import Slice
 from paddle_ucx.distributed.coordinator import current_coordinator
+from paddle_ucx.errors import some_of
 from paddle_ucx.state import discovery
 from paddle_ucx.state.checkpoint_reader import CheckpointReader
 from paddle_ucx.state.discovery import Location
 from paddle_ucx.state.exactness import Exactness
-from paddle_ucx.state.restore import RestorePlan, Restorer, unused_keys
+from paddle_ucx.state.object_restore import ObjectRestorer
+from paddle_ucx.state.objects import OURS
+from paddle_ucx.state.restore import Restorer
+from paddle_ucx.state.restore_plan import RestorePlan, taken_by_none, unused_keys
 
 TASK = "resume"
 
@@ -75,7 +79,7 @@ class Planner:
 
     @contextmanager
     def optimizer_state(
-        self, optimizer: Optimizer, weights_as_masters: bool = False
+        self, optimizer: Optimizer, weights_as_masters: bool = False, outside: Collection[str] = ()
     ) -> Iterator[RestorePlan]:
         """Read the plan within the block. If the block fails, the optimizer loses the state made for it."""
         with ExitStack() as stack:
@@ -83,7 +87,7 @@ class Planner:
                 plan = current_coordinator().run(
                     TASK,
                     lambda: stack.enter_context(
-                        self._restorer.optimizer_state(optimizer, weights_as_masters)
+                        self._restorer.optimizer_state(optimizer, weights_as_masters, outside)
                     ),
                 )
             self.exactness.check_unused_state(self.checkpoint.folder, unused_keys(plan))
@@ -92,6 +96,22 @@ class Planner:
     @cached_property
     def _restorer(self) -> Restorer:
         return Restorer(self.checkpoint, self.model, self.exactness, self.slices)
+
+
+def check_objects(
+    checkpoint: CheckpointReader,
+    restorer: ObjectRestorer,
+    exactness: Exactness,
+    required: Collection[str],
+    given: Collection[str] | None,
+) -> None:
+    """The `required` objects must have been saved, and the user's saved ones be `given`, if that is set."""
+    weights = current_coordinator().run(TASK, lambda: restorer.check(required))
+    names = [name for name in checkpoint.objects if not name.startswith(OURS) and name not in (given or ())]
+    unused = taken_by_none(weights if given is None else names + weights, checkpoint.has_same_layout)
+    if names := [name for name in unused if "/" not in name]:
+        exactness.differs("unused_state", checkpoint.folder, f"it has state for {some_of(names)}")
+    exactness.check_unused_weights(checkpoint.folder, [key for key in unused if "/" in key])
 
 
 @gc_paused()

@@ -11,7 +11,7 @@ import numpy as np
 
 from paddle_ucx.backend import layers, ranks, tensor_parallel
 from paddle_ucx.backend.protocols import Tensor
-from paddle_ucx.checkpoint.planning.keys import Slice
+from paddle_ucx.checkpoint.planning.keys import Slice, matching_any, slices_by_key
 from paddle_ucx.errors import CheckpointError, UnknownSplitError
 
 _UPSTREAM_SPLIT = "get_tensor_parallel_split_func.<locals>.fn"
@@ -29,7 +29,17 @@ def declared_slices(model: Any, weights: Mapping[str, Tensor], as_upstream: bool
     return _slices_of_layers(model, weights) if actions is None else _at_this_rank(slices_of(actions))
 
 
-def known_slices(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Slice]:
+def slices_for(
+    model: Any, weights: Mapping[str, Tensor], given: Mapping[str, Slice] | None
+) -> dict[str, Slice]:
+    """Those that the user has given, by key or pattern, and those that are known of the other weights."""
+    sharded = {key: weight for key, weight in weights.items() if layers.is_sharded(weight)}
+    if isinstance(given, Mapping) and ranks.is_pipeline():
+        given = matching_any(given, weights)
+    return (_known_slices(model, sharded) if sharded else {}) | slices_by_key(given, "model", weights)
+
+
+def _known_slices(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Slice]:
     """For a save, which must not be lost over the model's own code. It leaves out what it cannot tell."""
     slices: dict[str, Slice] = {}
     with suppress(Exception):

@@ -35,7 +35,7 @@ def checked_optimizer(optimizer: Optimizer) -> None:
         optimizers.innermost(optimizer)
     except ValueError as error:
         raise CheckpointError(
-            "optimizer", str(error), "Leave it out, and keep its state_dict() yourself"
+            "optimizer", str(error), "Leave it out, and pass it in state= if its state_dict() holds all"
         ) from None
 
 
@@ -49,7 +49,7 @@ def keys_by_parameter(weights: Mapping[str, Tensor], required: Iterable[str]) ->
         raise CheckpointError(
             "optimizer",
             f"it updates {some_of(strangers)}, which the model does not hold",
-            "Pass the model that the optimizer was made for, or a dict with all of its parameters; "
+            "Pass the model that the optimizer was made for, and in state= what holds its other parameters; "
             "turn off sharding's tensor_fusion and comm_overlap, which fuse them",
         )
     return dict(keys)

@@ -1,18 +1,23 @@
-"""What `save` keeps for each rank beside its tensors and RNG. docs/formats.md describes it."""
+"""What a checkpoint keeps for each rank beside its tensors and RNG. docs/formats.md describes it."""
 
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from paddle_ucx._util import jsontext
 from paddle_ucx._util.jsontext import Json
-from paddle_ucx.backend import copies, tensors
 from paddle_ucx.backend.ranks import Topology
+from paddle_ucx.checkpoint.formats.detect import STATE_PART
+from paddle_ucx.checkpoint.planning.save import RankPlan
 from paddle_ucx.errors import CheckpointError
+from paddle_ucx.state.merging import Agreement, Record
+from paddle_ucx.state.objects import EXTRA, OPTIMIZER
+from paddle_ucx.state.values import plain_node
 from paddle_ucx.storage.failures import COPY_AGAIN
 from paddle_ucx.storage.records import RecordFormat
 
-FORMAT = RecordFormat("paddle-ucx-state", 1, jsontext.MAX_BYTES, CheckpointError, COPY_AGAIN)
+FORMAT = RecordFormat("paddle-ucx-state", 2, jsontext.MAX_BYTES, CheckpointError, COPY_AGAIN)
 
 _STORED_NAMES = {"sharded_parts": "shared_out", "rank_files": "own"}
 
@@ -21,16 +26,32 @@ _STORED_NAMES = {"sharded_parts": "shared_out", "rank_files": "own"}
 class RankState:
     """One rank's state that is not tensors, and where its tensors lie."""
 
-    extra: Json
     world_size: int
     topology: Topology
+    objects: dict[str, Record]
     optimizer: str | None = None  # its class
-    schedule: dict[str, Any] | None = None  # see `lr_scheduler.capture`
     scaler: dict[str, Json] | None = None
-    same_extra: bool = True  # on all ranks
     sharded_parts: list[str] = field(default_factory=list)
     rank_files: dict[str, dict[str, int]] = field(default_factory=dict)  # by part, as in `RankPlan`
     differing: list[str] = field(default_factory=list)
+    # The fields of an `Agreement`, in rank 0's.
+    sources: list[int] = field(default_factory=list)
+    disagreements: dict[str, list[str]] = field(default_factory=dict)
+
+    def completed(self, plans: dict[str, RankPlan], agreement: Agreement) -> "RankState":
+        """With what the ranks have found out together."""
+        disagreements = defaultdict(list, {name: [*paths] for name, paths in agreement.disagreements.items()})
+        for key in plans[STATE_PART].differing if STATE_PART in plans else ():
+            name, _, path = key.partition("/")
+            disagreements[name].append(f"/{path}")
+        return replace(
+            self,
+            sharded_parts=[part for part, plan in plans.items() if plan.index is None],
+            rank_files={part: plan.rank_files for part, plan in plans.items()},
+            differing=[key for part, plan in plans.items() if part != STATE_PART for key in plan.differing],
+            sources=agreement.sources,
+            disagreements=dict(disagreements),
+        )
 
 
 def write(path: Path, state: RankState) -> None:
@@ -40,6 +61,7 @@ def write(path: Path, state: RankState) -> None:
 def read(path: Path) -> RankState:
     stored = FORMAT.read(path)
     try:
+        stored |= {} if "objects" in stored else _from_version_1(stored)
         values = {name: stored[_STORED_NAMES.get(name, name)] for name in RankState.__dataclass_fields__}
         values["topology"] = tuple(map(tuple, values["topology"]))
         return RankState(**values)
@@ -51,8 +73,15 @@ def file_name(rank: int) -> str:
     return f"ucx_state_{rank}.json"
 
 
-def as_json(value: object, subject: str) -> Any:
-    """`jsontext.to_json`, with tensors too. Their `tolist` would download the whole buffer of a view."""
-    return jsontext.to_json(
-        value, subject, lambda array: copies.as_list(array) if tensors.is_tensor(array) else array.tolist()
-    )
+def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
+    objects = {EXTRA: {"kind": "object", "state": plain_node(stored["extra"])}}
+    if stored["schedule"]:
+        objects[OPTIMIZER] = {
+            "kind": "optimizer",
+            "state": plain_node({"rates": {"schedule": stored["schedule"]}}),
+        }
+    return {
+        "objects": objects,
+        "sources": [0],
+        "disagreements": {} if stored["same_extra"] else {EXTRA: [""]},
+    }

@@ -12,7 +12,7 @@ from paddle_ucx.checkpoint.io.checksums import Checksums
 from paddle_ucx.checkpoint.io.staging import Read
 from paddle_ucx.state.pretrained import Conversion
 from paddle_ucx.state.replicas import Plans
-from paddle_ucx.state.training_state import Parts
+from paddle_ucx.state.shards import Parts
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ def test_a_save_gains_a_manifest_and_stays_readable_without_us(tmp_path):
     uninterrupted = SHORT.ours(tmp_path / "ours")
     SHORT.upstream(tmp_path / "upstream")
     ours, upstream = (set(os.listdir(tmp_path / name / "checkpoint-2")) for name in ("ours", "upstream"))
-    assert ours == upstream | {"ucx_manifest.json", "ucx_rng_0.json", "ucx_data_0.json"}
+    assert ours == upstream | {"ucx_manifest.json", "ucx_rng_0.json", "ucx_data_0.json", "ucx_state_0.json"}
     assert main(["verify", str(tmp_path / "ours" / "checkpoint-2")]) == 0
     assert_continues(
         SHORT.upstream(tmp_path / "resumed", tmp_path / "ours" / "checkpoint-2"), uninterrupted, 2

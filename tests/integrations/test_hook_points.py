@@ -8,6 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
+import paddle
 import pytest
 
 import paddle_ucx as ucx
@@ -88,6 +89,7 @@ class Replacements:
         objects = [trainer, trainer.callback_handler, trainer.args, trainer.model, trainer.optimizer]
         objects += [handler, handler.async_handler, loader, getattr(loader, "batch_sampler", None)]
         classes = {kind for member in objects for kind in type(member).__mro__}
+        classes -= {paddle.optimizer.Optimizer, paddle.optimizer.AdamW}  # in the table of Paddle's patches
         modules = [
             sys.modules[f"{LIBRARY}.{name}"] for name in ("trainer.trainer", "transformers.model_utils")
         ]

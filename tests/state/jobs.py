@@ -48,3 +48,40 @@ def flip_bit(path, bit):
         byte = file.read(1)[0]
         file.seek(bit // 8)
         file.write(bytes([byte ^ (1 << bit % 8)]))
+
+
+class Holder:
+    """An object with any state."""
+
+    def __init__(self, state=None):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def set_state_dict(self, state):
+        self.state = state
+
+
+class Average:
+    """A moving average of a dict or a list of weights."""
+
+    def __init__(self, followed):
+        self.followed, self.updates = followed, 0
+        self.keys = list(followed) if isinstance(followed, dict) else range(len(followed))
+        self.shadow = followed.copy()
+        for key in self.keys:
+            self.shadow[key] = followed[key].detach().clone()
+
+    def update(self):
+        self.updates += 1
+        for key in self.keys:
+            self.shadow[key] = 0.5 * self.shadow[key] + 0.5 * self.followed[key].detach()
+        return sum(float(values(self.shadow[key]).sum()) for key in self.keys) * self.updates
+
+    def state_dict(self):
+        return {"shadow": self.shadow, "updates": self.updates}
+
+    def load_state_dict(self, state):
+        assert len(state["shadow"]) == len(self.followed)
+        self.shadow, self.updates = state["shadow"], state["updates"]

@@ -11,7 +11,6 @@ import paddle_ucx as ucx
 from paddle_ucx.backend import copies, tensors
 from paddle_ucx.checkpoint.formats.converted import Block
 from paddle_ucx.checkpoint.io import staging, writer
-from paddle_ucx.state import statefile
 from paddle_ucx.state.frozen import FrozenWeights
 from tests import plugin_device
 from tests.launching import MLU, runs_on
@@ -163,7 +162,9 @@ def test_a_read_comes_after_the_current_stream():
         assert staging.read_first(tensors.memory_of(target), 400).tobytes() == noise(100, seed=1).tobytes()
 
 
-def test_a_view_in_extra_is_copied_without_its_buffer(fused):
+def test_a_view_in_extra_is_copied_without_its_buffer(fused, tmp_path):
+    model = {"w": paddle.ones([1])}
     with downloads.counted() as counts:
-        assert statefile.as_json([fused[1][5], fused[1][2:8:3]], "extra") == [5, [2, 5]]
-    assert counts.total == 12
+        ucx.save(tmp_path / "c", model, extra=[fused[1][5], fused[1][2:8:3]])
+    assert counts.total == 16
+    assert [view.tolist() for view in ucx.resume(tmp_path / "c", model)] == [5, [2, 5]]

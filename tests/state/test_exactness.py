@@ -4,7 +4,7 @@ import errno
 
 import paddle
 import pytest
-from paddle.optimizer import Adam, AdamW, lr
+from paddle.optimizer import Adam, AdamW
 
 import paddle_ucx as ucx
 from tests import faults
@@ -42,7 +42,6 @@ class Scaler:
 
 HEAD, HALF = {"layers": slice(3, None)}, {"dtype": "float16"}
 MASTERS = HALF | {"multi_precision": True}
-LINEAR = {"rate": lambda: lr.LinearLR(0.1, 5)}
 CHANGES = [
     ({}, HEAD, ["unused_optimizer_state"]),
     (HEAD, {}, ["missing_optimizer_state"]),
@@ -51,8 +50,6 @@ CHANGES = [
     (HALF, {"dtype": "bfloat16"}, ["rounding"]),
     (MASTERS, HALF, ["rounding"]),
     (HALF, MASTERS, ["missing_master_weights"]),
-    (LINEAR, {"rate": lambda: lr.NoamDecay(8, 4)}, ["other_lr_scheduler"]),
-    (LINEAR, {}, ["other_lr_scheduler"]),
     ({}, {"width": 3}, ["unused_weights", "unused_optimizer_state"]),
 ]
 

@@ -48,8 +48,8 @@ def test_a_full_disk(tmp_path, state, rank, failing):
 
 @pytest.mark.parametrize("failing", [0, 1])
 def test_a_bad_argument(tmp_path, state, rank, failing):
-    with refused("cannot keep a set"):
-        ucx.save(tmp_path / "c", state, extra={1} if rank == failing else None)
+    with refused("cannot be saved without pickle"):
+        ucx.save(tmp_path / "c", state, extra=object() if rank == failing else None)
     assert_unchanged(tmp_path, state)
 
 

@@ -1,7 +1,6 @@
 """`save` and `resume` in one process."""
 
 import json
-import math
 import shutil
 
 import numpy as np
@@ -19,18 +18,6 @@ pytestmark = runs_on(CPU, MLU)
 
 OPTIMIZERS = "SGD Momentum Adam AdamW Adamax Adagrad Adadelta Lamb NAdam RAdam Rprop"
 CPU_ONLY = ["RMSProp", "ASGD"]  # their kernels cannot run as a fallback
-SCHEDULES = {
-    "noam": lambda: lr.NoamDecay(8, 4),
-    "piecewise": lambda: lr.PiecewiseDecay([2, 5], [0.1, 0.05, 0.01]),
-    "polynomial": lambda: lr.PolynomialDecay(0.1, 4, cycle=True),
-    "lambda": lambda: lr.LambdaDecay(0.1, lambda step: 0.9**step),
-    "multiplicative": lambda: lr.MultiplicativeDecay(0.1, lambda step: 0.9),
-    "linear": lambda: lr.LinearLR(0.1, 6),
-    "one cycle": lambda: lr.OneCycleLR(0.1, 20),
-    "cyclic": lambda: lr.CyclicLR(0.01, 0.1, 3),
-    "restarts": lambda: lr.CosineAnnealingWarmRestarts(0.1, 3, 2),
-    "warm restarts": lambda: lr.LinearWarmup(lr.CosineAnnealingWarmRestarts(0.1, 3, 2), 2, 0.0, 0.1),
-}
 
 
 def assert_resumes_exactly(folder, make_optimizer, saved_at=4, make_model=build):
@@ -84,13 +71,6 @@ def test_with_parameter_groups(tmp_path, saved_at):
         return paddle.optimizer.AdamW(0.01, parameters=groups)
 
     assert_resumes_exactly(tmp_path / "c", grouped, saved_at)
-
-
-@pytest.mark.parametrize("name", SCHEDULES)
-def test_with_each_schedule(tmp_path, name):
-    assert_resumes_exactly(
-        tmp_path / "c", lambda model: paddle.optimizer.SGD(SCHEDULES[name](), model.parameters())
-    )
 
 
 def test_with_tied_frozen_and_unused_parameters(tmp_path):
@@ -197,28 +177,6 @@ def test_every_kind_of_tensor_comes_back(tmp_path):
     assert_same(ucx.load(tmp_path / "c"), weights(state))
 
 
-def test_extra_comes_back(tmp_path):
-    extra = {"step": np.int64(3), "best": math.inf, "note": '"名"\n', "shape": (1, 2), "big": 2**80}
-    ucx.save(tmp_path / "c", build(1), extra=extra)
-    assert ucx.resume(str(tmp_path / "c"), build(1)) == extra | {"shape": [1, 2]}
-
-
-@pytest.mark.parametrize(("extra", "cause"), [({1: 2}, "the key 1"), ({"a": [{3}]}, r"\['a'\]\[0\].*a set")])
-def test_extra_that_json_would_change_is_refused(tmp_path, extra, cause):
-    with pytest.raises(ucx.CheckpointError, match=cause):
-        ucx.save(tmp_path / "c", build(1), extra=extra)
-    assert not list(tmp_path.iterdir())
-
-
-def test_a_rate_set_by_hand_comes_back(tmp_path):
-    model = build(1)
-    optimizer, resumed = (paddle.optimizer.SGD(0.1, model.parameters()) for _ in range(2))
-    optimizer.set_lr(0.025)
-    ucx.save(tmp_path / "c", model, optimizer)
-    ucx.resume(tmp_path / "c", model, resumed)
-    assert resumed.get_lr() == 0.025
-
-
 @pytest.fixture
 def saved(tmp_path):
     model = build(1)
@@ -231,11 +189,8 @@ def saved(tmp_path):
 MISFITS = {
     "keeps .'velocity_0'": lambda model: paddle.optimizer.Momentum(0.1, parameters=model.parameters()),
     r"SGD keeps \[\]": lambda model: paddle.optimizer.SGD(0.1, model.parameters()),
-    "does not fit a ReduceOnPlateau": lambda model: paddle.optimizer.AdamW(
-        lr.ReduceOnPlateau(0.1), parameters=model.parameters()
-    ),
     "which the model does not hold": lambda model: adamw(build(3)),
-    "LBFGS keeps state": lambda model: paddle.optimizer.LBFGS(parameters=model.parameters()),
+    r"LBFGS keeps \[\]": lambda model: paddle.optimizer.LBFGS(parameters=model.parameters()),
 }
 
 
@@ -330,11 +285,6 @@ def test_a_wrapper_with_weights_of_its_own_is_saved_whole(tmp_path):
     model = WithHead({"model": build(1), "head": nn.Linear(4, 1)})
     ucx.save(tmp_path / "c", model)
     assert_same(model.state_dict(), reference(tmp_path / "c"))
-
-
-def test_a_bfloat16_tensor_in_extra_comes_back_as_its_value(tmp_path):
-    ucx.save(tmp_path / "c", build(1), extra=paddle.to_tensor(1.5).astype("bfloat16"))
-    assert ucx.resume(tmp_path / "c", build(1)) == 1.5
 
 
 def test_version_1_of_the_formats_still_resumes():

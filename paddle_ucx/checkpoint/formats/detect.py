@@ -15,6 +15,8 @@ from paddle_ucx.storage.failures import COPY_AGAIN
 from paddle_ucx.storage.names import STEP_FOLDER, UNCOMMITTED
 
 PARTS = ("model", "optimizer", "master_weights", "peft_model")
+# The tensors of other objects. They lie in a subfolder, since PaddleFormers opens every file beside a model.
+STATE_PART = "ucx_state"
 
 _PART = re.compile(rf"({'|'.join(PARTS)})[.-]")
 _RANK = re.compile(r"(tp|pp|shard|moe_sharding|moe)(\d+)")
@@ -159,7 +161,7 @@ def is_index(name: str) -> bool:
 
 def rank_file_name(part: str, rank: int) -> str:
     """For shards, and for tensors that differ between ranks. No index lists such a file."""
-    return f"{part}.rank{rank:05}.safetensors"
+    return f"{part}{'/' if part == STATE_PART else '.'}rank{rank:05}.safetensors"
 
 
 def _is_rank_file(name: str, part: str) -> bool:

@@ -92,7 +92,7 @@ class SavePlan:
     total_bytes: int
 
 
-def plan_save(requests: Mapping[int, Mapping[str, WriteRequest]]) -> SavePlan:
+def plan_save(requests: Mapping[int, Mapping[str, WriteRequest]], may_index: bool = True) -> SavePlan:
     """Equal replicas are written once, by the lowest rank among them."""
     # By key, the lowest rank with each request object. Thousands of ranks may share a few of them.
     holders: dict[str, dict[int, int]] = defaultdict(dict)
@@ -120,7 +120,9 @@ def plan_save(requests: Mapping[int, Mapping[str, WriteRequest]]) -> SavePlan:
             tensors[key] = GlobalTensor(dtypes.pop(), shards[0][1].global_shape, shards)
             differing += [key] if len(set(writers[key].values())) > len(chosen) else []
 
-    is_indexed = not per_rank and all(tensor.shards[0][1].is_whole for tensor in tensors.values())
+    is_indexed = (
+        may_index and not per_rank and all(tensor.shards[0][1].is_whole for tensor in tensors.values())
+    )
     index = {key: tensor.shards[0][0] for key, tensor in tensors.items()} if is_indexed else None
     indexed = index or {}
     plans = {

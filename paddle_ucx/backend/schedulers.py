@@ -1,0 +1,127 @@
+"""An LR scheduler as a flat table of its fields, with those of the schedulers inside it."""
+
+from collections.abc import Iterator, Mapping
+from copy import copy
+from inspect import Parameter, signature
+from numbers import Number
+from typing import Any, TypeGuard
+
+import numpy as np
+import paddle
+from paddle.optimizer import lr
+
+from paddle_ucx._util.fingerprints import fingerprint
+from paddle_ucx.backend.protocols import LRScheduler, internals
+
+# By path, such as "learning_rate.T_max". A function, or a long table, has only its fingerprint.
+Fields = dict[str, Any]
+# By path, each function or table with the fingerprint that it had when it was first seen.
+Fingerprints = dict[str, tuple[object, str]]
+
+CLASS, FUNCTION, TABLE = "__class__", "()", "[]"  # the ends of such paths
+
+# What a step changes in Paddle's schedulers.
+_PROGRESS = {"last_epoch", "last_lr", "T_cur", "T_i", "best", "num_bad_epochs", "cooldown_counter"}
+_IGNORED = {"keys", "verbose", "_var_name", "set_state_dict"}
+_MAX_MEMBERS = 1000
+
+
+def is_scheduler(value: object) -> TypeGuard[LRScheduler]:
+    return isinstance(value, lr.LRScheduler)
+
+
+def is_progress(path: str) -> bool:
+    return path.rpartition(".")[2] in _PROGRESS
+
+
+def is_paddles(scheduler: LRScheduler) -> bool:
+    """Whether all that it does is known, since it and those inside it are of Paddle's own classes."""
+    return all(type(inner).__module__ == lr.__name__ for _, inner in _nested(scheduler))
+
+
+def nested(scheduler: LRScheduler) -> list[LRScheduler]:
+    """It, and those inside it."""
+    return [inner for _, inner in _nested(scheduler)]
+
+
+def fields_of(scheduler: LRScheduler, known: Fingerprints) -> Fields:
+    """`known` gains the new fingerprints. A closure's variables may change while it stays the same."""
+    fields: Fields = {}
+    for prefix, inner in _nested(scheduler):
+        fields[prefix + CLASS] = type(inner).__name__
+        for name, value in vars(inner).items():
+            path = prefix + name
+            if name in _IGNORED or _schedulers_in(name, value):
+                continue
+            if _is_plain(value) or (name in _PROGRESS and isinstance(value, paddle.Tensor | np.ndarray)):
+                fields[path] = value if isinstance(value, paddle.Tensor) else copy(value)
+            elif callable(value) or isinstance(value, list | tuple | np.ndarray):
+                if path not in known or known[path][0] is not value:
+                    known[path] = value, fingerprint(value)
+                fields[path + (FUNCTION if callable(value) else TABLE)] = known[path][1]
+    return fields
+
+
+def set_fields(scheduler: LRScheduler, fields: Mapping[str, Any]) -> None:
+    by_prefix = dict(_nested(scheduler))
+    for path, value in fields.items():
+        name = path.rpartition(".")[2]
+        if not path.endswith((CLASS, FUNCTION, TABLE)) and (prefix := path.removesuffix(name)) in by_prefix:
+            vars(by_prefix[prefix])[name] = copy(value) if _is_plain(value) else value
+
+
+def copy_of(scheduler: LRScheduler) -> LRScheduler:
+    """A copy that can be stepped. A deep copy would include whatever a lambda is bound to."""
+    twin = copy(scheduler)
+    fields = vars(twin)
+    for name, value in fields.items():
+        if is_scheduler(value):
+            fields[name] = copy_of(value)
+        elif _schedulers_in(name, value):
+            fields[name] = [copy_of(member) if is_scheduler(member) else member for member in value]
+        elif isinstance(value, list | dict | np.ndarray):
+            fields[name] = copy(value)
+    internals(twin).verbose = False
+    return twin
+
+
+def follows_metric(scheduler: LRScheduler) -> bool:
+    """Whether `step` needs an argument, so that the number of steps does not tell the rate."""
+    return any(
+        parameter.default is Parameter.empty and parameter.kind is Parameter.POSITIONAL_OR_KEYWORD
+        for parameter in signature(scheduler.step).parameters.values()
+    )
+
+
+def advance(scheduler: LRScheduler, position: float, has_new_settings: bool) -> None:
+    """Step it there one by one, since some derive each rate from the one before."""
+    for _, inner in reversed(list(_nested(scheduler))) if has_new_settings else ():
+        if internals(inner).last_epoch == 0 and not follows_metric(inner):
+            internals(inner).last_lr = internals(inner).get_lr()
+    live = internals(scheduler)
+    if type(scheduler) not in (lr.LambdaDecay, lr.MultiplicativeDecay):
+        for _ in range(int(position - live.last_epoch)):
+            live.step()
+    if live.last_epoch != position:
+        live.step(position)
+
+
+def _nested(scheduler: LRScheduler, prefix: str = "") -> Iterator[tuple[str, LRScheduler]]:
+    yield prefix, scheduler
+    for name, value in vars(scheduler).items():
+        for path, inner in _schedulers_in(name, value).items():
+            yield from _nested(inner, f"{prefix}{path}.")
+
+
+def _schedulers_in(name: str, value: object) -> dict[str, LRScheduler]:
+    if isinstance(value, list | tuple) and len(value) <= _MAX_MEMBERS:
+        return {f"{name}.{index}": member for index, member in enumerate(value) if is_scheduler(member)}
+    return {name: value} if is_scheduler(value) else {}
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return len(value) <= _MAX_MEMBERS and all(map(_is_plain, value))
+    return type(value) in (type(None), bool, int, float, str) or (
+        isinstance(value, np.generic) and isinstance(value, Number)
+    )

@@ -1,0 +1,71 @@
+"""Which of a trainer's other models training has changed. A fixed teacher need not be in each checkpoint."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+from paddle_ucx.backend import layers, tensors
+from paddle_ucx.backend.protocols import Tensor
+from paddle_ucx.checkpoint.io import checksums, staging
+from paddle_ucx.checkpoint.io.digests import Digests
+
+
+@dataclass
+class _Watched:
+    """A model as it was when training began."""
+
+    model: object  # which keeps its id from being used again
+    tensor_ids: set[int]
+    digest: str | None  # None once it has changed
+
+
+class ChangedModels:
+    """It lasts as long as the attachment, so a change in one call of `train` counts in the next."""
+
+    def __init__(self) -> None:
+        self._watched: dict[int, _Watched] = {}
+
+    def start(self, model: object, weights: Mapping[str, Tensor]) -> None:
+        if _identity(model) in self._watched:
+            self.digest_if_unchanged(model, weights)
+        else:
+            held = set(map(id, weights.values()))
+            self._watched[_identity(model)] = _Watched(model, held, _digest(weights.values()))
+
+    def watching(self) -> AbstractContextManager[None]:
+        """A model that is set counts as changed even by equal values. After a resume they may differ."""
+
+        def note(tensor: Tensor) -> None:
+            for watched in self._watched.values():
+                if id(tensor) in watched.tensor_ids:
+                    watched.digest = None
+
+        return tensors.noting_set_value(note) if self._watched else nullcontext()
+
+    def note_change(self, model: object) -> None:
+        self._watched[_identity(model)] = _Watched(model, set(), None)
+
+    def last_digest(self, model: object) -> str | None:
+        watched = self._watched.get(_identity(model))
+        return watched.digest if watched else None
+
+    def digest_if_unchanged(self, model: object, weights: Mapping[str, Tensor]) -> str | None:
+        """It reads all of the model: a sample could miss the few rows of a table that have changed."""
+        if (digest := self.last_digest(model)) and digest != _digest(weights.values()):
+            self.note_change(model)
+        return self.last_digest(model)
+
+
+def _identity(model: object) -> int:
+    return id(layers.without_parallelism(model))
+
+
+def _digest(weights: Iterable[Tensor]) -> str:
+    memories = [
+        memory
+        for memory in (tensors.memory_with_values(tensors.local_storage(weight)) for weight in weights)
+        if memory
+    ]
+    staging.wait_for(memories)
+    digests = Digests()
+    return checksums.digest(digests.of_all(memory).encode() for memory in memories)

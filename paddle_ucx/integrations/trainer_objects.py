@@ -1,0 +1,80 @@
+"""A trainer's objects beside its model: those that `attach` was given, and those that it finds."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+from paddle_ucx._util import patching
+from paddle_ucx.backend import layers, optimizers
+from paddle_ucx.integrations import found_state
+from paddle_ucx.integrations.adapter import Trainer, TrainerAdapter
+from paddle_ucx.integrations.changed_models import ChangedModels
+from paddle_ucx.integrations.found_state import CallbackNames
+from paddle_ucx.state import objects, state_dict
+from paddle_ucx.state.objects import Objects
+
+DATA, CALLBACKS = "@data", "@callbacks"
+
+
+class Survey(NamedTuple):
+    """The objects at one moment."""
+
+    live: Objects
+    callbacks: dict[str, object]  # by name, also those without state
+
+
+class TrainerObjects:
+    """It lasts as long as the attachment."""
+
+    def __init__(self, trainer: Trainer, adapter: TrainerAdapter, given: Mapping[str, Any]) -> None:
+        self.given, self.changes, self.names = given, ChangedModels(), CallbackNames()
+        self._trainer, self._adapter = trainer, adapter
+
+    def survey(self, saved_callbacks: Mapping[str, str], more: Mapping[str, object] | None = None) -> Survey:
+        trainer = self._trainer
+        callbacks = self.names.of(trainer.callback_handler.callbacks, saved_callbacks)
+        named = {**self.given, **found_state.find(trainer, callbacks, self.given), **(more or {})}
+        return Survey(Objects(trainer.model, state_dict.all_weights(trainer.model), named), callbacks)
+
+    def start(self) -> None:
+        """Note how the callbacks and the other models are before training."""
+        live, callbacks = self.survey({})
+        for callback in callbacks.values():
+            self.names.settings_of(callback)
+        for name in self.other_models(live):
+            self.changes.start(live.named[name], live.weights[name])
+
+    def other_models(self, live: Objects) -> list[str]:
+        """Those that were found, and that no optimizer holds."""
+        trained = {
+            id(parameter)
+            for name in live.of_kind("optimizer")
+            for parameter in optimizers.all_parameters(live.named[name]).values()
+        }
+        return [
+            name
+            for name, weights in live.weights.items()
+            if name not in self.given and layers.is_layer(live.named[name])
+            if trained.isdisjoint(map(id, weights.values()))
+        ]
+
+    def keeps_whole_optimizer(self) -> bool:
+        """Whether the library's writer would fail at the optimizer's state, or lose some of it."""
+        optimizer, kind = self._trainer.optimizer, self._adapter.save_format(self._trainer.args)
+        if not optimizers.is_optimizer(optimizer) or not objects.is_by_parameter(optimizer):
+            return False
+        if kind == "flex_checkpoint" and not hasattr(optimizers.unwrapped(optimizer), "sharded_state_dict"):
+            return True
+        is_unnamed = kind == "unified_checkpoint" and not optimizers.has_only_adams_state(optimizer)
+        return is_unnamed or optimizers.is_wrapped_with_state(optimizer)
+
+    @contextmanager
+    def hiding(self, kept: Collection[str], is_whole: bool) -> Iterator[None]:
+        """Within the block, the library sees the optimizer without these parameters."""
+        optimizer = self._trainer.optimizer
+        with ExitStack() as stack:
+            if kept:
+                stack.enter_context(optimizers.hiding(optimizer, kept))
+            if kept and is_whole:
+                stack.enter_context(patching.replaced(optimizer, sharded_state_dict=lambda weights: {}))
+            yield

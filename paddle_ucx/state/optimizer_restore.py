@@ -1,0 +1,181 @@
+"""Matching an optimizer's state, by parameter, to the tensors that a checkpoint has for it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from paddle_ucx.backend import optimizers, tensors
+from paddle_ucx.backend.optimizers import ParameterState
+from paddle_ucx.backend.protocols import Optimizer, Tensor
+from paddle_ucx.checkpoint.load import allocate
+from paddle_ucx.checkpoint.matching import Match
+from paddle_ucx.checkpoint.metadata import CheckpointMetadata
+from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
+from paddle_ucx.state import shards, state_dict
+from paddle_ucx.state.exactness import Exactness, is_rounded
+from paddle_ucx.state.restore_plan import RestorePlan
+
+Matched = tuple[Match, CheckpointMetadata]
+# Takes the targets, the weight that each is shaped like if any, and the part.
+Matcher = Callable[[Mapping[str, Tensor], Mapping[str, str], CheckpointMetadata], Matched]
+SlotKeys = Mapping[str, Mapping[str, str]]  # by weight and accumulator
+
+
+class StoredOptimizer(NamedTuple):
+    """What a checkpoint has of one optimizer."""
+
+    folder: Path
+    kind: str | None
+    accumulators: CheckpointMetadata
+    masters: CheckpointMetadata | None
+    weights: CheckpointMetadata | None  # of which those in float32 can serve as master weights
+    check_fresh: Callable[[list[list[str]]], None]  # gets the keys of each trained parameter without state
+
+
+@dataclass(frozen=True)
+class OptimizerRestorer:
+    """The planner for one optimizer, whose parameters are among `weights`."""
+
+    stored: StoredOptimizer
+    weights: Mapping[str, Tensor]
+    match: Matcher
+    exactness: Exactness
+
+    @contextmanager
+    def planned(
+        self, optimizer: Optimizer, outside: Collection[str], weights_as_masters: bool = False
+    ) -> Iterator[RestorePlan]:
+        """A plan to run within the block, after the weights'. If that fails, the optimizer gains no state.
+
+        `outside` has the generated names of the parameters whose state is stored elsewhere.
+        """
+        masters, outside = self.stored.masters, set(outside)
+        stored: dict[str, dict[str, str]] = defaultdict(dict)
+        for key in self.stored.accumulators.tensors:
+            stored[key.rpartition("/")[0]][key.rpartition("/")[2]] = key
+        existing = optimizers.state_of(optimizer)
+        trained = [name for name in optimizers.parameters(optimizer) if name not in outside]
+        keys = state_dict.keys_by_parameter(self.weights, trained)
+        # A job may unfreeze a parameter only once it knows the step.
+        parameters = {
+            name: weight
+            for name, weight in optimizers.parameters(optimizer, True).items()
+            if name in keys and name not in outside
+        }
+        saved = {*stored, *(masters.tensors if masters else ())}
+        key_of = {name: key for name in parameters for key in reversed(keys[name]) if key in saved}
+        shapes = {
+            name: tuple(weight.shape)
+            for name, weight in parameters.items()
+            if name in key_of or name in existing
+        }
+        if optimizers.splits_parameters(optimizer):
+            shapes = self._flat_shapes(key_of, stored)
+        else:
+            self.stored.check_fresh([keys[name] for name in trained if name not in key_of])
+        with optimizers.allocated_state(optimizer, shapes, allocate) as slots:
+            afterwards: list[Callable[[], None]] = [
+                partial(_reset, parameters[name], state)
+                for name, state in slots.items()
+                if name not in key_of
+            ]
+            restored = {key_of[name]: state for name, state in slots.items() if name in key_of}
+            matches = [self._match_accumulators(restored, stored, optimizer)]
+            matches += self._match_masters(restored, weights_as_masters, afterwards)
+            claimed = {key for name in key_of for key in keys[name]}
+            plan = RestorePlan(matches, [key for key in stored if key not in claimed], afterwards)
+            # After the accumulators: where they do not fit, allowing another optimizer would not help.
+            self._check_kind(optimizers.kind_of(optimizer), bool(stored))
+            rounded = [cast for cast in plan.casts() if is_rounded(*cast[1:])]
+            self.exactness.check_casts(self.stored.folder, rounded)
+            yield plan
+
+    def _flat_shapes(self, key_of: Mapping[str, str], stored: SlotKeys) -> dict[str, tuple[int, ...]]:
+        part, masters = self.stored.accumulators, self.stored.masters
+        if key_of and not (part if stored or masters is None else masters).is_local:
+            raise UnavailableError(
+                self.stored.folder,
+                "its optimizer state cannot be converted for sharding with split_param",
+                "Resume at the saved parallel layout",
+            )
+        shapes: dict[str, tuple[int, ...]] = {}
+        for name, key in key_of.items():
+            held = [part.tensors[slot] for slot in stored.get(key, {}).values()]
+            held += [masters.tensors[key]] if masters and key in masters.tensors else []
+            shapes[name] = max(tensor.shape for tensor in held if len(tensor.shape) == 1)
+        return shapes
+
+    def _check_kind(self, kind: str, any_stored: bool) -> None:
+        saved = self.stored.kind
+        if saved and saved != kind and not any_stored:
+            raise self._other_optimizer(f"it was saved with {saved}, not {kind}")
+        self.exactness.check_kinds("other_optimizer", self.stored.folder, saved, kind)
+
+    def _match_accumulators(
+        self, slots: Mapping[str, ParameterState], stored: SlotKeys, optimizer: Optimizer
+    ) -> Matched:
+        targets, owners = {}, {}
+        for key, (accumulators, _, _) in slots.items():
+            if accumulators.keys() != stored.get(key, {}).keys():
+                raise self._other_optimizer(
+                    f"it holds {sorted(stored.get(key, ()))} for {key!r}, and "
+                    f"{optimizers.kind_of(optimizer)} keeps {sorted(accumulators)}",
+                )
+            shape = tuple(self.weights[key].shape)
+            for slot, tensor in accumulators.items():
+                targets[stored[key][slot]] = tensor
+                if tuple(tensor.shape) == shape and not shards.is_counter(stored[key][slot], shape, shape):
+                    owners[stored[key][slot]] = key
+        return self.match(targets, owners, self.stored.accumulators)
+
+    def _match_masters(
+        self,
+        slots: Mapping[str, ParameterState],
+        weights_as_masters: bool,
+        afterwards: list[Callable[[], None]],
+    ) -> list[Matched]:
+        folder, masters, weights = self.stored.folder, self.stored.masters, self.stored.weights
+        apart = masters.tensors if masters else {}
+        # Float32 weights are their own masters, and skip_save_model_weight stores the masters as weights.
+        exact = {
+            key
+            for key, tensor in (weights.tensors if weights else {}).items()
+            if tensor.loaded_dtype in ("float32", "float64")
+        }
+        wanted = {key: state.master for key, state in slots.items() if state.master is not None}
+        if unused := [key for key in slots if key in apart and key not in wanted and key not in exact]:
+            cause = f"it has master weights for {some_of(unused)}, and the optimizer keeps none"
+            self.exactness.differs("rounding", folder, cause)
+        if lacking := [key for key in wanted if key not in apart and key not in exact]:
+            if not weights_as_masters:
+                cause = f"it has no master weights for {some_of(lacking)}"
+                self.exactness.differs("missing_master_weights", folder, cause)
+            afterwards += [
+                partial(optimizers.refresh_master, tensors.local_storage(self.weights[key]), wanted[key])
+                for key in lacking
+            ]
+        sources = [(weights, wanted.keys() & exact - apart.keys()), (masters, wanted.keys() & apart.keys())]
+        return [
+            self.match({key: wanted[key] for key in wanted if key in keys}, {key: key for key in keys}, part)
+            for part, keys in sources
+            if part
+        ]
+
+    def _other_optimizer(self, cause: str) -> CheckpointError:
+        return CheckpointError(
+            self.stored.folder,
+            cause,
+            "Resume with the saved kind of optimizer, or take the weights alone: resume without an "
+            "optimizer, or in a trainer set ignore_load_lr_and_optim=True",
+        )
+
+
+def _reset(parameter: Tensor, slots: ParameterState) -> None:
+    """For state that a running optimizer has gained since the checkpoint."""
+    optimizers.reset(slots)
+    if slots.master is not None:
+        optimizers.refresh_master(parameter, slots.master)

@@ -1,0 +1,92 @@
+"""Planning and writing the tensors of a save among the ranks, for `save` and for the trainers alike."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from paddle_ucx import storage
+from paddle_ucx.checkpoint.formats import native
+from paddle_ucx.checkpoint.io.checksums import Checksums
+from paddle_ucx.checkpoint.planning.save import REPLICAS_DIFFER, SHARDS_DO_NOT_FIT, UNKNOWN_SPLIT
+from paddle_ucx.distributed.coordinator import Coordinator
+from paddle_ucx.errors import some_of
+from paddle_ucx.state import tensor_files
+from paddle_ucx.state.pretrained import Conversion
+from paddle_ucx.state.replicas import Plans, SavePlanner
+from paddle_ucx.state.shards import Parts
+from paddle_ucx.state.tensor_files import TensorFile
+
+_log = logging.getLogger("paddle_ucx")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Who writes what, in which form, and the files that this makes for this rank."""
+
+    plans: Plans
+    conversion: Conversion | None
+    files: dict[str, TensorFile]
+
+
+class PartWriter:
+    """Making one is a collective call, and so is `write`."""
+
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        parts: Parts,
+        conversion_for: Callable[[Plans], Conversion | None] = lambda plans: None,
+    ) -> None:
+        self._coordinator, self._parts, self._conversion_for = coordinator, parts, conversion_for
+        self._planner = SavePlanner(coordinator, parts)
+        self.layout = self._layout(self._planner.expected_plans())
+
+    def write(self, task: str, folder: Path, threads: int | None) -> dict[str, Checksums]:
+        """Then `layout` is the one that was written, which is another if replicas turn out to differ."""
+        coordinator, planner, expected = self._coordinator, self._planner, self.layout
+
+        def write(files: Mapping[str, TensorFile]) -> dict[str, Checksums]:
+            written = tensor_files.write(folder, files, self._parts, threads, planner.digests.read)
+            planner.digest_rest()
+            return written
+
+        def remove(names: list[str]) -> None:
+            for name in names:
+                storage.delete(folder / name)
+
+        written = coordinator.run(task, lambda: write(expected.files))
+        if (plans := planner.corrected_plans()) is None:
+            return written
+        self.layout = layout = self._layout(plans)
+        kept = {
+            name: written[name] for name, file in expected.files.items() if layout.files.get(name) == file
+        }
+        # On all ranks before any writes again, since a file's name may pass to another rank.
+        coordinator.run(task, lambda: remove([name for name in written if name not in kept]))
+        missing = {name: file for name, file in layout.files.items() if name not in kept}
+        return kept | coordinator.run(task, lambda: write(missing))
+
+    def tables(self) -> dict[str, Any]:
+        """The manifest's `parts`, on rank 0."""
+        plans = self.layout.plans
+        sharded = {part: plan for part, plan in plans.overall.items() if plans.local[part].index is None}
+        for reason in UNKNOWN_SPLIT, REPLICAS_DIFFER, SHARDS_DO_NOT_FIT:
+            if keys := [
+                key for plan in sharded.values() for key, why in plan.per_rank.items() if why == reason
+            ]:
+                _warn_once(some_of(keys), reason)
+        return {part: native.table_of(part, plan.tensors, plan.per_rank) for part, plan in sharded.items()}
+
+    def _layout(self, plans: Plans) -> Layout:
+        conversion = self._conversion_for(plans)
+        files = tensor_files.planned_files(self._coordinator.rank, self._parts, plans, conversion)
+        return Layout(plans, conversion, files)
+
+
+@cache
+def _warn_once(keys: str, reason: str) -> None:
+    remedy = "Check what makes them drift" if reason == REPLICAS_DIFFER else "Declare them with slices="
+    _log.warning("%s can resume only at this parallel layout, since %s. %s.", keys, reason, remedy)
