@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeGuard
 
 import paddle
@@ -189,6 +189,14 @@ def hiding(optimizer: Optimizer, names: Collection[str]) -> Iterator[None]:
             }
             stack.callback(put_back, holder, accumulators, masters)
         yield
+
+
+def listing_parameters(optimizer: Optimizer) -> AbstractContextManager[None]:
+    """Within the block its `_parameter_list` has no groups, at which PaddleFormers' flex loader fails."""
+    inner = internals(unwrapped(optimizer))
+    groups = [group for group in getattr(inner, "_param_groups", None) or () if isinstance(group, dict)]
+    listed = [parameter for group in groups for parameter in group["params"]]
+    return patching.replaced(inner, _parameter_list=listed) if groups else nullcontext()
 
 
 def shared_state(optimizer: Optimizer) -> dict[str, Any]:

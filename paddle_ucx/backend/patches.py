@@ -61,7 +61,7 @@ PATCHES = [
         ("unique_name.generator", "ids", "in a load",
          "A failed load gives back the names that it used, since the trainers expect them to end in _0."),
         ("an optimizer and its wrappers", "_parameter_list _param_groups _rank2params", "in a save",
-         "The trainers' writers and loaders fail at a parameter that the model does not hold.")),
+         "The trainers' writers and loaders fail at groups, and at a parameter that the model lacks.")),
     *_in("paddle_ucx.backend.rates",
         ("Optimizer and AdamW", "__init__ _create_optimization_pass", "from import",
          "They note the script's learning rates, which a resume must tell from those that the run has set.")),

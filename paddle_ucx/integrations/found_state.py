@@ -14,8 +14,9 @@ from paddle_ucx.state import objects, state_dict
 from paddle_ucx.state.objects import OPTIMIZER, OURS
 
 TRAINER, PARAMETERS = "@trainer", "@parameters"
+PATIENCE = ".patience"  # after a callback's name
 
-_PATIENCE = "early_stopping_patience_counter"
+_COUNTER = "early_stopping_patience_counter"
 _DATA = "train_dataset", "eval_dataset", "data_collator"
 _MAX_MEMBERS = 64  # of a list or a dict that may hold models
 
@@ -27,10 +28,10 @@ class _Patience:
     callback: object
 
     def state_dict(self) -> int:
-        return int(getattr(self.callback, _PATIENCE))
+        return int(getattr(self.callback, _COUNTER))
 
     def set_state_dict(self, state: int) -> None:
-        setattr(self.callback, _PATIENCE, state)
+        setattr(self.callback, _COUNTER, state)
 
 
 class CallbackNames:
@@ -78,8 +79,8 @@ def find(trainer: Trainer, callbacks: Mapping[str, object], given: Mapping[str, 
             held.update(_tensor_ids(value))
 
     for name, callback in callbacks.items():
-        if hasattr(callback, _PATIENCE):
-            found[f"{name}.patience"] = _Patience(callback)
+        if hasattr(callback, _COUNTER):
+            found[name + PATIENCE] = _Patience(callback)
         if _is_stateful(callback):
             add(name, callback)
     plain = {name: callback for name, callback in callbacks.items() if not _is_stateful(callback)}

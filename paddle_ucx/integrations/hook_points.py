@@ -178,7 +178,9 @@ HOOK_POINTS = {
         HookPoint("run", "in a save", "The same for a pickled optimizer"),
     ),
     "paddle.optimizer.Optimizer": (
-        HookPoint("set_state_dict", "in a load", "Does nothing, since our loader has put the state in place"),
+        HookPoint(
+            "set_state_dict", "in a load", "Does nothing after our loader, and needs no scheduler's state"
+        ),
         HookPoint(
             "sharded_state_dict",
             "in a save",

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from paddle_ucx import storage
-from paddle_ucx.backend import flex
+from paddle_ucx.backend import flex, optimizers
 from paddle_ucx.backend.protocols import Layer
 from paddle_ucx.integrations.adapter import (
     CheckpointFormat,
@@ -44,7 +44,7 @@ class PaddleFormers(TrainerAdapter):
         if args.ignore_load_lr_and_optim and not has_optimizer and storage.exists(weights):
             flex.load(trainer.model, weights, args.aoa_config, args.load_via_cpu)
             return
-        with flex.without_fleet(trainer.optimizer):
+        with optimizers.listing_parameters(trainer.optimizer), flex.without_fleet(trainer.optimizer):
             load(folder)
 
     def load_state(self, folder: Path) -> TrainerState:

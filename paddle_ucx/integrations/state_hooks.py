@@ -154,10 +154,10 @@ class StateHooks:
             self._exactness.differs("unused_state", folder, cause)
         elif gone:
             _log.warning("%s has state for %s, which this job lacks.", folder, some_of(gone))
-        fixed = self._objects.other_models(live)
-        if new := [
-            name for name in live.named if name not in (*saved, *fixed, *self._objects.given, OPTIMIZER)
-        ]:
+        known = {*saved, *self._objects.other_models(live), *self._objects.given, OPTIMIZER}
+        if not saved:  # then the data position's file has the patience
+            known.update(name for name in live.named if name.endswith(found_state.PATIENCE))
+        if new := [name for name in live.named if name not in known]:
             _log.warning("%s has no state for %s, which start anew.", folder, some_of(new))
 
     def _rates(
@@ -195,6 +195,8 @@ class StateHooks:
             if self._checkpoint and self._holds_scheduler():
                 note = partial(setattr, self, "_scheduler_state")
                 stack.enter_context(patching.replaced(self._trainer.lr_scheduler, set_state_dict=note))
+                inner = optimizers.unwrapped(self._trainer.optimizer)
+                stack.enter_context(patching.wrapped(inner, set_state_dict=_set_without_schedule))
             return upstream(*arguments, **named)
 
     def _on_train_begin(self, upstream: Callable[..., object], *arguments: Any, **named: Any) -> object:
@@ -203,3 +205,8 @@ class StateHooks:
         if optimizers.is_optimizer(self._trainer.optimizer):
             rates.note_start(self._trainer.optimizer)
         return control
+
+
+def _set_without_schedule(set_state: Callable[[dict[str, Any]], None], state: dict[str, Any]) -> None:
+    """Paddle insists on a scheduler's state, which a job with a constant rate has not saved."""
+    set_state({"LR_Scheduler": {}} | state)

@@ -63,8 +63,10 @@ class Distilling(Recording):
         self.optimizer = self.optimizer or paddle.optimizer.AdamW(self.lr_scheduler, parameters=parameters)
         return self.optimizer
 
-    def compute_loss(self, model, inputs, *more, **named):
-        loss = super().compute_loss(model, inputs, *more, **named)
+    def compute_loss(self, model, inputs, return_outputs=False):
+        if return_outputs:  # an evaluation
+            return super().compute_loss(model, inputs, True)
+        loss = super().compute_loss(model, inputs)
         target = self.teacher.parameters()[-2].detach().sum() + self.following.counts.steps
         return loss + (self.temperature * target - 1).square().sum()
 

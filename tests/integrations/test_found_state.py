@@ -80,12 +80,13 @@ def join_the_teacher(output):
         )
 
 
-@pytest.mark.skipif(FORMERS, reason="its tensor parallelism does not run on the CPU")
-@runs_on(slow=[TENSOR])
-def test_a_tensor_parallel_teacher_and_average_resume_in_one_process(tmp_path):
-    trained = Job(SHORT | layouts.ARGUMENTS["tensor"], kind=Distilling).ours(tmp_path)
-    np.savez(tmp_path / f"rank{paddle.distributed.get_rank()}", **trained.other_tensors())
-    in_one_process(join_the_teacher, tmp_path)
+if not FORMERS:
+
+    @runs_on(slow=[TENSOR])
+    def test_a_tensor_parallel_teacher_and_average_resume_in_one_process(tmp_path):
+        trained = Job(SHORT | layouts.ARGUMENTS["tensor"], kind=Distilling).ours(tmp_path)
+        np.savez(tmp_path / f"rank{paddle.distributed.get_rank()}", **trained.other_tensors())
+        in_one_process(join_the_teacher, tmp_path)
 
 
 def attached(job, output, resume=None, change=lambda trainer: None, **options):
@@ -261,6 +262,23 @@ def test_a_changed_schedule_applies_from_the_first_step(tmp_path, caplog, name):
     assert "This job's schedule has other values of 'base_lr'" in caplog.text
 
 
+@pytest.mark.also_paddleformers
+@each_format
+def test_a_constant_rate_becomes_a_schedule_and_a_group_gets_another_rate(tmp_path, name):
+    def job(rate, factor):
+        def make(scheduler, parameters):
+            groups = [{"params": parameters[:2], "learning_rate": factor}, {"params": parameters[2:]}]
+            return AdamW(rate or scheduler, parameters=groups)
+
+        return Job(SHORT | FORMATS[name], kind=with_optimizer(make))
+
+    uninterrupted = job(0.003, 0.5).ours(tmp_path)
+    assert_continues(resumed_from(job(0.003, 0.5), tmp_path), uninterrupted, 2)
+    for changed in job(None, 0.25), replace(job(None, 1), kind=CHANGES["class"][1]):
+        expected = changed.ours(tmp_path / "unused", save_strategy="no").rates[2:]
+        assert resumed_from(changed, tmp_path).rates == expected
+
+
 class Lowering(library.TrainerCallback):
     """It sets a parameter's rate up as the script's, and halves that and the optimizer's in the run."""
 
@@ -293,6 +311,15 @@ def test_rates_that_a_callback_has_changed_come_back(tmp_path, kind):
     assert resumed.rates == uninterrupted.rates[2:]
     assert_continues(resumed, uninterrupted, 2)
     assert run(tmp_path / "changed", tmp_path / "checkpoint-2", 3.0).rates[0] == (resumed.rates[0][0], 3.0)
+
+
+@pytest.mark.also_paddleformers
+@each_format
+def test_the_weights_alone_load_beside_other_parameters(tmp_path, name):
+    job, best = Job(SHORT | FORMATS[name], kind=Distilling), FirstIsBest()
+    best.assert_loaded(job.ours(tmp_path, callbacks=[best], **BEST))
+    anew = resumed_from(job, tmp_path, ignore_load_lr_and_optim=True)
+    assert anew.averaging.average.updates == len(anew.losses)
 
 
 def test_a_second_call_of_train_rolls_everything_back(tmp_path):
