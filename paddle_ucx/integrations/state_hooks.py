@@ -94,6 +94,7 @@ class StateHooks:
         (live, callbacks), count = self._survey(), thread_count(None)
         self._check_found(checkpoint, live, {TRAINER, *callbacks})
         restorer = ObjectRestorer(checkpoint, live, self._exactness, count)
+        restorer.check(())  # for the objects that `on_train_begin` has made
         with (
             restorer.planned(self._rates(checkpoint, live, restorer), self._kept(live)) as plans,
             ExitStack() as undo,

@@ -111,18 +111,14 @@ class ObjectRestorer:
         return learning_rates.plan(owner, keys, saved | {"schedule": schedule}, self._folder, self._exactness)
 
     @contextmanager
-    def planned(
-        self, rates: Mapping[str, RatesPlan], outside: Collection[str], skipped: Collection[str] = ()
-    ) -> Iterator[ObjectPlans]:
+    def planned(self, rates: Mapping[str, RatesPlan], outside: Collection[str]) -> Iterator[ObjectPlans]:
         """Carry them out within the block. If it fails, the optimizers lose the state made for it.
 
         Args:
             rates: For the objects whose rates the caller has planned.
             outside: The parameters of the job's optimizer whose state is among the objects' tensors.
-            skipped: Objects that the caller has restored.
         """
-        objects, plans = self._objects, ObjectPlans()
-        names = [name for name in self._names if name not in skipped]
+        objects, names, plans = self._objects, self._names, ObjectPlans()
         for name in names:
             if objects.kinds[name] == "weights":
                 plans.fills.append(self._weights_plan(name))
