@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from paddle_ucx._util.importing import after_import
 from paddle_ucx.errors import (
     CheckpointError,
+    DataChangedError,
     PaddleMissingError,
     PipelineError,
     RngError,
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from paddle_ucx import pipeline, rng
     from paddle_ucx.checkpoint.load import LoadReport, load, load_into
     from paddle_ucx.checkpoint.planning.keys import Slice
+    from paddle_ucx.data.data_loader import DataLoader
     from paddle_ucx.integrations.attach import attach
     from paddle_ucx.integrations.pretrained import fast_loading
     from paddle_ucx.state.discovery import latest
@@ -31,6 +33,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
+    "DataChangedError",
+    "DataLoader",
     "LoadReport",
     "PaddleMissingError",
     "PipelineError",
@@ -50,6 +54,7 @@ __all__ = [
 ]
 
 _LAZY_NAMES = {
+    "DataLoader": "data.data_loader",
     "LoadReport": "checkpoint.load",
     "Slice": "checkpoint.planning.keys",
     "attach": "integrations.attach",

@@ -69,6 +69,10 @@ class JobChangedError(RngError):
     """The state is intact, but the job has other ranks or another kind of device now."""
 
 
+class DataChangedError(RngError, CheckpointError):
+    """The data does not lead to the saved position: its length, its order or its samples are others."""
+
+
 class PipelineError(ExplainedError):
     """A pipeline cannot be set up as asked, or has lost a rank."""
 

@@ -1,23 +1,28 @@
 """The inside of Paddle's DataLoader."""
 
 import sys
-import time
-from collections.abc import Iterable, Iterator, Sequence
-from copy import copy
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 import paddle
+from paddle import _C_ops
+from paddle.base import core, framework
 from paddle.io import DataLoader
+from paddle.io.dataloader import worker
 from paddle.io.dataloader.collate import default_collate_fn, default_convert_fn
 from paddle.io.dataloader.flat import _flatten_batch, _restore_batch
-from paddle.io.dataloader.worker import _DatasetKind
 
-from paddle_ucx.backend.protocols import Tensor
+from paddle_ucx._util import patching
+from paddle_ucx.backend import places
+from paddle_ucx.backend.protocols import Array, Tensor
 
 Loader: TypeAlias = DataLoader
 Batch = object  # whatever the collator returns, with its arrays as tensors
 Indices = Sequence[object]  # a batch of whatever the dataset is indexed by
+Outcome = tuple[Batch, Any]  # of a task: a batch or None, and what the task reports beside it
 
 
 def is_plain(loader: object) -> bool:
@@ -28,23 +33,56 @@ def is_plain(loader: object) -> bool:
 
 
 def is_iterable(loader: Loader) -> bool:
-    return bool(loader.dataset_kind == _DatasetKind.ITER)
+    return bool(loader.dataset_kind == worker._DatasetKind.ITER)
 
 
 def has_persistent_workers(loader: Loader) -> bool:
     return bool(loader.num_workers and loader._persistent_workers)
 
 
-def shuffles_globally(sampler: object) -> bool:
-    """Whether each epoch's order is one draw from NumPy's global generator."""
-    return (
-        type(sampler) is paddle.io.BatchSampler and type(vars(sampler)["sampler"]) is paddle.io.RandomSampler
-    )
+def collator_of(loader: Loader) -> Callable[[Sequence[object]], Batch]:
+    """The function that makes a batch of a list of samples, also if the loader does not batch."""
+    if loader.auto_collate_batch:
+        return loader.collate_fn or default_collate_fn  # type: ignore[no-any-return]
+    convert = loader.collate_fn or default_convert_fn
+    return lambda samples: convert(samples[0])
+
+
+def samples_per_batch(sampler: Any) -> int:
+    return int(sampler.batch_size * getattr(sampler, "_acc_steps", 1))
 
 
 def draw_worker_seed() -> None:
     """Draw what a loader draws when it starts its workers."""
     np.random.randint(0, sys.maxsize)
+
+
+def randperm(length: int, device: str) -> Array:
+    return _C_ops.randperm(length, paddle.int64, places.place_of(device)).numpy()  # type: ignore[no-any-return]
+
+
+def thread_setup() -> Callable[[], None]:
+    """What another thread must call to make tensors as this one does."""
+    place = framework._current_expected_place()
+    return lambda: framework._set_dygraph_tracer_expected_place(place)
+
+
+def as_tensors(batch: Batch, loader: Loader) -> Batch:
+    """With its arrays and tensors on the loader's device."""
+    fields, structure = _flatten_batch(batch)
+    place = loader.places[0]
+    tensors = [
+        # `to_tensor` spends most of its time on checks.
+        core.eager.Tensor(value=field, place=place, persistable=False, zero_copy=False, stop_gradient=True)
+        if type(field) is np.ndarray
+        else paddle.to_tensor(field, place=place)
+        for field in fields
+    ]
+    return _restore_batch(tensors, structure)
+
+
+def tensors_in(batch: Batch) -> list[Tensor]:
+    return list(_flatten_batch(batch)[0])
 
 
 class LoaderView(DataLoader):  # type: ignore[misc]
@@ -63,69 +101,93 @@ class LoaderView(DataLoader):  # type: ignore[misc]
         setattr(self._viewed, name, value)
 
 
-class _SoftLimit(int):
-    """A number of batches to prefetch that Paddle's assertion never finds exceeded.
+class _Queue(deque[Any]):
+    """An iterator that continues whenever something is appended."""
 
-    Paddle asks for one batch more for each persistent worker that runs out of data. The second time, its
-    assertion ends the reading thread, and the job hangs.
+    def __iter__(self) -> "_Queue":
+        return self
+
+    def __next__(self) -> Any:
+        if not self:
+            raise StopIteration
+        return self.popleft()
+
+
+@dataclass
+class _Envelope:
+    """What a worker sends beside a batch's tensors. Paddle passes an object of another class untouched."""
+
+    structure: object = None
+    report: object = None
+    has_tensors: bool = False
+    error: Any = None
+
+
+class _Tasks:
+    """A dataset whose indices are tasks."""
+
+    def __init__(self, run: Callable[[Any], Outcome]) -> None:
+        self._run = run
+
+    def __getitem__(self, task: object) -> list[object]:
+        try:
+            batch, report = self._run(task)
+            fields, structure = _flatten_batch(batch)
+            envelope = _Envelope(structure, report, bool(fields))
+        except Exception:
+            # Paddle would raise it on its own thread, and tell the caller only that a queue was killed.
+            fields, envelope = [], _Envelope(error=worker._WorkerException(worker.get_worker_info().id))
+        return [fields or [np.zeros(1)], envelope]  # a batch without a tensor would end Paddle's reader
+
+
+class WorkerPool:
+    """Paddle's worker processes, shared memory and prefetching to the device, for tasks of any kind.
+
+    Starting it draws the workers' seed from NumPy's global generator. It must be closed.
+
+    Args:
+        run: Runs a task in a worker.
     """
 
-    def __ge__(self, outstanding: int) -> bool:
-        return True
+    def __init__(self, loader: Loader, workers: int, run: Callable[[Any], Outcome]) -> None:
+        dataset, user_init = loader.dataset, loader.worker_init_fn
 
+        def init(number: int) -> None:
+            patching.replace(worker.get_worker_info(), dataset=dataset)
+            if user_init:
+                user_init(number)
 
-def paddle_iterator(loader: Loader) -> Iterator[Batch]:
-    """`iter(loader)`, without the hangs of persistent workers on iterable data."""
-    batches: Iterator[Batch] = iter(loader)
-    if not (is_iterable(loader) and has_persistent_workers(loader)):
-        return batches
-    vars(batches)["_outstanding_capacity"] = _SoftLimit(vars(batches)["_outstanding_capacity"])
-    return _without_overrun(batches)
+        self._tasks, self._targets = _Queue(), _Queue()
+        plain = object.__new__(DataLoader)
+        vars(plain).update(
+            vars(loader),
+            dataset=_Tasks(run),
+            dataset_kind=worker._DatasetKind.MAP,
+            auto_collate_batch=True,
+            batch_sampler=self._tasks,
+            collate_fn=lambda outcomes: outcomes[0],
+            num_workers=workers,
+            places=loader.places[:1],
+            worker_init_fn=init,
+            prefetch_factor=loader.prefetch_factor + 1,  # room for the batch that is being asked for
+            _persistent_workers=True,
+            _iterator=None,
+        )
+        self._iterator = iter(plain)
+        patching.replace(self._iterator, _workers_idx_cycle=self._targets)
 
+    def submit(self, task: object, number: int) -> None:
+        self._tasks.append([task])
+        self._targets.append(number)
+        self._iterator._try_put_indices()
 
-def stop_workers(batches: Any) -> None:
-    """End the workers of `iter(loader)`, which Paddle leaves running unless it is read past its end.
+    def result(self) -> Outcome:
+        """Of the oldest task."""
+        fields, envelope = next(self._iterator)
+        if envelope.error:
+            envelope.error.reraise()
+        return _restore_batch(fields if envelope.has_tensors else [], envelope.structure), envelope.report
 
-    If Python's exit has to do it, and a worker never got a batch, the process can hang.
-    """
-    batches._try_shutdown_all(timeout=1)
-
-
-def _without_overrun(batches: Any) -> Iterator[Batch]:
-    """Paddle hangs if it is asked for a batch just before the data ends."""
-    while True:
-        while batches._batches_outstanding > 0 and not (
-            batches._structure_infos or batches._thread_done_event.is_set()
-        ):
-            time.sleep(0.0005)
-        try:
-            yield next(batches)
-        except StopIteration:
-            return
-
-
-def with_source(loader: Loader, dataset: object, sampler: Iterable[Indices]) -> Loader:
-    changed = copy(loader)
-    changed.dataset, changed.batch_sampler, changed._iterator = dataset, sampler, None
-    return changed
-
-
-def on_this_thread(loader: Loader, index_batches: Iterable[Indices] | None = None) -> Iterator[Batch]:
-    """What the loader gives without workers, but with no thread that reads ahead."""
-    batched = loader.auto_collate_batch
-    collate = loader.collate_fn or (default_collate_fn if batched else default_convert_fn)
-    fetcher = _DatasetKind.create_fetcher(
-        loader.dataset_kind, loader.dataset, batched, collate, loader.drop_last
-    )
-    if index_batches is None:
-        index_batches = loader.batch_sampler if batched else iter(list, None)
-    for indices in index_batches:
-        try:
-            fields, structure = _flatten_batch(fetcher.fetch(indices))
-        except StopIteration:
-            return
-        yield _restore_batch([paddle.to_tensor(field, place=loader.places[0]) for field in fields], structure)
-
-
-def tensors_in(batch: Batch) -> list[Tensor]:
-    return list(_flatten_batch(batch)[0])
+    def close(self) -> None:
+        """If Python's exit had to end them, and a worker never got a task, the process could hang."""
+        self._iterator._try_shutdown_all(timeout=1)

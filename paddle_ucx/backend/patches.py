@@ -90,8 +90,14 @@ PATCHES = [
 
     # Data loading
     *_in("paddle_ucx.backend.loaders",
-        ("a DataLoader's iterator", "_outstanding_capacity", "from first use",
-         "With persistent workers on iterable data, an assertion on it hangs the job.")),
+        ("the iterator of our own workers", "_workers_idx_cycle", "from first use",
+         "Each worker reads a stream of its own, so a task must go to the one that it names."),
+        ("a worker's WorkerInfo", "dataset", "from first use", "It must be the user's, not our tasks.")),
+    *_in("paddle_ucx.backend.random_routing",
+        ("random, numpy.random and paddle.seed, wherever they are imported", "seed", "from first use",
+         "On the thread that loads data they draw from the data's generators."),
+        ("paddle._C_ops", "bernoulli gaussian multinomial randint randperm uniform", "from first use",
+         "On that thread, these and the other random kernels wait until the training step is over.")),
 
     # DualPipeV
     *_in("paddle_ucx.backend.groups",

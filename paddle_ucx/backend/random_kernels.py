@@ -53,10 +53,10 @@ def wrap() -> None:
         wrappers["rnn"] = _rnn
     if _MLU in (core.get_all_custom_device_type() or ()):
         wrappers |= {"gaussian": _gaussian, "multinomial": _multinomial}
-    patching.wrap(_C_ops, **{name: partial(_untranslated, wrapper) for name, wrapper in wrappers.items()})
+    patching.wrap(_C_ops, **{name: partial(untranslated, wrapper) for name, wrapper in wrappers.items()})
 
 
-def _untranslated(wrapper: Kernel, /, *arguments: Any, **named: Any) -> Any:
+def untranslated(wrapper: Kernel, /, *arguments: Any, **named: Any) -> Any:
     """`to_static` would translate a wrapper's bytecode. It must run untranslated, as the kernel does."""
     translator = core.set_eval_frame(None)
     try:

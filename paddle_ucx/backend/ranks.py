@@ -51,6 +51,20 @@ def is_first_replica() -> bool:
     return not any(index for axis, index in position.items() if axis not in ("model", "pipe"))
 
 
+def data_replicas() -> tuple[int, int]:
+    """How many groups of ranks train on different samples, and the number of this rank's."""
+    groups: Any = getattr(fleet.fleet, "_hcg", None)
+    if not hasattr(groups, "topology"):
+        return world_size(), rank()
+    # Context parallelism takes its ranks out of the sharding group, and they split one sample.
+    options = {"with_context_parallel": True} if "context" in dict(topology()) else {}
+    shards, shard = (
+        groups.get_sharding_parallel_world_size(**options),
+        groups.get_sharding_parallel_rank(**options),
+    )
+    return groups.get_data_parallel_world_size() * shards, groups.get_data_parallel_rank() * shards + shard
+
+
 def is_pipeline() -> bool:
     return "pipe" in dict(topology())
 

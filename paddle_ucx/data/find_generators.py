@@ -1,14 +1,13 @@
 """Finding the generators that a dataset, a sampler or a collator holds."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from paddle_ucx.backend import layers
-from paddle_ucx.backend.loaders import Loader
 from paddle_ucx.rng import providers
 
 _MAX_MEMBERS = 256  # longer containers are data
@@ -17,12 +16,11 @@ _MAX_DEPTH = 8
 _SPECIAL_METHODS = ("__getitem__", "__iter__", "__call__")
 
 
-def generators_in(loader: Loader) -> dict[str, object]:
-    """By the path that leads to each, nearest first."""
-    roots = {"dataset": loader.dataset, "sampler": loader.batch_sampler, "collator": loader.collate_fn}
+def generators_in(roots: Mapping[str, object], avoid: object = None) -> dict[str, object]:
+    """By the path that leads to each, nearest first. No path leads through `avoid`."""
     pending = deque((path, owner, 0) for path, owner in roots.items())
     generators: dict[str, object] = {}
-    seen: dict[int, object] = {}  # keeps each alive, so that its id is not used again
+    seen = {id(avoid): avoid}  # keeps each alive, so that its id is not used again
     while pending and len(seen) < _MAX_OBJECTS:
         path, owner, depth = pending.popleft()
         if (

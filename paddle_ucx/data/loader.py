@@ -1,265 +1,215 @@
-"""A Paddle DataLoader's batches, read so that a resumed job can read them again.
+"""A reader of a Paddle DataLoader's data that knows its position, and can start at a saved one.
 
 Paddle's loader reads ahead on a thread that shares the global generators with the training step, and seeds
-its workers once. Neither can be restored, so here each batch has an RNG state that can.
+its workers once. Neither can be restored, so here the data has generators of its own, seeded by its position.
 """
 
 import logging
-import time
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import replace
-from itertools import chain, islice, pairwise
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from paddle_ucx._util.jsontext import to_json
-from paddle_ucx.backend import loaders, tensors
-from paddle_ucx.backend.loaders import Batch, Indices, Loader
-from paddle_ucx.checkpoint.io import checksums
-from paddle_ucx.checkpoint.io.staging import read_first
+import numpy as np
+
+from paddle_ucx.backend import loaders
+from paddle_ucx.backend.loaders import Batch
+from paddle_ucx.data.fetcher import Fetcher, Snapshot, Source, Task
 from paddle_ucx.data.find_generators import generators_in
-from paddle_ucx.data.position import DataPosition, LoaderState, SamplerCounters
-from paddle_ucx.data.worker_seeding import SeededIndices, seeded_loader
-from paddle_ucx.errors import CheckpointError, some_of
-from paddle_ucx.rng.streams import DataRng, RngBranch, RngStates
+from paddle_ucx.data.order import Batching
+from paddle_ucx.data.position import SEEDED, DataPosition, LoaderState
+from paddle_ucx.data.readers import Reader, ThreadReader, WorkerReader
+from paddle_ucx.errors import some_of
+from paddle_ucx.rng import providers
+from paddle_ucx.rng.private import DataGenerators, numpy_seed_of
+from paddle_ucx.rng.streams import DataRng, RngStates
 
-_COUNTERS = ("epoch", "consumed_samples")
-_DIGESTED_BYTES = 64 << 10  # of each tensor in a batch
-_SLOW_SECONDS, _SLOW_FRACTION = 10.0, 0.1
 _log = logging.getLogger("paddle_ucx")
 
 
 class ResumableLoader(ABC):
-    """A reader of a loader's batches that knows its position, and can skip to a saved one."""
+    """What readers of both kinds of dataset share: their workers or thread, generators and stateful objects.
 
-    def __init__(self, loader: Loader) -> None:
-        self._loader, self._generators = loader, generators_in(loader)
-        self.rng = DataRng(self._generators)
+    Attributes:
+        divergence: Why the data does not lead to the position that `read_epoch` was to skip to, or None.
+    """
+
+    def __init__(self, source: Source, batching: Batching) -> None:
+        self.source, self.batching, self._loader = source, batching, source.loader
         self.position = DataPosition(epoch=-1)
-        self.batches_in_epoch = 0
         self.is_exhausted = False
-        self._created, self._waited, self._has_warned = time.monotonic(), 0.0, False
+        self.divergence: str | None = None
+        self._roots = {
+            "dataset": self._loader.dataset,
+            "sampler": self._loader.batch_sampler,
+            "collator": self._loader.collate_fn,
+        }
+        self._held = generators_in(self._roots)
+        self._late: set[str] = set()
+        self._held_by_data = self._held_under("dataset", "collator")
+        self._held_by_sampler = self._held_under("sampler", avoid=source.dataset)
+        self.rng = DataRng(self._held, only_held=source.is_isolated)
+        self._reader: Reader | None = None
+        self._fetcher: Fetcher | None = None
+        self._workers = 0  # of the reader
+        self._snapshots: dict[str, Snapshot] = {}  # by worker, as of its last batch that was taken
+        self._held_after_load: RngStates | None = None
 
-    def read_epoch(self, skip_to: DataPosition | None = None) -> Iterator[Batch]:
-        """Start an epoch, and return its batches: with `skip_to`, those after that position.
+    def read_epoch(self, skip_to: LoaderState | None = None) -> Iterator[Batch]:
+        """Start the next epoch and return its batches, or with `skip_to` the batches after that state.
 
-        The skipping is over when this returns, and has drawn random numbers. So check `is_at` and restore the
-        saved RNG state before the first batch.
+        The skipping is over when this returns, and a sampler may have drawn random numbers. So look at
+        `divergence`, and restore the saved RNG state, before the first batch.
         """
-        self.batches_in_epoch, self.is_exhausted = 0, False
-        batches = self._start_epoch(skip_to)
-        return batches if self._loader.num_workers else self._warning_if_slow(batches)
+        self._leave_epoch()
+        self.is_exhausted = False
+        if skip_to:
+            self.position = self.position.after(seeding=skip_to.position.seeding)
+        return self._start_epoch(skip_to)
 
-    def is_at(self, position: DataPosition) -> bool:
-        """Whether as many batches have been read, and the last one was the same."""
-        digests = None, self.position.last_digest
-        return position.batches == self.position.batches and position.last_digest in digests
+    def continue_after(self, state: LoaderState) -> None:
+        """Make the next epoch the one after that state's. Not if it `needs_replay`."""
+        self.position, self.is_exhausted = state.position, True
+        self._restore_objects(state.objects)
+
+    def restore_held(self, state: LoaderState) -> None:
+        """Put back the generators that the data holds, once the position is reached."""
+        self.rng.set(state.held_rng)
+
+    def needs_replay(self, state: LoaderState) -> bool:
+        """Whether that state is reached only by reading all epochs before it."""
+        return False
+
+    def is_before(self, position: DataPosition) -> bool:
+        """Whether `read_epoch` has to be called again to reach it."""
+        return False
 
     def state(self) -> LoaderState:
-        self._warn_of_late_generators()
-        return LoaderState(self.position, self.is_exhausted, self._counters(), self.rng.get_held())
+        """Call `settle` first, if it is to be saved as it is."""
+        return LoaderState(self.position, self.is_exhausted, {}, self.rng.get_held(), self._objects())
 
-    @abstractmethod
-    def _start_epoch(self, skip_to: DataPosition | None) -> Iterator[Batch]: ...
+    def settle(self) -> None:
+        """Wait for the thread, which borrows the generators that the data holds."""
+        if self._reader:
+            self._reader.wait()
 
-    def _advance(self, digest: str) -> None:
-        self.position = replace(self.position, batches=self.position.batches + 1, last_digest=digest)
-        self.batches_in_epoch += 1
-
-    def _counters(self) -> SamplerCounters:
-        fields = getattr(self._loader.batch_sampler, "__dict__", {})
-        return {name: fields[name] for name in _COUNTERS if type(fields.get(name)) is int}
-
-    def _warn_of_late_generators(self) -> None:
-        current, known = generators_in(self._loader), set(map(id, self._generators.values()))
-        if late := [
-            path for path in current if path not in self._generators and id(current[path]) not in known
-        ]:
+    def warn_of_late_generators(self) -> None:
+        known = set(map(id, self._held.values()))
+        current = generators_in(self._roots)
+        late = [path for path in current if path not in self._held and id(current[path]) not in known]
+        if late := [path for path in late if path not in self._late]:
             _log.warning(
                 "%s did not exist when training began, so a resume may not be exact. Create them earlier.",
                 some_of(late),
             )
-            self._generators |= current
+            self._late.update(late)
 
-    def _warning_if_slow(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        asked = time.monotonic()
-        for batch in batches:
-            now = time.monotonic()
-            self._waited += now - asked
-            if not self._has_warned and self._waited > max(
-                _SLOW_SECONDS, _SLOW_FRACTION * (now - self._created)
-            ):
-                self._has_warned = True
-                _log.warning(
-                    "Training waits for its data, which is not read ahead. Set dataloader_num_workers."
-                )
-            yield batch
-            asked = time.monotonic()
-
-
-class IterableLoader(ResumableLoader):
-    """A reader of an iterable dataset, which can only be read again from its first epoch.
-
-    Skipping stops at an epoch's end. Call `read_epoch` again while `is_before` the position.
-    """
-
-    def __init__(self, loader: Loader, show_progress: bool = False) -> None:
-        super().__init__(loader)
-        self._show_progress = show_progress
-        self._branch: RngBranch | None = None
-
-    def is_before(self, position: DataPosition) -> bool:
-        """Whether skipping another epoch may reach it. After an empty epoch it will not."""
-        return self.position.batches < position.batches and self.batches_in_epoch > 0
-
-    def _start_epoch(self, skip_to: DataPosition | None) -> Iterator[Batch]:
-        if self._branch is None:
-            if skip_to and skip_to.origin_rng:
-                self.rng.set(skip_to.origin_rng)
-            self.position, self._branch = replace(self.position, origin_rng=self.rng.get()), self.rng.branch()
-        self.position = replace(self.position, epoch=self.position.epoch + 1)
-        batches = self._read(self._branch)
-        if skip_to:
-            self._skip(batches, skip_to.batches)
-        return batches
-
-    def _read(self, branch: RngBranch) -> Iterator[Batch]:
-        read = loaders.paddle_iterator if self._loader.num_workers else loaders.on_this_thread
-        for batch in branch.iterate(lambda: read(self._loader)):
-            self._advance(_batch_digest(batch))
-            yield batch
-        self.is_exhausted = True
-
-    def _skip(self, batches: Iterator[Batch], total: int) -> None:
-        from tqdm import tqdm  # slow to import
-
-        done = self.position.batches
-        skipped = islice(batches, total - done)
-        deque(
-            tqdm(skipped, "Skipping batches", total, initial=done, delay=2, disable=not self._show_progress),
-            0,
-        )
-
-
-class MapStyleLoader(ResumableLoader):
-    """A reader of a dataset with a length. Skipping runs only the sampler, and loads nothing."""
-
-    def __init__(self, loader: Loader, seed: int) -> None:
-        super().__init__(loader)
-        self._seed = seed
-        self._digests: deque[str] = deque()  # of the batches that are sampled and not yet read
-        self._for_workers: Iterator[SeededIndices] = iter(())
-        self._with_workers: Loader | None = None
-        self._worker_batches: Iterator[Batch] | None = None
-
-    def continue_after(self, state: LoaderState) -> None:
-        """Make the next epoch the one after that state's."""
-        self.position, self.is_exhausted = state.position, state.is_exhausted
-        self._set_counters(state.counters)
+    def change_since(self, saved: DataPosition, has_ended: bool = False) -> str | None:
+        """How the data differs from that of a saved position, as far as it shows without loading any."""
+        if saved.length is None or saved.length == (length := self.length):
+            return None
+        return f"the dataset's length has changed from {saved.length:,} to {length or 0:,}"
 
     def close(self) -> None:
-        """End the workers. Another epoch starts new ones."""
-        if self._worker_batches is not None:
-            loaders.stop_workers(self._worker_batches)
-        self._with_workers = self._worker_batches = None
+        """End the workers or the thread. Another epoch starts new ones."""
+        if self._reader:
+            self._reader.close()
+        self._reader = None
 
-    def _start_epoch(self, skip_to: DataPosition | None) -> Iterator[Batch]:
-        # Paddle cannot take persistent workers from an unfinished epoch into the next.
-        if self._digests or not loaders.has_persistent_workers(self._loader):
+    @property
+    @abstractmethod
+    def length(self) -> int | None:
+        """Of the dataset."""
+
+    @abstractmethod
+    def _start_epoch(self, skip_to: LoaderState | None) -> Iterator[Batch]: ...
+
+    @abstractmethod
+    def _shared_generators(self, workers: int) -> DataGenerators:
+        """For a run whose data is not seeded."""
+
+    def _leave_epoch(self) -> None:
+        is_persistent = self._workers and loaders.has_persistent_workers(self._loader)
+        if not (is_persistent and self.is_exhausted and self._workers == self._loader.num_workers):
             self.close()
-        self._digests.clear()
-        start = skip_to or DataPosition(self.position.epoch + 1)
-        # Both start the sampler at once, to be as far ahead of a saved position as it was at the save.
-        return self._read(
-            self._from_workers(start) if self._loader.num_workers else self._from_this_thread(start)
-        )
+        if not is_persistent:
+            self._snapshots = {}
 
-    def _read(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        for batch in batches:
-            self._advance(self._digests.popleft())
-            self.is_exhausted = not self._digests  # not by the sampler's length, which may be an estimate
-            yield batch
+    def _finish_epoch(self) -> None:
         self.is_exhausted = True
+        if not loaders.has_persistent_workers(self._loader):
+            self.close()
 
-    def _from_this_thread(self, start: DataPosition) -> Iterator[Batch]:
-        """The sampler stays one batch ahead, to tell when the epoch has none left."""
-        sampled = self._sample(start)
-        pairs = pairwise(chain(list(islice(sampled, 1)), sampled, [()]))
-        return loaders.on_this_thread(self._loader, (indices for indices, _ in pairs))
+    def _open_reader(self, epoch: int, workers: int) -> None:
+        """The workers get the state that they had, and then the epoch."""
+        if self._reader is None:
+            is_seeded = self.position.seeding == SEEDED
+            generators = None if is_seeded else self._shared_generators(workers)
+            self._fetcher = fetcher = Fetcher(self.source, epoch, self._held_by_data, generators)
+            self._workers, self._held_after_load = workers, None
+            if workers:
+                self._reader = self._start_workers(fetcher, epoch)
+                for number, snapshot in self._snapshots.items():
+                    if int(number) < workers:
+                        self._run(("restore", snapshot), int(number))
+            else:
+                watched = [] if loaders.is_iterable(self._loader) else [self.source.dataset]
+                watched += [self._loader.collate_fn] if watched else []
+                self._reader = ThreadReader(fetcher, self._loader, self._may_run_ahead, watched)
+        if self.source.is_isolated and loaders.has_persistent_workers(self._loader):
+            self._run_on_workers(lambda _: ("enter_epoch", epoch))
 
-    def _from_workers(self, start: DataPosition) -> Iterator[Batch]:
-        persistent = loaders.has_persistent_workers(self._loader)
-        # Persistent workers draw their seed in the first epoch only. A resumed job must undo its later draw.
-        self._for_workers = self._seeded(start, self.rng.get() if persistent and start.epoch else None)
-        if self._with_workers is None:
-            self._with_workers = seeded_loader(self._loader, self.rng, lambda: self._for_workers)
-        self._worker_batches = loaders.paddle_iterator(self._with_workers)
-        return self._worker_batches
+    def _start_workers(self, fetcher: Fetcher, epoch: int) -> Reader:
+        before = np.random.get_state(legacy=False)
+        np.random.seed(numpy_seed_of(f"{self.source.seed}/{epoch}/workers"))
+        try:
+            return WorkerReader(fetcher, self._loader, self._workers)
+        finally:
+            np.random.set_state(before)
 
-    def _seeded(self, start: DataPosition, rng_before_workers: RngStates | None) -> Iterator[SeededIndices]:
-        if rng_before_workers:
-            self.rng.set(rng_before_workers, same_process=True)
-        for number, indices in enumerate(self._sample(start), start.batches):
-            # Not by rank: tensor-parallel ranks read the same samples, and must get the same batch.
-            yield SeededIndices(f"{self._seed}/{start.epoch}/{number}/{self._digests[-1]}", indices)
-
-    def _sample(self, start: DataPosition) -> Iterator[Indices]:
-        self._rewind(start)
-        counters = self._counters()
-        self.position = DataPosition(start.epoch, origin_rng=self.rng.get(), origin_counters=counters)
-        jumped = self._jump(start.batches - 1)
-        sampled = self.rng.branch().iterate(
-            lambda: iter(self._loader.batch_sampler), start.batches - 1 - jumped
+    def _may_run_ahead(self) -> bool:
+        """Not if the step may draw from a generator that the data uses. The first step shows it."""
+        if not self._loader.use_buffer_reader or providers.has_registered_host_generator():
+            return False
+        if not self._held_by_data:
+            return True
+        before, self._held_after_load = self._held_after_load, self.rng.get_held()
+        is_shared = self._held_by_data.keys() & self._held_by_sampler.keys()
+        if loaders.is_iterable(self._loader):
+            return not is_shared  # a stream moves its generators itself
+        return (
+            not is_shared
+            and before is not None
+            and all(
+                before[f"own/{path}"] == self._held_after_load[f"own/{path}"] for path in self._held_by_data
+            )
         )
-        if start.batches:
-            digest = _index_digest(next(sampled, None))
-            self.position = replace(self.position, batches=start.batches, last_digest=digest)
-            self.batches_in_epoch = start.batches
-        if jumped:
-            self._set_counters({"consumed_samples": counters["consumed_samples"]})
-        for indices in sampled:
-            self._digests.append(_index_digest(indices))
-            yield indices
 
-    def _rewind(self, start: DataPosition) -> None:
-        """Put the sampler and the generators back to that position's origin."""
-        loader = self._loader
-        self._set_counters(start.origin_counters)
-        if start.origin_rng:
-            self.rng.set(start.origin_rng)
-        elif start.batches and loaders.shuffles_globally(loader.batch_sampler):
-            # With no saved state, the best estimate is that only the earlier epochs' shuffles have drawn.
-            for _ in range(start.epoch):
-                next(iter(loader.batch_sampler), None)
-                if loader.num_workers and not loaders.has_persistent_workers(loader):
-                    loaders.draw_worker_seed()
+    @property
+    def _active(self) -> Reader:
+        assert self._reader
+        return self._reader
 
-    def _jump(self, batches: int) -> int:
-        """Start the libraries' pretraining sampler late, since it counts through all ranks' samples.
+    def _run(self, task: Task, worker: int = 0) -> Any:
+        self._active.submit(task, worker)
+        return self._active.result()[1]
 
-        Returns the number of batches that it will leave out, which is 0 for other samplers.
-        """
-        sampler = self._loader.batch_sampler
-        iterate = type(sampler).__iter__
-        name = f"{getattr(iterate, '__module__', '')}.{iterate.__qualname__}"
-        if batches < 1 or not name.endswith(".utils.batch_sampler.DistributedBatchSampler.__iter__"):
-            return 0
-        sampler.consumed_samples += batches * sampler.batch_size * sampler.nranks
-        return batches
+    def _run_on_workers(self, task_of: Any) -> None:
+        for number in range(max(self._workers, 1)):
+            self._active.submit(task_of(number), number)
+        for _ in range(max(self._workers, 1)):
+            self._active.result()
 
-    def _set_counters(self, counters: SamplerCounters) -> None:
-        for name in counters.keys() & self._counters().keys():
-            setattr(self._loader.batch_sampler, name, counters[name])
+    def _objects(self) -> dict[str, Any]:
+        if not (stateful := self.source.stateful()):
+            return {}
+        is_here = self._fetcher and self._reader and not self._workers
+        snapshots = {"0": self._fetcher.snapshot()} if self._fetcher and is_here else dict(self._snapshots)
+        return {"main": stateful.get(), "workers": self._workers, "snapshots": snapshots}
 
+    def _restore_objects(self, objects: Mapping[str, Any]) -> None:
+        self.source.stateful().set(objects.get("main", {}))
+        self._snapshots, self._workers = dict(objects.get("snapshots", {})), objects.get("workers", 0)
 
-def _index_digest(indices: Indices | None) -> str:
-    with suppress(CheckpointError):  # an index of another type counts by its repr
-        indices = to_json(indices, "indices")
-    return checksums.digest([ascii(indices).encode()])
-
-
-def _batch_digest(batch: Batch) -> str:
-    """Of its tensors alone, since other fields may hold a time or an id."""
-    memories = map(tensors.memory_of, loaders.tensors_in(batch))
-    return checksums.digest(read_first(memory, _DIGESTED_BYTES) for memory in memories)
+    def _held_under(self, *roles: str, avoid: object = None) -> dict[str, object]:
+        reached = set(map(id, generators_in({role: self._roots[role] for role in roles}, avoid).values()))
+        return {path: generator for path, generator in self._held.items() if id(generator) in reached}

@@ -22,6 +22,8 @@ class TrainerState(Protocol):
 
     epoch: float
     global_step: int
+    consumed_samples: int
+    max_steps: int
     num_train_epochs: int
 
 

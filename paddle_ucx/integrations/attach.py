@@ -149,7 +149,7 @@ class _Training:
             self._saves.finish()
             best.load()
 
-        for hooks in self._loads, self._state, self._pickled, best, self._saves:
+        for hooks in self._data, self._loads, self._state, self._pickled, best, self._saves:
             stack.enter_context(hooks.installed())
         stack.enter_context(patching.wrapped(self._trainer, _inner_training_loop=self._run_loop))
         callback = self._first_callback(

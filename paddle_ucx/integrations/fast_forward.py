@@ -6,15 +6,18 @@ epochs and batches from 0, and those counts are corrected wherever they leave it
 
 import logging
 from collections.abc import Callable, Iterator
+from copy import copy
 from itertools import chain, islice
 from typing import Any
 
 from paddle_ucx._util import patching
 from paddle_ucx.backend.loaders import Batch
 from paddle_ucx.backend.protocols import Layer
-from paddle_ucx.data.loader import IterableLoader, MapStyleLoader
-from paddle_ucx.data.position import DataPosition, LoaderState
-from paddle_ucx.errors import RngError
+from paddle_ucx.data import digests
+from paddle_ucx.data.position import LoaderState
+from paddle_ucx.distributed.coordinator import current_coordinator
+from paddle_ucx.errors import DataChangedError
+from paddle_ucx.integrations import resume_point
 from paddle_ucx.integrations.adapter import (
     Event,
     Trainer,
@@ -23,7 +26,7 @@ from paddle_ucx.integrations.adapter import (
     TrainerState,
     TrainingArguments,
 )
-from paddle_ucx.integrations.data_record import DataProgress
+from paddle_ucx.integrations.resume_point import ResumePoint
 from paddle_ucx.integrations.saved_run import SavedRun
 from paddle_ucx.integrations.trainer_batches import TrainerBatches
 from paddle_ucx.integrations.training_loop import LoopArguments, LoopCheck, ResumedLoopLoader, RunLoop
@@ -53,34 +56,40 @@ class FastForward:
         state: TrainerState,
         batches: TrainerBatches,
         call: LoopArguments,
+        point: ResumePoint,
         on_all_ranks: bool,
     ) -> None:
-        self._trainer, self._adapter, self._saved, self._call = trainer, adapter, saved, call
+        self._trainer, self._adapter, self._saved, self._point = trainer, adapter, saved, point
         self._batches, self._loader = batches, batches.loader
         self._state, self._on_all_ranks = state, on_all_ranks
-        self._saved_step, self._saved_epoch = state.global_step, state.epoch
+        self._saved_state, self._saved_step, self._saved_epoch = copy(state), state.global_step, state.epoch
         self._saved_scheduler = lr_scheduler.state_of(trainer.lr_scheduler)
-        self._is_finished = state.global_step >= call.max_steps
-        self._progress = progress = self._saved_or_estimated_progress()
-        has_no_batch = progress.loader.is_exhausted or progress.epoch_stopped or progress.epoch_ended
-        # The position to skip to, until it is reached. None from the start if the next epoch comes first.
-        self._target: DataPosition | None = progress.loader.position
-        if isinstance(self._loader, IterableLoader):
+        self._progress = batches.resumed = progress = point.progress
+        point.configure(self._loader, saved.progress)
+        if length := resume_point.run_length(saved, point, state, self._loader, call.args):
+            call = call._replace(max_steps=length.steps, num_train_epochs=length.epochs)
+        self._call = call
+        self._is_finished = state.global_step >= call.max_steps or saved.has_ended(trainer, state, False)
+        if not self._is_finished and point.why_refused:
+            self._on_divergence(point.why_refused)
+        if not self._is_finished and point.why_estimated:
+            _log.warning("%s. The data position is estimated, and may not be exact.", point.why_estimated)
+        # The state to skip to, until it is reached. None from the start if the next epoch comes first.
+        self._target: LoaderState | None = progress.loader
+        self._replays = self._loader.needs_replay(progress.loader)
+        if self._replays:
             self._first_epoch = 0
-        elif has_no_batch and not progress.last_step_rng:
+        elif progress.has_no_batch:
             self._first_epoch, self._target = progress.loader.position.epoch + 1, None
         else:
             self._first_epoch = progress.loader.position.epoch
-        if self._target and call.args.ignore_data_skip:
-            self._target = DataPosition(self._first_epoch)
-            self._progress = DataProgress(batches.config, LoaderState(self._target))
         self._starts_with_skipping = self._target is not None
         self._check = LoopCheck(trainer, adapter, state.global_step)
         self._loop_loader = ResumedLoopLoader(
             call.train_dataloader, self._read, self._first_epoch, self._check.epoch
         )
         self._step_with_true_epoch = state.global_step
-        self._has_begun = self._is_restored = False
+        self._has_begun = self._has_epochs = self._is_restored = False
 
     def run(self, run_loop: RunLoop) -> object:
         trainer, call = self._trainer, self._call
@@ -90,8 +99,7 @@ class FastForward:
         )
         trainer.state = self._state
         self._adapter.info(f"  Continuing training from global step {self._saved_step}")
-        if not epochs:
-            self._restore()
+        self._has_epochs = epochs > 0
         with (
             patching.wrapped(trainer, _maybe_log_save_evaluate=self._maybe_log_save_evaluate),
             patching.wrapped(
@@ -106,30 +114,13 @@ class FastForward:
             try:
                 output = run_loop(fresh)
             except _TrainingStopped:
-                if call.args.ignore_data_skip and trainer.timers:
+                if call.args.ignore_data_skip and trainer.timers and self._has_epochs:
                     trainer.timers("read-data").stop()  # the loop starts it again
                 self._saved_epoch = self._state.epoch
                 return run_loop(fresh._replace(num_train_epochs=0))  # only what follows the last epoch
         if epochs:
             self._check.at_end()
         return output
-
-    def _saved_or_estimated_progress(self) -> DataProgress:
-        saved, config, step = self._saved.progress, self._batches.config, self._saved_step
-        if saved and saved.config != config:
-            cause = "The data's length, the batch size, the accumulation or the replicas have changed"
-        elif saved and self._saved.randomness.state:
-            return saved
-        else:
-            cause = "The checkpoint has no usable record of the data pipeline"
-        if not (self._call.args.ignore_data_skip or self._is_finished):
-            _log.warning("%s. The data position is estimated from global_step, and may not be exact.", cause)
-        if config.batches_per_epoch is None:
-            return DataProgress(config, LoaderState(DataPosition(batches=step * config.accumulation_steps)))
-        epoch, steps = divmod(step, self._call.num_update_steps_per_epoch)
-        if not steps:
-            return DataProgress(config, LoaderState(DataPosition(epoch - 1)), epoch_ended=True)
-        return DataProgress(config, LoaderState(DataPosition(epoch, steps * config.accumulation_steps)))
 
     def _on_train_begin(
         self, event: Event, args: TrainingArguments, state: TrainerState, control: TrainerControl
@@ -141,16 +132,32 @@ class FastForward:
             return control
         self._has_begun = True
         control = event(args, state, control)
-        if isinstance(self._loader, MapStyleLoader) and not (self._starts_with_skipping or self._is_finished):
+        if not self._has_epochs:
+            self._restore()
+        elif self._stays_stopped():
+            self._has_epochs = False
+            self._restore()
+            raise _TrainingStopped
+        elif not self._starts_with_skipping:
             self._loader.continue_after(self._progress.loader)
         return control
+
+    def _stays_stopped(self) -> bool:
+        """A collective call, if all ranks run a fresh loop: the callback may have stopped only one."""
+        record = self._saved.record
+        if not self._on_all_ranks:
+            return False
+        if is_stopped := bool(record and record.stop):
+            self._saved.restore_state()
+            is_stopped = self._saved.has_ended(self._trainer, self._saved_state, may_ask=True)
+        return current_coordinator().any("train", is_stopped)
 
     def _on_epoch_begin(self, event: Event, *arguments: Any) -> TrainerControl:
         if not (self._target or self._is_restored):
             self._restore()
             if not self._progress.epoch_ended:
                 self._end_epoch()
-        elif isinstance(self._loader, IterableLoader) and self._loader.position.epoch < 0:
+        elif self._replays and self._loader.position.epoch < 0:
             self._state.epoch = 0
         return event(*arguments)
 
@@ -187,9 +194,13 @@ class FastForward:
 
     def _epoch_at_last_step(self) -> float:
         """`state.epoch` as an uninterrupted loop has it."""
-        config, read = self._batches.config, self._loader.batches_in_epoch
+        config, position = self._batches.config, self._loader.position
+        if self._progress.has_changed and config.batches_per_epoch and position.length:
+            done = 1.0 if self._loader.is_exhausted else (position.samples or 0) / position.length
+            return position.epoch + min(done, 1.0)
+        read = position.batches
         length = config.batches_per_epoch or self._call.args.max_steps * config.accumulation_steps
-        return self._loader.position.epoch + (read - read % config.accumulation_steps) / length
+        return position.epoch + (read - read % config.accumulation_steps) / length
 
     def _read(self) -> Iterator[Batch]:
         return self._check.counting(self._batches.read(self._start_epoch))
@@ -197,23 +208,27 @@ class FastForward:
     def _start_epoch(self) -> Iterator[Batch]:
         loader, progress, start_epoch = self._loader, self._progress, self._batches.start_epoch
         if not (target := self._target):
-            return start_epoch()
+            return self._first_batches() if loader.position is progress.loader.position else start_epoch()
         batches = start_epoch(target)
-        while isinstance(loader, IterableLoader) and loader.is_before(target):
+        while loader.is_before(target.position):
             self._turn_epoch()
             batches = start_epoch(target)
-        if not loader.is_at(target):
-            self._on_divergence()
+        if self._point.index_sum_is_shared:
+            self._check_index_sums()
+        if loader.divergence:
+            self._on_divergence(loader.divergence)
         self._target, self._state.epoch = None, self._saved_epoch
         if progress.last_step_rng:
             loader.rng.set(progress.last_step_rng)
         elif not progress.epoch_ended:
             self._restore()
-        self._batches.note_step_end()
         if (progress.last_step_rng or not progress.epoch_stopped) and (first := list(islice(batches, 1))):
             return chain(first, batches)
         self._turn_epoch()  # the loop takes an epoch with no batch for the end of the data
-        if not (first := list(islice(batches := start_epoch(), 1))):
+        return self._first_batches()
+
+    def _first_batches(self) -> Iterator[Batch]:
+        if not (first := list(islice(batches := self._batches.start_epoch(), 1))):
             # The data has run out. Stop here: the loop fails if its first epoch has no batch.
             self._trainer.control.should_training_stop = True
             self._end_epoch()
@@ -252,16 +267,28 @@ class FastForward:
             self._state.epoch = self._saved_epoch
             lr_scheduler.set_state(self._trainer.lr_scheduler, self._saved_scheduler)
         self._saved.restore_rng(self._trainer, self._adapter)
-        if self._saved.progress and self._saved.randomness.state:
-            self._loader.rng.set(self._saved.progress.loader.held_rng)
+        if self._saved.has_same_ranks:
+            self._loader.restore_held(self._progress.loader)
 
-    def _on_divergence(self) -> None:
-        cause = "the data does not repeat: other batches, or too few, lead to the saved step"
-        if not self._saved.randomness.has_seed:
-            raise RngError(
-                self._saved.folder,
-                cause,
-                "Keep the data and its seeds as they were, and give its generators to ucx.rng.register; "
-                "or continue regardless with attach(trainer, reseed=SEED) or ignore_data_skip",
+    def _check_index_sums(self) -> None:
+        """A collective call: whether the replicas together have skipped the samples that were trained on."""
+
+        def compare(by_rank: list[tuple[int, int]]) -> bool:
+            return (sum(dict(by_rank).values()) - self._saved.index_sum()) % digests.MODULUS == 0
+
+        replica, index_sum = self._batches.config.replica or 0, self._loader.position.index_sum or 0
+        if not current_coordinator().reduce("train", lambda: (replica, index_sum), compare):
+            self._loader.divergence = (
+                "with these sizes the sampler gives other samples up to the saved position"
             )
-        _log.warning("Continuing, though %s.", cause)
+
+    def _on_divergence(self, cause: str) -> None:
+        if not self._saved.randomness.has_seed:
+            raise DataChangedError(
+                self._saved.folder,
+                f"the data does not repeat: {cause}",
+                "Keep the data and its seeds as they were, and give its generators to ucx.rng.register. "
+                "Or start the epoch anew with ignore_data_skip=True, or skip as many samples as were trained "
+                "on with attach(trainer, reseed=SEED)",
+            )
+        _log.warning("Continuing, though the data does not repeat: %s.", cause)

@@ -41,6 +41,10 @@ class PendingMicrobatches:
         self._trainer = trainer
         self._at_step_end: list[Batch] = []
 
+    @property
+    def count(self) -> int:
+        return len(getattr(self._trainer, "_pp_data_buffer", ()))
+
     def tracking(self) -> AbstractContextManager[None]:
         """Keep them as they are now, and then as they are at each step's end."""
 
@@ -59,7 +63,9 @@ class PendingMicrobatches:
             treespec, leaves, *_ = flatten(batches)
         except PipelineError:
             _log.warning(
-                "%s cannot resume exactly: a batch holds more than tensors and plain values.", folder
+                "%s will resume with other steps: its pending micro-batches hold more than tensors and plain "
+                "values, and are read again.",
+                folder,
             )
             return PendingRecord(sizes=self._sizes(), nest=None, tensors=0)
         memories = {str(number): tensors.memory_of(tensor) for number, tensor in enumerate(leaves)}
@@ -92,6 +98,11 @@ class PendingMicrobatches:
     def _sizes(self) -> list[int]:
         args = self._trainer.args
         return [args.gradient_accumulation_steps, args.per_device_train_batch_size]
+
+
+def count_of(record: PendingRecord | None) -> int:
+    treespec: Any = record and record["nest"]
+    return len(treespec[1]) if treespec else 0
 
 
 def _file_name() -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from paddle_ucx._util import patching
-from paddle_ucx.integrations.adapter import Event, Trainer, TrainerAdapter, TrainerControl
+from paddle_ucx.integrations.adapter import Event, Trainer, TrainerAdapter, TrainerControl, TrainerState
 from paddle_ucx.integrations.data_record import DataProgress, DataRecord
 from paddle_ucx.state.randomness import Randomness
 
@@ -21,6 +21,33 @@ class SavedRun:
     record: DataRecord | None  # None if the library saved without us
     randomness: Randomness
     restore_state: Callable[[], None]
+    record_files: list[Path]  # of all ranks
+
+    @property
+    def has_same_ranks(self) -> bool:
+        return self.randomness.state is not None
+
+    def index_sum(self) -> int:
+        """Of all replicas. It reads every rank's record."""
+        sums = {}
+        for progress in (DataRecord.read(path).progress for path in self.record_files):
+            if progress:
+                sums[progress.config.replica] = (progress.trained or progress.loader).position.index_sum or 0
+        return sum(sums.values())
+
+    def has_ended(self, trainer: Trainer, state: TrainerState, may_ask: bool) -> bool:
+        """Whether the saved run was over, and has not been made longer.
+
+        With `may_ask`, the callbacks have their saved state, and the one that stopped the run may be called.
+        """
+        args, record = trainer.args, self.record
+        if not record or (args.max_steps > state.max_steps if args.max_steps > 0 else not record.epochs):
+            return False
+        if args.max_steps <= 0 and args.num_train_epochs > record.epochs:
+            return False
+        return state.global_step >= state.max_steps or bool(
+            record.stop and record.stop.stands(trainer, may_ask)
+        )
 
     @property
     def progress(self) -> DataProgress | None:

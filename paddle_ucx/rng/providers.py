@@ -137,6 +137,10 @@ def unregister(name: str) -> None:
         raise RngError(name, "no generator is registered under this name", "Check its spelling")
 
 
+def has_registered_host_generator() -> bool:
+    return any(not isinstance(provider, TrackerProvider) for provider in _registered.values())
+
+
 def is_host_generator(value: object) -> bool:
     kinds = random.Random | np.random.RandomState | np.random.Generator | np.random.BitGenerator
     return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)

@@ -1,7 +1,6 @@
 """The generators as data loading uses them: restored to read batches again, and seeded in workers."""
 
-from collections.abc import Callable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from paddle_ucx._util.jsontext import Json, checksum
@@ -18,9 +17,9 @@ RngStates = Mapping[str, Json]  # by the name of each generator's provider
 class DataRng:
     """All generators that `capture` covers, and those `held` by a dataset, a sampler or a collator."""
 
-    def __init__(self, held: Mapping[str, object]) -> None:
+    def __init__(self, held: Mapping[str, object], only_held: bool = False) -> None:
         self._held = {f"own/{path}": providers.provider_for(path, held[path]) for path in held}
-        self._all = providers.table() | self._held
+        self._all = ({} if only_held else providers.table()) | self._held
         # Devices and trackers cost too much to read for every batch, and workers must not touch them.
         self._host = {
             name: provider
@@ -59,13 +58,7 @@ class RngBranch:
     def __init__(self, table: Mapping[str, Provider]) -> None:
         self._table, self._states = table, _get(table)
 
-    def iterate(self, start: Callable[[], Iterator[Result]], skip: int = 0) -> Iterator[Result]:
-        """The items of an iterator that draws on this branch, after the first `skip`."""
-        items = islice(self._run(start), max(skip, 0), None)
-        while step := self._run(lambda: list(islice(items, 1))):
-            yield step.pop()
-
-    def _run(self, draw: Callable[[], Result]) -> Result:
+    def run(self, draw: Callable[[], Result]) -> Result:
         moved = {name: state for name, state in _get(self._table).items() if state != self._states[name]}
         for name in moved:
             self._table[name].set(self._states[name], True)

@@ -229,14 +229,15 @@ def test_leftover_batches_are_kept_if_a_save_by_epoch_is_the_first_after_a_resum
 
 
 UNCHANGED_BY_ATTACHING = {
-    "random data": JOBS["random data"],
-    "iterable and random": JOBS["iterable and random"],
-    "batches left over": JOBS["accumulation with batches left over"],
-    "workers": Job(WORKERS, lambda: Samples(4)),
+    "plain": JOBS["plain"],
+    "iterable": JOBS["iterable"],
+    "batches left over": Job(ACCUMULATED, lambda: Samples(10)),
     "a callback that changes the loader": Job(kind=with_callback(on_epoch_begin=swap_the_collator)),
 }
-if not FORMERS:  # unattached, its persistent workers can hang at an epoch's end
-    UNCHANGED_BY_ATTACHING["iterable in workers"] = JOBS["iterable in workers"]
+if FORMERS:  # alone, PaddleNLP shuffles after its workers have drawn their seed
+    UNCHANGED_BY_ATTACHING["workers"] = Job(WORKERS, lambda: Samples(4))
+else:  # alone, PaddleFormers' persistent workers can hang at an epoch's end
+    UNCHANGED_BY_ATTACHING["iterable in workers"] = Job(WORKERS, stream(4, None))
 
 
 @pytest.mark.parametrize(

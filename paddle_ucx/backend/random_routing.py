@@ -1,0 +1,97 @@
+"""Global random functions that draw from another generator on a thread that asks for it.
+
+Python, NumPy and Paddle each have one global generator for all threads, so a thread that loads data would
+take numbers from the training step.
+"""
+
+import random
+import sys
+import threading
+from collections.abc import Callable
+from functools import cache, partial
+from operator import attrgetter
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import _C_ops
+
+from paddle_ucx._util import patching
+from paddle_ucx.backend import random_kernels
+
+_KERNELS = (
+    "bernoulli binomial dirichlet exponential_ gaussian gaussian_inplace_ multinomial poisson randint "
+    "random_ randperm standard_gamma truncated_gaussian_random uniform uniform_inplace_"
+)
+
+
+def _functions_of(module: ModuleType, generator: object) -> SimpleNamespace:
+    named = {name: getattr(module, name) for name in module.__all__}
+    return SimpleNamespace(
+        **{name: value for name, value in named.items() if callable(value) and hasattr(generator, name)}
+    )
+
+
+class _Route(threading.local):
+    """Where this thread's draws go."""
+
+    python: object = _functions_of(random, random.Random)
+    numpy: object = _functions_of(np.random, np.random.RandomState)
+    # Paddle's kernels cannot be given a generator, so its own must be swapped before they run.
+    before_paddle: Callable[[], None] | None = None
+
+
+route = _Route()
+
+
+class _Router:
+    """A stand-in for one function. Each has a subclass, whose `__call__` finds the target without Python."""
+
+    def __init__(self, original: Callable[..., object], name: str) -> None:
+        self.__wrapped__, self._name = original, name
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> str:
+        return self._name
+
+
+def _router(module: ModuleType, library: str, name: str) -> _Router:
+    members = {"_route": route, "__call__": property(attrgetter(f"_route.{library}.{name}"))}
+    router: _Router = type(name, (_Router,), members | {"__module__": module.__name__})(
+        getattr(module, name), name
+    )
+    return router
+
+
+def _paddle_call(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+    if route.before_paddle:
+        route.before_paddle()
+    return function(*arguments, **named)
+
+
+@cache
+def install() -> bool:
+    """False, with nothing changed, if Numba has registered these functions: it knows them by identity."""
+    if "numba.cpython.randomimpl" in sys.modules:
+        return False
+    wrapper = partial(random_kernels.untranslated, _paddle_call)
+    patching.wrap(_C_ops, **{name: wrapper for name in _KERNELS.split() if hasattr(_C_ops, name)})
+    stand_ins: dict[int, object] = {id(paddle.seed): patching.around(paddle.seed, wrapper)}
+    for library, module in ("python", random), ("numpy", np.random):
+        for name, function in vars(getattr(_Route, library)).items():
+            stand_ins[id(function)] = _router(module, library, name)
+    # In every module, for those that have said `from random import shuffle`.
+    for module in list(sys.modules.values()):
+        if isinstance(module, ModuleType):
+            members = object.__getattribute__(module, "__dict__")  # a lazy module would load on `vars`
+            members.update(
+                {
+                    name: stand_ins[id(value)]
+                    for name, value in list(members.items())
+                    if id(value) in stand_ins
+                }
+            )
+    return True

@@ -1,0 +1,209 @@
+"""`DataLoader`."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from paddle_ucx.backend import loaders, ranks
+from paddle_ucx.backend.loaders import Batch, Loader
+from paddle_ucx.data import samplers
+from paddle_ucx.data.fetcher import Source
+from paddle_ucx.data.iterable import IterableLoader
+from paddle_ucx.data.loader import ResumableLoader
+from paddle_ucx.data.map_style import MapStyleLoader
+from paddle_ucx.data.order import Batching
+from paddle_ucx.data.position import DataPosition, LoaderState
+from paddle_ucx.errors import CheckpointError, DataChangedError, UnavailableError
+
+_FORMAT, _VERSION = "paddle-ucx-loader", 1
+_log = logging.getLogger("paddle_ucx")
+
+
+class DataLoader(Loader):  # type: ignore[misc]
+    """`paddle.io.DataLoader` with a position that `save` and `resume` keep: pass it in `state`.
+
+    Iterating gives the rest of the current epoch. `batch_size` is for each data-parallel replica.
+
+    Args:
+        seed: With the epoch, it decides the order and the data's random numbers. The same on all ranks.
+        num_replicas: How many replicas the samples are dealt to, if not the job's data-parallel ones.
+            Give 1 for a dataset that shards itself.
+        rank: This replica's number among those.
+        allow_changed_data: Whether a resume on a changed dataset starts the saved epoch anew. Else it raises.
+    """
+
+    def __init__(
+        self,
+        *arguments: Any,
+        seed: int = 0,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        allow_changed_data: bool = False,
+        **named: Any,
+    ) -> None:
+        super().__init__(*arguments, **named)
+        if not isinstance(seed, int):
+            raise ValueError(f"seed must be an integer, the same on every rank, and not {seed!r}")
+        if num_replicas == 1 and rank is None:
+            rank = 0
+        if (num_replicas, rank) != (None, None) and not (num_replicas and rank in range(num_replicas)):
+            raise ValueError(f"Give both num_replicas and a rank below it, not {num_replicas} and {rank}")
+        if len(self.places) > 1:
+            raise ValueError("A rank's loader takes one place. Start a rank for each device with launch")
+        self.seed, self._allows_change = seed, allow_changed_data
+        self._replicas = None if num_replicas is None or rank is None else (num_replicas, rank)
+        self._resumable: ResumableLoader | None = None
+        self._batches: Iterator[Batch] | None = None  # of the epoch that has begun
+        # Where the next `_resumable` starts, and whether that state's epoch has ended.
+        self._saved: LoaderState | None = None
+        self._has_ended = False
+
+    @property
+    def epoch(self) -> int:
+        """The current epoch, from 0. It advances when a loop over this loader runs out of batches."""
+        position = self._resumable.position if self._resumable else self._saved and self._saved.position
+        return (position.epoch if position else 0) + self._has_ended
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of that epoch. If it is the current one, the position stays."""
+        if epoch != self.epoch:
+            self._start_at(LoaderState(DataPosition(epoch - 1)), has_ended=True)
+
+    def __len__(self) -> int:
+        """The batches in a whole epoch."""
+        if loaders.is_iterable(self):
+            raise TypeError("A loader of an iterable dataset has no length")  # `list` and tqdm expect this class
+        sampler = self.batch_sampler
+        if sampler is not None and not samplers.order_of(sampler, len(self.dataset)):
+            return int(super().__len__())
+        return self._batching().count(len(self.dataset))
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self._batches is None:
+            self._batches = self._begin_epoch()
+        batches = self._batches
+        try:
+            # Not `yield from`, which would close them when a loop breaks.
+            for batch in batches:  # noqa: UP028
+                yield batch
+        except GeneratorExit:
+            raise
+        except BaseException:
+            self._start_at(self._state(), has_ended=False)  # another loop gets the batch that failed
+            raise
+        if batches is self._batches:
+            self._batches, self._has_ended = None, True
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position, and the state of a dataset, sampler or collator that offers `state_dict`."""
+        if self._resumable:
+            self._resumable.warn_of_late_generators()
+        state = self._state() or self.resumable().state()
+        has_ended = self._has_ended or state.position.epoch < 0
+        header = {"format": _FORMAT, "version": _VERSION, "has_ended": has_ended}
+        return header | state.to_json() | {"objects": dict(state.objects)}
+
+    def check_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Raise if `set_state_dict` would."""
+        self._parsed(state_dict)
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._start_at(*self._parsed(state_dict))
+
+    load_state_dict = set_state_dict
+
+    def close(self) -> None:
+        """End the workers or the thread. Another loop starts new ones, at the same position."""
+        self._start_at(self._state(), self._has_ended)
+
+    def resumable(self) -> ResumableLoader:
+        """A new reader of this loader's data."""
+        source, batching = Source(self, self.dataset, self.seed, is_isolated=True), self._batching()
+        if loaders.is_iterable(self):
+            return IterableLoader(source, batching, show_progress=ranks.rank() == 0)
+        return MapStyleLoader(source, batching, cuts_batches=True)
+
+    def _batching(self) -> Batching:
+        replicas = self._replicas or ranks.data_replicas()
+        batching = Batching(self.batch_size or 1, *replicas, self.drop_last)
+        if self.batch_size is None and self.batch_sampler is not None:
+            return samplers.batching_of(self.batch_sampler, batching)
+        return batching
+
+    def _state(self) -> LoaderState | None:
+        if self._resumable is None:
+            return self._saved
+        self._resumable.settle()
+        return self._resumable.state()
+
+    def _start_at(self, state: LoaderState | None, has_ended: bool) -> None:
+        if self._resumable:
+            self._resumable.close()
+        self._resumable = self._batches = None
+        self._saved, self._has_ended = state, has_ended
+        if state:
+            self.resumable().continue_after(state)  # the dataset has its state from now on
+
+    def _parsed(self, state_dict: Mapping[str, Any]) -> tuple[LoaderState, bool]:
+        try:
+            if state_dict["format"] != _FORMAT:
+                raise KeyError("format")
+            if state_dict["version"] > _VERSION:
+                cause = f"its state has format version {state_dict['version']}"
+                raise UnavailableError("DataLoader", cause, "Upgrade paddle-ucx")
+            state = replace(LoaderState.from_json(state_dict), objects=state_dict["objects"])
+            has_ended = state_dict["has_ended"]
+        except (KeyError, TypeError):
+            raise CheckpointError(
+                "DataLoader", "this is not the state of one", "Pass it under the name that it was saved with"
+            ) from None
+        if change := self.resumable().change_since(state.position, has_ended):
+            return self._after_change(change, state.position.epoch + has_ended), True
+        return state, has_ended
+
+    def _after_change(self, change: str, epoch: int) -> LoaderState:
+        """The state after which that epoch starts anew."""
+        if not self._allows_change:
+            raise DataChangedError(
+                "DataLoader",
+                change,
+                "Resume on the data as it was, or pass allow_changed_data=True to the loader to start "
+                f"epoch {epoch} anew on this data",
+            )
+        _log.warning("Epoch %d starts anew, since %s.", epoch, change)
+        return LoaderState(DataPosition(epoch - 1))
+
+    def _begin_epoch(self) -> Iterator[Batch]:
+        if self._resumable:
+            batches = self._resumable.read_epoch()
+        else:
+            loader = self.resumable()
+            try:
+                batches = _resumed(loader, self._saved, self._has_ended)
+                if loader.divergence:
+                    loader.close()
+                    self._start_at(self._after_change(loader.divergence, self.epoch), has_ended=True)
+                    return self._begin_epoch()
+            except BaseException:
+                loader.close()
+                raise
+            self._resumable = loader
+        self._has_ended = False
+        return batches
+
+
+def _resumed(loader: ResumableLoader, state: LoaderState | None, has_ended: bool) -> Iterator[Batch]:
+    if state is None:
+        return loader.read_epoch()
+    if (loader.needs_replay(state) and state.position.streams) or not has_ended:
+        batches = loader.read_epoch(state)
+        while loader.is_before(state.position):
+            batches = loader.read_epoch(state)
+        if not has_ended:
+            loader.restore_held(state)
+            return batches
+    else:
+        loader.continue_after(state)
+        loader.restore_held(state)
+    return loader.read_epoch()

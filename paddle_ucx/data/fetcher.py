@@ -1,0 +1,202 @@
+"""Loading samples and collating them: the part of a loader that runs in a worker or on a thread."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, cycle, islice
+from typing import Any, NamedTuple
+
+from paddle_ucx.backend import loaders
+from paddle_ucx.backend.loaders import Batch, Indices, Loader, Outcome
+from paddle_ucx.data import digests
+from paddle_ucx.data.order import Batching
+from paddle_ucx.data.stateful import StatefulObjects, is_stateful
+from paddle_ucx.rng.private import DataGenerators, PrivateGenerators, WaitForTurn, WorkerGenerators
+from paddle_ucx.rng.streams import DataRng
+
+Snapshot = dict[str, Any]  # of a fetcher whose dataset or collator has state
+Task = tuple[Any, ...]  # the name of a fetcher's method, and its arguments
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a loader's samples come from."""
+
+    loader: Loader
+    dataset: Any  # the loader's, or the one inside a wrapper that only shards it
+    seed: int
+    # Without a trainer around it, a loader calls `set_epoch`, and its sampler has generators of its own.
+    is_isolated: bool = False
+
+    def stateful(self) -> StatefulObjects:
+        # The state of a stream inside another would move a stream that is also read again.
+        is_replayed = loaders.is_iterable(self.loader) and not is_stateful(self.dataset)
+        return StatefulObjects(
+            {"dataset": None if is_replayed else self.dataset, "collator": self.loader.collate_fn}
+        )
+
+    def set_epoch(self, member: Any, epoch: int) -> None:
+        if self.is_isolated and hasattr(member, "set_epoch"):
+            member.set_epoch(epoch)
+
+
+class StreamReport(NamedTuple):
+    """What one task has taken from an iterable dataset."""
+
+    samples: int
+    digest: str | None
+    is_done: bool
+    has_batch: bool
+    snapshot: Snapshot | None
+
+
+class Fetcher:
+    """The runner of a loader's tasks. Each worker has a copy.
+
+    Args:
+        held: The generators that the dataset and the collator hold.
+        generators: What all loading draws from, if not seeded generators of its own.
+    """
+
+    def __init__(
+        self, source: Source, epoch: int, held: Mapping[str, object], generators: DataGenerators | None
+    ) -> None:
+        self._source, self._epoch, self._held, self._given = source, epoch, held, generators
+        self._stateful, self._collate = source.stateful(), loaders.collator_of(source.loader)
+        self._is_iterable = loaders.is_iterable(source.loader)
+        self._samples: Iterator[object] | None = None
+        self._first_samples: list[object] = []
+        self._wait_for_turn: WaitForTurn | None = None
+        self._has_batch = self._is_worker = False
+
+    @property
+    def may_run_ahead(self) -> bool:
+        """On a thread. Data with state does not, since a callback may change that state meanwhile."""
+        used = [self._generators, *([self._collator_generators] if self._collates_apart else [])]
+        return self._has_batch and not self._stateful and all(member.may_run_ahead for member in used)
+
+    def run(self, task: Task, wait_for_turn: WaitForTurn | None = None) -> Outcome:
+        self._wait_for_turn = wait_for_turn
+        outcome: Outcome = getattr(self, task[0])(*task[1:])
+        return outcome
+
+    def run_in_worker(self, task: Task) -> Outcome:
+        self._is_worker = True
+        return self.run(task)
+
+    def enter_epoch(self, epoch: int) -> Outcome:
+        """For a persistent worker, whose copy of the dataset is from an earlier epoch."""
+        if epoch != self._epoch:
+            self._source.set_epoch(self._source.dataset, epoch)
+        self._epoch = epoch
+        return None, None
+
+    def restore(self, snapshot: Snapshot) -> Outcome:
+        self._epoch = snapshot["epoch"]
+        self._stateful.set(snapshot["objects"])
+        return None, None
+
+    def snapshot(self) -> Snapshot:
+        """Between two tasks."""
+        snapshot = {"epoch": self._epoch, "objects": self._stateful.get() if self._is_worker else {}}
+        if self._samples is not None and is_stateful(self._source.dataset):
+            snapshot |= {"generators": self._generators.get(), "held": self._held_rng.get_held()}
+        return snapshot
+
+    def load(self, label: str, indices: Indices) -> Outcome:
+        """A batch of a map-style dataset. The label seeds it."""
+        dataset, generators = self._source.dataset, self._generators
+
+        def load() -> Batch:
+            generators.seed(label)
+            return generators.run(
+                lambda: self._collate([dataset[index] for index in indices]), self._wait_for_turn
+            )
+
+        had_to_swap, batch = generators.must_swap, load()
+        if generators.must_swap != had_to_swap:
+            batch = load()  # some of its draws were routed and some were not, unlike in a worker
+        self._has_batch = True
+        return batch, self._worker_snapshot()
+
+    def probe(self, indices: list[int]) -> Outcome:
+        """The digests of those of the samples that come out the same twice."""
+        generators = (
+            WorkerGenerators(self._held) if self._is_worker else PrivateGenerators(self._held, swap=True)
+        )
+
+        def digest(index: int) -> str:
+            generators.seed("probe")
+            return digests.of_sample(generators.run(lambda: self._source.dataset[index]))
+
+        probes = []
+        for index in indices:
+            with suppress(Exception):  # it is raised when training gets to that sample
+                if (first := digest(index)) == digest(index):
+                    probes.append((index, first))
+        return None, tuple(probes)
+
+    def open_stream(self, label: str, snapshot: Snapshot | None) -> Outcome:
+        def samples() -> Iterator[object]:
+            yield from self._source.dataset
+
+        self._samples, self._first_samples = samples(), []
+        if snapshot and "generators" in snapshot:
+            self._generators.set(snapshot["generators"])
+            self._held_rng.set(snapshot["held"])
+        else:
+            self._generators.seed(label)
+        return None, None
+
+    def take(self, label: str, count: int, batching: Batching | None, fills: bool = False) -> Outcome:
+        """This replica's batch of the stream's next `count` samples. Without `batching` they are skipped.
+
+        With `fills`, a last batch that is short gets the epoch's first samples again.
+        """
+        stream = self._samples or ()
+        samples = self._generators.run(lambda: list(islice(stream, count)), self._wait_for_turn)
+        taken, digest = len(samples), digests.of_sample(samples[-1]) if samples else None
+        if fills and samples:
+            if not self._first_samples or self._stateful:  # a stream with state never reads its start again
+                self._first_samples = samples
+            samples = list(islice(chain(samples, cycle(self._first_samples)), count))
+        has_batch = bool(batching and samples and (taken == count or not batching.drop_last))
+        batch = None
+        if batching and has_batch:
+            share = batching.share(len(samples))
+            batch = self._collate_samples(label, samples[share.start : share.stop])
+            self._has_batch = True
+        return batch, StreamReport(taken, digest, taken < count, has_batch, self._worker_snapshot())
+
+    def _collate_samples(self, label: str, samples: list[object]) -> Batch:
+        if self._given:
+            return self._given.run(lambda: self._collate(samples))
+        if not self._collates_apart:
+            return self._collate(samples)
+        self._collator_generators.seed(label)
+        return self._collator_generators.run(lambda: self._collate(samples), self._wait_for_turn)
+
+    def _worker_snapshot(self) -> Snapshot | None:
+        return self.snapshot() if self._is_worker and self._stateful else None
+
+    @property
+    def _collates_apart(self) -> bool:
+        """A stream's order must not depend on what a collator draws, which depends on the batch size."""
+        return self._is_iterable and self._source.loader.collate_fn is not None and not self._given
+
+    @cached_property
+    def _generators(self) -> DataGenerators:
+        # What a stream holds decides its order, and is not ours to seed.
+        held = {} if self._is_iterable else self._held
+        return self._given or (WorkerGenerators(held) if self._is_worker else PrivateGenerators(held))
+
+    @cached_property
+    def _held_rng(self) -> DataRng:
+        return DataRng(self._held, only_held=True)
+
+    @cached_property
+    def _collator_generators(self) -> DataGenerators:
+        return PrivateGenerators(
+            {path: self._held[path] for path in self._held if path.startswith("collator")}
+        )

@@ -1,0 +1,219 @@
+"""Where a fetcher's tasks run: on a thread of this process, or in Paddle's workers."""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, Protocol
+
+from paddle_ucx.backend import loaders
+from paddle_ucx.backend.loaders import Loader, Outcome
+from paddle_ucx.data.fetcher import Fetcher, Task
+
+_JOIN_SECONDS = 5
+_WATCHED_OBJECTS, _WATCHED_ATTRIBUTES = 8, 64
+
+
+class Reader(Protocol):
+    """A queue of tasks whose outcomes come in their order. It must be closed."""
+
+    def submit(self, task: Task, worker: int) -> None: ...
+
+    def result(self) -> Outcome:
+        """Of the oldest task, with its batch as tensors."""
+
+    def wait(self) -> None:
+        """Until no task runs in this process."""
+        return
+
+    def close(self) -> None: ...
+
+
+class ThreadReader(Reader):
+    """A reader that runs tasks ahead on a thread while that is safe, and otherwise when they are asked for.
+
+    Args:
+        may_run_ahead: Asked after each task that has run on the calling thread, if the fetcher agrees.
+        watched: Objects whose attributes a callback may change. Tasks that ran before that are run again.
+    """
+
+    def __init__(
+        self, fetcher: Fetcher, loader: Loader, may_run_ahead: Callable[[], bool], watched: list[object]
+    ) -> None:
+        self._fetcher, self._loader, self._may_run_ahead = fetcher, loader, may_run_ahead
+        self._tasks: deque[Task] = deque()
+        self._sent = 0  # the first tasks, which the thread has
+        self._thread: _Thread | None = None
+        self._watch = _AttributeWatch(watched)
+        self._was_changed = False
+
+    def submit(self, task: Task, worker: int) -> None:
+        self._tasks.append(task)
+
+    def result(self) -> Outcome:
+        if self._sent and self._watch.has_changed():
+            self.wait()
+            self._end_thread()
+            self._was_changed = True
+        if self._sent:
+            self._send()
+            self._tasks.popleft()
+            self._sent -= 1
+            batch, report = self._started_thread().result()
+        else:
+            with self._watch.ignoring_changes():
+                batch, report = self._fetcher.run(self._tasks.popleft())
+            if (
+                self._tasks
+                and not self._was_changed
+                and self._fetcher.may_run_ahead
+                and self._may_run_ahead()
+            ):
+                self._send()
+        return batch if batch is None else loaders.as_tensors(batch, self._loader), report
+
+    def wait(self) -> None:
+        if self._thread:
+            self._thread.wait()
+
+    def drop_tasks(self) -> list[Any]:
+        """Returns the reports of those that have run."""
+        reports = [self._started_thread().result()[1] for _ in range(self._sent)]
+        self._tasks.clear()
+        self._sent = 0
+        return reports
+
+    def close(self) -> None:
+        self._tasks.clear()
+        self._end_thread()
+
+    def _send(self) -> None:
+        while self._sent < len(self._tasks):
+            self._started_thread().submit(self._tasks[self._sent])
+            self._sent += 1
+
+    def _started_thread(self) -> "_Thread":
+        if self._thread is None:
+            self._thread = _Thread(self._fetcher)
+            self._stop_thread = weakref.finalize(self, self._thread.stop)
+        return self._thread
+
+    def _end_thread(self) -> None:
+        if self._thread:
+            self._stop_thread()
+        self._thread, self._sent = None, 0
+
+
+class WorkerReader(Reader):
+    """A reader with worker processes."""
+
+    def __init__(self, fetcher: Fetcher, loader: Loader, workers: int) -> None:
+        self._pool = loaders.WorkerPool(loader, workers, fetcher.run_in_worker)
+        self._close = weakref.finalize(self, self._pool.close)
+
+    def submit(self, task: Task, worker: int) -> None:
+        self._pool.submit(task, worker)
+
+    def result(self) -> Outcome:
+        return self._pool.result()
+
+    def close(self) -> None:
+        self._close()
+
+
+class _Thread:
+    """The thread of a `ThreadReader`."""
+
+    def __init__(self, fetcher: Fetcher) -> None:
+        self._tasks: SimpleQueue[Task | None] = SimpleQueue()
+        self._outcomes: SimpleQueue[Outcome | BaseException] = SimpleQueue()
+        self._received: deque[Outcome | BaseException] = deque()
+        self._submitted = self._awaited = 0  # counts of tasks
+        self._turn, self._is_stopped = threading.Condition(), False
+        self._thread = threading.Thread(
+            target=self._work, args=(fetcher, loaders.thread_setup()), name="ucx-data", daemon=True
+        )
+        self._thread.start()
+
+    def submit(self, task: Task) -> None:
+        self._submitted += 1
+        self._tasks.put(task)
+
+    def result(self) -> Outcome:
+        outcome = self._received.popleft() if self._received else self._receive()
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome
+
+    def wait(self) -> None:
+        while self._awaited < self._submitted:
+            self._received.append(self._receive())
+
+    def stop(self) -> None:
+        with self._turn:
+            self._is_stopped = True
+            self._turn.notify()
+        self._tasks.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(_JOIN_SECONDS)  # a stream may be waiting for data that never comes
+
+    def _receive(self) -> Outcome | BaseException:
+        with self._turn:
+            self._awaited += 1
+            self._turn.notify()
+        return self._outcomes.get()
+
+    def _wait_for_turn(self, number: int) -> None:
+        with self._turn:
+            self._turn.wait_for(lambda: self._awaited >= number or self._is_stopped)
+        if self._is_stopped:
+            raise GeneratorExit
+
+    def _work(self, fetcher: Fetcher, setup: Callable[[], None]) -> None:
+        setup()
+        for number, task in enumerate(iter(self._tasks.get, None), 1):
+            if self._is_stopped:
+                return
+            try:
+                self._outcomes.put(fetcher.run(task, partial(self._wait_for_turn, number)))
+            except BaseException as error:
+                self._outcomes.put(error)
+
+
+class _AttributeWatch:
+    """The attributes of some objects and of those that they hold, less those that loading itself changes."""
+
+    def __init__(self, roots: list[object]) -> None:
+        self._roots = roots
+        self._values: list[tuple[dict[str, object], str, object]] = []
+        self._ignored: set[tuple[int, str]] = set()
+
+    def has_changed(self) -> bool:
+        return any(members.get(name) is not value for members, name, value in self._values)
+
+    @contextmanager
+    def ignoring_changes(self) -> Iterator[None]:
+        self._values = [
+            (members, name, value)
+            for members in self._dicts()
+            for name, value in members.items()
+            if (id(members), name) not in self._ignored
+        ]
+        yield
+        self._ignored.update(
+            (id(members), name) for members, name, value in self._values if members.get(name) is not value
+        )
+        self._values = [row for row in self._values if (id(row[0]), row[1]) not in self._ignored]
+
+    def _dicts(self) -> list[dict[str, object]]:
+        dicts: list[dict[str, object]] = []
+        pending = deque(self._roots)
+        while pending and len(dicts) < _WATCHED_OBJECTS:
+            members = getattr(pending.popleft(), "__dict__", None)
+            if type(members) is dict and len(members) <= _WATCHED_ATTRIBUTES:
+                dicts.append(members)
+                pending.extend(members.values())
+        return dicts

@@ -1,0 +1,57 @@
+"""The datasets, samplers and collators that offer `state_dict`."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any
+
+from paddle_ucx.backend import layers
+
+# Where wrappers such as Subset, ConcatDataset, BatchSampler, a method and a partial keep what they wrap.
+_INNER = {"dataset": ("dataset", "datasets"), "sampler": ("sampler",), "collator": ("__self__", "func")}
+
+
+class StatefulObjects:
+    """Those among some roots and what the roots wrap, by their paths."""
+
+    def __init__(self, roots: Mapping[str, object]) -> None:
+        self._objects: dict[str, Any] = {}
+        for role, root in roots.items():
+            self._search(role, role, root)
+
+    def __bool__(self) -> bool:
+        return bool(self._objects)
+
+    def get(self) -> dict[str, Any]:
+        """A copy, since a state dict may hold a list that the next sample changes."""
+        return {path: deepcopy(member.state_dict()) for path, member in self._objects.items()}
+
+    def set(self, states: Mapping[str, Any]) -> None:
+        for path in self._objects.keys() & states.keys():
+            _setter_of(self._objects[path])(deepcopy(states[path]))
+
+    def _search(self, role: str, path: str, candidate: object) -> None:
+        if is_stateful(candidate):
+            # A collator may be a method of the dataset.
+            if not any(candidate is member for member in self._objects.values()):
+                self._objects[path] = candidate
+            return
+        for name in _INNER[role]:
+            inner = getattr(candidate, name, None) if role == "collator" else _attribute(candidate, name)
+            if name == "datasets" and isinstance(inner, list | tuple):
+                for number, member in enumerate(inner):
+                    self._search(role, f"{path}.{name}.{number}", member)
+            elif inner is not None and inner is not candidate:
+                self._search(role, f"{path}.{name}", inner)
+
+
+def is_stateful(candidate: object) -> bool:
+    offers = callable(getattr(candidate, "state_dict", None)) and callable(_setter_of(candidate))
+    return offers and not layers.is_layer(candidate)
+
+
+def _setter_of(candidate: object) -> Any:
+    return getattr(candidate, "set_state_dict", None) or getattr(candidate, "load_state_dict", None)
+
+
+def _attribute(owner: object, name: str) -> object:
+    return getattr(owner, "__dict__", {}).get(name)
