@@ -15,7 +15,7 @@ LIBRARY_TESTS := $(addprefix test-,$(LIBRARIES))
 SIDE_BY_SIDE := --no-print-directory --jobs $(JOBS) --keep-going --output-sync
 
 .PHONY: demo test test-full test-core test-libraries test-installed $(CORE_TESTS) $(LIBRARY_TESTS) emulator lint
-.PHONY: soak record-legacy bench bench-resume bench-device bench-pipeline bench-legacy bench-checker
+.PHONY: soak record-legacy bench bench-resume bench-data bench-device bench-pipeline bench-legacy bench-checker
 
 # The tests start hundreds of processes, and each would compile the packages again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -62,6 +62,9 @@ bench: $(NLP)/ready
 
 bench-resume: $(NLP)/ready
 	$(NLP)/bin/python -m tests.benchmarks.resuming $(ARGS)
+
+bench-data: $(CORE)/ready
+	$(CORE)/bin/python -m tests.benchmarks.data_loading $(ARGS)
 
 bench-device: $(CORE)/ready
 	$(CORE)/bin/python -m tests.benchmarks.device_saves $(ARGS)

@@ -4,6 +4,8 @@ import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -44,8 +46,11 @@ def collator_of(loader: Loader) -> Callable[[Sequence[object]], Batch]:
     """The function that makes a batch of a list of samples, also if the loader does not batch."""
     if loader.auto_collate_batch:
         return loader.collate_fn or default_collate_fn  # type: ignore[no-any-return]
-    convert = loader.collate_fn or default_convert_fn
-    return lambda samples: convert(samples[0])
+    return partial(_of_only_sample, loader.collate_fn or default_convert_fn)
+
+
+def _of_only_sample(convert: Callable[[object], Batch], samples: Sequence[object]) -> Batch:
+    return convert(samples[0])
 
 
 def samples_per_batch(sampler: Any) -> int:
@@ -133,11 +138,19 @@ class _Tasks:
         try:
             batch, report = self._run(task)
             fields, structure = _flatten_batch(batch)
+            # Paddle's worker frees a tensor before it has sent it, and then hangs or sends other bytes.
+            fields = [field if isinstance(field, np.ndarray) else field.numpy() for field in fields]
             envelope = _Envelope(structure, report, bool(fields))
         except Exception:
             # Paddle would raise it on its own thread, and tell the caller only that a queue was killed.
             fields, envelope = [], _Envelope(error=worker._WorkerException(worker.get_worker_info().id))
         return [fields or [np.zeros(1)], envelope]  # a batch without a tensor would end Paddle's reader
+
+
+def _initialize(dataset: object, worker_init_fn: Callable[[int], None] | None, number: int) -> None:
+    patching.replace(worker.get_worker_info(), dataset=dataset)
+    if worker_init_fn:
+        worker_init_fn(number)
 
 
 class WorkerPool:
@@ -150,13 +163,6 @@ class WorkerPool:
     """
 
     def __init__(self, loader: Loader, workers: int, run: Callable[[Any], Outcome]) -> None:
-        dataset, user_init = loader.dataset, loader.worker_init_fn
-
-        def init(number: int) -> None:
-            patching.replace(worker.get_worker_info(), dataset=dataset)
-            if user_init:
-                user_init(number)
-
         self._tasks, self._targets = _Queue(), _Queue()
         plain = object.__new__(DataLoader)
         vars(plain).update(
@@ -165,10 +171,10 @@ class WorkerPool:
             dataset_kind=worker._DatasetKind.MAP,
             auto_collate_batch=True,
             batch_sampler=self._tasks,
-            collate_fn=lambda outcomes: outcomes[0],
+            collate_fn=itemgetter(0),
             num_workers=workers,
             places=loader.places[:1],
-            worker_init_fn=init,
+            worker_init_fn=partial(_initialize, loader.dataset, loader.worker_init_fn),
             prefetch_factor=loader.prefetch_factor + 1,  # room for the batch that is being asked for
             _persistent_workers=True,
             _iterator=None,

@@ -73,7 +73,9 @@ class DataLoader(Loader):  # type: ignore[misc]
     def __len__(self) -> int:
         """The batches in a whole epoch."""
         if loaders.is_iterable(self):
-            raise TypeError("A loader of an iterable dataset has no length")  # `list` and tqdm expect this class
+            raise TypeError(
+                "A loader of an iterable dataset has no length"
+            )  # `list` and tqdm expect this class
         sampler = self.batch_sampler
         if sampler is not None and not samplers.order_of(sampler, len(self.dataset)):
             return int(super().__len__())

@@ -62,9 +62,13 @@ class Fetcher:
     def __init__(
         self, source: Source, epoch: int, held: Mapping[str, object], generators: DataGenerators | None
     ) -> None:
-        self._source, self._epoch, self._held, self._given = source, epoch, held, generators
+        # Not the loader, which cannot be pickled for a worker that is spawned.
+        self._dataset = source.dataset
+        self._epoch, self._held, self._given = epoch, held, generators
         self._stateful, self._collate = source.stateful(), loaders.collator_of(source.loader)
         self._is_iterable = loaders.is_iterable(source.loader)
+        # A stream's order must not depend on what a collator draws, which depends on the batch size.
+        self._collates_apart = self._is_iterable and source.loader.collate_fn is not None and not generators
         self._samples: Iterator[object] | None = None
         self._first_samples: list[object] = []
         self._wait_for_turn: WaitForTurn | None = None
@@ -87,8 +91,8 @@ class Fetcher:
 
     def enter_epoch(self, epoch: int) -> Outcome:
         """For a persistent worker, whose copy of the dataset is from an earlier epoch."""
-        if epoch != self._epoch:
-            self._source.set_epoch(self._source.dataset, epoch)
+        if epoch != self._epoch and hasattr(self._dataset, "set_epoch"):
+            self._dataset.set_epoch(epoch)
         self._epoch = epoch
         return None, None
 
@@ -100,13 +104,13 @@ class Fetcher:
     def snapshot(self) -> Snapshot:
         """Between two tasks."""
         snapshot = {"epoch": self._epoch, "objects": self._stateful.get() if self._is_worker else {}}
-        if self._samples is not None and is_stateful(self._source.dataset):
+        if self._samples is not None and is_stateful(self._dataset):
             snapshot |= {"generators": self._generators.get(), "held": self._held_rng.get_held()}
         return snapshot
 
     def load(self, label: str, indices: Indices) -> Outcome:
         """A batch of a map-style dataset. The label seeds it."""
-        dataset, generators = self._source.dataset, self._generators
+        dataset, generators = self._dataset, self._generators
 
         def load() -> Batch:
             generators.seed(label)
@@ -128,7 +132,7 @@ class Fetcher:
 
         def digest(index: int) -> str:
             generators.seed("probe")
-            return digests.of_sample(generators.run(lambda: self._source.dataset[index]))
+            return digests.of_sample(generators.run(lambda: self._dataset[index]))
 
         probes = []
         for index in indices:
@@ -139,7 +143,7 @@ class Fetcher:
 
     def open_stream(self, label: str, snapshot: Snapshot | None) -> Outcome:
         def samples() -> Iterator[object]:
-            yield from self._source.dataset
+            yield from self._dataset
 
         self._samples, self._first_samples = samples(), []
         if snapshot and "generators" in snapshot:
@@ -179,11 +183,6 @@ class Fetcher:
 
     def _worker_snapshot(self) -> Snapshot | None:
         return self.snapshot() if self._is_worker and self._stateful else None
-
-    @property
-    def _collates_apart(self) -> bool:
-        """A stream's order must not depend on what a collator draws, which depends on the batch size."""
-        return self._is_iterable and self._source.loader.collate_fn is not None and not self._given
 
     @cached_property
     def _generators(self) -> DataGenerators:

@@ -12,6 +12,9 @@ from typing import Any, Protocol
 from paddle_ucx.backend import loaders
 from paddle_ucx.backend.loaders import Loader, Outcome
 from paddle_ucx.data.fetcher import Fetcher, Task
+from paddle_ucx.rng.private import WaitForTurn
+
+_Run = Callable[[Task, WaitForTurn | None], Outcome]
 
 _JOIN_SECONDS = 5
 _WATCHED_OBJECTS, _WATCHED_ATTRIBUTES = 8, 64
@@ -43,7 +46,8 @@ class ThreadReader(Reader):
     def __init__(
         self, fetcher: Fetcher, loader: Loader, may_run_ahead: Callable[[], bool], watched: list[object]
     ) -> None:
-        self._fetcher, self._loader, self._may_run_ahead = fetcher, loader, may_run_ahead
+        self._fetcher, self._may_run_ahead = fetcher, may_run_ahead
+        self._run = partial(_run_to_tensors, fetcher, loader)
         self._tasks: deque[Task] = deque()
         self._sent = 0  # the first tasks, which the thread has
         self._thread: _Thread | None = None
@@ -62,10 +66,10 @@ class ThreadReader(Reader):
             self._send()
             self._tasks.popleft()
             self._sent -= 1
-            batch, report = self._started_thread().result()
+            outcome = self._started_thread().result()
         else:
             with self._watch.ignoring_changes():
-                batch, report = self._fetcher.run(self._tasks.popleft())
+                outcome = self._run(self._tasks.popleft(), None)
             if (
                 self._tasks
                 and not self._was_changed
@@ -73,7 +77,7 @@ class ThreadReader(Reader):
                 and self._may_run_ahead()
             ):
                 self._send()
-        return batch if batch is None else loaders.as_tensors(batch, self._loader), report
+        return outcome
 
     def wait(self) -> None:
         if self._thread:
@@ -97,7 +101,7 @@ class ThreadReader(Reader):
 
     def _started_thread(self) -> "_Thread":
         if self._thread is None:
-            self._thread = _Thread(self._fetcher)
+            self._thread = _Thread(self._run)
             self._stop_thread = weakref.finalize(self, self._thread.stop)
         return self._thread
 
@@ -124,17 +128,25 @@ class WorkerReader(Reader):
         self._close()
 
 
+def _run_to_tensors(
+    fetcher: Fetcher, loader: Loader, task: Task, wait_for_turn: WaitForTurn | None
+) -> Outcome:
+    """At once, since a collator may fill the same array again."""
+    batch, report = fetcher.run(task, wait_for_turn)
+    return batch if batch is None else loaders.as_tensors(batch, loader), report
+
+
 class _Thread:
     """The thread of a `ThreadReader`."""
 
-    def __init__(self, fetcher: Fetcher) -> None:
+    def __init__(self, run: _Run) -> None:
         self._tasks: SimpleQueue[Task | None] = SimpleQueue()
         self._outcomes: SimpleQueue[Outcome | BaseException] = SimpleQueue()
         self._received: deque[Outcome | BaseException] = deque()
         self._submitted = self._awaited = 0  # counts of tasks
         self._turn, self._is_stopped = threading.Condition(), False
         self._thread = threading.Thread(
-            target=self._work, args=(fetcher, loaders.thread_setup()), name="ucx-data", daemon=True
+            target=self._work, args=(run, loaders.thread_setup()), name="ucx-data", daemon=True
         )
         self._thread.start()
 
@@ -172,13 +184,13 @@ class _Thread:
         if self._is_stopped:
             raise GeneratorExit
 
-    def _work(self, fetcher: Fetcher, setup: Callable[[], None]) -> None:
+    def _work(self, run: _Run, setup: Callable[[], None]) -> None:
         setup()
         for number, task in enumerate(iter(self._tasks.get, None), 1):
             if self._is_stopped:
                 return
             try:
-                self._outcomes.put(fetcher.run(task, partial(self._wait_for_turn, number)))
+                self._outcomes.put(run(task, partial(self._wait_for_turn, number)))
             except BaseException as error:
                 self._outcomes.put(error)
 

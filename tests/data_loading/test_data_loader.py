@@ -19,6 +19,8 @@ from tests.data_loading.datasets import (
     numbers,
     seed_all,
 )
+from tests.launching import CPU, MLU, runs_on
+from tests.processes import in_new_process
 
 
 def values(batches):
@@ -68,7 +70,6 @@ class Nested(Numbers):
         return {
             "x": np.float32([index]),
             "pair": (index, [1.5, f"text {index}"]),
-            "t": paddle.full([2], index),
         }
 
 
@@ -106,6 +107,35 @@ def test_the_batches_are_as_paddle_makes_them(options):
 def test_a_batch_needs_no_tensor(workers):
     loader = ucx.DataLoader(["a", "b", "c"], batch_size=2, num_workers=workers)
     assert list(loader) == [["a", "b"], ["c"]]
+
+
+@runs_on(CPU, slow=[MLU])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_tensors_arrive_whole_and_on_the_current_device(workers):
+    """Paddle's own workers lose one in a few hundred."""
+    dataset = Numbers(300)
+    loader = ucx.DataLoader(
+        dataset, collate_fn=lambda rows: [paddle.to_tensor(rows[0], "float32"), rows[0]], num_workers=workers
+    )
+    batches = list(loader)
+    assert [[field.item() for field in batch] for batch in batches] == [[number] * 2 for number in range(300)]
+    assert {str(field.place) for batch in batches for field in batch} == {str(paddle.zeros([1]).place)}
+
+
+def test_a_collator_may_fill_one_array_again_and_again():
+    array = np.zeros((1, 1))
+    assert epoch_of(ucx.DataLoader(Numbers(), collate_fn=lambda rows: np.stack(rows, out=array))) == list(
+        range(12)
+    )
+
+
+def with_spawned_workers():
+    return values(ucx.DataLoader(Augmented(2), num_workers=1))
+
+
+@pytest.mark.slow
+def test_workers_may_be_spawned():
+    assert in_new_process(with_spawned_workers) == values(ucx.DataLoader(Augmented(2)))
 
 
 def test_a_worker_sees_the_dataset_and_is_initialized():

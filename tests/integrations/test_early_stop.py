@@ -1,0 +1,62 @@
+"""A run that is over stays so when its scheduler starts it again."""
+
+import pytest
+
+from tests.integrations.counting import Numbered, job_on
+from tests.integrations.runs import BEST, FirstIsBest, Job, library
+from tests.samples import assert_same
+from tests.state.jobs import weights
+
+JOB = Job(BEST | {"eval_steps": 1, "max_steps": 8})
+
+
+def early_stopping(patience=2):
+    return [FirstIsBest(), library.EarlyStoppingCallback(patience)]
+
+
+def test_early_stopping_stands_until_the_run_is_extended(tmp_path):
+    stopped = JOB.ours(tmp_path, callbacks=early_stopping())
+    assert stopped.state.global_step == 3
+    again = JOB.ours(tmp_path, True, callbacks=early_stopping())
+    assert (again.losses, again.state.global_step) == ([], 3)
+    assert_same(again.model.state_dict(), weights(stopped.model))
+
+    def last_step(**options):
+        return JOB.ours(tmp_path / "extended", tmp_path / "checkpoint-3", **options).state.global_step
+
+    assert last_step(callbacks=early_stopping(4)) == 5
+    assert last_step(callbacks=early_stopping(), max_steps=9) == 4
+    assert last_step() == 8
+
+
+class Stopping(library.TrainerCallback):
+    def __init__(self, when):
+        self.when = when
+
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop |= self.when(state.global_step)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "last_step"),
+    [
+        (lambda step: step >= 2, lambda step: step >= 2, 2),
+        (lambda step: step >= 2, lambda step: False, 5),
+        (lambda step: step % 2 == 0, lambda step: step % 2 == 0, 4),
+    ],
+    ids=["a goal that is reached", "a signal", "a run in portions"],
+)
+def test_a_stop_at_a_step_stands_if_the_callback_would_stop_the_next_one_too(
+    tmp_path, before, after, last_step
+):
+    job = Job({"max_steps": 5})
+    job.ours(tmp_path, callbacks=[Stopping(before)])
+    assert job.ours(tmp_path, True, callbacks=[Stopping(after)]).state.global_step == last_step
+
+
+def test_a_finished_run_stays_so_at_another_batch_size_until_it_gets_more_epochs(tmp_path):
+    job = job_on(lambda: Numbered(10), num_train_epochs=1, save_steps=2, gradient_accumulation_steps=2)
+    finished = job.ours(tmp_path)
+    assert job.ours(tmp_path, True, per_device_train_batch_size=1).trained == []
+    extended = job.ours(tmp_path, True, per_device_train_batch_size=1, num_train_epochs=2)
+    assert sorted(finished.trained + extended.trained) == sorted(2 * list(range(10)))
