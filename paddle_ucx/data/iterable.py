@@ -67,9 +67,7 @@ class IterableLoader(ResumableLoader):
         if self.position.origin_rng is None:
             self._begin_run(target)
         self.source.set_epoch(self.source.dataset, epoch)
-        workers = self._loader.num_workers
-        if skip_to and target and target.streams:
-            workers = self._saved_workers(skip_to)
+        workers, is_persistent = self._choose_workers(epoch, target)
         is_saved_epoch = target is not None and target.samples is not None and epoch == target.epoch
         if skip_to and target and is_saved_epoch:
             self._restore_objects(skip_to.objects)
@@ -81,15 +79,15 @@ class IterableLoader(ResumableLoader):
             batches=0,
             length=self.length,
             streams=streams,
-            workers=workers,
             next_stream=0,
         )
         # Workers that end with their epoch leave the dataset as it was.
-        leaves_no_trace = workers and not loaders.has_persistent_workers(self._loader)
+        leaves_no_trace = workers and not is_persistent
         if target and epoch < target.epoch and leaves_no_trace and target.seeding == SEEDED:
+            self.close()
             self.is_exhausted = True
             return iter(())
-        self._open_reader(epoch, workers)
+        self._open_reader(epoch, workers, is_persistent)
         snapshots = self._snapshots if is_saved_epoch else {}
         self._run_on_workers(
             lambda n: ("open_stream", f"{self.source.seed}/{epoch}/{n}", snapshots.get(str(n)))
@@ -106,14 +104,17 @@ class IterableLoader(ResumableLoader):
         else:
             self.position, self._branch = self.position.after(origin_rng=self.rng.get()), self.rng.branch()
 
-    def _saved_workers(self, state: LoaderState) -> int:
-        """A worker's stream depends on their number, so the epoch ends with as many as it began with."""
-        workers, now = state.position.workers, self._loader.num_workers
-        if workers != now and self.position.epoch < 0:
-            _log.warning(
-                "Epoch %d continues with its %d workers, and not %d.", state.position.epoch, workers, now
-            )
-        return workers
+    def _choose_workers(self, epoch: int, target: DataPosition | None) -> tuple[int, bool]:
+        """A worker's stream depends on their number and on its earlier epochs, so a saved epoch keeps its own."""
+        now = self._loader.num_workers, loaders.has_persistent_workers(self._loader)
+        rows = [row for row in target.workers if row[0] <= epoch] if target else []
+        chosen = (rows[-1][1], bool(rows[-1][2])) if rows else now
+        if target and epoch == target.epoch and chosen[0] != now[0]:
+            _log.warning("Epoch %d continues with its %d workers, and not %d.", epoch, chosen[0], now[0])
+        if not self.position.workers or self.position.workers[-1][1:] != chosen:
+            row = epoch, chosen[0], int(chosen[1])
+            self.position = self.position.after(workers=(*self.position.workers, row))
+        return chosen
 
     def _go_to(self, target: DataPosition, replays: bool) -> None:
         if target.samples is None:
@@ -169,7 +170,7 @@ class IterableLoader(ResumableLoader):
         """With a `limit` nothing is read ahead."""
         epoch, seed, size = self.position.epoch, self.source.seed, batching.global_size
         requested = [stream.samples for stream in self.position.streams]
-        if self.position.seeding != SEEDED and epoch and loaders.has_persistent_workers(self._loader):
+        if self.position.seeding != SEEDED and epoch and self._is_persistent:
             batching = batching._replace(drop_last=True)  # as Paddle's persistent workers do
 
         def task_of(stream: int) -> Task:

@@ -50,7 +50,7 @@ class ResumableLoader(ABC):
         self.rng = DataRng(self._held, only_held=source.is_isolated)
         self._reader: Reader | None = None
         self._fetcher: Fetcher | None = None
-        self._workers = 0  # of the reader
+        self._workers, self._is_persistent = 0, False  # of the reader
         self._snapshots: dict[str, Snapshot] = {}  # by worker, as of its last batch that was taken
         self._held_after_load: RngStates | None = None
 
@@ -70,6 +70,7 @@ class ResumableLoader(ABC):
         """Make the next epoch the one after that state's. Not if it `needs_replay`."""
         self.position, self.is_exhausted = state.position, True
         self._restore_objects(state.objects)
+        self._is_persistent = bool(self._workers) and loaders.has_persistent_workers(self._loader)
 
     def restore_held(self, state: LoaderState) -> None:
         """Put back the generators that the data holds, once the position is reached."""
@@ -128,34 +129,33 @@ class ResumableLoader(ABC):
         """For a run whose data is not seeded."""
 
     def _leave_epoch(self) -> None:
-        is_persistent = self._workers and loaders.has_persistent_workers(self._loader)
-        if not (is_persistent and self.is_exhausted and self._workers == self._loader.num_workers):
+        if not (self._is_persistent and self.is_exhausted):
             self.close()
-        if not is_persistent:
+        if not self._is_persistent:
             self._snapshots = {}
 
     def _finish_epoch(self) -> None:
         self.is_exhausted = True
-        if not loaders.has_persistent_workers(self._loader):
+        if not self._is_persistent:
             self.close()
 
-    def _open_reader(self, epoch: int, workers: int) -> None:
+    def _open_reader(self, epoch: int, workers: int, is_persistent: bool) -> None:
         """The workers get the state that they had, and then the epoch."""
+        if (workers, is_persistent) != (self._workers, self._is_persistent):
+            self.close()
         if self._reader is None:
             is_seeded = self.position.seeding == SEEDED
             generators = None if is_seeded else self._shared_generators(workers)
             self._fetcher = fetcher = Fetcher(self.source, epoch, self._held_by_data, generators)
-            self._workers, self._held_after_load = workers, None
+            self._workers, self._is_persistent, self._held_after_load = workers, is_persistent, None
             if workers:
                 self._reader = self._start_workers(fetcher, epoch)
-                for number, snapshot in self._snapshots.items():
-                    if int(number) < workers:
-                        self._run(("restore", snapshot), int(number))
+                self._restore_workers()
             else:
                 watched = [] if loaders.is_iterable(self._loader) else [self.source.dataset]
                 watched += [self._loader.collate_fn] if watched else []
                 self._reader = ThreadReader(fetcher, self._loader, self._may_run_ahead, watched)
-        if self.source.is_isolated and loaders.has_persistent_workers(self._loader):
+        if self.source.is_isolated and is_persistent:
             self._run_on_workers(lambda _: ("enter_epoch", epoch))
 
     def _start_workers(self, fetcher: Fetcher, epoch: int) -> Reader:
@@ -208,7 +208,16 @@ class ResumableLoader(ABC):
 
     def _restore_objects(self, objects: Mapping[str, Any]) -> None:
         self.source.stateful().set(objects.get("main", {}))
-        self._snapshots, self._workers = dict(objects.get("snapshots", {})), objects.get("workers", 0)
+        if objects.get("snapshots"):
+            self._snapshots = dict(objects["snapshots"])
+            self._workers = self._workers if self._reader else objects["workers"]
+            if self._reader and self._workers:  # they have persisted through a replay
+                self._restore_workers()
+
+    def _restore_workers(self) -> None:
+        for number, snapshot in self._snapshots.items():
+            if int(number) < self._workers:
+                self._run(("restore", snapshot), int(number))
 
     def _held_under(self, *roles: str, avoid: object = None) -> dict[str, object]:
         reached = set(map(id, generators_in({role: self._roots[role] for role in roles}, avoid).values()))

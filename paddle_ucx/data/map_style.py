@@ -92,7 +92,9 @@ class MapStyleLoader(ResumableLoader):
         else:
             self._sample(start, objects, is_new=not (skip_to and start.origin_rng), workers=workers)
         self._top_up(self._lookahead(workers))
-        self._open_reader(start.epoch, workers)
+        self._open_reader(
+            start.epoch, workers, bool(workers) and loaders.has_persistent_workers(self._loader)
+        )
         self._probe(start)
         return self._batches()
 

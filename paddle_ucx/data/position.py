@@ -42,7 +42,7 @@ class DataPosition:
 
     # For iterable data.
     streams: tuple[StreamPosition, ...] = ()
-    workers: int = 0
+    workers: tuple[tuple[int, ...], ...] = ()  # rows of a first epoch, their number, and 1 if they persist
     next_stream: int = 0
     short_epochs: tuple[tuple[int, ...], ...] = ()  # each was ended early: its number, its streams' samples
 
@@ -83,6 +83,7 @@ class LoaderState:
             "order": position["order"] and Order(*position["order"]),
             "probes": tuple(map(tuple, position["probes"])),
             "streams": tuple(StreamPosition(*stream) for stream in position["streams"]),
+            "workers": tuple(map(tuple, position["workers"])),
             "short_epochs": tuple(map(tuple, position["short_epochs"])),
         }
         return cls(
