@@ -105,7 +105,7 @@ class IterableLoader(ResumableLoader):
             self.position, self._branch = self.position.after(origin_rng=self.rng.get()), self.rng.branch()
 
     def _choose_workers(self, epoch: int, target: DataPosition | None) -> tuple[int, bool]:
-        """A worker's stream depends on their number and on its earlier epochs, so a saved epoch keeps its own."""
+        """A saved epoch keeps its workers, since a stream depends on their number and its earlier epochs."""
         now = self._loader.num_workers, loaders.has_persistent_workers(self._loader)
         rows = [row for row in target.workers if row[0] <= epoch] if target else []
         chosen = (rows[-1][1], bool(rows[-1][2])) if rows else now

@@ -35,7 +35,7 @@ class StatefulObjects:
             if not any(candidate is member for member in self._objects.values()):
                 self._objects[path] = candidate
             return
-        for name in _INNER[role]:
+        for name in _INNER.get(role, ()):
             inner = getattr(candidate, name, None) if role == "collator" else _attribute(candidate, name)
             if name == "datasets" and isinstance(inner, list | tuple):
                 for number, member in enumerate(inner):

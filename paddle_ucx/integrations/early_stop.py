@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from copy import copy
 from typing import Any, NamedTuple
 
+from paddle_ucx import rng
 from paddle_ucx._util import patching
+from paddle_ucx.data.stateful import StatefulObjects
 from paddle_ucx.integrations.adapter import Trainer, TrainerControl
 
 _EVALUATION = "on_evaluate"
@@ -23,7 +25,7 @@ class Stop(NamedTuple):
         """A verdict on an evaluation stands, unless the callback is gone or has more patience.
 
         Any other stands if the callback would stop the next step too, which one that watches a signal or a
-        clock would not. Asking it may change its state.
+        clock would not.
         """
         for callback in trainer.callback_handler.callbacks:
             if type(callback).__name__ != self.callback:
@@ -96,5 +98,9 @@ def _stops_next(trainer: Trainer, callback: object, event: str) -> bool:
     state.global_step += 1
     state.epoch += event == "on_epoch_end"
     logs = {"logs": dict(state.log_history[-1]) if state.log_history else {}} if event == "on_log" else {}
-    control = type(handler).call_event(handler, event, trainer.args, state, control, **logs)
+    stateful = StatefulObjects({"callback": callback})
+    before = stateful.get()
+    with rng.fork():
+        control = type(handler).call_event(handler, event, trainer.args, state, control, **logs)
+    stateful.set(before)
     return bool(control.should_training_stop)

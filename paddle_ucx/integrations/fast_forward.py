@@ -114,7 +114,7 @@ class FastForward:
             try:
                 output = run_loop(fresh)
             except _TrainingStopped:
-                if call.args.ignore_data_skip and trainer.timers and self._has_epochs:
+                if call.args.ignore_data_skip and trainer.timers:
                     trainer.timers("read-data").stop()  # the loop starts it again
                 self._saved_epoch = self._state.epoch
                 return run_loop(fresh._replace(num_train_epochs=0))  # only what follows the last epoch
@@ -134,23 +134,9 @@ class FastForward:
         control = event(args, state, control)
         if not self._has_epochs:
             self._restore()
-        elif self._stays_stopped():
-            self._has_epochs = False
-            self._restore()
-            raise _TrainingStopped
         elif not self._starts_with_skipping:
             self._loader.continue_after(self._progress.loader)
         return control
-
-    def _stays_stopped(self) -> bool:
-        """A collective call, if all ranks run a fresh loop: the callback may have stopped only one."""
-        record = self._saved.record
-        if not self._on_all_ranks:
-            return False
-        if is_stopped := bool(record and record.stop):
-            self._saved.restore_state()
-            is_stopped = self._saved.has_ended(self._trainer, self._saved_state, may_ask=True)
-        return current_coordinator().any("train", is_stopped)
 
     def _on_epoch_begin(self, event: Event, *arguments: Any) -> TrainerControl:
         if not (self._target or self._is_restored):
@@ -269,6 +255,11 @@ class FastForward:
         self._saved.restore_rng(self._trainer, self._adapter)
         if self._saved.has_same_ranks:
             self._loader.restore_held(self._progress.loader)
+        if self._has_epochs and self._on_all_ranks:
+            # Only now do the callbacks have their state. One may have stopped the run on a single rank.
+            has_ended = self._saved.has_ended(self._trainer, self._saved_state, may_ask=True)
+            if current_coordinator().any("train", has_ended):
+                raise _TrainingStopped
 
     def _check_index_sums(self) -> None:
         """A collective call: whether the replicas together have skipped the samples that were trained on."""

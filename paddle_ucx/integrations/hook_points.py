@@ -81,6 +81,16 @@ HOOK_POINTS = {
             "tr_loss model epoch ignore_keys_for_eval",
             "_save_checkpoint on_save",
         ),
+        HookPoint(
+            "get_train_dataloader", "in train", "Tells a resumed run's length before its schedule is built"
+        ),
+        HookPoint(
+            "create_optimizer_and_scheduler",
+            "in train",
+            "Gets the steps that a run counted in epochs has after a change of its batch size",
+            "num_training_steps",
+        ),
+        HookPoint("evaluate", "in train", "Waits for the thread that reads ahead"),
         HookPoint("_load_rng_state", "in train", "Restores the RNG state once, from our file", "checkpoint"),
         HookPoint(
             "_load_from_checkpoint",
@@ -125,6 +135,7 @@ HOOK_POINTS = {
         HookPoint(
             "on_train_begin", "in train", "Shows the callbacks the restored state and their loader", _EVENT
         ),
+        HookPoint("call_event", "in train", "Notes which callback stops training, at which event", "event"),
         HookPoint("train_dataloader", "in train", "Is the trainer's loader again, not the one of the loop"),
         HookPoint("on_epoch_begin", "in train", "Restores the RNG state at an epoch's boundary", _EVENT),
         HookPoint(
@@ -139,6 +150,11 @@ HOOK_POINTS = {
         ),
     ),
     "trainer.training_args.TrainingArguments": (
+        HookPoint(
+            "gradient_accumulation_steps",
+            "in train",
+            "Is lower for an epoch's last step, once sizes have changed",
+        ),
         HookPoint(
             "unified_checkpoint_config",
             "in train",
