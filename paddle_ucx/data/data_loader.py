@@ -1,13 +1,17 @@
 """`DataLoader`."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
+from paddle_ucx import rng
+from paddle_ucx._util.jsontext import checksum
 from paddle_ucx.backend import loaders, ranks
 from paddle_ucx.backend.loaders import Batch, Loader
-from paddle_ucx.data import samplers
+from paddle_ucx.data import replica_check, samplers
 from paddle_ucx.data.fetcher import Source
 from paddle_ucx.data.iterable import IterableLoader
 from paddle_ucx.data.loader import ResumableLoader
@@ -17,6 +21,7 @@ from paddle_ucx.data.position import DataPosition, LoaderState
 from paddle_ucx.errors import CheckpointError, DataChangedError, UnavailableError
 
 _FORMAT, _VERSION = "paddle-ucx-loader", 1
+_counts: dict[str, Iterator[int]] = defaultdict(count)  # of the loaders so far, by their dataset's class
 _log = logging.getLogger("paddle_ucx")
 
 
@@ -58,6 +63,9 @@ class DataLoader(Loader):  # type: ignore[misc]
         # Where the next `_resumable` starts, and whether that state's epoch has ended.
         self._saved: LoaderState | None = None
         self._has_ended = False
+        # The same on all ranks, unless they make loaders of this class of dataset in other orders.
+        kind = type(self.dataset).__name__
+        self._unchecked_name = None if self._replicas else f"{kind}/{next(_counts[kind])}"
 
     @property
     def epoch(self) -> int:
@@ -87,7 +95,9 @@ class DataLoader(Loader):  # type: ignore[misc]
         batches = self._batches
         try:
             # Not `yield from`, which would close them when a loop breaks.
-            for batch in batches:  # noqa: UP028
+            for batch in batches:
+                if self._unchecked_name:
+                    self._check_replicas()
                 yield batch
         except GeneratorExit:
             raise
@@ -121,7 +131,9 @@ class DataLoader(Loader):  # type: ignore[misc]
 
     def resumable(self) -> ResumableLoader:
         """A new reader of this loader's data."""
-        source, batching = Source(self, self.dataset, self.seed, is_isolated=True), self._batching()
+        batching = self._batching()
+        replica = ranks.data_replicas()[1] if batching.replicas == 1 else 0
+        source = Source(self, self.dataset, self.seed, is_isolated=True, replica=replica)
         if loaders.is_iterable(self):
             return IterableLoader(source, batching, show_progress=ranks.rank() == 0)
         return MapStyleLoader(source, batching, cuts_batches=True)
@@ -132,6 +144,21 @@ class DataLoader(Loader):  # type: ignore[misc]
         if self.batch_size is None and self.batch_sampler is not None:
             return samplers.batching_of(self.batch_sampler, batching)
         return batching
+
+    def _check_replicas(self) -> None:
+        loader, name, self._unchecked_name = self._resumable, self._unchecked_name, None
+        if loader is None or loader.batching.replicas == 1:
+            return
+        position = loader.position
+        seen = [self.seed, position.length, position.probes, position.streams]
+        if replica_check.differs_from_another_rank(
+            f"{name}/{position.epoch}/{position.samples}", checksum(seen)
+        ):
+            raise ValueError(
+                "The ranks have different data or seeds, so dealing the samples among them would leave some "
+                "out. Give all ranks the whole dataset and one seed, or pass num_replicas=1 if the dataset "
+                "shards itself. Passing num_replicas and rank turns this check off"
+            )
 
     def _state(self) -> LoaderState | None:
         if self._resumable is None:
@@ -199,9 +226,10 @@ def _resumed(loader: ResumableLoader, state: LoaderState | None, has_ended: bool
     if state is None:
         return loader.read_epoch()
     if (loader.needs_replay(state) and state.position.streams) or not has_ended:
-        batches = loader.read_epoch(state)
-        while loader.is_before(state.position):
+        with rng.fork():  # a replay may draw from a registered generator, which has its saved state already
             batches = loader.read_epoch(state)
+            while loader.is_before(state.position):
+                batches = loader.read_epoch(state)
         if not has_ended:
             loader.restore_held(state)
             return batches

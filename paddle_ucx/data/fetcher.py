@@ -12,6 +12,7 @@ from paddle_ucx.backend.loaders import Batch, Indices, Loader, Outcome
 from paddle_ucx.data import digests
 from paddle_ucx.data.order import Batching
 from paddle_ucx.data.stateful import StatefulObjects, is_stateful
+from paddle_ucx.rng import providers
 from paddle_ucx.rng.private import DataGenerators, PrivateGenerators, WaitForTurn, WorkerGenerators
 from paddle_ucx.rng.streams import DataRng
 
@@ -28,6 +29,12 @@ class Source:
     seed: int
     # Without a trainer around it, a loader calls `set_epoch`, and its sampler has generators of its own.
     is_isolated: bool = False
+    # For data that is not dealt to the replicas, and would else draw the same numbers on each.
+    replica: int = 0
+
+    def label(self, *parts: object) -> str:
+        """The text that seeds a part of the data."""
+        return "/".join(map(str, (f"{self.seed}.{self.replica}" if self.replica else self.seed, *parts)))
 
     def stateful(self) -> StatefulObjects:
         # The state of a stream inside another would move a stream that is also read again.
@@ -75,10 +82,15 @@ class Fetcher:
         self._has_batch = self._is_worker = False
 
     @property
+    def may_use_thread(self) -> bool:
+        """Data with state may not: a callback can change that state, and a save must have it as it is."""
+        return not (self._stateful or self._given or providers.registered_host_generators())
+
+    @property
     def may_run_ahead(self) -> bool:
-        """On a thread. Data with state does not, since a callback may change that state meanwhile."""
+        """Whether its first batch has shown that it leaves the global generators alone."""
         used = [self._generators, *([self._collator_generators] if self._collates_apart else [])]
-        return self._has_batch and not self._stateful and all(member.may_run_ahead for member in used)
+        return self._has_batch and all(member.may_run_ahead for member in used)
 
     def run(self, task: Task, wait_for_turn: WaitForTurn | None = None) -> Outcome:
         self._wait_for_turn = wait_for_turn
@@ -188,7 +200,9 @@ class Fetcher:
     def _generators(self) -> DataGenerators:
         # What a stream holds decides its order, and is not ours to seed.
         held = {} if self._is_iterable else self._held
-        return self._given or (WorkerGenerators(held) if self._is_worker else PrivateGenerators(held))
+        if self._given or not self._is_worker:
+            return self._given or PrivateGenerators(held)
+        return WorkerGenerators(held, seeds_registered=not self._is_iterable)
 
     @cached_property
     def _held_rng(self) -> DataRng:

@@ -89,9 +89,7 @@ class IterableLoader(ResumableLoader):
             return iter(())
         self._open_reader(epoch, workers, is_persistent)
         snapshots = self._snapshots if is_saved_epoch else {}
-        self._run_on_workers(
-            lambda n: ("open_stream", f"{self.source.seed}/{epoch}/{n}", snapshots.get(str(n)))
-        )
+        self._run_on_workers(lambda n: ("open_stream", self.source.label(epoch, n), snapshots.get(str(n))))
         if target:
             self._go_to(target, replays)
         return self._batches(self.batching)
@@ -100,7 +98,7 @@ class IterableLoader(ResumableLoader):
         if target and target.origin_rng:
             self.rng.set(target.origin_rng)
         if self.position.seeding == SEEDED:
-            self.position = self.position.after(origin_rng=self.rng.get_held())
+            self.position = self.position.after(origin_rng=self.rng.get_own())
         else:
             self.position, self._branch = self.position.after(origin_rng=self.rng.get()), self.rng.branch()
 
@@ -168,14 +166,14 @@ class IterableLoader(ResumableLoader):
 
     def _batches(self, batching: Batching, limit: int | None = None) -> Iterator[Batch]:
         """With a `limit` nothing is read ahead."""
-        epoch, seed, size = self.position.epoch, self.source.seed, batching.global_size
+        epoch, size = self.position.epoch, batching.global_size
         requested = [stream.samples for stream in self.position.streams]
         if self.position.seeding != SEEDED and epoch and self._is_persistent:
             batching = batching._replace(drop_last=True)  # as Paddle's persistent workers do
 
         def task_of(stream: int) -> Task:
             requested[stream] += size
-            label = f"{seed}/{epoch}/{stream}/{requested[stream]}/{batching.replica}"
+            label = self.source.label(epoch, stream, requested[stream], batching.replica)
             return "take", label, size, batching, self.fills
 
         for batch, report in self._outcomes(task_of, reads_ahead=limit is None):

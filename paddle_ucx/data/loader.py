@@ -19,7 +19,6 @@ from paddle_ucx.data.order import Batching
 from paddle_ucx.data.position import SEEDED, DataPosition, LoaderState
 from paddle_ucx.data.readers import Reader, ThreadReader, WorkerReader
 from paddle_ucx.errors import some_of
-from paddle_ucx.rng import providers
 from paddle_ucx.rng.private import DataGenerators, numpy_seed_of
 from paddle_ucx.rng.streams import DataRng, RngStates
 
@@ -152,15 +151,13 @@ class ResumableLoader(ABC):
                 self._reader = self._start_workers(fetcher, epoch)
                 self._restore_workers()
             else:
-                watched = [] if loaders.is_iterable(self._loader) else [self.source.dataset]
-                watched += [self._loader.collate_fn] if watched else []
-                self._reader = ThreadReader(fetcher, self._loader, self._may_run_ahead, watched)
+                self._reader = ThreadReader(fetcher, self._loader, self._may_run_ahead)
         if self.source.is_isolated and is_persistent:
             self._run_on_workers(lambda _: ("enter_epoch", epoch))
 
     def _start_workers(self, fetcher: Fetcher, epoch: int) -> Reader:
         before = np.random.get_state(legacy=False)
-        np.random.seed(numpy_seed_of(f"{self.source.seed}/{epoch}/workers"))
+        np.random.seed(numpy_seed_of(self.source.label(epoch, "workers")))
         try:
             return WorkerReader(fetcher, self._loader, self._workers)
         finally:
@@ -168,8 +165,6 @@ class ResumableLoader(ABC):
 
     def _may_run_ahead(self) -> bool:
         """Not if the step may draw from a generator that the data uses. The first step shows it."""
-        if not self._loader.use_buffer_reader or providers.has_registered_host_generator():
-            return False
         if not self._held_by_data:
             return True
         before, self._held_after_load = self._held_after_load, self.rng.get_held()

@@ -135,7 +135,7 @@ class MapStyleLoader(ResumableLoader):
         )
         if self.source.is_isolated:
             generators = PrivateGenerators({})
-            generators.seed(f"{self.source.seed}/{start.epoch}/sampler")
+            generators.seed(self.source.label(start.epoch, "sampler"))
             run: Run = generators.run
         else:
             # Not those that the dataset holds, which the thread may have seeded for a batch.
@@ -204,7 +204,7 @@ class MapStyleLoader(ResumableLoader):
         """Not by rank: tensor-parallel ranks read the same samples, and must get the same batch."""
         if self.position.seeding == SEEDED:
             first = sampled.digest or sampled.indices[0]
-            return f"{self.source.seed}/{self.position.epoch}/{sampled.samples}/{first}"
+            return self.source.label(self.position.epoch, sampled.samples, first)
         return f"{self.source.seed}/{self.position.epoch}/{number}/{digests.of_indices(sampled.indices)}"
 
     def _top_up(self, count: int) -> None:

@@ -3,21 +3,20 @@
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, Protocol
 
 from paddle_ucx.backend import loaders
 from paddle_ucx.backend.loaders import Loader, Outcome
+from paddle_ucx.data.attribute_watch import AttributeWatch
 from paddle_ucx.data.fetcher import Fetcher, Task
 from paddle_ucx.rng.private import WaitForTurn
 
 _Run = Callable[[Task, WaitForTurn | None], Outcome]
 
 _JOIN_SECONDS = 5
-_WATCHED_OBJECTS, _WATCHED_ATTRIBUTES = 8, 64
 
 
 class Reader(Protocol):
@@ -39,44 +38,42 @@ class ThreadReader(Reader):
     """A reader that runs tasks ahead on a thread while that is safe, and otherwise when they are asked for.
 
     Args:
-        may_run_ahead: Asked after each task that has run on the calling thread, if the fetcher agrees.
-        watched: Objects whose attributes a callback may change. Tasks that ran before that are run again.
+        may_run_ahead: Asked after each task that has not run ahead, if the fetcher agrees.
     """
 
-    def __init__(
-        self, fetcher: Fetcher, loader: Loader, may_run_ahead: Callable[[], bool], watched: list[object]
-    ) -> None:
+    def __init__(self, fetcher: Fetcher, loader: Loader, may_run_ahead: Callable[[], bool]) -> None:
         self._fetcher, self._may_run_ahead = fetcher, may_run_ahead
         self._run = partial(_run_to_tensors, fetcher, loader)
         self._tasks: deque[Task] = deque()
         self._sent = 0  # the first tasks, which the thread has
         self._thread: _Thread | None = None
-        self._watch = _AttributeWatch(watched)
-        self._was_changed = False
+        self._uses_thread = loader.use_buffer_reader and fetcher.may_use_thread
+        # A stream cannot repeat a task. It must also stay on one thread, as a database cursor must.
+        self._is_stream = loaders.is_iterable(loader)
+        self._opening: list[Task] | None = []  # a stream's tasks, until it has given a sample
+        self._watch = AttributeWatch([] if self._is_stream else [loader.dataset, loader.collate_fn])
 
     def submit(self, task: Task, worker: int) -> None:
         self._tasks.append(task)
 
     def result(self) -> Outcome:
         if self._sent and self._watch.has_changed():
-            self.wait()
-            self._end_thread()
-            self._was_changed = True
+            self._give_up_thread()
         if self._sent:
             self._send()
-            self._tasks.popleft()
             self._sent -= 1
-            outcome = self._started_thread().result()
-        else:
-            with self._watch.ignoring_changes():
-                outcome = self._run(self._tasks.popleft(), None)
-            if (
-                self._tasks
-                and not self._was_changed
-                and self._fetcher.may_run_ahead
-                and self._may_run_ahead()
-            ):
-                self._send()
+            try:
+                outcome = self._started_thread().result()
+            except Exception:
+                if self._is_stream:
+                    raise
+                self._give_up_thread()  # the dataset may hold something that only this thread can use
+            else:
+                self._tasks.popleft()
+                return outcome
+        outcome = self._run_now(self._tasks.popleft())
+        if self._tasks and self._uses_thread and self._fetcher.may_run_ahead and self._may_run_ahead():
+            self._send()
         return outcome
 
     def wait(self) -> None:
@@ -93,6 +90,28 @@ class ThreadReader(Reader):
     def close(self) -> None:
         self._tasks.clear()
         self._end_thread()
+
+    def _run_now(self, task: Task) -> Outcome:
+        if self._is_stream and self._uses_thread:
+            try:
+                self._started_thread().submit(task)
+                outcome = self._started_thread().result()
+            except Exception:
+                if self._opening is None:
+                    raise
+                self._give_up_thread()
+                for earlier in self._opening:
+                    self._run(earlier, None)
+            else:
+                self._opening = None if self._opening is None or outcome[1] else [*self._opening, task]
+                return outcome
+        with self._watch.ignoring_changes():
+            return self._run(task, None)
+
+    def _give_up_thread(self) -> None:
+        self.wait()
+        self._end_thread()
+        self._uses_thread = False
 
     def _send(self) -> None:
         while self._sent < len(self._tasks):
@@ -193,39 +212,3 @@ class _Thread:
                 self._outcomes.put(run(task, partial(self._wait_for_turn, number)))
             except BaseException as error:
                 self._outcomes.put(error)
-
-
-class _AttributeWatch:
-    """The attributes of some objects and of those that they hold, less those that loading itself changes."""
-
-    def __init__(self, roots: list[object]) -> None:
-        self._roots = roots
-        self._values: list[tuple[dict[str, object], str, object]] = []
-        self._ignored: set[tuple[int, str]] = set()
-
-    def has_changed(self) -> bool:
-        return any(members.get(name) is not value for members, name, value in self._values)
-
-    @contextmanager
-    def ignoring_changes(self) -> Iterator[None]:
-        self._values = [
-            (members, name, value)
-            for members in self._dicts()
-            for name, value in members.items()
-            if (id(members), name) not in self._ignored
-        ]
-        yield
-        self._ignored.update(
-            (id(members), name) for members, name, value in self._values if members.get(name) is not value
-        )
-        self._values = [row for row in self._values if (id(row[0]), row[1]) not in self._ignored]
-
-    def _dicts(self) -> list[dict[str, object]]:
-        dicts: list[dict[str, object]] = []
-        pending = deque(self._roots)
-        while pending and len(dicts) < _WATCHED_OBJECTS:
-            members = getattr(pending.popleft(), "__dict__", None)
-            if type(members) is dict and len(members) <= _WATCHED_ATTRIBUTES:
-                dicts.append(members)
-                pending.extend(members.values())
-        return dicts

@@ -27,9 +27,8 @@ def resumable(loader: Loader, args: TrainingArguments) -> ResumableLoader:
     order = samplers.order_of(sampler, len(dataset)) if hasattr(dataset, "__len__") else None
     # PaddleFormers shuffles on the device, and a job that came back on another kind would get another order.
     is_on_device = order is not None and order.device != places.HOST
-    return MapStyleLoader(
-        Source(loader, dataset, args.seed), samplers.batching_of(sampler, job), is_on_device
-    )
+    batching = samplers.batching_of(sampler, job)
+    return MapStyleLoader(_source(loader, dataset, batching, args), batching, is_on_device)
 
 
 def config_of(loader: ResumableLoader, args: TrainingArguments) -> LoaderConfig:
@@ -52,7 +51,10 @@ def _iterable(loader: Loader, args: TrainingArguments) -> IterableLoader:
     if is_shard and iterate.__module__.endswith(".trainer.trainer_utils") and dataset.batch_size == size:
         # The libraries' wrapper would hide the position in the stream, and the dataset's state.
         batching = Batching(size, dataset.num_processes, dataset.process_index, dataset.drop_last)
-        return IterableLoader(Source(loader, dataset.dataset, args.seed), batching, shows, fills=True)
-    return IterableLoader(
-        Source(loader, dataset, args.seed), Batching(size, drop_last=loader.drop_last), shows
-    )
+        return IterableLoader(_source(loader, dataset.dataset, batching, args), batching, shows, fills=True)
+    batching = Batching(size, drop_last=loader.drop_last)
+    return IterableLoader(_source(loader, dataset, batching, args), batching, shows)
+
+
+def _source(loader: Loader, dataset: object, batching: Batching, args: TrainingArguments) -> Source:
+    return Source(loader, dataset, args.seed, replica=args.dataset_rank if batching.replicas == 1 else 0)

@@ -45,9 +45,11 @@ class WorkerGenerators(DataGenerators):
 
     Args:
         held: Generators of the data's own, which are seeded too.
+        seeds_registered: Whether registered ones are, since the data may hold them out of sight.
     """
 
-    def __init__(self, held: Mapping[str, object]) -> None:
+    def __init__(self, held: Mapping[str, object], seeds_registered: bool = True) -> None:
+        self._registered = providers.registered_host_generators() if seeds_registered else {}
         self._held, self._paddle = held, generators.default_generators(places.HOST)[0]
         self._table = _global_table() | {_PADDLE: providers.provider_for(_PADDLE, self._paddle)}
 
@@ -56,6 +58,8 @@ class WorkerGenerators(DataGenerators):
         random.seed(python)
         np.random.seed(numpy)
         self._paddle.manual_seed(paddle)
+        for name, provider in self._registered.items():
+            provider.seed(Seeds(f"{label}/{name}", 0, 0))
         _seed_held(self._held, label)
 
     def get(self) -> RngStates:

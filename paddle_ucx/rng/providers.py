@@ -137,8 +137,14 @@ def unregister(name: str) -> None:
         raise RngError(name, "no generator is registered under this name", "Check its spelling")
 
 
-def has_registered_host_generator() -> bool:
-    return any(not isinstance(provider, TrackerProvider) for provider in _registered.values())
+def registered_host_generators() -> dict[str, Provider]:
+    """By their names in the table."""
+    named = _registered.items()
+    return {
+        REGISTERED_PREFIX + name: provider
+        for name, provider in named
+        if not isinstance(provider, TrackerProvider)
+    }
 
 
 def is_host_generator(value: object) -> bool:

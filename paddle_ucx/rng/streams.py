@@ -34,6 +34,11 @@ class DataRng:
     def get_held(self) -> RngStates:
         return _get(self._held)
 
+    def get_own(self) -> RngStates:
+        """Of the user's own generators: the held ones, and the registered ones on the host."""
+        registered = providers.registered_host_generators()
+        return _get({name: self._all[name] for name in (*self._held, *registered) if name in self._all})
+
     def set(self, states: RngStates, same_process: bool = False) -> None:
         """States without a generator here are ignored, such as those of a kind of device that is gone."""
         for name, provider in self._all.items():

@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import sqlite3
 import threading
 from random import random as imported_by_name
 
@@ -93,6 +94,44 @@ def test_nothing_is_read_ahead_while_a_generator_is_registered():
         assert all(batch[0, 1] for batch in ucx.DataLoader(threads))
     finally:
         ucx.rng.unregister("hidden")
+
+
+def test_workers_seed_a_registered_generator_for_each_batch():
+    ucx.rng.register("hidden", hidden := random.Random())
+    dataset = Numbers(draw=lambda holder=(None,) * 300 + (hidden,): [holder[-1].random()])
+    try:
+        one, two = (
+            [batch.tolist() for batch in ucx.DataLoader(dataset, num_workers=count)] for count in (1, 2)
+        )
+    finally:
+        ucx.rng.unregister("hidden")
+    assert one == two
+
+
+class Table(Numbers):
+    """SQLite lets only the thread that has made a connection use it."""
+
+    def __init__(self, connects_at_once):
+        super().__init__(6)
+        self.connection = sqlite3.connect(":memory:") if connects_at_once else None
+
+    def __getitem__(self, index):
+        self.connection = self.connection or sqlite3.connect(":memory:")
+        return np.array(self.connection.execute("select ?", [index]).fetchone())
+
+
+class TableStream(paddle.io.IterableDataset):
+    def __init__(self, connects_at_once):
+        self.table = Table(connects_at_once)
+
+    def __iter__(self):
+        return map(self.table.__getitem__, range(6))
+
+
+@pytest.mark.parametrize("connects_at_once", [True, False])
+@pytest.mark.parametrize("kind", [Table, TableStream])
+def test_data_that_is_bound_to_one_thread_is_read(kind, connects_at_once):
+    assert [batch.item() for batch in ucx.DataLoader(kind(connects_at_once))] == list(range(6))
 
 
 def test_a_change_to_the_dataset_applies_to_the_very_next_batch():

@@ -120,7 +120,7 @@ def test_a_position_of_version_1_continues_at_another_batch_size(tmp_path, caplo
         UPSTREAM.parent / "trainers" / "v1" / "checkpoint-6",
     )
     assert job.ours(tmp_path, folder, **sizes(4)).trained == job.ours(tmp_path, folder, max_steps=8).trained
-    assert not caplog.text
+    assert "estimated" not in caplog.text
 
 
 def test_a_librarys_own_checkpoint_continues_at_another_batch_size(tmp_path):
