@@ -3,10 +3,21 @@
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import paddle
 from paddle import nn
 
 import paddle_ucx as ucx
+
+
+class Noisy(paddle.io.Dataset):
+    """A dataset with random augmentation."""
+
+    def __len__(self) -> int:
+        return 100
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return np.random.normal(index / 100, size=8).astype("float32")
 
 
 def train(output: Path, last_step: int) -> list[float]:
@@ -14,22 +25,24 @@ def train(output: Path, last_step: int) -> list[float]:
     model = nn.Sequential(nn.Linear(8, 32), nn.Dropout(0.2), nn.Linear(32, 8))
     schedule = paddle.optimizer.lr.CosineAnnealingDecay(0.01, 30)
     optimizer = paddle.optimizer.AdamW(schedule, parameters=model.parameters())
+    loader = ucx.DataLoader(Noisy(), batch_size=16, shuffle=True)
 
-    losses = []
+    losses, state = [], {"data": loader}
     if checkpoint := ucx.latest(output):
-        losses = ucx.resume(checkpoint, model, optimizer)["losses"]
+        losses = ucx.resume(checkpoint, model, optimizer, state=state)["losses"]
         print(f"resumed from {checkpoint.name}")
-    for step in range(len(losses) + 1, last_step + 1):
-        inputs = paddle.randn([16, 8])
-        loss = (model(inputs) - inputs).square().mean()
-        loss.backward()
-        optimizer.step()
-        optimizer.clear_grad()
-        schedule.step()
-        losses.append(loss.item())
-        if step % 10 == 0:
-            ucx.save(output / f"checkpoint-{step}", model, optimizer, extra={"losses": losses})
-    return losses
+    while True:
+        for inputs in loader:
+            loss = (model(inputs) - inputs).square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.clear_grad()
+            schedule.step()
+            losses.append(loss.item())
+            if (step := len(losses)) % 10 == 0:
+                ucx.save(output / f"checkpoint-{step}", model, optimizer, {"losses": losses}, state=state)
+            if step == last_step:
+                return losses
 
 
 with tempfile.TemporaryDirectory() as folder:

@@ -10,7 +10,7 @@ from paddle_ucx.backend import ranks, store
 
 
 def differs_from_another_rank(name: str, digest: str) -> bool:
-    """Whether a rank has given another digest under this name. It waits for none, so the later one finds out."""
+    """Whether a rank has given another digest under this name. The later of the two finds out."""
     if not ranks.have_group() or threading.current_thread() is not threading.main_thread():
         return False
     # Pipeline stages may read other datasets.

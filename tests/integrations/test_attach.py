@@ -111,13 +111,6 @@ def test_data_that_does_not_repeat_is_an_error_unless_a_seed_is_given(tmp_path, 
     assert "Continuing, though the data does not repeat" in caplog.text
 
 
-def test_another_batch_size_resumes_with_a_warning(tmp_path, caplog):
-    SHORT.ours(tmp_path)
-    resumed = SHORT.ours(tmp_path / "again", tmp_path / "checkpoint-1", per_device_train_batch_size=4)
-    assert [step for step, _ in resumed.losses] == [1, 2]
-    assert "the batch size" in caplog.text
-
-
 class OwnLoader(paddle.io.DataLoader):
     def __iter__(self):
         return super().__iter__()
@@ -174,16 +167,6 @@ def test_version_1_of_the_pending_microbatches_still_opens(tmp_path):
     PendingMicrobatches(trainer).restore(folder, json.loads((folder / "record.json").read_text()), True)
     batches = [{key: tensor.tolist() for key, tensor in batch.items()} for batch in trainer._pp_data_buffer]
     assert batches == json.loads((folder / "batches.json").read_text())
-
-
-def test_pending_microbatches_that_cannot_be_stored_are_dropped_with_a_warning(tmp_path, caplog):
-    trainer = SHORT.trainer(tmp_path)
-    trainer._pp_data_buffer = [{"input_ids": paddle.ones([2, 8]), "source": object()}]
-    pending = PendingMicrobatches(trainer)
-    pending.restore(tmp_path, pending.write(tmp_path, as_at_step_end=False), True)
-    assert trainer._pp_data_buffer == []
-    assert "cannot resume exactly" in caplog.text
-    assert "are dropped" in caplog.text
 
 
 def test_a_stream_that_runs_dry_before_the_saved_step_is_an_error(tmp_path):

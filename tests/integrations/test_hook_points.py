@@ -139,10 +139,10 @@ def test_an_attached_run_replaces_only_what_the_table_lists(tmp_path, lora):
 def test_a_replacement_that_the_table_lacks_is_noticed(tmp_path):
     replacements = Replacements()
     replacements.trainer = trainer = SHORT.trainer(tmp_path)
-    trainer.evaluate = partial(ucx.attach)
+    trainer.predict = partial(ucx.attach)
     with replacements.noted(), patching.replaced(trainer.args, seed=1):
         replacements.search()
-    assert replacements.unlisted() == {("Recording", "evaluate"), ("TrainingArguments", "seed")}
+    assert replacements.unlisted() == {("Recording", "predict"), ("TrainingArguments", "seed")}
 
 
 def test_only_patches_for_good_outlast_train_and_attaching_twice_is_attaching_once(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from itertools import chain
 
 import paddle
 import pytest
@@ -15,6 +16,7 @@ import paddle_ucx as ucx
 from paddle_ucx.cli import main
 from tests import gloo_support, plugin_device
 from tests.integrations import gpt_job, grid_job, pipelines
+from tests.integrations.counting import Numbered
 from tests.integrations.gpt_job import build
 from tests.integrations.pipelines import LAST, Padded, assert_resumes, result, stored, train
 from tests.launching import Job, runs_on
@@ -71,12 +73,53 @@ def test_a_frozen_layer_stays_in_eval_mode(tmp_path):
     assert seen == {(True, True, False), (False, True, True), (True, False, False), (False, False, False)}
 
 
+class Noting(Trainer):
+    """`trained` has the samples that have gone through the pipeline."""
+
+    def training_pipeline_step(self, model, inputs):
+        samples = [
+            batch["input_ids"][:, 0].tolist() for batch in [*getattr(self, "_pp_data_buffer", []), inputs]
+        ]
+        loss = super().training_pipeline_step(model, inputs)
+        self.trained = getattr(self, "trained", []) + ([] if self._pp_data_buffer else list(chain(*samples)))
+        return loss
+
+
+class Unstorable(Noting):
+    def training_pipeline_step(self, model, inputs):
+        loss = super().training_pipeline_step(model, {**inputs})
+        for batch in self._pp_data_buffer:
+            batch["source"] = object()
+        return loss
+
+    def _wrap_model(self, *arguments, **named):
+        model = super()._wrap_model(*arguments, **named)
+        prepare = model._prepare_pipeline_inputs_func
+        model._prepare_pipeline_inputs_func = lambda batches: prepare(
+            [{key: batch[key] for key in batch if key != "source"} for batch in batches]
+        )
+        return model
+
+
 @runs_on(GLOO)
-def test_pending_microbatches_of_another_size_are_dropped_and_damaged_ones_refused(tmp_path, caplog):
+@pytest.mark.parametrize(
+    ("kind", "batch_size"), [(Noting, 1), pytest.param(Unstorable, 2, marks=pytest.mark.slow)]
+)
+def test_pending_microbatches_that_cannot_be_restored_are_read_again(tmp_path, kind, batch_size):
+    """An epoch has a step and a micro-batch, so after the second step one is pending."""
+    short = partial(build, evaluation_strategy="no", data=partial(Numbered, 10), kind=kind)
+    first = train(short(tmp_path, max_steps=2))
+    resumed = train(
+        short(tmp_path, max_steps=4, per_device_train_batch_size=batch_size), tmp_path / "checkpoint-2"
+    )
+    assert len(first.trained) == 16
+    assert sorted((first.trained + resumed.trained)[10:20]) == list(range(10))
+
+
+@runs_on(GLOO)
+def test_damaged_pending_microbatches_are_refused(tmp_path):
     short, checkpoint = partial(build, evaluation_strategy="no"), tmp_path / "checkpoint-2"
     train(short(tmp_path, max_steps=2))
-    train(short(tmp_path, max_steps=3, per_device_train_batch_size=1), checkpoint)
-    assert "cannot be used, and are dropped" in caplog.text
     paddle.distributed.barrier()
     if paddle.distributed.get_rank() == 0:
         file = checkpoint / "ucx_batches_0.safetensors"

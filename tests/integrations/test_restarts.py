@@ -245,12 +245,6 @@ def with_optimizer(kind=paddle.optimizer.AdamW, chosen=slice(None)):
     return {"kind": Other}
 
 
-class OtherSchedule(Recording):
-    def create_scheduler(self, num_training_steps):
-        self.lr_scheduler = paddle.optimizer.lr.NoamDecay(8, 4)
-        return self.lr_scheduler
-
-
 class OtherAdamW(paddle.optimizer.AdamW):
     """PaddleFormers' default format takes no optimizer but AdamW."""
 
@@ -259,7 +253,6 @@ CHANGES = {
     "other_optimizer": ({}, with_optimizer(OtherAdamW)),
     "unused_optimizer_state": ({}, with_optimizer(chosen=slice(1, -1))),
     "missing_optimizer_state": (with_optimizer(chosen=slice(1, -1)), {}),
-    "other_lr_scheduler": ({}, {"kind": OtherSchedule}),
 }
 
 

@@ -1,0 +1,98 @@
+"""An own loop with `ucx.DataLoader`, saved on one number of ranks and resumed on another."""
+
+import warnings
+from itertools import chain
+
+import paddle
+import pytest
+from paddle.distributed import get_rank, get_world_size
+
+import paddle_ucx as ucx
+from paddle_ucx.distributed.coordinator import current_coordinator
+from tests.data_loading.datasets import Augmented, Numbers, StatefulStream, Stream, epoch_of, numbers
+from tests.launching import runs_on
+from tests.processes import python
+from tests.state import layouts
+
+DATASETS = {"map-style": (Augmented, 23), "stream": (Stream, 22), "stream with state": (StatefulStream, 22)}
+DATA = layouts.job("data")
+
+
+def train(folder, stop_at=None):
+    for name, (dataset, length) in DATASETS.items():
+        paddle.seed(0)
+        model, seen = paddle.nn.Linear(1, 1), []
+        optimizer = paddle.optimizer.AdamW(parameters=model.parameters())
+        parallel = paddle.DataParallel(model) if get_world_size() > 1 else model
+        loader = ucx.DataLoader(dataset(length), batch_size=2, shuffle=name == "map-style", num_workers=1)
+        if checkpoint := ucx.latest(folder / name):
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*world size changed")
+                seen = ucx.resume(checkpoint, model, optimizer, state={"data": loader})
+        while loader.epoch < 2 and len(seen) != stop_at:
+            for batch in loader:
+                parallel(batch[:, :1].astype("float32")).mean().backward()
+                optimizer.step()
+                optimizer.clear_grad()
+                seen += chain(*current_coordinator().all_gather("test", numbers(batch)))
+                if len(seen) == stop_at:
+                    break
+        ucx.save(folder / name / f"checkpoint-{len(seen)}", model, optimizer, seen, state={"data": loader})
+        loader.close()
+        if not stop_at:
+            assert sorted(seen[:length]) == sorted(seen[length:]) == list(range(length)), name
+
+
+def train_alone(folder, stop_at=None):
+    script = f"from {__name__} import train; import pathlib; train(pathlib.Path({str(folder)!r}), {stop_at})"
+    current_coordinator().run_on_rank0("test", lambda: python("-c", script) and None)
+
+
+@runs_on(DATA)
+def test_two_ranks_come_back_as_one(tmp_path):
+    train(tmp_path, stop_at=8)
+    train_alone(tmp_path)
+    assert ucx.latest(tmp_path / "map-style").name == "checkpoint-46"
+
+
+@runs_on(DATA)
+def test_one_rank_comes_back_as_two(tmp_path):
+    train_alone(tmp_path, stop_at=6)
+    train(tmp_path)
+    assert ucx.latest(tmp_path / "map-style").name == "checkpoint-46"
+
+
+class OfThisRank(Stream):
+    def __iter__(self):
+        return (sample + 100 * get_rank() for sample in super().__iter__())
+
+
+@runs_on(DATA)
+@pytest.mark.parametrize("case", ["a stream that shards itself", "a subset", "another seed"])
+def test_ranks_with_different_data_are_refused(case):
+    options = {
+        "a stream that shards itself": {"dataset": OfThisRank()},
+        "a subset": {"dataset": paddle.io.Subset(Numbers(), range(get_rank(), 12, 2))},
+        "another seed": {"dataset": Numbers(), "shuffle": True, "seed": get_rank()},
+    }
+    try:
+        message = epoch_of(ucx.DataLoader(**options[case])) and ""
+    except ValueError as error:
+        message = str(error)
+    assert current_coordinator().any("test", "pass num_replicas=1" in message)
+
+
+@runs_on(DATA)
+def test_data_that_shards_itself_draws_other_numbers_on_each_rank():
+    batches = [batch.tolist() for batch in ucx.DataLoader(Stream(), num_replicas=1)]
+    first, second = current_coordinator().all_gather("test", batches)
+    assert len(first) == len(second) == 12
+    assert first != second
+
+
+@runs_on(slow=[layouts.job(name) for name in ("tensor", "pipeline", "sharding")])
+def test_only_data_parallel_ranks_get_different_samples(current_job):
+    batches = [batch.tolist() for batch in ucx.DataLoader(Augmented(), shuffle=True)]
+    first, second = current_coordinator().all_gather("test", batches)
+    is_dealt = current_job.arguments["layout"] == "sharding"
+    assert (len(first), first == second) == (6 if is_dealt else 12, not is_dealt)
