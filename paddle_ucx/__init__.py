@@ -1,7 +1,7 @@
 """Fast, crash-safe checkpoints, exact resumes and DualPipeV for PaddlePaddle.
 
 Importing the package loads neither Paddle nor NumPy. Once Paddle is there, it wraps the few random operators
-that no saved state reaches (`backend.random_kernels`), and patches nothing else.
+that no saved state reaches (`backend.random_kernels`), and notes optimizers' first rates (`backend.rates`).
 """
 
 from contextlib import suppress
