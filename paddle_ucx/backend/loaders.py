@@ -1,11 +1,8 @@
 """The inside of Paddle's DataLoader."""
 
 import sys
-from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
-from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,9 +14,8 @@ from paddle.io.dataloader import worker
 from paddle.io.dataloader.collate import default_collate_fn, default_convert_fn
 from paddle.io.dataloader.flat import _flatten_batch, _restore_batch
 
-from paddle_ucx._util import patching
 from paddle_ucx.backend import places
-from paddle_ucx.backend.protocols import Array, Tensor
+from paddle_ucx.backend.protocols import Array, Place, Tensor
 
 Loader: TypeAlias = DataLoader
 Batch = object  # whatever the collator returns, with its arrays as tensors
@@ -72,18 +68,21 @@ def thread_setup() -> Callable[[], None]:
     return lambda: framework._set_dygraph_tracer_expected_place(place)
 
 
-def as_tensors(batch: Batch, loader: Loader) -> Batch:
-    """With its arrays and tensors on the loader's device."""
+def as_tensors(batch: Batch, device: str) -> Batch:
+    """With its arrays and tensors on that device."""
     fields, structure = _flatten_batch(batch)
-    place = loader.places[0]
-    tensors = [
-        # `to_tensor` spends most of its time on checks.
-        core.eager.Tensor(value=field, place=place, persistable=False, zero_copy=False, stop_gradient=True)
-        if type(field) is np.ndarray
-        else paddle.to_tensor(field, place=place)
-        for field in fields
-    ]
-    return _restore_batch(tensors, structure)
+    place = places.place_of(device)
+    return _restore_batch([_as_tensor(field, place) for field in fields], structure)
+
+
+def _as_tensor(field: Any, place: Place) -> Any:
+    if not isinstance(field, np.ndarray):
+        return field._copy_to(place, True).detach()
+    # As Paddle's reader makes them. `to_tensor` takes ten times as long, for its checks.
+    tensor, dense = core.DenseTensor(), core.DenseTensorArray()
+    tensor.set(field, place)
+    dense.append(tensor)
+    return core.eager.read_next_tensor_list(dense)[0]
 
 
 def tensors_in(batch: Batch) -> list[Tensor]:
@@ -104,96 +103,3 @@ class LoaderView(DataLoader):  # type: ignore[misc]
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self._viewed, name, value)
-
-
-class _Queue(deque[Any]):
-    """An iterator that continues whenever something is appended."""
-
-    def __iter__(self) -> "_Queue":
-        return self
-
-    def __next__(self) -> Any:
-        if not self:
-            raise StopIteration
-        return self.popleft()
-
-
-@dataclass
-class _Envelope:
-    """What a worker sends beside a batch's tensors. Paddle passes an object of another class untouched."""
-
-    structure: object = None
-    report: object = None
-    has_tensors: bool = False
-    error: Any = None
-
-
-class _Tasks:
-    """A dataset whose indices are tasks."""
-
-    def __init__(self, run: Callable[[Any], Outcome]) -> None:
-        self._run = run
-
-    def __getitem__(self, task: object) -> list[object]:
-        try:
-            batch, report = self._run(task)
-            fields, structure = _flatten_batch(batch)
-            # Paddle's worker frees a tensor before it has sent it, and then hangs or sends other bytes.
-            fields = [field if isinstance(field, np.ndarray) else field.numpy() for field in fields]
-            envelope = _Envelope(structure, report, bool(fields))
-        except Exception:
-            # Paddle would raise it on its own thread, and tell the caller only that a queue was killed.
-            fields, envelope = [], _Envelope(error=worker._WorkerException(worker.get_worker_info().id))
-        return [fields or [np.zeros(1)], envelope]  # a batch without a tensor would end Paddle's reader
-
-
-def _initialize(dataset: object, worker_init_fn: Callable[[int], None] | None, number: int) -> None:
-    patching.replace(worker.get_worker_info(), dataset=dataset)
-    if worker_init_fn:
-        worker_init_fn(number)
-
-
-class WorkerPool:
-    """Paddle's worker processes, shared memory and prefetching to the device, for tasks of any kind.
-
-    Starting it draws the workers' seed from NumPy's global generator. It must be closed.
-
-    Args:
-        run: Runs a task in a worker.
-    """
-
-    def __init__(self, loader: Loader, workers: int, run: Callable[[Any], Outcome]) -> None:
-        self._tasks, self._targets = _Queue(), _Queue()
-        plain = object.__new__(DataLoader)
-        vars(plain).update(
-            vars(loader),
-            dataset=_Tasks(run),
-            dataset_kind=worker._DatasetKind.MAP,
-            auto_collate_batch=True,
-            batch_sampler=self._tasks,
-            collate_fn=itemgetter(0),
-            num_workers=workers,
-            places=loader.places[:1],
-            worker_init_fn=partial(_initialize, loader.dataset, loader.worker_init_fn),
-            prefetch_factor=loader.prefetch_factor + 1,  # room for the batch that is being asked for
-            _persistent_workers=True,
-            _iterator=None,
-        )
-        self._iterator = iter(plain)
-        patching.replace(self._iterator, _workers_idx_cycle=self._targets)
-
-    def submit(self, task: object, number: int) -> None:
-        self._tasks.append([task])
-        self._targets.append(number)
-        self._iterator._try_put_indices()
-
-    def result(self) -> Outcome:
-        """Of the oldest task."""
-        fields, envelope = next(self._iterator)
-        if envelope.error:
-            envelope.error.reraise()
-        return _restore_batch(fields if envelope.has_tensors else [], envelope.structure), envelope.report
-
-    def close(self) -> None:
-        """If Python's exit had to end them, and a worker never got a task, the process could hang."""
-        self._iterator._try_shutdown_all(timeout=1)

@@ -89,7 +89,7 @@ PATCHES = [
          "After a failed load, their partly written tensors must not be used.")),
 
     # Data loading
-    *_in("paddle_ucx.backend.loaders",
+    *_in("paddle_ucx.backend.worker_pool",
         ("the iterator of our own workers", "_workers_idx_cycle", "from first use",
          "Each worker reads a stream of its own, so a task must go to the one that it names."),
         ("a worker's WorkerInfo", "dataset", "from first use", "It must be the user's, not our tasks.")),

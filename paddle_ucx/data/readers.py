@@ -1,6 +1,7 @@
 """Where a fetcher's tasks run: on a thread of this process, or in Paddle's workers."""
 
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -8,8 +9,9 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, Protocol
 
-from paddle_ucx.backend import loaders
+from paddle_ucx.backend import loaders, places
 from paddle_ucx.backend.loaders import Loader, Outcome
+from paddle_ucx.backend.worker_pool import WorkerPool
 from paddle_ucx.data.attribute_watch import AttributeWatch
 from paddle_ucx.data.fetcher import Fetcher, Task
 from paddle_ucx.rng.private import WaitForTurn
@@ -17,6 +19,7 @@ from paddle_ucx.rng.private import WaitForTurn
 _Run = Callable[[Task, WaitForTurn | None], Outcome]
 
 _JOIN_SECONDS = 5
+_HURRY_SECONDS, _HURRIES = 150e-6, 16
 
 
 class Reader(Protocol):
@@ -43,10 +46,12 @@ class ThreadReader(Reader):
 
     def __init__(self, fetcher: Fetcher, loader: Loader, may_run_ahead: Callable[[], bool]) -> None:
         self._fetcher, self._may_run_ahead = fetcher, may_run_ahead
-        self._run = partial(_run_to_tensors, fetcher, loader)
+        self._run = partial(_run_to_tensors, fetcher, places.device_of(loader.places[0]))
         self._tasks: deque[Task] = deque()
         self._sent = 0  # the first tasks, which the thread has
         self._thread: _Thread | None = None
+        self._runs_ahead = False
+        self._answered, self._hurries = 0.0, 0  # when, and how often in a row the next request came at once
         self._uses_thread = loader.use_buffer_reader and fetcher.may_use_thread
         # A stream cannot repeat a task. It must also stay on one thread, as a database cursor must.
         self._is_stream = loaders.is_iterable(loader)
@@ -57,10 +62,20 @@ class ThreadReader(Reader):
         self._tasks.append(task)
 
     def result(self) -> Outcome:
-        if self._sent and self._watch.has_changed():
+        if self._runs_ahead and self._watch.has_changed():
             self._give_up_thread()
-        if self._sent:
-            self._send()
+        self._hurries = self._hurries + 1 if time.perf_counter() - self._answered < _HURRY_SECONDS else 0
+        try:
+            return self._result()
+        finally:
+            self._answered = time.perf_counter()
+
+    def _result(self) -> Outcome:
+        if self._runs_ahead:
+            # A loop with no work of its own gains no overlap, and pays for each change of thread.
+            is_hurried = self._hurries > _HURRIES
+            if not (is_hurried and self._sent):
+                self._send(together=is_hurried)
             self._sent -= 1
             try:
                 outcome = self._started_thread().result()
@@ -73,6 +88,7 @@ class ThreadReader(Reader):
                 return outcome
         outcome = self._run_now(self._tasks.popleft())
         if self._tasks and self._uses_thread and self._fetcher.may_run_ahead and self._may_run_ahead():
+            self._runs_ahead = True
             self._send()
         return outcome
 
@@ -94,7 +110,7 @@ class ThreadReader(Reader):
     def _run_now(self, task: Task) -> Outcome:
         if self._is_stream and self._uses_thread:
             try:
-                self._started_thread().submit(task)
+                self._started_thread().submit([task])
                 outcome = self._started_thread().result()
             except Exception:
                 if self._opening is None:
@@ -113,10 +129,10 @@ class ThreadReader(Reader):
         self._end_thread()
         self._uses_thread = False
 
-    def _send(self) -> None:
-        while self._sent < len(self._tasks):
-            self._started_thread().submit(self._tasks[self._sent])
-            self._sent += 1
+    def _send(self, together: bool = False) -> None:
+        tasks, self._sent = list(self._tasks)[self._sent :], len(self._tasks)
+        for group in [tasks] if together else [[task] for task in tasks]:
+            self._started_thread().submit(group)
 
     def _started_thread(self) -> "_Thread":
         if self._thread is None:
@@ -127,14 +143,14 @@ class ThreadReader(Reader):
     def _end_thread(self) -> None:
         if self._thread:
             self._stop_thread()
-        self._thread, self._sent = None, 0
+        self._thread, self._sent, self._runs_ahead = None, 0, False
 
 
 class WorkerReader(Reader):
     """A reader with worker processes."""
 
     def __init__(self, fetcher: Fetcher, loader: Loader, workers: int) -> None:
-        self._pool = loaders.WorkerPool(loader, workers, fetcher.run_in_worker)
+        self._pool = WorkerPool(loader, workers, fetcher.run_in_worker)
         self._close = weakref.finalize(self, self._pool.close)
 
     def submit(self, task: Task, worker: int) -> None:
@@ -147,41 +163,42 @@ class WorkerReader(Reader):
         self._close()
 
 
-def _run_to_tensors(
-    fetcher: Fetcher, loader: Loader, task: Task, wait_for_turn: WaitForTurn | None
-) -> Outcome:
+def _run_to_tensors(fetcher: Fetcher, device: str, task: Task, wait_for_turn: WaitForTurn | None) -> Outcome:
     """At once, since a collator may fill the same array again."""
     batch, report = fetcher.run(task, wait_for_turn)
-    return batch if batch is None else loaders.as_tensors(batch, loader), report
+    return batch if batch is None else loaders.as_tensors(batch, device), report
 
 
 class _Thread:
     """The thread of a `ThreadReader`."""
 
     def __init__(self, run: _Run) -> None:
-        self._tasks: SimpleQueue[Task | None] = SimpleQueue()
-        self._outcomes: SimpleQueue[Outcome | BaseException] = SimpleQueue()
+        self._tasks: SimpleQueue[list[Task] | None] = SimpleQueue()
+        self._outcomes: SimpleQueue[list[Outcome | BaseException]] = SimpleQueue()
         self._received: deque[Outcome | BaseException] = deque()
-        self._submitted = self._awaited = 0  # counts of tasks
+        self._submitted = self._awaited = 0  # counts of groups of tasks
         self._turn, self._is_stopped = threading.Condition(), False
         self._thread = threading.Thread(
             target=self._work, args=(run, loaders.thread_setup()), name="ucx-data", daemon=True
         )
         self._thread.start()
 
-    def submit(self, task: Task) -> None:
+    def submit(self, tasks: list[Task]) -> None:
+        """Their outcomes come together."""
         self._submitted += 1
-        self._tasks.put(task)
+        self._tasks.put(tasks)
 
     def result(self) -> Outcome:
-        outcome = self._received.popleft() if self._received else self._receive()
+        if not self._received:
+            self._receive()
+        outcome = self._received.popleft()
         if isinstance(outcome, BaseException):
             raise outcome
         return outcome
 
     def wait(self) -> None:
         while self._awaited < self._submitted:
-            self._received.append(self._receive())
+            self._receive()
 
     def stop(self) -> None:
         with self._turn:
@@ -191,11 +208,11 @@ class _Thread:
         if threading.current_thread() is not self._thread:
             self._thread.join(_JOIN_SECONDS)  # a stream may be waiting for data that never comes
 
-    def _receive(self) -> Outcome | BaseException:
+    def _receive(self) -> None:
         with self._turn:
             self._awaited += 1
             self._turn.notify()
-        return self._outcomes.get()
+        self._received += self._outcomes.get()
 
     def _wait_for_turn(self, number: int) -> None:
         with self._turn:
@@ -205,10 +222,13 @@ class _Thread:
 
     def _work(self, run: _Run, setup: Callable[[], None]) -> None:
         setup()
-        for number, task in enumerate(iter(self._tasks.get, None), 1):
-            if self._is_stopped:
-                return
-            try:
-                self._outcomes.put(run(task, partial(self._wait_for_turn, number)))
-            except BaseException as error:
-                self._outcomes.put(error)
+        for number, tasks in enumerate(iter(self._tasks.get, None), 1):
+            outcomes: list[Outcome | BaseException] = []
+            for task in tasks:
+                if self._is_stopped:
+                    return
+                try:
+                    outcomes.append(run(task, partial(self._wait_for_turn, number)))
+                except BaseException as error:
+                    outcomes.append(error)
+            self._outcomes.put(outcomes)

@@ -3,6 +3,7 @@
 import multiprocessing
 import random
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -120,6 +121,22 @@ def test_tensors_arrive_whole_and_on_the_current_device(workers):
     batches = list(loader)
     assert [[field.item() for field in batch] for batch in batches] == [[number] * 2 for number in range(300)]
     assert {str(field.place) for batch in batches for field in batch} == {str(paddle.zeros([1]).place)}
+
+
+@pytest.mark.parametrize("shares", [True, False])
+def test_workers_send_batches_of_any_size_and_leave_no_file(shares):
+    def collate(rows):
+        return [np.full(size, rows[0][0], "float32")[::2] for size in (0, 6, 400_000, 800_000)]
+
+    before = set(Path("/dev/shm").glob("paddle_*"))
+    loader = ucx.DataLoader(Numbers(20), collate_fn=collate, num_workers=2, use_shared_memory=shares)
+    for number, batch in enumerate(list(islice(loader, 14))):
+        assert [field.shape for field in batch] == [[0], [3], [200_000], [400_000]]
+        assert all((field.numpy() == number).all() for field in batch)
+    workers = [child.pid for child in multiprocessing.active_children()]
+    loader.close()
+    left = set(Path("/dev/shm").glob("paddle_*")) - before
+    assert not [path for path in left if int(path.name.split("_")[1]) in workers]
 
 
 def test_a_collator_may_fill_one_array_again_and_again():
