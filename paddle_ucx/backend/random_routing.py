@@ -6,12 +6,13 @@ take numbers from the training step.
 
 import random
 import sys
-import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache, partial
+from itertools import repeat
 from operator import attrgetter
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import paddle
@@ -19,6 +20,8 @@ from paddle import _C_ops
 
 from paddle_ucx._util import patching
 from paddle_ucx.backend import random_kernels
+
+Result = TypeVar("Result")
 
 _KERNELS = (
     "bernoulli binomial dirichlet exponential_ gaussian gaussian_inplace_ multinomial poisson randint "
@@ -33,16 +36,28 @@ def _functions_of(module: ModuleType, generator: object) -> SimpleNamespace:
     )
 
 
-class _Route(threading.local):
-    """Where this thread's draws go."""
+class Route(NamedTuple):
+    """Where a thread's draws go."""
 
-    python: object = _functions_of(random, random.Random)
-    numpy: object = _functions_of(np.random, np.random.RandomState)
+    python: Any
+    numpy: object
     # Paddle's kernels cannot be given a generator, so its own must be swapped before they run.
     before_paddle: Callable[[], None] | None = None
 
 
-route = _Route()
+_GLOBAL = Route(_functions_of(random, random.Random), _functions_of(np.random, np.random.RandomState))
+_route = ContextVar("route", default=_GLOBAL)
+_random = ContextVar("random", default=random.random)  # some datasets call it for every token
+_call = type(random.random).__call__
+
+
+def run_routed(route: Route, work: Callable[[], Result]) -> Result:
+    tokens = _route.set(route), _random.set(route.python.random)
+    try:
+        return work()
+    finally:
+        _route.reset(tokens[0])
+        _random.reset(tokens[1])
 
 
 class _Router:
@@ -59,16 +74,20 @@ class _Router:
 
 
 def _router(module: ModuleType, library: str, name: str) -> _Router:
-    members = {"_route": route, "__call__": property(attrgetter(f"_route.{library}.{name}"))}
-    router: _Router = type(name, (_Router,), members | {"__module__": module.__name__})(
-        getattr(module, name), name
-    )
+    members: dict[str, object] = {
+        "_route": property(partial(next, iter(_route.get, None))),
+        "__call__": property(attrgetter(f"_route.{library}.{name}")),
+        "__module__": module.__name__,
+    }
+    if (module, name) == (random, "random"):  # it takes no argument, which allows a shorter way
+        members["__call__"] = staticmethod(map(_call, map(ContextVar.get, repeat(_random))).__next__)
+    router: _Router = type(name, (_Router,), members)(getattr(module, name), name)
     return router
 
 
 def _paddle_call(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
-    if route.before_paddle:
-        route.before_paddle()
+    if before := _route.get().before_paddle:
+        before()
     return function(*arguments, **named)
 
 
@@ -81,7 +100,7 @@ def install() -> bool:
     patching.wrap(_C_ops, **{name: wrapper for name in _KERNELS.split() if hasattr(_C_ops, name)})
     stand_ins: dict[int, object] = {id(paddle.seed): patching.around(paddle.seed, wrapper)}
     for library, module in ("python", random), ("numpy", np.random):
-        for name, function in vars(getattr(_Route, library)).items():
+        for name, function in vars(getattr(_GLOBAL, library)).items():
             stand_ins[id(function)] = _router(module, library, name)
     # In every module, for those that have said `from random import shuffle`.
     for module in list(sys.modules.values()):

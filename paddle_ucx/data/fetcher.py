@@ -95,8 +95,9 @@ class Fetcher:
     def run(self, task: Task, wait_for_turn: WaitForTurn | None = None) -> Outcome:
         self._wait_for_turn = wait_for_turn
         # Kept until the next one exists. Else malloc frees a large batch's pages, and faults them in anew.
-        self._outcome: Outcome = getattr(self, task[0])(*task[1:])
-        return self._outcome
+        outcome: Outcome = getattr(self, task[0])(*task[1:])
+        self._last_outcome = outcome
+        return outcome
 
     def run_in_worker(self, task: Task) -> Outcome:
         self._is_worker = True

@@ -9,7 +9,7 @@ import numpy as np
 
 from paddle_ucx._util.jsontext import Json
 from paddle_ucx.backend import generators, places, random_routing
-from paddle_ucx.backend.random_routing import route
+from paddle_ucx.backend.random_routing import Route
 from paddle_ucx.rng import providers
 from paddle_ucx.rng.providers import NUMPY, PYTHON, Provider
 from paddle_ucx.rng.seeds import Seeds
@@ -86,6 +86,7 @@ class PrivateGenerators(DataGenerators):
             PYTHON: providers.provider_for(PYTHON, self._python),
             NUMPY: providers.provider_for(NUMPY, self._numpy),
         }
+        self._route = Route(self._python, self._numpy, self._swap_paddle_in)
         self._held = held
         self._held_table = {path: providers.provider_for(path, held[path]) for path in held}
         kinds = dict.fromkeys([places.HOST, places.kind_of(places.current_device())])
@@ -131,12 +132,7 @@ class PrivateGenerators(DataGenerators):
         self._swap_paddle_out()
 
     def _routed(self, work: Callable[[], Result]) -> Result:
-        outer = route.python, route.numpy, route.before_paddle
-        route.python, route.numpy, route.before_paddle = self._python, self._numpy, self._swap_paddle_in
-        try:
-            return work()
-        finally:
-            route.python, route.numpy, route.before_paddle = outer
+        return random_routing.run_routed(self._route, work)
 
     def _swapped(self, work: Callable[[], Result]) -> Result:
         table = _global_table()

@@ -120,7 +120,7 @@ def seconds_to_first_batch(samples):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--datasets", nargs="+", choices=DATASETS, default=list(DATASETS))
     arguments = parser.parse_args()
     for name in arguments.datasets:
