@@ -27,7 +27,7 @@ class StatefulObjects:
 
     def set(self, states: Mapping[str, Any]) -> None:
         for path in self._objects.keys() & states.keys():
-            _setter_of(self._objects[path])(deepcopy(states[path]))
+            setter_of(self._objects[path])(deepcopy(states[path]))
 
     def _search(self, role: str, path: str, candidate: object) -> None:
         if is_stateful(candidate):
@@ -45,12 +45,18 @@ class StatefulObjects:
 
 
 def is_stateful(candidate: object) -> bool:
-    offers = callable(getattr(candidate, "state_dict", None)) and callable(_setter_of(candidate))
-    return offers and not layers.is_layer(candidate)
+    """A layer that serves as a collator has weights, which are not the data's to save."""
+    return has_state_dict(candidate) and not layers.is_layer(candidate)
 
 
-def _setter_of(candidate: object) -> Any:
-    return getattr(candidate, "set_state_dict", None) or getattr(candidate, "load_state_dict", None)
+def has_state_dict(value: object) -> bool:
+    offers = callable(getattr(value, "state_dict", None)) and bool(setter_of(value))
+    return offers and not isinstance(value, type)
+
+
+def setter_of(value: object) -> Any:
+    setters = (getattr(value, name, None) for name in ("set_state_dict", "load_state_dict"))
+    return next(filter(callable, setters), None)
 
 
 def _attribute(owner: object, name: str) -> object:
