@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache, partial
-from itertools import repeat
 from operator import attrgetter
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
@@ -48,7 +47,6 @@ class Route(NamedTuple):
 _GLOBAL = Route(_functions_of(random, random.Random), _functions_of(np.random, np.random.RandomState))
 _route = ContextVar("route", default=_GLOBAL)
 _random = ContextVar("random", default=random.random)  # some datasets call it for every token
-_call = type(random.random).__call__
 
 
 def run_routed(route: Route, work: Callable[[], Result]) -> Result:
@@ -79,10 +77,13 @@ def _router(module: ModuleType, library: str, name: str) -> _Router:
         "__call__": property(attrgetter(f"_route.{library}.{name}")),
         "__module__": module.__name__,
     }
-    if (module, name) == (random, "random"):  # it takes no argument, which allows a shorter way
-        members["__call__"] = staticmethod(map(_call, map(ContextVar.get, repeat(_random))).__next__)
     router: _Router = type(name, (_Router,), members)(getattr(module, name), name)
     return router
+
+
+def _routed_random(_: object = None) -> float:
+    """Twice as fast as a `_Router`. As a class's attribute it is bound, and gets the instance."""
+    return _random.get()()
 
 
 def _paddle_call(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
@@ -102,6 +103,8 @@ def install() -> bool:
     for library, module in ("python", random), ("numpy", np.random):
         for name, function in vars(getattr(_GLOBAL, library)).items():
             stand_ins[id(function)] = _router(module, library, name)
+    _routed_random.__module__, _routed_random.__qualname__ = "random", "random"  # for pickle
+    stand_ins[id(random.random)] = _routed_random
     # In every module, for those that have said `from random import shuffle`.
     for module in list(sys.modules.values()):
         if isinstance(module, ModuleType):
