@@ -75,7 +75,9 @@ class DataLoader(Loader):  # type: ignore[misc]
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of that epoch. If it is the current one, the position stays."""
-        if epoch != self.epoch:
+        if epoch == self.epoch + 1 and not self._has_ended and (self._resumable or self._saved):
+            self._batches, self._has_ended = None, True
+        elif epoch != self.epoch:
             self._start_at(LoaderState(DataPosition(epoch - 1)), has_ended=True)
 
     def __len__(self) -> int:

@@ -155,16 +155,19 @@ class Fetcher:
                     probes.append((index, first))
         return None, tuple(probes)
 
-    def open_stream(self, label: str, snapshot: Snapshot | None) -> Outcome:
+    def open_stream(self, label: str | None, snapshot: Snapshot | None) -> Outcome:
+        """Without a label to seed it, it continues with the generators of the snapshot."""
+
         def samples() -> Iterator[object]:
             yield from self._dataset
 
         self._samples, self._first_samples = samples(), []
-        if snapshot and "generators" in snapshot:
-            self._generators.set(snapshot["generators"])
+        if snapshot and "held" in snapshot:
             self._held_rng.set(snapshot["held"])
-        else:
+        if label is not None:
             self._generators.seed(label)
+        elif snapshot:
+            self._generators.set(snapshot["generators"])
         return None, None
 
     def take(self, label: str, count: int, batching: Batching | None, fills: bool = False) -> Outcome:

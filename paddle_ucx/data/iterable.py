@@ -65,6 +65,10 @@ class IterableLoader(ResumableLoader):
         replays = skip_to is not None and self.needs_replay(skip_to)
         epoch = target.epoch if target and not replays else self.position.epoch + 1
         if self.position.origin_rng is None:
+            if target and target.workers:
+                epoch = max(
+                    epoch, target.workers[0][0]
+                )  # the first that was read, which `set_epoch` may choose
             self._begin_run(target)
         self.source.set_epoch(self.source.dataset, epoch)
         workers, is_persistent = self._choose_workers(epoch, target)
@@ -88,8 +92,15 @@ class IterableLoader(ResumableLoader):
             self.is_exhausted = True
             return iter(())
         self._open_reader(epoch, workers, is_persistent)
-        snapshots = self._snapshots if is_saved_epoch else {}
-        self._run_on_workers(lambda n: ("open_stream", self.source.label(epoch, n), snapshots.get(str(n))))
+        # A persistent worker that has yet to give a batch has its snapshot from the epoch before.
+        begun = [stream.samples > 0 for stream in target.streams] if target and is_saved_epoch else []
+        self._run_on_workers(
+            lambda n: (
+                "open_stream",
+                None if begun and begun[n] and not replays else self.source.label(epoch, n),
+                self._snapshots.get(str(n)) if begun and not replays else None,
+            )
+        )
         if target:
             self._go_to(target, replays)
         return self._batches(self.batching)

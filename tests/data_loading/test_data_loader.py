@@ -2,7 +2,7 @@
 
 import multiprocessing
 import random
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 
 import numpy as np
@@ -220,6 +220,29 @@ def test_a_stream_with_state_is_not_read_again(workers):
     rest = np.concatenate(values(resumed(loader, 5, make)))
     assert rest[0, 1] == 1
     assert rest[:, 0].tolist() == epoch_of(loader)
+
+
+def test_a_persistent_worker_that_has_not_begun_the_epoch_resumes_exactly():
+    def make():
+        return ucx.DataLoader(StatefulStream(), batch_size=2, num_workers=2, persistent_workers=True)
+
+    list(loader := make())
+    assert values(resumed(loader, 1, make)) == values(loader)
+
+
+class Endless(paddle.io.IterableDataset):
+    def __iter__(self):
+        return map(np.random.rand, repeat(1))
+
+
+@pytest.mark.parametrize("first", [0, 5])
+def test_an_endless_stream_resumes_in_epochs_that_the_loop_makes(first):
+    loader = ucx.DataLoader(Endless())
+    for epoch in range(first, first + 3):
+        loader.set_epoch(epoch)
+        list(islice(loader, 3))
+    other = resumed(loader, 0, lambda: ucx.DataLoader(Endless()))
+    assert (other.epoch, values(islice(other, 2))) == (first + 2, values(islice(loader, 2)))
 
 
 def test_a_stream_without_state_is_replayed_with_a_progress_bar(capsys):
