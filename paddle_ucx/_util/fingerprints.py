@@ -1,6 +1,6 @@
 """A digest of a function and of the numbers that it uses, which tells whether a script has changed it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from hashlib import sha256
@@ -13,9 +13,13 @@ _MAX_DEPTH = 5
 _MAX_WORDS = 200_000
 
 
-def fingerprint(value: object) -> str:
-    """It calls nothing, since a schedule's function may count its calls or draw random numbers."""
-    words = islice(_describe(value, (), 0), _MAX_WORDS)
+def fingerprint(value: object, readers: Iterable[object] = ()) -> str:
+    """It calls nothing, since a schedule's function may count its calls or draw random numbers.
+
+    Of a dict or an object, it covers what the functions among `readers` name.
+    """
+    names = tuple(name for code in filter(None, map(_code_of, readers)) for name in _names_in(code))
+    words = islice(_describe(value, tuple(sorted(set(names))), 0), _MAX_WORDS)
     return sha256(" ".join(words).encode(errors="replace")).hexdigest()[:16]
 
 

@@ -1,6 +1,6 @@
 """An LR scheduler as a flat table of its fields, with those of the schedulers inside it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from copy import copy
 from inspect import Parameter, signature
 from numbers import Number
@@ -13,12 +13,13 @@ from paddle.optimizer import lr
 from paddle_ucx._util.fingerprints import fingerprint
 from paddle_ucx.backend.protocols import LRScheduler, internals
 
-# By path, such as "learning_rate.T_max". A function, or a long table, has only its fingerprint.
+# By path, such as "learning_rate.T_max". A function, a long table or an object has only its fingerprint.
 Fields = dict[str, Any]
 # By path, each function or table with the fingerprint that it had when it was first seen.
 Fingerprints = dict[str, tuple[object, str]]
 
-CLASS, FUNCTION, TABLE = "__class__", "()", "[]"  # the ends of such paths
+CLASS, FUNCTION, TABLE, OPTIONS = "__class__", "()", "[]", "{}"  # the ends of such paths
+DIGESTS = FUNCTION, TABLE, OPTIONS
 
 # What a step changes in Paddle's schedulers.
 _PROGRESS = {"last_epoch", "last_lr", "T_cur", "T_i", "best", "num_bad_epochs", "cooldown_counter"}
@@ -32,6 +33,10 @@ def is_scheduler(value: object) -> TypeGuard[LRScheduler]:
 
 def is_progress(path: str) -> bool:
     return path.rpartition(".")[2] in _PROGRESS
+
+
+def without_mark(path: str) -> str:
+    return path[:-2] if path.endswith(DIGESTS) else path
 
 
 def is_paddles(scheduler: LRScheduler) -> bool:
@@ -59,14 +64,28 @@ def fields_of(scheduler: LRScheduler, known: Fingerprints) -> Fields:
                 if path not in known or known[path][0] is not value:
                     known[path] = value, fingerprint(value)
                 fields[path + (FUNCTION if callable(value) else TABLE)] = known[path][1]
+            else:
+                # Only as it was first seen: it may also hold progress, which a resume replaces.
+                if path + OPTIONS not in known:
+                    known[path + OPTIONS] = None, _fingerprint_of_options(value, inner)
+                fields[path + OPTIONS] = known[path + OPTIONS][1]
     return fields
+
+
+def attributes_at(scheduler: LRScheduler, paths: Collection[str]) -> dict[str, Any]:
+    return {
+        prefix + name: value
+        for prefix, inner in _nested(scheduler)
+        for name, value in vars(inner).items()
+        if prefix + name in paths
+    }
 
 
 def set_fields(scheduler: LRScheduler, fields: Mapping[str, Any]) -> None:
     by_prefix = dict(_nested(scheduler))
     for path, value in fields.items():
         name = path.rpartition(".")[2]
-        if not path.endswith((CLASS, FUNCTION, TABLE)) and (prefix := path.removesuffix(name)) in by_prefix:
+        if not path.endswith((CLASS, *DIGESTS)) and (prefix := path.removesuffix(name)) in by_prefix:
             vars(by_prefix[prefix])[name] = copy(value) if _is_plain(value) else value
 
 
@@ -117,6 +136,15 @@ def _schedulers_in(name: str, value: object) -> dict[str, LRScheduler]:
     if isinstance(value, list | tuple) and len(value) <= _MAX_MEMBERS:
         return {f"{name}.{index}": member for index, member in enumerate(value) if is_scheduler(member)}
     return {name: value} if is_scheduler(value) else {}
+
+
+def _fingerprint_of_options(value: object, scheduler: LRScheduler) -> str:
+    if isinstance(value, paddle.Tensor):
+        value = value.numpy()
+    elif isinstance(value, set | frozenset):
+        value = sorted(member for member in value if isinstance(member, int | float))
+    kinds = [kind for kind in type(scheduler).__mro__ if kind.__module__ != lr.__name__]
+    return fingerprint(value, [method for kind in kinds for method in vars(kind).values()])
 
 
 def _is_plain(value: Any) -> bool:

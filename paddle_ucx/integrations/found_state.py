@@ -2,36 +2,41 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
+from types import FunctionType
 from typing import Any
 
 from paddle_ucx._util.fingerprints import fingerprint
 from paddle_ucx.backend import layers, optimizers, schedulers, tensors
 from paddle_ucx.backend.protocols import Tensor
+from paddle_ucx.data.stateful import has_state_dict
 from paddle_ucx.integrations.adapter import Trainer
 from paddle_ucx.state import objects, state_dict
-from paddle_ucx.state.objects import OPTIMIZER, OURS
+from paddle_ucx.state.objects import OPTIMIZER, OURS, Objects
 
 TRAINER, PARAMETERS = "@trainer", "@parameters"
 PATIENCE = ".patience"  # after a callback's name
 
 _COUNTER = "early_stopping_patience_counter"
+_STEP_COUNT = "train_step_count"  # by which the DPO trainers renew their reference model
 _DATA = "train_dataset", "eval_dataset", "data_collator"
 _MAX_MEMBERS = 64  # of a list or a dict that may hold models
 
 
 @dataclass(frozen=True)
-class _Patience:
-    """The state of an early stopping callback, which offers none."""
+class _Count:
+    """The state of a library's callback or trainer, which offers none."""
 
-    callback: object
+    holder: object
+    attribute: str
 
     def state_dict(self) -> int:
-        return int(getattr(self.callback, _COUNTER))
+        return int(getattr(self.holder, self.attribute))
 
     def set_state_dict(self, state: int) -> None:
-        setattr(self.callback, _COUNTER, state)
+        setattr(self.holder, self.attribute, state)
 
 
 class CallbackNames:
@@ -41,10 +46,13 @@ class CallbackNames:
         self._seen: dict[int, tuple[object, str]] = {}
 
     def settings_of(self, callback: object) -> str:
+        """A digest of its own numbers and strings, and after a colon one of those in what it holds."""
         if id(callback) not in self._seen:
-            fields = getattr(callback, "__dict__", {}).items()
-            plain = sorted(item for item in fields if isinstance(item[1], int | float | str))
-            self._seen[id(callback)] = callback, fingerprint(plain)
+            inner = [
+                value if isinstance(value, list | tuple | FunctionType) else _plain_in(value)
+                for value in getattr(callback, "__dict__", {}).values()
+            ]
+            self._seen[id(callback)] = callback, f"{fingerprint(_plain_in(callback))}:{fingerprint(inner)}"
         return self._seen[id(callback)][1]
 
     def of(self, callbacks: list[object], saved: Mapping[str, str]) -> dict[str, object]:
@@ -54,13 +62,16 @@ class CallbackNames:
             by_class[f"{OURS}{type(callback).__name__}#"].append(callback)
         named: dict[str, object] = {}
         for prefix, members in by_class.items():
-            free, others = [name for name in saved if name.startswith(prefix)], []
-            for callback in members:
-                if name := next((name for name in free if saved[name] == self.settings_of(callback)), None):
-                    named[name] = callback
-                    free.remove(name)
-                else:
-                    others.append(callback)
+            free, others = [name for name in saved if name.startswith(prefix)], members
+            for parts in 2, 1:  # the closest matches first
+                unmatched, others = others, []
+                for callback in unmatched:
+                    own = self.settings_of(callback).split(":")[:parts]
+                    if name := next((name for name in free if saved[name].split(":")[:parts] == own), None):
+                        named[name] = callback
+                        free.remove(name)
+                    else:
+                        others.append(callback)
             new = (name for number in count() if (name := f"{prefix}{number}") not in saved)
             named |= {free.pop(0) if free else next(new): callback for callback in others}
         return named
@@ -73,14 +84,17 @@ def find(trainer: Trainer, callbacks: Mapping[str, object], given: Mapping[str, 
     held = _tensor_ids(trainer.model).union(*map(_tensor_ids, given.values()))
 
     def add(name: str, value: object) -> None:
-        if _identity(value) not in seen and not (layers.is_layer(value) and _tensor_ids(value) <= held):
+        is_covered = layers.is_layer(value) and _tensor_ids(value) <= held
+        if _identity(value) not in seen and (not is_covered or _has_other_state(value, trainer.model)):
             found[name] = value
             seen.add(_identity(value))
             held.update(_tensor_ids(value))
 
+    if type(getattr(trainer, _STEP_COUNT, None)) is int:
+        found[f"{TRAINER}.{_STEP_COUNT}"] = _Count(trainer, _STEP_COUNT)
     for name, callback in callbacks.items():
         if hasattr(callback, _COUNTER):
-            found[name + PATIENCE] = _Patience(callback)
+            found[name + PATIENCE] = _Count(callback, _COUNTER)
         if _is_stateful(callback):
             add(name, callback)
     plain = {name: callback for name, callback in callbacks.items() if not _is_stateful(callback)}
@@ -92,9 +106,11 @@ def find(trainer: Trainer, callbacks: Mapping[str, object], given: Mapping[str, 
             if _is_stateful(value) and not _feeds(trainer, name, value):
                 add(name, value)
             elif _identity(value) not in seen and not isinstance(value, type):
-                for inner, layer in _members(name, value):
-                    if layers.is_layer(layer):
-                        add(inner, layer)
+                for inner, member in _members(name, value):
+                    # What the trainer's own helpers hold is the library's, such as a loader's sampler.
+                    is_helper = owner != TRAINER and _is_stateful(member)
+                    if layers.is_layer(member) or (is_helper and not _feeds(trainer, inner, member)):
+                        add(inner, member)
     if optimizers.is_optimizer(trainer.optimizer):
         found[OPTIMIZER] = trainer.optimizer
     if parameters := _other_parameters([*given.values(), *found.values()], trainer.model):
@@ -102,9 +118,38 @@ def find(trainer: Trainer, callbacks: Mapping[str, object], given: Mapping[str, 
     return found
 
 
+def unsaved_copies(callbacks: Mapping[str, object], live: Objects) -> Iterator[str]:
+    """Where a callback keeps tensors like the weights, as a moving average, and no state dict covers them."""
+    saved = {*map(id, live.named.values()), *map(id, live.catalog.tensors.values())}
+    shapes = {tuple(weight.shape) for weight in live.model_weights.values()}
+
+    def search(name: str, value: object, depth: int) -> Iterator[str]:
+        if id(value) in saved or _is_stateful(value) or hasattr(type(value), "train"):  # or a trainer
+            return
+        if isinstance(value, list | tuple | dict):
+            members = value.values() if isinstance(value, dict) else value
+            if len(members) > 1 and all(
+                tensors.is_tensor(member) and id(member) not in saved and tuple(member.shape) in shapes
+                for member in members
+            ):
+                yield name
+        elif depth:
+            for attribute, member in list(getattr(value, "__dict__", {}).items()):
+                yield from search(f"{name}.{attribute}", member, depth - 1)
+
+    for name, callback in callbacks.items():
+        yield from search(name, callback, 2)
+
+
 def owner_of(name: str) -> str:
     """The name of the callback that holds an object, or else `TRAINER`."""
     return name.partition(".")[0] if "#" in name.partition(".")[0] else TRAINER
+
+
+def _plain_in(holder: object) -> list[tuple[str, object]]:
+    fields = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
+    plain = [(str(name), value) for name, value in fields.items() if isinstance(value, int | float | str)]
+    return sorted(plain, key=lambda item: item[0])
 
 
 def _restored_elsewhere(trainer: Trainer) -> list[object]:
@@ -145,7 +190,18 @@ def _members(prefix: str, holder: object) -> Iterator[tuple[str, object]]:
 
 def _is_stateful(value: object) -> bool:
     """By its class, since some loggers answer to any attribute."""
-    return hasattr(type(value), "state_dict") and objects.is_stateful(value)
+    return hasattr(type(value), "state_dict") and has_state_dict(value)
+
+
+def _has_other_state(layer: Any, model: Any) -> bool:
+    """Whether the user's own `state_dict` has more than the layer's weights, such as their averages."""
+    if str(getattr(type(layer).state_dict, "__module__", "")).startswith("paddle"):
+        return False
+    if any(layer is part for part in getattr(model, "sublayers", list)()):
+        return False
+    with suppress(Exception):  # it may have no state yet
+        return objects.weights_in(layer) is None
+    return False
 
 
 def _identity(value: object) -> int:

@@ -146,11 +146,13 @@ class StateHooks:
             if name.startswith(OURS) and name not in (CALLBACKS, DATA, EXTRA, OPTIMIZER)
         ]
         gone = [name for name in ours if name not in live.named and "state" in saved[name]]
-        trained = [name for name in gone if saved[name]["kind"] in ("weights", "optimizer")]
+        # A holder that is still there would make its helper later, such as an average, and start it anew.
+        # At another layout, the helper may be one that only some ranks have.
+        is_own = checkpoint.has_same_layout or ranks.world_size() == 1
+        kinds = "weights", "optimizer", *["object"] * is_own
+        held = [name for name in gone if saved[name]["kind"] in kinds and name not in owners]
         may_be_elsewhere = ranks.is_pipeline() and not checkpoint.has_same_layout  # on another stage
-        if lost := [
-            name for name in trained if found_state.owner_of(name) in owners and not may_be_elsewhere
-        ]:
+        if lost := [name for name in held if found_state.owner_of(name) in owners and not may_be_elsewhere]:
             cause = f"it has state for {some_of(lost)}, which the trainer does not hold after on_train_begin"
             self._exactness.differs("unused_state", folder, cause)
         elif gone:

@@ -28,6 +28,7 @@ class TrainerObjects:
 
     def __init__(self, trainer: Trainer, adapter: TrainerAdapter, given: Mapping[str, Any]) -> None:
         self.given, self.changes, self.names = given, ChangedModels(), CallbackNames()
+        self.reported: set[str] = set()  # the state that a save has warned of
         self._trainer, self._adapter = trainer, adapter
 
     def survey(self, saved_callbacks: Mapping[str, str], more: Mapping[str, object] | None = None) -> Survey:

@@ -49,11 +49,11 @@ class RatesPlan(NamedTuple):
     def apply_progress(self) -> None:
         """Only move the scheduler to its step, while the script may still set up its rates."""
         if (scheduler := scheduler_of(self.owner)) is not None:
-            state, fields, _ = self.schedule
+            state, fields = self.schedule.state, self.schedule.fields
             kept = {
                 path: fields[path] for path in fields if schedulers.is_progress(path) or path in (state or ())
             }
-            SchedulePlan(state, kept).apply(scheduler)
+            self.schedule._replace(fields=kept).apply(scheduler)
 
 
 def scheduler_of(owner: Optimizer | LRScheduler) -> LRScheduler | None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypedDict
 from paddle_ucx.backend import optimizers, schedulers, tensors
 from paddle_ucx.backend.protocols import LRScheduler
 from paddle_ucx.backend.rates import CONSTANT
-from paddle_ucx.backend.schedulers import CLASS, FUNCTION, TABLE, Fields, is_progress
+from paddle_ucx.backend.schedulers import CLASS, DIGESTS, FUNCTION, OPTIONS, Fields, is_progress, without_mark
 from paddle_ucx.errors import CheckpointError, some_of
 from paddle_ucx.state.exactness import Exactness
 
@@ -56,11 +56,13 @@ class SchedulePlan(NamedTuple):
     state: dict[str, Any] | None
     fields: Fields
     note: str = ""  # for the log
+    new: tuple[str, ...] = ()  # the paths of changed tables and options, which the state dict may have too
 
     def apply(self, scheduler: LRScheduler) -> None:
+        new = schedulers.attributes_at(scheduler, self.new)
         if self.state is not None:
             set_state(scheduler, {"state": self.state})
-        schedulers.set_fields(scheduler, self.fields)
+        schedulers.set_fields(scheduler, self.fields | new)
 
 
 def state_of(scheduler: LRScheduler) -> SavedSchedule:
@@ -121,7 +123,8 @@ class SchedulePlanner:
             path
             for path in live.started
             if not is_progress(path)
-            and path not in declared
+            and without_mark(path) not in declared
+            and (path in now or not path.endswith(OPTIONS))  # which an earlier version did not note
             and live.at(path).asks_for_other_than(old.at(path))
         ]
         if _make(live.now) != _make(now) and _make(live.started) in (_make(old.built), _make(started)):
@@ -133,10 +136,11 @@ class SchedulePlanner:
             return SchedulePlan(state, now)
         if _classes(live.now) != _classes(now):
             return self._of_other_kind(now[CLASS], now.get("last_epoch", saved.get("steps")), now["last_lr"])
-        return self._with_other_settings(now, {path: live.started[path] for path in changed})
+        return self._with_other_settings(old, {path: live.started[path] for path in changed})
 
-    def _with_other_settings(self, saved: Fields, asked: Fields) -> SchedulePlan:
-        scheduler, fields = self._scheduler, saved | asked
+    def _with_other_settings(self, old: Moments, asked: Fields) -> SchedulePlan:
+        scheduler, saved = self._scheduler, old.now
+        fields = saved | asked
         if scheduler is None:
             fields["last_lr"] = fields["base_lr"]
         elif schedulers.follows_metric(scheduler):
@@ -146,14 +150,23 @@ class SchedulePlanner:
             fields["last_lr"] = max(fields["last_lr"], asked.get("min_lr", 0))
             fields |= {"best": None, "num_bad_epochs": 0} if "mode" in asked else {}
         else:
-            fields = self._stepped_to(saved["last_epoch"], fields)
-        names = [
-            path.removesuffix(FUNCTION).removesuffix(TABLE)
-            for path in asked
-            if _same(fields[path], asked[path])
-        ]
+            fields = self._stepped_to(saved["last_epoch"], self._without_counters(old) | asked)
+        is_other_rate = not _same(fields["last_lr"], saved["last_lr"])
+        names = [without_mark(path) for path in asked if is_other_rate or _same(fields[path], asked[path])]
         note = _note(f"has other values of {some_of(names)}", saved["last_lr"], fields) if names else ""
-        return SchedulePlan(self._saved.get("state"), fields, note)
+        new = tuple(without_mark(path) for path in asked if path.endswith(DIGESTS))
+        return SchedulePlan(self._saved.get("state"), fields, note, new)
+
+    def _without_counters(self, old: Moments) -> Fields:
+        """The saved fields, less those that the old schedule's own steps gave, such as a cycle's number."""
+        assert self._scheduler is not None
+        moved = [path for path in old.now if not _same(old.now[path], old.built.get(path))]
+        if not all(map(is_progress, moved)):
+            with suppress(CheckpointError):
+                stepped = self._step(old.now["last_epoch"], old.built, has_rate=True)
+                own = {path for path in moved if _same(stepped.get(path), old.now[path])}
+                return {path: value for path, value in old.now.items() if path not in own}
+        return dict(old.now)
 
     def _of_other_kind(self, kind: str | None, position: float | None, rate: float) -> SchedulePlan:
         live, scheduler = self._live, self._scheduler
@@ -214,12 +227,13 @@ class SchedulePlanner:
         }
         return self._step(position, others) if others else stepped
 
-    def _step(self, position: float, settings: Fields) -> Fields:
+    def _step(self, position: float, settings: Fields, has_rate: bool = False) -> Fields:
+        """`has_rate` says that the settings come with their own first rate."""
         assert self._scheduler is not None
         trial = schedulers.copy_of(self._scheduler)
         try:
             schedulers.set_fields(trial, self._initial | settings)
-            schedulers.advance(trial, position, has_new_settings=bool(settings))
+            schedulers.advance(trial, position, has_new_settings=bool(settings) and not has_rate)
         except Exception as error:
             raise CheckpointError(
                 "LR schedule",
@@ -227,9 +241,7 @@ class SchedulePlanner:
                 "Build it for at least that many steps",
             ) from error
         stepped = schedulers.fields_of(trial, {})
-        return stepped | {
-            path: self._initial[path] for path in self._initial if path.endswith((FUNCTION, TABLE))
-        }
+        return stepped | {path: self._initial[path] for path in self._initial if path.endswith(DIGESTS)}
 
 
 def _takes(scheduler: LRScheduler, saved: SavedSchedule) -> bool:

@@ -4,6 +4,7 @@ import json
 import shutil
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -149,6 +150,80 @@ def test_callbacks_are_matched_by_what_they_are(tmp_path, caplog):
         Job(SHORT), tmp_path, callbacks=(callbacks := [Counting(7), Counting(1), Counting(10), Counting(100)])
     )
     assert [callback.state for callback in callbacks] == [14, 4, 40, 400]
+
+
+class Delegating(library.TrainerCallback):
+    """Without a helper, it makes one at the first step."""
+
+    def __init__(self, helper=None):
+        self.helper = helper
+
+    def on_step_end(self, *arguments, **others):
+        self.helper = self.helper or Counting()
+        self.helper.on_step_end(*arguments)
+
+
+def test_callbacks_are_matched_by_their_helpers_which_must_exist_in_time(tmp_path):
+    Job(SHORT).ours(tmp_path, callbacks=[Delegating(Counting(10))])
+    callbacks = [Delegating(Counting(1)), Delegating(Counting(10))]
+    resumed_from(Job(SHORT), tmp_path, callbacks=callbacks)
+    assert [callback.helper.state for callback in callbacks] == [2, 40]
+    with pytest.raises(ucx.CheckpointError, match=r"'@Delegating#0.helper'.*unused_state"):
+        resumed_from(Job(SHORT), tmp_path, callbacks=[Delegating()])
+
+
+class Around(paddle.nn.Layer):
+    """A layer whose only weights are the model's, and whose state is something else."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.shadow = model, [weight.detach().clone() for weight in model.parameters()]
+
+    def state_dict(self):
+        return {"shadow": self.shadow}
+
+    def set_state_dict(self, state):
+        self.shadow = state["shadow"]
+
+
+class Nesting(library.TrainerCallback):
+    def on_train_begin(self, args, state, control, model, **others):
+        self.around, self.tools = Around(model), SimpleNamespace(counting=Counting())
+        self.tools.copies = Around(model).shadow
+
+    def on_step_end(self, *arguments, model, **others):
+        self.tools.counting.on_step_end(*arguments)
+        self.around.shadow = list(
+            map(paddle.add, self.around.shadow, map(paddle.Tensor.detach, model.parameters()))
+        )
+
+
+def test_helpers_of_other_shapes_are_found_or_warned_of(tmp_path, caplog):
+    Job(SHORT).ours(tmp_path, callbacks=[first := Nesting()])
+    assert caplog.text.count("No checkpoint has") == caplog.text.count("@Nesting#0.tools.copies") == 1
+    resumed_from(Job(SHORT), tmp_path, callbacks=[second := Nesting()])
+    assert second.tools.counting.state == 4
+    assert all(map(np.array_equal, second.around.shadow, first.around.shadow))
+
+
+class Renewing(Recording):
+    """It renews its reference as the libraries' DPO trainers do."""
+
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.ref_model, self.train_step_count = build_model(self.args, 1), 0
+
+    def compute_loss(self, model, inputs):
+        if self.train_step_count and self.train_step_count % 3 == 0:
+            self.ref_model.set_state_dict(self.model.state_dict())
+        self.train_step_count += 1
+        return super().compute_loss(model, inputs)
+
+
+def test_a_reference_model_is_renewed_at_the_same_steps(tmp_path):
+    job = Job(SHORT, kind=Renewing)
+    expected = weights(job.ours(tmp_path).ref_model)
+    assert_same(resumed_from(job, tmp_path).ref_model.state_dict(), expected)
 
 
 def test_the_patience_of_early_stopping_comes_back(tmp_path):

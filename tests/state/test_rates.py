@@ -178,6 +178,34 @@ class Halving(lr.LRScheduler):
         return self.base_lr / 2 ** (self.calls // self.period)
 
 
+class Restarting(lr.LRScheduler):
+    """Its counters may be back at their first values at the saved step."""
+
+    def __init__(self, period):
+        self.period, self.cycle, self.within = period, 0, -1
+        super().__init__(0.1)
+
+    def get_lr(self):
+        self.within += 1
+        if self.within == self.period:
+            self.cycle, self.within = self.cycle + 1, 0
+        return self.base_lr / (1 + self.within) / 10**self.cycle
+
+
+class Configured(lr.LRScheduler):
+    def __init__(self, options):
+        self.options = options
+        super().__init__(0.1)
+
+    def get_lr(self):
+        options = self.options
+        steps = options["steps"] if isinstance(options, dict) else getattr(options, "steps", options)
+        return self.base_lr * (1 - self.last_epoch / float(steps))
+
+    def state_keys(self):
+        self.keys = ["last_epoch", "last_lr"] + ["options"] * isinstance(self.options, dict)
+
+
 def shrinking(step, options):
     return 1 - step / options.steps
 
@@ -186,16 +214,23 @@ def shrinking(step, options):
     "make",
     [
         lambda length: Halving(0.1, length // 10),
+        lambda length: Restarting(2 if length == 20 else 5),
+        lambda length: Restarting(2 if length == 20 else 7),
+        lambda length: Configured({"steps": length}),
+        lambda length: lr.LinearWarmup(Configured({"steps": length}), 2, 0, 0.1),
+        lambda length: Configured(SimpleNamespace(steps=length)),
+        lambda length: Configured(paddle.to_tensor(length)),
         lambda length: lr.LambdaDecay(0.1, partial(shrinking, options=SimpleNamespace(steps=length))),
         lambda length: lr.LambdaDecay(
             0.1, (lambda step: step / 20) if length == 20 else lambda step: step * 20
         ),
     ],
 )
-def test_a_users_own_schedule(tmp_path, make):
+def test_a_users_own_schedule(tmp_path, caplog, make):
     Job(make(20)).save(tmp_path / "c", 5)
     for length in 20, 30:
         assert Job(make(length)).resume(tmp_path / "c").run(4) == Job(make(length)).run(9)[5:]
+        assert bool(caplog.text) == (length == 30)
 
 
 def test_a_function_whose_variables_change_is_no_other_schedule(tmp_path, caplog):
