@@ -36,7 +36,8 @@ class AttributeWatch:
         dicts: list[dict[str, object]] = []
         pending = deque(self._roots)
         while pending and len(dicts) < _WATCHED_OBJECTS:
-            members = getattr(pending.popleft(), "__dict__", None)
+            owner = pending.popleft()
+            members = owner if type(owner) is dict else getattr(owner, "__dict__", None)
             if type(members) is dict and len(members) <= _WATCHED_ATTRIBUTES:
                 dicts.append(members)
                 pending.extend(members.values())

@@ -1,7 +1,7 @@
 """`DataLoader`."""
 
 import logging
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import count
@@ -11,13 +11,14 @@ from paddle_ucx import rng
 from paddle_ucx._util.jsontext import checksum
 from paddle_ucx.backend import loaders, ranks
 from paddle_ucx.backend.loaders import Batch, Loader
-from paddle_ucx.data import replica_check, samplers
+from paddle_ucx.data import digests, replica_check, samplers
 from paddle_ucx.data.fetcher import Source
 from paddle_ucx.data.iterable import IterableLoader
 from paddle_ucx.data.loader import ResumableLoader
 from paddle_ucx.data.map_style import MapStyleLoader
 from paddle_ucx.data.order import Batching
 from paddle_ucx.data.position import DataPosition, LoaderState
+from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import CheckpointError, DataChangedError, UnavailableError
 
 _FORMAT, _VERSION = "paddle-ucx-loader", 1
@@ -63,6 +64,7 @@ class DataLoader(Loader):  # type: ignore[misc]
         # Where the next `_resumable` starts, and whether that state's epoch has ended.
         self._saved: LoaderState | None = None
         self._has_ended = False
+        self._index_sums: dict[str, int] = {}  # by replica, of a saved position that is still to be reached
         # The same on all ranks, unless they make loaders of this class of dataset in other orders.
         kind = type(self.dataset).__name__
         self._unchecked_name = None if self._replicas else f"{kind}/{next(_counts[kind])}"
@@ -92,31 +94,30 @@ class DataLoader(Loader):  # type: ignore[misc]
         return self._batching().count(len(self.dataset))
 
     def __iter__(self) -> Iterator[Batch]:
+        self._end_if_exhausted(self._batches)
         if self._batches is None:
             self._batches = self._begin_epoch()
         batches = self._batches
-        try:
-            # Not `yield from`, which would close them when a loop breaks.
-            for batch in batches:
-                if self._unchecked_name:
-                    self._check_replicas()
-                yield batch
-        except GeneratorExit:
-            raise
-        except BaseException:
-            self._start_at(self._state(), has_ended=False)  # another loop gets the batch that failed
-            raise
-        if batches is self._batches:
-            self._batches, self._has_ended = None, True
+        # Saved at its last batch, an epoch ends with one empty loop, also where `zip` never asks it.
+        self._end_if_exhausted(batches)
+        return iter(()) if self._batches is None else self._iterate(batches)
 
     def state_dict(self) -> dict[str, Any]:
         """The position, and the state of a dataset, sampler or collator that offers `state_dict`."""
         if self._resumable:
             self._resumable.warn_of_late_generators()
         state = self._state() or self.resumable().state()
-        has_ended = self._has_ended or state.position.epoch < 0
-        header = {"format": _FORMAT, "version": _VERSION, "has_ended": has_ended}
-        return header | state.to_json() | {"objects": dict(state.objects)}
+        position, batching = state.position, self._batching()
+        sums = {} if position.index_sum is None else {str(batching.replica): position.index_sum}
+        # Only the sums differ by replica, and a checkpoint joins dicts by key.
+        stored = replace(state, position=position.after(last_digest=None, index_sum=None)).to_json()
+        return stored | {
+            "format": _FORMAT,
+            "version": _VERSION,
+            "has_ended": self._has_ended or position.epoch < 0,
+            "index_sums": self._index_sums or sums,
+            "objects": dict(state.objects),
+        }
 
     def check_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Raise if `set_state_dict` would."""
@@ -124,12 +125,14 @@ class DataLoader(Loader):  # type: ignore[misc]
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self._start_at(*self._parsed(state_dict))
+        self._index_sums = dict(state_dict["index_sums"])
 
     load_state_dict = set_state_dict
 
     def close(self) -> None:
         """End the workers or the thread. Another loop starts new ones, at the same position."""
-        self._start_at(self._state(), self._has_ended)
+        if self.num_workers or not loaders.is_iterable(self):  # a stream would have to be read again
+            self._start_at(self._state(), self._has_ended)
 
     def resumable(self) -> ResumableLoader:
         """A new reader of this loader's data."""
@@ -143,9 +146,54 @@ class DataLoader(Loader):  # type: ignore[misc]
     def _batching(self) -> Batching:
         replicas = self._replicas or ranks.data_replicas()
         batching = Batching(self.batch_size or 1, *replicas, self.drop_last)
-        if self.batch_size is None and self.batch_sampler is not None:
-            return samplers.batching_of(self.batch_sampler, batching)
-        return batching
+        if self.batch_size is not None or (sampler := self.batch_sampler) is None:
+            return batching
+        given = samplers.batching_of(sampler, batching)
+        if hasattr(sampler, "nranks") or not samplers.order_of(sampler, len(self.dataset)):
+            return given
+        return given._replace(replicas=batching.replicas, replica=batching.replica)
+
+    def _iterate(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        # Without workers, a batch that fails halfway has moved the data's own state.
+        stateful = self._resumable.source.stateful() if self._resumable and not self.num_workers else None
+        before = stateful.get() if stateful else {}
+        try:
+            for batch in batches:
+                if self._unchecked_name:
+                    self._check_replicas()
+                yield batch
+                before = stateful.get() if stateful else {}
+        except GeneratorExit:
+            self._end_if_exhausted(batches)
+            raise
+        except BaseException:
+            if stateful:
+                stateful.set(before)
+            self._start_at(self._state(), has_ended=False)  # another loop gets the batch that failed
+            raise
+        self._end_if_exhausted(batches)
+
+    def _end_if_exhausted(self, batches: Iterator[Batch] | None) -> None:
+        if (
+            batches is not None
+            and batches is self._batches
+            and self._resumable
+            and self._resumable.is_exhausted
+        ):
+            self._resumable.finish_epoch()
+            self._batches, self._has_ended = None, True
+
+    def _check_index_sums(self, loader: ResumableLoader) -> None:
+        """With several replicas, a collective call: whether they have skipped what was trained on."""
+        saved, self._index_sums = self._index_sums, {}
+        if not saved or self._has_ended or loader.position.index_sum is None:
+            return
+        rows = [(saved, {str(loader.batching.replica): loader.position.index_sum})]
+        if loader.batching.replicas > 1 and not self._replicas and ranks.have_group():
+            rows = current_coordinator().all_gather("resuming the data", rows[0])
+        before, now = (sum(ChainMap(*sums).values()) for sums in zip(*rows, strict=True))
+        if (before - now) % digests.MODULUS:
+            loader.divergence = loader.divergence or "other batches lead to the saved position"
 
     def _check_replicas(self) -> None:
         loader, name, self._unchecked_name = self._resumable, self._unchecked_name, None
@@ -164,7 +212,12 @@ class DataLoader(Loader):  # type: ignore[misc]
 
     def _state(self) -> LoaderState | None:
         if self._resumable is None:
-            return self._saved
+            # The script may have changed the dataset since it got its saved state.
+            if (saved := self._saved) and "main" in saved.objects:
+                live = Source(self, self.dataset, self.seed).stateful().get()
+                live = {path: live[path] for path in live.keys() & saved.objects["main"].keys()}
+                return replace(saved, objects={**saved.objects, "main": live})
+            return saved
         self._resumable.settle()
         return self._resumable.state()
 
@@ -184,14 +237,16 @@ class DataLoader(Loader):  # type: ignore[misc]
                 cause = f"its state has format version {state_dict['version']}"
                 raise UnavailableError("DataLoader", cause, "Upgrade paddle-ucx")
             state = replace(LoaderState.from_json(state_dict), objects=state_dict["objects"])
-            has_ended = state_dict["has_ended"]
+            has_ended, _ = state_dict["has_ended"], state_dict["index_sums"]
         except (KeyError, TypeError):
             raise CheckpointError(
                 "DataLoader", "this is not the state of one", "Pass it under the name that it was saved with"
             ) from None
-        if change := self.resumable().change_since(state.position, has_ended):
-            return self._after_change(change, state.position.epoch + has_ended), True
-        return state, has_ended
+        if not (change := self.resumable().change_since(state.position)):
+            return state, has_ended
+        if has_ended or state.is_exhausted:  # between two epochs, no sample can be lost or repeated
+            return replace(state, position=DataPosition(state.position.epoch)), True
+        return self._after_change(change, state.position.epoch), True
 
     def _after_change(self, change: str, epoch: int) -> LoaderState:
         """The state after which that epoch starts anew."""
@@ -211,7 +266,8 @@ class DataLoader(Loader):  # type: ignore[misc]
         else:
             loader = self.resumable()
             try:
-                batches = _resumed(loader, self._saved, self._has_ended)
+                batches = _resumed(loader, self._state(), self._has_ended)
+                self._check_index_sums(loader)
                 if loader.divergence:
                     loader.close()
                     self._start_at(self._after_change(loader.divergence, self.epoch), has_ended=True)

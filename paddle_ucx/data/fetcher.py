@@ -11,7 +11,7 @@ from paddle_ucx.backend import loaders
 from paddle_ucx.backend.loaders import Batch, Indices, Loader, Outcome
 from paddle_ucx.data import digests
 from paddle_ucx.data.order import Batching
-from paddle_ucx.data.stateful import StatefulObjects, is_stateful
+from paddle_ucx.data.stateful import StatefulObjects, forget_loaded_start, is_stateful
 from paddle_ucx.rng import providers
 from paddle_ucx.rng.private import DataGenerators, PrivateGenerators, WaitForTurn, WorkerGenerators
 from paddle_ucx.rng.streams import DataRng
@@ -166,6 +166,7 @@ class Fetcher:
             self._held_rng.set(snapshot["held"])
         if label is not None:
             self._generators.seed(label)
+            forget_loaded_start(self._dataset)
         elif snapshot:
             self._generators.set(snapshot["generators"])
         return None, None
@@ -211,7 +212,8 @@ class Fetcher:
 
     @cached_property
     def _held_rng(self) -> DataRng:
-        return DataRng(self._held, only_held=True)
+        held = {path: self._held[path] for path in self._held if not path.startswith("collator")}
+        return DataRng(held, only_held=True)
 
     @cached_property
     def _collator_generators(self) -> DataGenerators:

@@ -75,7 +75,7 @@ class IterableLoader(ResumableLoader):
         is_saved_epoch = target is not None and target.samples is not None and epoch == target.epoch
         if skip_to and target and is_saved_epoch:
             self._restore_objects(skip_to.objects)
-            self.divergence = self.divergence or self.change_since(target)
+            self.divergence = self.divergence or self._length_change(target)
         streams = (StreamPosition(),) * max(workers, 1)
         self.position = self.position.after(
             epoch=epoch,
@@ -132,7 +132,7 @@ class IterableLoader(ResumableLoader):
             counts = next((row[1:] for row in target.short_epochs if row[0] == self.position.epoch), None)
             self._skip(counts or None)
             self.is_exhausted = counts is None
-        else:
+        elif target.streams:  # else it is the start of an epoch that has not begun
             if replays:
                 # One more shows that a stream which had ended still ends there.
                 self._skip([stream.samples + stream.is_done for stream in target.streams])
@@ -193,7 +193,7 @@ class IterableLoader(ResumableLoader):
                 yield batch
                 if limit:
                     return
-        self._finish_epoch()
+        self.finish_epoch()
 
     def _outcomes(
         self, task_of: Callable[[int], Task | None], reads_ahead: bool = True

@@ -18,6 +18,7 @@ from paddle_ucx.data.find_generators import generators_in
 from paddle_ucx.data.order import Batching
 from paddle_ucx.data.position import SEEDED, DataPosition, LoaderState
 from paddle_ucx.data.readers import Reader, ThreadReader, WorkerReader
+from paddle_ucx.data.stateful import is_stateful
 from paddle_ucx.errors import some_of
 from paddle_ucx.rng.private import DataGenerators, numpy_seed_of
 from paddle_ucx.rng.streams import DataRng, RngStates
@@ -46,7 +47,10 @@ class ResumableLoader(ABC):
         self._late: set[str] = set()
         self._held_by_data = self._held_under("dataset", "collator")
         self._held_by_sampler = self._held_under("sampler", avoid=source.dataset)
-        self.rng = DataRng(self._held, only_held=source.is_isolated)
+        # A collator's are seeded for each batch. They may differ by rank, and tie a state to its ranks.
+        saved = {path: held for path, held in self._held.items() if not path.startswith("collator")}
+        self.rng = DataRng(saved if source.is_isolated else self._held, only_held=source.is_isolated)
+        self._data_rng = DataRng(self._held_by_data, only_held=True)
         self._reader: Reader | None = None
         self._fetcher: Fetcher | None = None
         self._workers, self._is_persistent = 0, False  # of the reader
@@ -103,8 +107,13 @@ class ResumableLoader(ABC):
             )
             self._late.update(late)
 
-    def change_since(self, saved: DataPosition, has_ended: bool = False) -> str | None:
+    def change_since(self, saved: DataPosition) -> str | None:
         """How the data differs from that of a saved position, as far as it shows without loading any."""
+        # These may get their length only with their epoch or their state, and are checked when they have it.
+        is_early = hasattr(self.source.dataset, "set_epoch") or is_stateful(self.source.dataset)
+        return None if is_early else self._length_change(saved)
+
+    def _length_change(self, saved: DataPosition) -> str | None:
         if saved.length is None or saved.length == (length := self.length):
             return None
         return f"the dataset's length has changed from {saved.length:,} to {length or 0:,}"
@@ -133,7 +142,8 @@ class ResumableLoader(ABC):
         if not self._is_persistent:
             self._snapshots = {}
 
-    def _finish_epoch(self) -> None:
+    def finish_epoch(self) -> None:
+        """Its last batch has been taken."""
         self.is_exhausted = True
         if not self._is_persistent:
             self.close()
@@ -167,17 +177,10 @@ class ResumableLoader(ABC):
         """Not if the step may draw from a generator that the data uses. The first step shows it."""
         if not self._held_by_data:
             return True
-        before, self._held_after_load = self._held_after_load, self.rng.get_held()
+        before, self._held_after_load = self._held_after_load, self._data_rng.get_held()
         is_shared = self._held_by_data.keys() & self._held_by_sampler.keys()
-        if loaders.is_iterable(self._loader):
-            return not is_shared  # a stream moves its generators itself
-        return (
-            not is_shared
-            and before is not None
-            and all(
-                before[f"own/{path}"] == self._held_after_load[f"own/{path}"] for path in self._held_by_data
-            )
-        )
+        # A stream moves its generators itself.
+        return not is_shared and (loaders.is_iterable(self._loader) or before == self._held_after_load)
 
     @property
     def _active(self) -> Reader:

@@ -9,6 +9,7 @@ from typing import Any
 from paddle_ucx.backend import loaders
 from paddle_ucx.backend.loaders import Batch
 from paddle_ucx.data import digests, samplers
+from paddle_ucx.data.attribute_watch import AttributeWatch
 from paddle_ucx.data.fetcher import Source
 from paddle_ucx.data.loader import ResumableLoader
 from paddle_ucx.data.order import Batching, Order, batches_of
@@ -36,6 +37,7 @@ class MapStyleLoader(ResumableLoader):
         self._sampled: Iterator[Sampled] = iter(())
         self._upcoming: deque[Sampled] = deque()  # sampled, and not yet taken
         self._is_cutting = False
+        self._watch = AttributeWatch([source.dataset])
 
     @property
     def length(self) -> int | None:
@@ -45,16 +47,21 @@ class MapStyleLoader(ResumableLoader):
         """How many its epoch has left. For a sampler of the user's own, that rests on its length."""
         if position.samples is None:
             return max(len(self._loader) - position.batches, 0)
-        if self._own_order() is None:
+        if self._own_order() is None and len(self._loader) != self.batching.count(self.length or 0):
             return max(len(self._loader) - position.samples // self.batching.global_size, 0)
         length, samples = self.length or 0, position.samples
         if position.order and position.length in (None, length):
             _, samples = position.order.without_padding(length, samples)
         return self.batching.count(max(length - samples, 0))
 
-    def change_since(self, saved: DataPosition, has_ended: bool = False) -> str | None:
+    def batches_left(self, limit: int) -> int:
+        """In this epoch, counted up to a limit."""
+        self._top_up(limit)
+        return min(len(self._upcoming), limit)
+
+    def change_since(self, saved: DataPosition) -> str | None:
         change, now = super().change_since(saved), self._own_order()
-        if change or has_ended or not (now and saved.order and saved.samples):
+        if change or not (now and saved.order and saved.samples):
             return change
         if (saved.order.kind == "sequential") != (now.kind == "sequential"):
             return "the data is shuffled in only one of the two jobs"
@@ -68,6 +75,10 @@ class MapStyleLoader(ResumableLoader):
         self._sampler.stateful.set(state.objects.get("sampler", {}).get("now", {}))
 
     def state(self) -> LoaderState:
+        if (
+            self.position.probes and self._watch.has_changed()
+        ):  # as by a curriculum, which changes the samples
+            self.position = self.position.after(probes=())
         state = super().state()
         if self._is_cutting and self.source.is_isolated:
             return replace(state, held_rng={})  # they are seeded for each batch, and may differ by rank
@@ -77,11 +88,13 @@ class MapStyleLoader(ResumableLoader):
     def _start_epoch(self, skip_to: LoaderState | None) -> Iterator[Batch]:
         start = skip_to.position if skip_to else DataPosition(self.position.epoch + 1)
         objects = skip_to.objects if skip_to else {}
-        for member in self.source.dataset, self._loader.batch_sampler:
+        sampler = self._loader.batch_sampler
+        inner = None if hasattr(sampler, "set_epoch") else getattr(sampler, "sampler", None)
+        for member in self.source.dataset, sampler, inner:
             self.source.set_epoch(member, start.epoch)
         if skip_to:
             self._restore_objects(objects)
-            self.divergence = self.change_since(start)
+            self.divergence = self._length_change(start) or self.change_since(start)
         # Each worker's copy of the data has a state of its own.
         workers = self._workers if objects.get("snapshots") else self._loader.num_workers
         self._upcoming.clear()
@@ -96,6 +109,7 @@ class MapStyleLoader(ResumableLoader):
             start.epoch, workers, bool(workers) and loaders.has_persistent_workers(self._loader)
         )
         self._probe(start)
+        self.is_exhausted = not self._upcoming
         return self._batches()
 
     def _cut(self, start: DataPosition, order: Order) -> None:
@@ -166,7 +180,8 @@ class MapStyleLoader(ResumableLoader):
             return
         saved = dict(start.probes) if start.length == self.length else {}
         indices = list(saved) or self._last_indices()
-        probes = self._run(("probe", indices))
+        with self._watch.ignoring_changes():
+            probes = self._run(("probe", indices))
         if start.samples and probes and all(saved.get(index, digest) != digest for index, digest in probes):
             self.divergence = self.divergence or "the dataset has other samples at the same indices"
         self.position = self.position.after(probes=probes)
@@ -198,7 +213,7 @@ class MapStyleLoader(ResumableLoader):
             )
             self.is_exhausted = not self._upcoming  # not by the sampler's length, which may be an estimate
             yield batch
-        self._finish_epoch()
+        self.finish_epoch()
 
     def _label(self, sampled: Sampled, number: int) -> str:
         """Not by rank: tensor-parallel ranks read the same samples, and must get the same batch."""

@@ -3,11 +3,22 @@
 from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
+from weakref import WeakValueDictionary
 
 from paddle_ucx.backend import layers
 
 # Where wrappers such as Subset, ConcatDataset, BatchSampler, a method and a partial keep what they wrap.
 _INNER = {"dataset": ("dataset", "datasets"), "sampler": ("sampler",), "collator": ("__self__", "func")}
+# Where Hugging Face's IterableDataset keeps a loaded state, to start every later epoch there.
+_START = "_starting_state_dict"
+_loaded: WeakValueDictionary[int, object] = WeakValueDictionary()
+
+
+def forget_loaded_start(dataset: object) -> None:
+    """Before an epoch that begins at the stream's start."""
+    for member in getattr(dataset, "__dict__", {}).values():
+        if _loaded.pop(id(member), None) is member is not None:
+            setattr(member, _START, None)
 
 
 class StatefulObjects:
@@ -28,6 +39,8 @@ class StatefulObjects:
     def set(self, states: Mapping[str, Any]) -> None:
         for path in self._objects.keys() & states.keys():
             setter_of(self._objects[path])(deepcopy(states[path]))
+            members = getattr(self._objects[path], "__dict__", {}).values()
+            _loaded.update({id(member): member for member in members if _attribute(member, _START)})
 
     def _search(self, role: str, path: str, candidate: object) -> None:
         if is_stateful(candidate):

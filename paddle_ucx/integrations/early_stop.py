@@ -1,13 +1,14 @@
 """Whether a callback ended a run for good, as early stopping does, or only for now, as at a preemption."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import copy
 from typing import Any, NamedTuple
 
 from paddle_ucx import rng
 from paddle_ucx._util import patching
-from paddle_ucx.data.stateful import StatefulObjects
+from paddle_ucx.data.stateful import StatefulObjects, has_state_dict
 from paddle_ucx.integrations.adapter import Trainer, TrainerControl
 
 _EVALUATION = "on_evaluate"
@@ -33,7 +34,7 @@ class Stop(NamedTuple):
             if self.event == _EVALUATION:
                 if (_patience_of(callback) or 0) <= (self.patience or 0):
                     return True
-            elif may_ask and self.event in _ASKED_AGAIN and _stops_next(trainer, callback, self.event):
+            elif may_ask and self.event in _ASKED_AGAIN and _has_reached_goal(trainer, callback, self.event):
                 return True
         return False
 
@@ -92,15 +93,26 @@ def _patience_of(callback: object) -> int | None:
     return patience if type(patience) is int else None
 
 
-def _stops_next(trainer: Trainer, callback: object, event: str) -> bool:
+def _has_reached_goal(trainer: Trainer, callback: object, event: str) -> bool:
+    step, epoch = trainer.state.global_step, trainer.state.epoch
+    if not _stops_at(trainer, callback, event, step + 1, epoch + (event == "on_epoch_end")):
+        return False
+    # One that stops wherever it is asked only limits each job, to an epoch for example.
+    return event == "on_log" or has_state_dict(callback) or not _stops_at(trainer, callback, event, 0, 0)
+
+
+def _stops_at(trainer: Trainer, callback: object, event: str, step: int, epoch: float) -> bool:
     handler, state, control = copy(trainer.callback_handler), copy(trainer.state), type(trainer.control)()
-    handler.callbacks = [copy(callback)]
-    state.global_step += 1
-    state.epoch += event == "on_epoch_end"
+    handler.callbacks = [stand_in := copy(callback)]
+    containers = {
+        name: value for name, value in vars(callback).items() if isinstance(value, list | dict | set | deque)
+    }
+    vars(stand_in).update({name: copy(value) for name, value in containers.items()})
+    state.global_step, state.epoch = step, epoch
     logs = {"logs": dict(state.log_history[-1]) if state.log_history else {}} if event == "on_log" else {}
     stateful = StatefulObjects({"callback": callback})
     before = stateful.get()
-    with rng.fork():
+    with rng.fork(), suppress(ArithmeticError):  # it has never been asked at step 0
         control = type(handler).call_event(handler, event, trainer.args, state, control, **logs)
     stateful.set(before)
     return bool(control.should_training_stop)

@@ -108,7 +108,7 @@ def _from_record(
     before, position = progress.config, progress.loader.position
     pending = saved.record.pending if saved.record else None
     is_resized = before[1:4] != config[1:4]
-    refusal = loader.change_since(position, progress.has_no_batch)
+    refusal = loader.change_since(position)
     if position.samples is None and not is_resized and before[0] != config[0]:
         refusal = f"an epoch had {before.batches_per_epoch} batches, and has {config.batches_per_epoch}"
     is_rewound = bool(pending) and not (saved.has_same_ranks and pending and pending["nest"] is not None)
@@ -117,8 +117,8 @@ def _from_record(
         progress = replace(progress, loader=_unverifiable(progress.loader))
     if not (is_resized or is_rewound or refusal):
         return ResumePoint(replace(progress, config=config))
-    if progress.has_no_batch and not pending:
-        return ResumePoint(replace(progress, config=config, has_changed=True), why_refused=refusal)
+    if progress.has_no_batch and not pending:  # between two epochs, no sample can be lost or repeated
+        return ResumePoint(replace(progress, config=config, has_changed=True))
     if before.replicas != config.replicas and (before.shards_itself or config.shards_itself):
         refusal = (
             refusal or "the data is not dealt to the replicas by the trainer, and their number has changed"

@@ -1,5 +1,6 @@
 """The checkpoint that a trainer resumes from, and the resume of a loop that skips batches by itself."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from paddle_ucx._util import patching
 from paddle_ucx.integrations.adapter import Event, Trainer, TrainerAdapter, TrainerControl, TrainerState
 from paddle_ucx.integrations.data_record import DataProgress, DataRecord
 from paddle_ucx.state.randomness import Randomness
+
+_log = logging.getLogger("paddle_ucx")
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,16 @@ class SavedRun:
             return False
         if args.max_steps <= 0 and args.num_train_epochs > record.epochs:
             return False
-        return state.global_step >= state.max_steps or bool(
-            record.stop and record.stop.stands(trainer, may_ask)
+        if state.global_step >= state.max_steps:
+            return True
+        if not (record.stop and record.stop.stands(trainer, may_ask)):
+            return False
+        _log.warning(
+            "%s has ended this run at step %d. To continue, remove it, or raise max_steps or the epochs.",
+            record.stop.callback,
+            state.global_step,
         )
+        return True
 
     @property
     def progress(self) -> DataProgress | None:

@@ -13,6 +13,7 @@ from typing import Any
 from paddle_ucx._util import patching
 from paddle_ucx.backend import optimizers, ranks, rates
 from paddle_ucx.checkpoint.io.threads import thread_count
+from paddle_ucx.data.stateful import setter_of
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import some_of
 from paddle_ucx.integrations import found_state
@@ -23,7 +24,7 @@ from paddle_ucx.state import resume_steps, values
 from paddle_ucx.state.checkpoint_reader import CheckpointReader
 from paddle_ucx.state.learning_rates import RatesPlan
 from paddle_ucx.state.object_restore import ObjectRestorer
-from paddle_ucx.state.objects import EXTRA, OPTIMIZER, OURS, Objects, setter_of
+from paddle_ucx.state.objects import EXTRA, OPTIMIZER, OURS, Objects
 from paddle_ucx.state.resume_steps import TASK
 
 _log = logging.getLogger("paddle_ucx")

@@ -176,8 +176,7 @@ class TrainerBatches:
         self._taken = 0
         if self.has_changed and isinstance(loader, MapStyleLoader) and not ranks.is_pipeline():
             # The loop would leave the epoch's last micro-batches without a step.
-            remaining = loader.batches_after(loader.position)
-            self._trainer.args.gradient_accumulation_steps = min(remaining or accumulation, accumulation)
+            self._trainer.args.gradient_accumulation_steps = loader.batches_left(accumulation) or accumulation
 
     def _progress(self) -> DataProgress:
         trained = None

@@ -11,6 +11,7 @@ from paddle_ucx.backend import optimizers, ranks, schedulers, tensors
 from paddle_ucx.backend.protocols import Tensor
 from paddle_ucx.checkpoint import self_init
 from paddle_ucx.checkpoint.io.threads import ThreadCount
+from paddle_ucx.data.stateful import setter_of
 from paddle_ucx.errors import CheckpointError, UcxError, some_of
 from paddle_ucx.state import learning_rates, merging, values
 from paddle_ucx.state.checkpoint_reader import CheckpointReader
@@ -18,7 +19,7 @@ from paddle_ucx.state.exactness import Exactness
 from paddle_ucx.state.learning_rates import RatesPlan
 from paddle_ucx.state.object_save import ACCUMULATORS, MASTERS
 from paddle_ucx.state.object_tensors import ObjectTensors
-from paddle_ucx.state.objects import EXTRA, OPTIMIZER, OURS, Encoded, Objects, setter_of
+from paddle_ucx.state.objects import EXTRA, OPTIMIZER, OURS, Encoded, Objects
 from paddle_ucx.state.optimizer_restore import OptimizerRestorer, StoredOptimizer
 from paddle_ucx.state.restore_plan import RestorePlan
 from paddle_ucx.state.values import Node

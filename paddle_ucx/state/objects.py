@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from paddle_ucx.backend import layers, optimizers, tensors
 from paddle_ucx.backend.protocols import Optimizer, Tensor
 from paddle_ucx.checkpoint.planning.keys import Slice, matching_any, slices_by_key
+from paddle_ucx.data.stateful import has_state_dict
 from paddle_ucx.errors import CheckpointError
 from paddle_ucx.state import learning_rates, state_dict
 from paddle_ucx.state.catalog import Catalog
@@ -35,19 +36,6 @@ class Encoded(NamedTuple):
     leaves: dict[str, Leaf]
 
 
-def is_stateful(value: object) -> bool:
-    return (
-        not isinstance(value, type)
-        and callable(getattr(value, "state_dict", None))
-        and bool(setter_of(value))
-    )
-
-
-def setter_of(value: object) -> Any:
-    setters = (getattr(value, name, None) for name in ("set_state_dict", "load_state_dict"))
-    return next(filter(callable, setters), None)
-
-
 def checked(state: State | None) -> dict[str, Any]:
     """The user's argument."""
     if state is not None and not isinstance(state, Mapping):
@@ -57,7 +45,7 @@ def checked(state: State | None) -> dict[str, Any]:
             raise CheckpointError(
                 "state", f"{name!r} cannot name an object", f"Use a string without '/' or a leading {OURS!r}"
             )
-        if not is_stateful(value) and not _are_tensors(value):
+        if not has_state_dict(value) and not _are_tensors(value):
             raise CheckpointError(
                 f"state[{name!r}]",
                 f"a {type(value).__name__} lacks state_dict() and set_state_dict() or load_state_dict()",

@@ -1,5 +1,6 @@
 """`ucx.DataLoader` in one process."""
 
+import json
 import multiprocessing
 import random
 from itertools import islice, repeat
@@ -22,6 +23,7 @@ from tests.data_loading.datasets import (
 )
 from tests.launching import CPU, MLU, runs_on
 from tests.processes import in_new_process
+from tests.samples import DATA
 
 
 def values(batches):
@@ -64,6 +66,73 @@ def test_set_epoch_leaves_the_current_epoch_where_it_is():
     next(iter(loader))
     loader.set_epoch(1)
     assert epoch_of(loader) == epochs[1][1:]
+
+
+def test_zipped_loaders_stay_in_step_also_when_they_resume_at_their_last_batch():
+    def pair():
+        return [ucx.DataLoader(Numbers(4)) for _ in range(2)]
+
+    def epoch(loaders):
+        return [numbers(first) + numbers(second) for first, second in zip(*loaders, strict=False)]
+
+    loaders, others, whole = pair(), pair(), [[number] * 2 for number in range(4)]
+    assert epoch(loaders) == epoch(loaders) == whole
+    for _ in zip(*loaders, strict=False):
+        states = [loader.state_dict() for loader in loaders]
+    for other, state in zip(others, states, strict=True):
+        other.set_state_dict(state)
+    assert [epoch(others), epoch(others)] == [[], whole]
+    assert [loader.epoch for loader in loaders + others] == [3, 3, 4, 4]
+
+
+class Growing(Numbers):
+    """Its state is its length."""
+
+    def state_dict(self):
+        return {"length": self.length}
+
+    def set_state_dict(self, state):
+        self.length = state["length"]
+
+
+def test_a_dataset_gets_its_length_with_its_state_and_keeps_what_the_script_then_sets():
+    loader = ucx.DataLoader(Growing(6))
+    other = resumed(loader, 2, lambda: ucx.DataLoader(Growing(3)))
+    assert epoch_of(other) == [2, 3, 4, 5]
+    other = resumed(loader, 9, lambda: ucx.DataLoader(Growing(3)))
+    other.dataset.length = 8
+    assert epoch_of(other) == list(range(8))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_curriculum_is_not_taken_for_changed_data(workers):
+    loader = ucx.DataLoader(Numbers(), num_workers=workers)
+    next(iter(loader))
+    loader.dataset.draw = lambda: [1]
+    other = resumed(loader, 1, lambda: ucx.DataLoader(Numbers(draw=lambda: [1]), num_workers=workers))
+    assert epoch_of(other) == list(range(2, 12))
+
+
+def test_a_stream_with_state_loses_no_sample_of_an_interrupted_batch():
+    def collate(rows):
+        if calls.pop():
+            raise KeyboardInterrupt
+        return np.stack(rows)
+
+    calls, seen = [True, False], []
+    loader = ucx.DataLoader(StatefulStream(), batch_size=2, collate_fn=collate)
+    with pytest.raises(KeyboardInterrupt):
+        seen.extend(number for batch in loader for number in numbers(batch))
+    other = resumed(loader, 0, lambda: ucx.DataLoader(StatefulStream(), batch_size=2))
+    assert sorted(seen + epoch_of(other)) == list(range(12))
+
+
+def test_paddles_plain_batch_sampler_is_dealt_to_the_replicas():
+    sampler = paddle.io.BatchSampler(Numbers(), shuffle=True, batch_size=2)
+    seen = [
+        epoch_of(ucx.DataLoader(Numbers(), batch_sampler=sampler, num_replicas=2, rank=n)) for n in range(2)
+    ]
+    assert sorted(seen[0] + seen[1]) == list(range(12))
 
 
 class Nested(Numbers):
@@ -267,7 +336,10 @@ CHANGES = {
     "seed of the data's order has changed": (SHUFFLED, {"seed": 1}),
     "shuffled in only one": (SHUFFLED, {"shuffle": False}),
     "other samples at the same indices": (SHUFFLED, {"dataset": Reversed()}),
-    "other batches": ({"dataset": Numbers(), "batch_sampler": [[0], [1]]}, {"batch_sampler": [[0], [2]]}),
+    "other batches": (
+        {"dataset": Numbers(), "batch_sampler": [[0], [1], [3]]},
+        {"batch_sampler": [[0], [2], [3]]},
+    ),
     "other samples, or too few": ({"dataset": Stream()}, {"dataset": Shifted()}),
     "too few": ({"dataset": Stream()}, {"dataset": Stream(1)}),
 }
@@ -283,6 +355,26 @@ def test_changed_data_is_refused_with_a_way_to_continue(change):
     )
     assert len(epoch_of(loader)) == len(epoch_of(ucx.DataLoader(**before | after)))
     assert loader.epoch == 1
+
+
+def test_the_data_may_change_between_two_epochs():
+    assert epoch_of(resumed(ucx.DataLoader(Numbers(3)), 3, lambda: ucx.DataLoader(Numbers(5)))) == list(
+        range(5)
+    )
+
+
+STORED = {
+    "map-style": lambda: ucx.DataLoader(Augmented(), batch_size=2, shuffle=True, seed=3),
+    "stream": lambda: ucx.DataLoader(Stream(), batch_size=2, seed=3),
+    "stream with state": lambda: ucx.DataLoader(StatefulStream(), batch_size=2, seed=3, num_workers=2),
+}
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_version_1_of_the_state_gives_the_batches_that_followed_it(name):
+    sample = json.loads((DATA / "loader" / "v1.json").read_text())[name]
+    (loader := STORED[name]()).set_state_dict(sample["state"])
+    assert values(loader) + values(loader) == sample["next"]
 
 
 def test_a_dataset_that_never_repeats_a_sample_is_not_taken_for_changed():

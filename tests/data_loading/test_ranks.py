@@ -15,6 +15,7 @@ from tests.processes import python
 from tests.state import layouts
 
 DATASETS = {"map-style": (Augmented, 23), "stream": (Stream, 22), "stream with state": (StatefulStream, 22)}
+DATASETS["own sampler"] = Augmented, 24
 DATA = layouts.job("data")
 
 
@@ -24,7 +25,11 @@ def train(folder, stop_at=None):
         model, seen = paddle.nn.Linear(1, 1), []
         optimizer = paddle.optimizer.AdamW(parameters=model.parameters())
         parallel = paddle.DataParallel(model) if get_world_size() > 1 else model
-        loader = ucx.DataLoader(dataset(length), batch_size=2, shuffle=name == "map-style", num_workers=1)
+        options = {"batch_size": 2, "shuffle": name == "map-style"}
+        if name == "own sampler":
+            indices = list(reversed(range(length)))[get_rank() :: get_world_size()]
+            options = {"batch_sampler": [indices[start : start + 2] for start in range(0, len(indices), 2)]}
+        loader = ucx.DataLoader(dataset(length), num_workers=1, **options)
         if checkpoint := ucx.latest(folder / name):
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*world size changed")

@@ -1,9 +1,11 @@
 """A trainer that comes back with other sizes, or was stopped within a step, trains on each sample once."""
 
+import json
 import random
 from collections import Counter
 from dataclasses import replace
 
+import datasets
 import numpy as np
 import paddle
 import pytest
@@ -94,6 +96,35 @@ def test_a_subclasss_sampler_or_loader_continues_at_another_batch_size(tmp_path,
     assert job.ours(tmp_path, tmp_path / "checkpoint-2", **sizes(3, 2)).trained == whole.trained[4:]
 
 
+def test_an_own_samplers_last_samples_get_a_step(tmp_path):
+    job = replace(job_on(lambda: Numbered(18), num_train_epochs=1, save_steps=2), kind=WithOwnSampler)
+    whole = job.ours(tmp_path)
+    assert job.ours(tmp_path, tmp_path / "checkpoint-2", **sizes(7, 3)).trained == whole.trained[4:]
+
+
+@pytest.mark.parametrize("data", [NumberedStream, StreamWithState])
+def test_ignore_data_skip_starts_a_stream_anew(tmp_path, data):
+    job = job_on(lambda: data(10), max_steps=4, save_steps=2)
+    whole = job.ours(tmp_path)
+    assert job.ours(tmp_path, tmp_path / "checkpoint-2", ignore_data_skip=True).trained == whole.trained[:4]
+
+
+class FromHuggingFace(NumberedStream):
+    def __init__(self, count):
+        super().__init__(count)
+        self.rows = datasets.Dataset.from_dict({"index": list(range(count))}).to_iterable_dataset()
+        self.state_dict, self.load_state_dict = self.rows.state_dict, self.rows.load_state_dict
+
+    def __iter__(self):
+        return (self.samples[row["index"]] for row in self.rows)
+
+
+def test_a_hugging_face_stream_begins_its_later_epochs_at_the_start(tmp_path):
+    job = job_on(lambda: FromHuggingFace(6), max_steps=6, save_steps=2)
+    whole = job.ours(tmp_path)
+    assert job.ours(tmp_path, tmp_path / "checkpoint-2").trained == whole.trained[4:]
+
+
 @pytest.mark.parametrize("data", [NumberedStream, StreamWithState])
 def test_a_stream_continues_at_another_batch_size(tmp_path, data):
     job = job_on(lambda: data(10), max_steps=10, save_steps=7)
@@ -129,14 +160,14 @@ def test_a_librarys_own_checkpoint_continues_at_another_batch_size(tmp_path):
     assert job.ours(tmp_path, tmp_path / "checkpoint-2", **sizes(4)).trained == whole.trained[4:]
 
 
-@pytest.mark.parametrize("step", [2, 4], ids=["within an epoch", "at its end"])
-def test_a_dataset_of_another_length_is_refused_with_ways_to_continue(tmp_path, step):
-    job_on(lambda: Numbered(8), save_steps=2).ours(tmp_path)
-    longer, folder = job_on(lambda: Numbered(10)), tmp_path / f"checkpoint-{step}"
+def test_a_dataset_of_another_length_is_refused_within_an_epoch_with_ways_to_continue(tmp_path):
+    job_on(lambda: Numbered(8), save_steps=2).ours(tmp_path / "short")
+    longer, folder = job_on(lambda: Numbered(10)), tmp_path / "short" / "checkpoint-2"
     with pytest.raises(ucx.DataChangedError, match=r"from 8 to 10.*ignore_data_skip=True.*reseed"):
         longer.ours(tmp_path, folder)
-    assert Counter(longer.ours(tmp_path, folder, ignore_data_skip=True).trained) == each(10, 2 - step // 4)
-    assert len(longer.ours(tmp_path, folder, reseed=1).trained) == (16 if step == 2 else 10)
+    assert Counter(longer.ours(tmp_path, folder, ignore_data_skip=True).trained) == each(10, 2)
+    assert len(longer.ours(tmp_path, folder, reseed=1).trained) == 16
+    assert Counter(longer.ours(tmp_path, folder.with_name("checkpoint-4")).trained) == each(10, 1)
 
 
 def test_the_number_of_workers_does_not_change_the_training(tmp_path):
@@ -198,3 +229,17 @@ def test_the_same_trainer_continues_without_the_gradients_of_its_unfinished_step
     trainer.remove_callback(stop)
     trainer.train(resume_from_checkpoint=True)
     assert_same(trainer.model.state_dict(), weights(whole.model))
+
+
+STORED = {
+    "v1/stream": (Job({"max_steps": 8}, lambda: Stream(Samples(8, "global"))), {}),
+    "data-v2": (job_on(lambda: Numbered(11), max_steps=8), sizes(3)),
+}
+
+
+@pytest.mark.skipif(FORMERS, reason="PaddleNLP wrote the samples")
+@pytest.mark.parametrize("name", STORED)
+def test_each_version_of_the_data_position_still_resumes(tmp_path, name):
+    (job, options), folder = STORED[name], UPSTREAM.parent / "trainers" / name
+    losses = job.ours(tmp_path, ucx.latest(folder), save_steps=100, **options).losses
+    np.testing.assert_allclose(losses, json.loads((folder / "next_losses.json").read_text()), 1e-4)

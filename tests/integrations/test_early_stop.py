@@ -43,8 +43,9 @@ class Stopping(library.TrainerCallback):
         (lambda step: step >= 2, lambda step: step >= 2, 2),
         (lambda step: step >= 2, lambda step: False, 5),
         (lambda step: step % 2 == 0, lambda step: step % 2 == 0, 4),
+        (lambda step: True, lambda step: True, 2),
     ],
-    ids=["a goal that is reached", "a signal", "a run in portions"],
+    ids=["a goal that is reached", "a signal", "a run in portions", "a step for each job"],
 )
 def test_a_stop_at_a_step_stands_if_the_callback_would_stop_the_next_one_too(
     tmp_path, before, after, last_step
