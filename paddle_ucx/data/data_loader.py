@@ -85,9 +85,8 @@ class DataLoader(Loader):  # type: ignore[misc]
     def __len__(self) -> int:
         """The batches in a whole epoch."""
         if loaders.is_iterable(self):
-            raise TypeError(
-                "A loader of an iterable dataset has no length"
-            )  # `list` and tqdm expect this class
+            # Not Paddle's ValueError, at which `list` and tqdm fail.
+            raise TypeError("A loader of an iterable dataset has no length")
         sampler = self.batch_sampler
         if sampler is not None and not samplers.order_of(sampler, len(self.dataset)):
             return int(super().__len__())
@@ -116,6 +115,7 @@ class DataLoader(Loader):  # type: ignore[misc]
             "version": _VERSION,
             "has_ended": self._has_ended or position.epoch < 0,
             "index_sums": self._index_sums or sums,
+            "shards": self._own_shards(),
             "objects": dict(state.objects),
         }
 
@@ -152,6 +152,10 @@ class DataLoader(Loader):  # type: ignore[misc]
         if hasattr(sampler, "nranks") or not samplers.order_of(sampler, len(self.dataset)):
             return given
         return given._replace(replicas=batching.replicas, replica=batching.replica)
+
+    def _own_shards(self) -> int | None:
+        """The job's replicas, if the dataset shards itself among them."""
+        return ranks.data_replicas()[0] if self._replicas == (1, 0) else None
 
     def _iterate(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         # Without workers, a batch that fails halfway has moved the data's own state.
@@ -242,7 +246,10 @@ class DataLoader(Loader):  # type: ignore[misc]
             raise CheckpointError(
                 "DataLoader", "this is not the state of one", "Pass it under the name that it was saved with"
             ) from None
-        if not (change := self.resumable().change_since(state.position)):
+        change = self.resumable().change_since(state.position)
+        if (shards := state_dict.get("shards")) and shards != (now := self._own_shards() or shards):
+            change = f"the dataset shards itself, and the replicas have changed from {shards} to {now}"
+        if not change:
             return state, has_ended
         if has_ended or state.is_exhausted:  # between two epochs, no sample can be lost or repeated
             return replace(state, position=DataPosition(state.position.epoch)), True

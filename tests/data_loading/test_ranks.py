@@ -60,7 +60,7 @@ def test_two_ranks_come_back_as_one(tmp_path):
     assert ucx.latest(tmp_path / "map-style").name == "checkpoint-46"
 
 
-@runs_on(DATA)
+@runs_on(slow=[DATA])
 def test_one_rank_comes_back_as_two(tmp_path):
     train_alone(tmp_path, stop_at=6)
     train(tmp_path)
@@ -93,6 +93,13 @@ def test_data_that_shards_itself_draws_other_numbers_on_each_rank():
     first, second = current_coordinator().all_gather("test", batches)
     assert len(first) == len(second) == 12
     assert first != second
+
+
+@runs_on(DATA)
+def test_data_that_shards_itself_cannot_change_its_replicas_within_an_epoch():
+    next(iter(loader := ucx.DataLoader(StatefulStream(), num_replicas=1)))
+    with pytest.raises(ucx.DataChangedError, match="replicas have changed from 4 to 2"):
+        loader.set_state_dict(loader.state_dict() | {"shards": 4})
 
 
 @runs_on(slow=[layouts.job(name) for name in ("tensor", "pipeline", "sharding")])

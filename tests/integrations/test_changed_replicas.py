@@ -72,6 +72,7 @@ def train_alone(folder, resumes):
     current_coordinator().run_on_rank0("test", lambda: python("-c", script) and None)
 
 
+@pytest.mark.mainly_paddlenlp
 @runs_on(MAIN, slow=[job for job in (DATA, SHARDING) if job != MAIN])
 @pytest.mark.parametrize(
     "grows", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["2 to 1", "1 to 2"]
