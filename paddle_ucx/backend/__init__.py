@@ -16,7 +16,8 @@ from paddle_ucx.backend import versions
 
 versions.require(versions.PACKAGE)
 
-from paddle_ucx.backend import random_kernels, rates  # noqa: E402  (only on a Paddle that is new enough)
+from paddle_ucx.backend import gradients, random_kernels, rates  # noqa: E402  (Paddle must be new enough)
 
 random_kernels.wrap()
 rates.watch()
+gradients.watch()

@@ -129,6 +129,11 @@ def splits_parameters(optimizer: Optimizer) -> bool:
     return any(isinstance(link, DygraphShardingOptimizerV2) for link in _chain(optimizer))
 
 
+def stage_2_of(optimizer: Optimizer) -> Any:
+    """Its wrapper for sharding stage 2, or None."""
+    return next((link for link in _chain(optimizer) if isinstance(link, GroupShardedOptimizerStage2)), None)
+
+
 def parameters(optimizer: Optimizer, frozen_too: bool = False) -> dict[str, Tensor]:
     """The parameters, or shards of them, that this rank updates, by their generated names."""
     held = (
@@ -217,8 +222,7 @@ def set_shared_state(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
 
 
 def _with_groups(optimizer: Optimizer) -> Iterator[tuple[Tensor, dict[str, Any] | None]]:
-    inner = _chain(optimizer)[-1]
-    stage2 = next((link for link in _chain(optimizer) if isinstance(link, GroupShardedOptimizerStage2)), None)
+    inner, stage2 = _chain(optimizer)[-1], stage_2_of(optimizer)
     for entry in inner._param_groups or inner._parameter_list or ():
         group = entry if isinstance(entry, dict) else None
         for parameter in group["params"] if group else [entry]:

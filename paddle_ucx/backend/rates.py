@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import paddle
 
 from paddle_ucx._util import patching
-from paddle_ucx.backend import optimizers, schedulers
+from paddle_ucx.backend import gradients, optimizers, schedulers
 from paddle_ucx.backend.protocols import Optimizer, internals
 from paddle_ucx.backend.schedulers import CLASS, Fields, Fingerprints
 
@@ -109,6 +109,7 @@ def _note_built(build: Any, /, *arguments: Any, **named: Any) -> None:
 def _note_step(update: Callable[..., object], /, *arguments: Any, **named: Any) -> object:
     optimizer = internals(update).__self__
     if optimizers.unwrapped(optimizer) is optimizer and paddle.in_dynamic_mode():
+        gradients.note_step(optimizer)
         history = history_of(optimizer)
         group = arguments[1] if len(arguments) > 1 else named.get("param_group_idx")
         if history.steps is not None and not group:

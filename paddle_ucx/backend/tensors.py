@@ -91,7 +91,10 @@ def is_lazy(tensor: Tensor) -> bool:
 
 def local_storage(tensor: Tensor) -> Tensor:
     """The tensor that holds the values between steps: under sharding stage 3, the rank's flat shard."""
-    return getattr(tensor, "fw_storage", tensor)
+    storage: Tensor = getattr(tensor, "fw_storage", tensor)
+    if storage is not tensor:
+        storage.name = f"slice@{tensor.name}"  # a pass cuts a new one, and only the next step would name it
+    return storage
 
 
 def has_gradient(tensor: Tensor) -> bool:

@@ -78,7 +78,7 @@ class StateSave:
         return WrittenState(written | coordinator.run(_TASK, write_record), parts)
 
     def _snapshot(self, unchanged: list[str]) -> ObjectSnapshot:
-        live, snapshot = self._live, ObjectSnapshot(self._live)
+        live, snapshot = self._live, ObjectSnapshot(self._live, with_pending_gradients=False)
         for name in *live.of_kind("weights", "object"), *live.of_kind("optimizer", "scheduler"):
             record = {"kind": live.kinds[name], "class": type(live.named[name]).__name__}
             if name in unchanged:

@@ -54,7 +54,9 @@ class CheckpointReader:
     @cached_property
     def rank_state(self) -> RankState | None:
         """At another layout, rank 0's stands for all."""
-        return self._read_state(ranks.rank()) if self.has_same_layout and ranks.rank() else self._first_state
+        return (
+            self.state_of_rank(ranks.rank()) if self.has_same_layout and ranks.rank() else self._first_state
+        )
 
     @cached_property
     def objects(self) -> dict[str, Record]:
@@ -62,7 +64,12 @@ class CheckpointReader:
         if (state := self.rank_state) is None:
             return {}
         others = () if self.has_same_layout else filter(None, state.sources)
-        return merging.merged([state.objects, *(self._read_state(rank).objects for rank in others)])
+        return merging.merged([state.objects, *(self.state_of_rank(rank).objects for rank in others)])
+
+    def state_of_rank(self, rank: int) -> RankState:
+        path = self.folder / statefile.file_name(rank)
+        read_small_file(path, self.manifest)
+        return statefile.read(path)
 
     def part(self, name: str) -> CheckpointMetadata:
         """At the saved layout it has this rank's tensors as they were. At another it has the global ones."""
@@ -111,12 +118,7 @@ class CheckpointReader:
 
     @cached_property
     def _first_state(self) -> RankState | None:
-        return self._read_state(0) if statefile.file_name(0) in self.names else None
-
-    def _read_state(self, rank: int) -> RankState:
-        path = self.folder / statefile.file_name(rank)
-        read_small_file(path, self.manifest)
-        return statefile.read(path)
+        return self.state_of_rank(0) if statefile.file_name(0) in self.names else None
 
     def _global_tensors(self, part: str, state: RankState) -> CheckpointMetadata:
         if not self.manifest or part not in self.manifest.parts:

@@ -30,6 +30,9 @@ _DIFFERENCES = {
     "other_lr_scheduler": _Difference(
         "Give the optimizer the saved schedule before the resume", "continue with this one"
     ),
+    "pending_gradients": _Difference(
+        "Resume at the saved parallel layout", "drop the gradients of those micro-batches"
+    ),
     "loss_scale": _Difference("Resume with the saved scaler setting", "continue without the saved scale"),
     "rounding": _Difference("Resume in the saved dtypes", "round them"),
     "unused_weights": _Difference(_SAME_MODEL, "drop them"),

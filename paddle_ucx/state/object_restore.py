@@ -16,6 +16,7 @@ from paddle_ucx.errors import CheckpointError, UcxError, some_of
 from paddle_ucx.state import learning_rates, merging, values
 from paddle_ucx.state.checkpoint_reader import CheckpointReader
 from paddle_ucx.state.exactness import Exactness
+from paddle_ucx.state.gradients import GRADIENTS, GradientPlan
 from paddle_ucx.state.learning_rates import RatesPlan
 from paddle_ucx.state.object_save import ACCUMULATORS, MASTERS
 from paddle_ucx.state.object_tensors import ObjectTensors
@@ -33,10 +34,9 @@ class ObjectPlans:
 
     fills: list[RestorePlan] = field(default_factory=list)
     offers: list[Callable[[ExitStack], None]] = field(default_factory=list)
-    setters: list[Callable[[], None]] = field(
-        default_factory=list
-    )  # of the objects that waited for the fills
+    setters: list[Callable[[], None]] = field(default_factory=list)  # which wait for the fills
     rates: list[Callable[[], None]] = field(default_factory=list)
+    gradients: list[Callable[[], None]] = field(default_factory=list)
 
     def offer(self, undo: ExitStack) -> None:
         """Let the objects refuse their state while no tensor has changed. `undo` gains what takes it back."""
@@ -44,7 +44,7 @@ class ObjectPlans:
             offer(undo)
 
     def apply(self) -> None:
-        for setter in *self.setters, *self.rates:
+        for setter in *self.setters, *self.rates, *self.gradients:
             setter()
 
 
@@ -56,7 +56,7 @@ class ObjectRestorer:
     ) -> None:
         self._checkpoint, self._objects, self._exactness = checkpoint, objects, exactness
         self._folder, self._saved = checkpoint.folder, checkpoint.objects
-        self._tensors = ObjectTensors(checkpoint, objects, count)
+        self._tensors, self._count = ObjectTensors(checkpoint, objects, count), count
         self._names = [name for name in objects.named if "state" in self._saved.get(name, ())]
 
     def check(self, required: Collection[str]) -> list[str]:
@@ -78,7 +78,11 @@ class ObjectRestorer:
         state = self._checkpoint.rank_state
         for name in names if state and not self._checkpoint.has_same_layout else ():
             paths = state.disagreements.get(name, []) if state else []
-            if paths := [path for path in paths if name != OPTIMIZER or not path.startswith('["rates"]')]:
+            if self._objects.kinds.get(name) == "optimizer":
+                # Replicas' gradients are averaged, and the first rank's rates stand for all.
+                settled = f"/{GRADIENTS}/", f'["{GRADIENTS}"]', *['["rates"]'] * (name == OPTIMIZER)
+                paths = [path for path in paths if not path.startswith(settled)]
+            if paths:
                 subject = name.removeprefix(OURS)
                 listed = some_of([subject + path for path in paths], 3)
                 cause = (
@@ -138,6 +142,7 @@ class ObjectRestorer:
                         plans.setters.append(
                             partial(optimizers.set_shared_state, objects.named[name], shared)
                         )
+                    self._plan_gradients(name, plans)
                 plans.rates.append((rates.get(name) or self.plan_rates(name, lambda: None)).apply)
             yield plans
 
@@ -225,6 +230,12 @@ class ObjectRestorer:
             ]
             self._exactness.check_unused_state(self._folder, unused)
             yield plan
+
+    def _plan_gradients(self, name: str, plans: ObjectPlans) -> None:
+        if saved := self._states.get(name, {}).get(GRADIENTS):
+            plan = GradientPlan(self._checkpoint, self._objects, name, saved, self._exactness)
+            plans.offers.append(lambda undo: plan.read(self._count))
+            plans.gradients.append(plan.apply)
 
     def _plan_object(self, name: str, plans: ObjectPlans) -> None:
         value, live = self._objects.named[name], self._live.get(name, Encoded(None, {}))

@@ -6,7 +6,7 @@ from typing import Any
 
 from paddle_ucx.backend import optimizers
 from paddle_ucx.checkpoint.planning.save import Role
-from paddle_ucx.state import learning_rates, shards, state_dict
+from paddle_ucx.state import gradients, learning_rates, shards, state_dict
 from paddle_ucx.state.merging import Record
 from paddle_ucx.state.objects import EXTRA, Encoded, Objects
 from paddle_ucx.state.shards import LocalShard
@@ -15,12 +15,16 @@ ACCUMULATORS, MASTERS = "accumulators/", "master_weights/"  # in the keys of an 
 
 
 class ObjectSnapshot:
-    """The objects that have been added. Their shards are views, and their records are copies."""
+    """The objects that have been added. Their shards are views, and their records are copies.
 
-    def __init__(self, objects: Objects) -> None:
+    Args:
+        with_pending_gradients: False if a resume runs the micro-batches of an unfinished step again.
+    """
+
+    def __init__(self, objects: Objects, with_pending_gradients: bool) -> None:
         self.records: dict[str, Record] = {}
         self.shards: dict[str, LocalShard] = {}
-        self._objects = objects
+        self._objects, self._with_pending = objects, with_pending_gradients
 
     def add(self, name: str) -> None:
         """Add optimizers last, since other objects name their parameters. A failure adds nothing."""
@@ -53,8 +57,10 @@ class ObjectSnapshot:
         described: dict[str, LocalShard] = {}
         if objects.kinds[name] == "optimizer":
             state["shared"] = optimizers.shared_state(owner)
+            state[gradients.GRADIENTS], described = gradients.describe(objects, name, self._with_pending)
             if parameters is None or parameters:
-                described, idle = self._by_parameter(name, parameters)
+                by_parameter, idle = self._by_parameter(name, parameters)
+                described |= by_parameter
                 state["without_state"] = dict.fromkeys(idle)
         self._add(name, objects.encode(name, state), described)
 

@@ -55,7 +55,7 @@ def describe(
     known = sharding.slices_for(model, weights, objects.model_slices(slices, named))
     parts = {"model": shards.of_weights(weights, known)}
     live = Objects(model, weights, named | ({} if optimizer is None else {OPTIMIZER: optimizer}), slices)
-    snapshot = ObjectSnapshot(live)
+    snapshot = ObjectSnapshot(live, with_pending_gradients=True)
     snapshot.add_extra(extra)
     for name in *live.of_kind("weights", "object"), *live.of_kind("optimizer", "scheduler"):
         if name != OPTIMIZER:
