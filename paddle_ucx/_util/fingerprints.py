@@ -65,6 +65,12 @@ def _members(value: object, names: tuple[str, ...]) -> list[object]:
     held = [fields[name] for name in names if name in fields] if fields else []
     if isinstance(value, ModuleType):
         return [member for member in held if isinstance(member, Number)]
+    # Options may also be a class's numbers, or its properties, which read further attributes.
+    for member in (getattr_static(value, name, None) for name in names if name not in (fields or ())):
+        if isinstance(member, property) and (code := _code_of(member.fget)) and fields:
+            held += [code, *(fields[name] for name in code.co_names if name in fields)]
+        elif type(member) in (int, float):
+            held.append(member)
     return [*held, *filter(None, [_code_of(value)])]
 
 

@@ -72,25 +72,28 @@ def are_sharded(optimizer: Optimizer, parameters: Parameters) -> bool:
     return optimizers.stage_2_of(optimizer) is not None or any(map(_is_stage_3, parameters.values()))
 
 
-def reset(optimizer: Optimizer, parameters: Parameters, zeros: Collection[str]) -> None:
-    """Leave the parameters with these keys a gradient of zeros, and the others none."""
-    is_sharded = are_sharded(optimizer, parameters)
+def clear(optimizer: Optimizer, parameters: Parameters, zeros: Collection[str]) -> None:
+    """The gradients with these keys become zeros, and the others are released."""
     # Fleet's wrappers make gradients views of their buffers, which must stay.
-    may_release = optimizers.unwrapped(optimizer) is optimizer and not is_sharded
-    owned = optimizers.parameters(optimizer) if is_sharded else None
+    may_release = optimizers.unwrapped(optimizer) is optimizer and not are_sharded(optimizer, parameters)
     patching.replace(optimizers.unwrapped(optimizer), _ucx_backward_passes=None)
     for key, parameter in parameters.items():
-        if parameter.stop_gradient or parameter.is_dist():
-            continue
-        if (held := of(parameter)) is None:
-            if key in zeros and (owned is None or parameter.name in owned) and not _is_stage_3(parameter):
-                device = places.device_of(parameter.place)
-                memory = tensors.allocate(tuple(parameter.shape), _dtype_for(parameter), device)
-                _adopt(parameter, internals(memory.tensor).zero_())
-        elif held.rows is not None or _is_stage_3(parameter) or (may_release and key not in zeros):
-            _release(parameter)
-        else:
-            internals(held.values).zero_()
+        if held := of(parameter):
+            if held.rows is not None or _is_stage_3(parameter) or (may_release and key not in zeros):
+                _release(parameter)
+            else:
+                internals(held.values).zero_()
+
+
+def add_zeros(optimizer: Optimizer, parameters: Parameters, zeros: Collection[str]) -> None:
+    """For those with these keys that have no gradient, unless it would belong to another rank."""
+    owned = optimizers.parameters(optimizer) if are_sharded(optimizer, parameters) else None
+    for key, parameter in parameters.items():
+        is_own = (owned is None or parameter.name in owned) and not _is_stage_3(parameter)
+        if key in zeros and is_own and not (parameter.stop_gradient or parameter.is_dist() or of(parameter)):
+            device = places.device_of(parameter.place)
+            memory = tensors.allocate(tuple(parameter.shape), _dtype_for(parameter), device)
+            _adopt(parameter, internals(memory.tensor).zero_())
 
 
 def build_buffers(optimizer: Optimizer) -> None:
@@ -115,7 +118,7 @@ def added(total: Gradient | None, gradient: Gradient, factor: float) -> Gradient
 
 
 def set_pending(parameter: Tensor, gradient: Gradient) -> None:
-    """After `reset`. The next backward pass adds to it."""
+    """After `clear`. The next backward pass adds to it."""
     values, held = gradient.values, of(parameter)
     if gradient.rows is not None:
         # Only an embedding can make a sparse gradient.

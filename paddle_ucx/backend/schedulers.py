@@ -54,6 +54,10 @@ def fields_of(scheduler: LRScheduler, known: Fingerprints) -> Fields:
     fields: Fields = {}
     for prefix, inner in _nested(scheduler):
         fields[prefix + CLASS] = type(inner).__name__
+        if type(inner).__module__ != lr.__name__:
+            if (path := f"{prefix}get_lr{OPTIONS}") not in known:
+                known[path] = None, fingerprint(internals(type(inner)).get_lr)
+            fields[path] = known[path][1]
         for name, value in vars(inner).items():
             path = prefix + name
             if name in _IGNORED or _schedulers_in(name, value):
@@ -105,10 +109,11 @@ def copy_of(scheduler: LRScheduler) -> LRScheduler:
 
 
 def follows_metric(scheduler: LRScheduler) -> bool:
-    """Whether `step` needs an argument, so that the number of steps does not tell the rate."""
-    return any(
-        parameter.default is Parameter.empty and parameter.kind is Parameter.POSITIONAL_OR_KEYWORD
-        for parameter in signature(scheduler.step).parameters.values()
+    """Whether `step` takes one, so that the number of steps does not tell the rate."""
+    return isinstance(scheduler, lr.ReduceOnPlateau) or any(
+        name.startswith("metric")
+        or (parameter.default is Parameter.empty and parameter.kind is Parameter.POSITIONAL_OR_KEYWORD)
+        for name, parameter in signature(scheduler.step).parameters.items()
     )
 
 

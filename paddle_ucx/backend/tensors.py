@@ -1,7 +1,7 @@
 """The memory behind Paddle tensors."""
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from math import prod
 from typing import Any, NamedTuple, TypeGuard
 
@@ -176,6 +176,22 @@ def noting_set_value(note: Callable[[Tensor], None]) -> AbstractContextManager[N
         return method(*arguments, **named)
 
     return patching.wrapped(paddle.Tensor, set_value=set_value)
+
+
+@contextmanager
+def ignoring_writes() -> Iterator[None]:
+    """Within the block, no tensor is changed in place."""
+
+    def ignore(tensor: Tensor, *_: object, **__: object) -> Tensor:
+        return tensor
+
+    with ExitStack() as stack:
+        for kind in paddle.Tensor, paddle.base.framework.EagerParamBase:
+            names = [name for name in vars(kind) if name.endswith("_") and not name.startswith("_")]
+            names += vars(kind).keys() & {"set_value", "__setitem__"}
+            stack.enter_context(patching.replaced(kind, **dict.fromkeys(names, ignore)))
+        stack.enter_context(patching.replaced(paddle._C_ops, assign_out_=lambda source, target: target))
+        yield
 
 
 def view(memory: Memory, shape: tuple[int, ...], dtype: str) -> Memory:

@@ -3,8 +3,9 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
-_WATCHED_OBJECTS, _WATCHED_ATTRIBUTES = 8, 64
+_WATCHED_OBJECTS, _WATCHED_ATTRIBUTES = 16, 64
 
 
 class AttributeWatch:
@@ -34,11 +35,13 @@ class AttributeWatch:
 
     def _dicts(self) -> list[dict[str, object]]:
         dicts: list[dict[str, object]] = []
-        pending = deque(self._roots)
+        pending = deque[Any](self._roots)
         while pending and len(dicts) < _WATCHED_OBJECTS:
             owner = pending.popleft()
             members = owner if type(owner) is dict else getattr(owner, "__dict__", None)
             if type(members) is dict and len(members) <= _WATCHED_ATTRIBUTES:
                 dicts.append(members)
                 pending.extend(members.values())
+            elif type(owner) in (list, tuple) and len(owner) <= _WATCHED_OBJECTS:  # as of transforms
+                pending.extend(member for member in owner if hasattr(member, "__dict__"))
         return dicts

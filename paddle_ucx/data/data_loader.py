@@ -22,6 +22,7 @@ from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import CheckpointError, DataChangedError, UnavailableError
 
 _FORMAT, _VERSION = "paddle-ucx-loader", 1
+_DISTINCT_INDICES = 4  # fewer may be equal on two replicas by chance
 _counts: dict[str, Iterator[int]] = defaultdict(count)  # of the loaders so far, by their dataset's class
 _log = logging.getLogger("paddle_ucx")
 
@@ -64,6 +65,7 @@ class DataLoader(Loader):  # type: ignore[misc]
         # Where the next `_resumable` starts, and whether that state's epoch has ended.
         self._saved: LoaderState | None = None
         self._has_ended = False
+        self._taken = 0  # batches, by all loops
         self._index_sums: dict[str, int] = {}  # by replica, of a saved position that is still to be reached
         # The same on all ranks, unless they make loaders of this class of dataset in other orders.
         kind = type(self.dataset).__name__
@@ -74,6 +76,17 @@ class DataLoader(Loader):  # type: ignore[misc]
         """The current epoch, from 0. It advances when a loop over this loader runs out of batches."""
         position = self._resumable.position if self._resumable else self._saved and self._saved.position
         return (position.epoch if position else 0) + self._has_ended
+
+    @property
+    def batch_index(self) -> int:
+        """Of the next batch in its epoch, for `enumerate(loader, loader.batch_index)`."""
+        position = self._resumable.position if self._resumable else self._saved and self._saved.position
+        if not position or self._has_ended:
+            return 0
+        loader = self._resumable or self.resumable()
+        if isinstance(loader, MapStyleLoader):
+            return max(len(self) - loader.batches_after(position), 0)
+        return position.batches
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of that epoch. If it is the current one, the position stays."""
@@ -165,7 +178,13 @@ class DataLoader(Loader):  # type: ignore[misc]
             for batch in batches:
                 if self._unchecked_name:
                     self._check_replicas()
+                taken = self._taken = self._taken + 1
                 yield batch
+                if taken != self._taken:
+                    raise RuntimeError(
+                        "Another loop over this DataLoader has taken batches within this one, which would "
+                        "never be trained on. Give that loop a loader of its own"
+                    )
                 before = stateful.get() if stateful else {}
         except GeneratorExit:
             self._end_if_exhausted(batches)
@@ -204,14 +223,25 @@ class DataLoader(Loader):  # type: ignore[misc]
         if loader is None or loader.batching.replicas == 1:
             return
         position = loader.position
-        seen = [self.seed, position.length, position.probes, position.streams]
-        if replica_check.differs_from_another_rank(
-            f"{name}/{position.epoch}/{position.samples}", checksum(seen)
+        name = f"{name}/{position.epoch}/{position.samples}"
+        seen = {"sizes": [self.seed, position.length, position.streams], "samples": position.probes}
+        if any(
+            replica_check.differs_from_another_rank(f"{name}/{what}", checksum(value))
+            for what, value in seen.items()
+            if value
         ):
             raise ValueError(
                 "The ranks have different data or seeds, so dealing the samples among them would leave some "
                 "out. Give all ranks the whole dataset and one seed, or pass num_replicas=1 if the dataset "
                 "shards itself. Passing num_replicas and rank turns this check off"
+            )
+        indices = loader.drawn_indices() if isinstance(loader, MapStyleLoader) else []
+        if len(set(map(repr, indices))) >= _DISTINCT_INDICES and replica_check.differs_from_another_rank(
+            f"{name}/{digests.of_indices(indices)}", str(loader.batching.replica)
+        ):
+            raise ValueError(
+                "Two replicas get the same batches, since a sampler draws the same random numbers on every "
+                "rank. Let it take its rank's share, or pass num_replicas=1 to seed each replica differently"
             )
 
     def _state(self) -> LoaderState | None:
@@ -269,6 +299,7 @@ class DataLoader(Loader):  # type: ignore[misc]
 
     def _begin_epoch(self) -> Iterator[Batch]:
         if self._resumable:
+            self._resumable.batching = self._batching()  # the script may have changed it
             batches = self._resumable.read_epoch()
         else:
             loader = self.resumable()
@@ -277,7 +308,11 @@ class DataLoader(Loader):  # type: ignore[misc]
                 self._check_index_sums(loader)
                 if loader.divergence:
                     loader.close()
-                    self._start_at(self._after_change(loader.divergence, self.epoch), has_ended=True)
+                    start = LoaderState(DataPosition(self.epoch - 1))
+                    # After a whole epoch no sample can be lost, and the script may have set the next files.
+                    if not (self._has_ended and self._saved and self._saved.is_exhausted):
+                        start = self._after_change(loader.divergence, self.epoch)
+                    self._start_at(start, has_ended=True)
                     return self._begin_epoch()
             except BaseException:
                 loader.close()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from numbers import Integral, Number
 
 import numpy as np
@@ -39,22 +40,32 @@ def of_batch(batch: Batch) -> str:
 
 
 def of_sample(sample: object) -> str:
-    """Of its arrays and lists of numbers. Other fields may be times or ids, and count only alone."""
+    """Of its arrays and lists of numbers. Other fields may be times or ids, and count only beside labels."""
     leaves = list(_leaves(sample, _DEPTH))
-    arrays = [leaf for is_array, leaf in leaves if is_array]
-    return checksums.digest(arrays or [leaf for _, leaf in leaves])
+    has_content = any(size > 1 for size, _ in leaves) or all(size >= 0 for size, _ in leaves)
+    has_arrays = has_content and any(size > 0 for size, _ in leaves)
+    return checksums.digest([leaf for size, leaf in leaves if size > 0 or not has_arrays])
 
 
-def _leaves(value: object, depth: int) -> Iterator[tuple[bool, bytes]]:
+def _leaves(value: object, depth: int) -> Iterator[tuple[int, bytes]]:
+    """Each with its number of elements, which is 0 for a plain number and -1 for a text."""
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        yield True, value.flat[:: value.size // _ELEMENTS + 1].tobytes()
+        yield value.size, value.flat[:: value.size // _ELEMENTS + 1].tobytes()
     elif isinstance(value, str | bytes | Number):
-        yield False, value if isinstance(value, bytes) else str(value).encode(errors="replace")
+        text = value if isinstance(value, bytes) else str(value).encode(errors="replace")
+        yield 0 if isinstance(value, Number) else -1, text
     elif isinstance(value, list) and value and isinstance(value[0], Number):
-        yield True, " ".join(map(str, value[:: len(value) // _ELEMENTS * 4 + 1])).encode()
+        yield len(value), " ".join(map(str, value[:: len(value) // _ELEMENTS * 4 + 1])).encode()
     elif isinstance(value, Mapping | list | tuple):
         members = list(value.values()) if isinstance(value, Mapping) else value
         for member in members[:_MEMBERS] if depth else ():
             yield from _leaves(member, depth - 1)
     elif tensors.is_tensor(value):
-        yield True, read_first(tensors.memory_of(value), _TENSOR_BYTES).tobytes()
+        yield value.size, read_first(tensors.memory_of(value), _TENSOR_BYTES).tobytes()
+    elif hasattr(type(value), "__array_interface__"):  # an image
+        yield from _leaves(np.asarray(value), 0)
+    elif depth:
+        names = (
+            [field.name for field in fields(value)] if is_dataclass(value) else getattr(value, "__dict__", ())
+        )
+        yield from _leaves({name: getattr(value, name, None) for name in names if name[0] != "_"}, depth)

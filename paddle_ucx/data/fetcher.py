@@ -1,6 +1,6 @@
 """Loading samples and collating them: the part of a loader that runs in a worker or on a thread."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,10 +10,18 @@ from typing import Any, NamedTuple
 from paddle_ucx.backend import loaders
 from paddle_ucx.backend.loaders import Batch, Indices, Loader, Outcome
 from paddle_ucx.data import digests
+from paddle_ucx.data.find_generators import without_collator
 from paddle_ucx.data.order import Batching
-from paddle_ucx.data.stateful import StatefulObjects, forget_loaded_start, is_stateful
+from paddle_ucx.data.sample_copies import giving_copies
+from paddle_ucx.data.stateful import StatefulObjects, is_stateful
+from paddle_ucx.data.stream import Stream
 from paddle_ucx.rng import providers
-from paddle_ucx.rng.private import DataGenerators, PrivateGenerators, WaitForTurn, WorkerGenerators
+from paddle_ucx.rng.private import (
+    DataGenerators,
+    PrivateGenerators,
+    WaitForTurn,
+    WorkerGenerators,
+)
 from paddle_ucx.rng.streams import DataRng
 
 Snapshot = dict[str, Any]  # of a fetcher whose dataset or collator has state
@@ -43,9 +51,12 @@ class Source:
             {"dataset": None if is_replayed else self.dataset, "collator": self.loader.collate_fn}
         )
 
-    def set_epoch(self, member: Any, epoch: int) -> None:
+    def set_epoch(self, member: Any, epoch: int, held: Mapping[str, object]) -> None:
+        """It may resample the data, and must do so alike at a resume and on every replica."""
         if self.is_isolated and hasattr(member, "set_epoch"):
-            member.set_epoch(epoch)
+            generators = PrivateGenerators(held, swap=True)
+            generators.seed(self.label(epoch, "set_epoch"))
+            generators.run(lambda: member.set_epoch(epoch))
 
 
 class StreamReport(NamedTuple):
@@ -76,7 +87,7 @@ class Fetcher:
         self._is_iterable = loaders.is_iterable(source.loader)
         # A stream's order must not depend on what a collator draws, which depends on the batch size.
         self._collates_apart = self._is_iterable and source.loader.collate_fn is not None and not generators
-        self._samples: Iterator[object] | None = None
+        self._stream: Stream | None = None
         self._first_samples: list[object] = []
         self._wait_for_turn: WaitForTurn | None = None
         self._has_batch = self._is_worker = False
@@ -103,9 +114,10 @@ class Fetcher:
         self._is_worker = True
         return self.run(task)
 
-    def enter_epoch(self, epoch: int) -> Outcome:
+    def enter_epoch(self, epoch: int, label: str) -> Outcome:
         """For a persistent worker, whose copy of the dataset is from an earlier epoch."""
         if epoch != self._epoch and hasattr(self._dataset, "set_epoch"):
+            self._generators.seed(label)
             self._dataset.set_epoch(epoch)
         self._epoch = epoch
         return None, None
@@ -118,13 +130,14 @@ class Fetcher:
     def snapshot(self) -> Snapshot:
         """Between two tasks."""
         snapshot = {"epoch": self._epoch, "objects": self._stateful.get() if self._is_worker else {}}
-        if self._samples is not None and is_stateful(self._dataset):
-            snapshot |= {"generators": self._generators.get(), "held": self._held_rng.get_held()}
+        if self._stream and is_stateful(self._dataset):
+            snapshot |= self._stream.snapshot() | {"held": self._held_rng.get_held()}
         return snapshot
 
     def load(self, label: str, indices: Indices) -> Outcome:
         """A batch of a map-style dataset. The label seeds it."""
         dataset, generators = self._dataset, self._generators
+        self._stateful.note_reading()
 
         def load() -> Batch:
             generators.seed(label)
@@ -138,8 +151,8 @@ class Fetcher:
         self._has_batch = True
         return batch, self._worker_snapshot()
 
-    def probe(self, indices: list[int]) -> Outcome:
-        """The digests of those of the samples that come out the same twice."""
+    def probe(self, expected: Mapping[int, str | None]) -> Outcome:
+        """The digests of these samples. None at all if one comes out differently twice, since any may."""
         generators = (
             WorkerGenerators(self._held) if self._is_worker else PrivateGenerators(self._held, swap=True)
         )
@@ -149,26 +162,23 @@ class Fetcher:
             return digests.of_sample(generators.run(lambda: self._dataset[index]))
 
         probes = []
-        for index in indices:
-            with suppress(Exception):  # it is raised when training gets to that sample
-                if (first := digest(index)) == digest(index):
+        with giving_copies(self._dataset):
+            for index in expected:
+                with suppress(Exception):  # it is raised when training gets to that sample
+                    if (first := digest(index)) != expected[index] and first != digest(index):
+                        return None, ()
                     probes.append((index, first))
         return None, tuple(probes)
 
     def open_stream(self, label: str | None, snapshot: Snapshot | None) -> Outcome:
         """Without a label to seed it, it continues with the generators of the snapshot."""
-
-        def samples() -> Iterator[object]:
-            yield from self._dataset
-
-        self._samples, self._first_samples = samples(), []
+        self._stream, self._first_samples = Stream(self._dataset, self._generators), []
+        if label is not None:
+            self._stream.begin(label, is_seeded=not self._given)
+        elif snapshot:
+            self._stream.continue_from(snapshot)
         if snapshot and "held" in snapshot:
             self._held_rng.set(snapshot["held"])
-        if label is not None:
-            self._generators.seed(label)
-            forget_loaded_start(self._dataset)
-        elif snapshot:
-            self._generators.set(snapshot["generators"])
         return None, None
 
     def take(self, label: str, count: int, batching: Batching | None, fills: bool = False) -> Outcome:
@@ -176,8 +186,7 @@ class Fetcher:
 
         With `fills`, a last batch that is short gets the epoch's first samples again.
         """
-        stream = self._samples or ()
-        samples = self._generators.run(lambda: list(islice(stream, count)), self._wait_for_turn)
+        samples = self._stream.read(count, self._wait_for_turn) if self._stream else []
         taken, digest = len(samples), digests.of_sample(samples[-1]) if samples else None
         if fills and samples:
             if not self._first_samples or self._stateful:  # a stream with state never reads its start again
@@ -212,8 +221,7 @@ class Fetcher:
 
     @cached_property
     def _held_rng(self) -> DataRng:
-        held = {path: self._held[path] for path in self._held if not path.startswith("collator")}
-        return DataRng(held, only_held=True)
+        return DataRng(without_collator(self._held), only_held=True)
 
     @cached_property
     def _collator_generators(self) -> DataGenerators:

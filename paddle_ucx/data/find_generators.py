@@ -37,6 +37,11 @@ def generators_in(roots: Mapping[str, object], avoid: object = None) -> dict[str
     return generators
 
 
+def without_collator(held: Mapping[str, object]) -> dict[str, object]:
+    """A collator's are seeded for each batch. They may differ by rank, and would tie a state to its ranks."""
+    return {path: generator for path, generator in held.items() if not path.startswith("collator")}
+
+
 def _members(owner: Any) -> Iterator[tuple[object, object]]:
     if type(owner) in (list, tuple, dict):
         if len(owner) <= _MAX_MEMBERS:

@@ -70,7 +70,7 @@ class IterableLoader(ResumableLoader):
                     epoch, target.workers[0][0]
                 )  # the first that was read, which `set_epoch` may choose
             self._begin_run(target)
-        self.source.set_epoch(self.source.dataset, epoch)
+        self.source.set_epoch(self.source.dataset, epoch, {})
         workers, is_persistent = self._choose_workers(epoch, target)
         is_saved_epoch = target is not None and target.samples is not None and epoch == target.epoch
         if skip_to and target and is_saved_epoch:

@@ -14,7 +14,7 @@ import numpy as np
 from paddle_ucx.backend import loaders
 from paddle_ucx.backend.loaders import Batch
 from paddle_ucx.data.fetcher import Fetcher, Snapshot, Source, Task
-from paddle_ucx.data.find_generators import generators_in
+from paddle_ucx.data.find_generators import generators_in, without_collator
 from paddle_ucx.data.order import Batching
 from paddle_ucx.data.position import SEEDED, DataPosition, LoaderState
 from paddle_ucx.data.readers import Reader, ThreadReader, WorkerReader
@@ -47,9 +47,8 @@ class ResumableLoader(ABC):
         self._late: set[str] = set()
         self._held_by_data = self._held_under("dataset", "collator")
         self._held_by_sampler = self._held_under("sampler", avoid=source.dataset)
-        # A collator's are seeded for each batch. They may differ by rank, and tie a state to its ranks.
-        saved = {path: held for path, held in self._held.items() if not path.startswith("collator")}
-        self.rng = DataRng(saved if source.is_isolated else self._held, only_held=source.is_isolated)
+        saved = without_collator(self._held) if source.is_isolated else self._held
+        self.rng = DataRng(saved, only_held=source.is_isolated)
         self._data_rng = DataRng(self._held_by_data, only_held=True)
         self._reader: Reader | None = None
         self._fetcher: Fetcher | None = None
@@ -163,7 +162,7 @@ class ResumableLoader(ABC):
             else:
                 self._reader = ThreadReader(fetcher, self._loader, self._may_run_ahead)
         if self.source.is_isolated and is_persistent:
-            self._run_on_workers(lambda _: ("enter_epoch", epoch))
+            self._run_on_workers(lambda _: ("enter_epoch", epoch, self.source.label(epoch, "set_epoch")))
 
     def _start_workers(self, fetcher: Fetcher, epoch: int) -> Reader:
         before = np.random.get_state(legacy=False)

@@ -17,9 +17,9 @@ from paddle_ucx.data.position import SEEDED, DataPosition, LoaderState
 from paddle_ucx.data.sampler_run import Run, Sampled, SamplerRun
 from paddle_ucx.data.unseeded import BatchSeededGenerators
 from paddle_ucx.rng.private import DataGenerators, PrivateGenerators
-from paddle_ucx.rng.streams import DataRng
+from paddle_ucx.rng.streams import DataRng, RngStates
 
-_PROBES = 2
+_PROBES = 16
 
 
 class MapStyleLoader(ResumableLoader):
@@ -37,6 +37,8 @@ class MapStyleLoader(ResumableLoader):
         self._sampled: Iterator[Sampled] = iter(())
         self._upcoming: deque[Sampled] = deque()  # sampled, and not yet taken
         self._is_cutting = False
+        self._sampler_generators: PrivateGenerators | None = None
+        self._sampler_seeded: RngStates = {}
         self._watch = AttributeWatch([source.dataset])
 
     @property
@@ -59,6 +61,12 @@ class MapStyleLoader(ResumableLoader):
         self._top_up(limit)
         return min(len(self._upcoming), limit)
 
+    def drawn_indices(self) -> list[object]:
+        """The next ones, if a sampler of the user's own has drawn them from the generators that we seed."""
+        generators = self._sampler_generators
+        has_drawn = generators is not None and generators.get() != self._sampler_seeded
+        return [index for sampled in self._upcoming for index in sampled.indices] if has_drawn else []
+
     def change_since(self, saved: DataPosition) -> str | None:
         change, now = super().change_since(saved), self._own_order()
         if change or not (now and saved.order and saved.samples):
@@ -73,11 +81,10 @@ class MapStyleLoader(ResumableLoader):
         super().continue_after(state)
         self._sampler.set_counters(state.counters)
         self._sampler.stateful.set(state.objects.get("sampler", {}).get("now", {}))
+        self._sampler.shuffled.restore(state.objects.get("shuffled", {}), "now")
 
     def state(self) -> LoaderState:
-        if (
-            self.position.probes and self._watch.has_changed()
-        ):  # as by a curriculum, which changes the samples
+        if self.position.probes and self._watch.has_changed():  # as by a curriculum
             self.position = self.position.after(probes=())
         state = super().state()
         if self._is_cutting and self.source.is_isolated:
@@ -90,8 +97,11 @@ class MapStyleLoader(ResumableLoader):
         objects = skip_to.objects if skip_to else {}
         sampler = self._loader.batch_sampler
         inner = None if hasattr(sampler, "set_epoch") else getattr(sampler, "sampler", None)
-        for member in self.source.dataset, sampler, inner:
-            self.source.set_epoch(member, start.epoch)
+        self._sampler.shuffled.restore(objects.get("shuffled", {}), "origin")
+        self._sampler.shuffled.begin_epoch()
+        self.source.set_epoch(self.source.dataset, start.epoch, self._held_by_data)
+        for member in sampler, inner:
+            self.source.set_epoch(member, start.epoch, {})
         if skip_to:
             self._restore_objects(objects)
             self.divergence = self._length_change(start) or self.change_since(start)
@@ -148,8 +158,9 @@ class MapStyleLoader(ResumableLoader):
             origin_counters=sampler.counters(),
         )
         if self.source.is_isolated:
-            generators = PrivateGenerators({})
+            self._sampler_generators = generators = PrivateGenerators({})
             generators.seed(self.source.label(start.epoch, "sampler"))
+            self._sampler_seeded = generators.get()
             run: Run = generators.run
         else:
             # Not those that the dataset holds, which the thread may have seeded for a batch.
@@ -179,20 +190,23 @@ class MapStyleLoader(ResumableLoader):
         if self.position.order is None and not all(type(i) is int for s in self._upcoming for i in s.indices):
             return
         saved = dict(start.probes) if start.length == self.length else {}
-        indices = list(saved) or self._last_indices()
+        # What stands at the indices that were trained on no longer matters, if the rest is the same.
+        is_in_order = self.position.order is not None and self.position.order.kind == "sequential"
+        first = (start.samples or 0) if is_in_order and saved else 0
+        wanted = saved or dict.fromkeys(self._probed_indices())
         with self._watch.ignoring_changes():
-            probes = self._run(("probe", indices))
-        if start.samples and probes and all(saved.get(index, digest) != digest for index, digest in probes):
+            probes = dict(self._run(("probe", {index: wanted[index] for index in wanted if index >= first})))
+        if start.samples and any(saved.get(index, digest) != digest for index, digest in probes.items()):
             self.divergence = self.divergence or "the dataset has other samples at the same indices"
-        self.position = self.position.after(probes=probes)
+        self.position = self.position.after(probes=tuple(probes.items()))
 
-    def _last_indices(self) -> list[int]:
+    def _probed_indices(self) -> list[int]:
+        """The last of a shuffled epoch, or else some from all parts of the dataset."""
         length, order = self.length or 0, self.position.order
-        start = max(length - _PROBES, 0)
         if order and order.kind == "shuffled":
             lookup = order.lookup(length, self.position.epoch, None)
-            return next(batches_of(lookup, length, start, Batching(_PROBES)))[0]
-        return list(range(start, length))
+            return next(batches_of(lookup, length, max(length - _PROBES, 0), Batching(_PROBES)))[0]
+        return sorted({max((number + 1) * length // _PROBES - 1, 0) for number in range(_PROBES)})
 
     def _batches(self) -> Iterator[Batch]:
         reader, lookahead = self._active, self._lookahead(self._workers)

@@ -1,6 +1,7 @@
 """Running a batch sampler for one epoch, from its start or from a saved position."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from inspect import getattr_static
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from paddle_ucx.backend.loaders import Indices, Loader
 from paddle_ucx.data import digests, samplers
 from paddle_ucx.data.order import Batching
 from paddle_ucx.data.position import DataPosition, SamplerCounters
+from paddle_ucx.data.shuffled_lists import ShuffledLists
 from paddle_ucx.data.stateful import StatefulObjects
 
 Run = Callable[[Callable[[], Any]], Any]  # calls a function under the generators that the sampler draws from
@@ -29,6 +31,7 @@ class SamplerRun:
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
+        self.shuffled = ShuffledLists(loader.batch_sampler)
         self._origin: dict[str, Any] = {}  # its state dict as the epoch began
 
     @property
@@ -36,17 +39,27 @@ class SamplerRun:
         return StatefulObjects({"sampler": self._loader.batch_sampler})
 
     def counters(self) -> SamplerCounters:
-        fields = getattr(self._loader.batch_sampler, "__dict__", {})
-        return {name: fields[name] for name in _COUNTERS if type(fields.get(name)) is int}
+        return {path: getattr(holder, name) for path, (holder, name) in self._counter_fields().items()}
 
     def set_counters(self, counters: SamplerCounters) -> None:
-        for name in counters.keys() & self.counters().keys():
-            setattr(self._loader.batch_sampler, name, counters[name])
+        for path, (holder, name) in self._counter_fields().items():
+            if path in counters:
+                setattr(holder, name, counters[path])
+
+    def _counter_fields(self) -> dict[str, tuple[object, str]]:
+        outer = self._loader.batch_sampler
+        holders = {"": outer, "sampler.": getattr(outer, "sampler", None)}
+        return {
+            prefix + name: (holder, name)
+            for prefix, holder in holders.items()
+            for name in _COUNTERS
+            if type(getattr_static(holder, name, None)) is int
+        }
 
     def objects(self, upcoming: Iterable[Sampled], batching: Batching) -> dict[str, Any]:
         """Its state is from after the `upcoming` batches, and may have changed since it gave them."""
         if not (stateful := self.stateful):
-            return {}
+            return {"shuffled": shuffled} if (shuffled := self.shuffled.state()) else {}
         batches, sizes = [list(sampled.indices) for sampled in upcoming], list(batching[:2])
         return {
             "sampler": {"origin": self._origin, "now": stateful.get(), "upcoming": batches, "sizes": sizes}

@@ -1,6 +1,7 @@
 """The datasets, samplers and collators that offer `state_dict`."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 from weakref import WeakValueDictionary
@@ -12,6 +13,8 @@ _INNER = {"dataset": ("dataset", "datasets"), "sampler": ("sampler",), "collator
 # Where Hugging Face's IterableDataset keeps a loaded state, to start every later epoch there.
 _START = "_starting_state_dict"
 _loaded: WeakValueDictionary[int, object] = WeakValueDictionary()
+# For each dataset that applies a state only once it is read: itself, that state, and what it shows so far.
+_deferred: dict[int, tuple[object, object, str]] = {}
 
 
 def forget_loaded_start(dataset: object) -> None:
@@ -34,11 +37,18 @@ class StatefulObjects:
 
     def get(self) -> dict[str, Any]:
         """A copy, since a state dict may hold a list that the next sample changes."""
-        return {path: deepcopy(member.state_dict()) for path, member in self._objects.items()}
+        return {path: deepcopy(_state_of(member)) for path, member in self._objects.items()}
+
+    def note_reading(self) -> None:
+        for member in self._objects.values() if _deferred else ():
+            _deferred.pop(id(member), None)
 
     def set(self, states: Mapping[str, Any]) -> None:
         for path in self._objects.keys() & states.keys():
-            setter_of(self._objects[path])(deepcopy(states[path]))
+            if path.startswith("dataset"):
+                _set_state(self._objects[path], states[path])
+            else:
+                setter_of(self._objects[path])(deepcopy(states[path]))
             members = getattr(self._objects[path], "__dict__", {}).values()
             _loaded.update({id(member): member for member in members if _attribute(member, _START)})
 
@@ -59,7 +69,7 @@ class StatefulObjects:
 
 def is_stateful(candidate: object) -> bool:
     """A layer that serves as a collator has weights, which are not the data's to save."""
-    return has_state_dict(candidate) and not layers.is_layer(candidate)
+    return has_state_dict(candidate) and not layers.is_layer(candidate) and not _loses_samples(candidate)
 
 
 def has_state_dict(value: object) -> bool:
@@ -70,6 +80,36 @@ def has_state_dict(value: object) -> bool:
 def setter_of(value: object) -> Any:
     setters = (getattr(value, name, None) for name in ("set_state_dict", "load_state_dict"))
     return next(filter(callable, setters), None)
+
+
+def _set_state(member: Any, state: object) -> None:
+    before = _shown_by(member)
+    setter_of(member)(deepcopy(state))
+    _deferred.pop(id(member), None)
+    if (shown := _shown_by(member)) not in (None, repr(state)) and shown == before:
+        _deferred[id(member)] = member, state, str(shown)
+
+
+def _state_of(member: Any) -> object:
+    state, deferred = member.state_dict(), _deferred.get(id(member))
+    return deferred[1] if deferred and repr(state) == deferred[2] else state
+
+
+def _shown_by(member: Any) -> str | None:
+    with suppress(Exception):  # it may have no state before it is given one
+        return repr(member.state_dict())
+    return None
+
+
+def _loses_samples(dataset: object) -> bool:
+    """Whether it holds a Hugging Face stream with a shuffle buffer, which the state leaves out."""
+    stages = [_attribute(member, "_ex_iterable") for member in getattr(dataset, "__dict__", {}).values()]
+    for stage in filter(None, stages):  # the list grows meanwhile
+        if type(stage).__name__ == "BufferShuffledExamplesIterable":
+            return True
+        inner: Any = _attribute(stage, "ex_iterables") or [_attribute(stage, "ex_iterable")]
+        stages += inner
+    return False
 
 
 def _attribute(owner: object, name: str) -> object:

@@ -5,8 +5,8 @@ Its data drew from the global generators. It continues so, since its saved posit
 
 from collections.abc import Callable
 
-from paddle_ucx.rng.private import DataGenerators, Result, WaitForTurn
-from paddle_ucx.rng.streams import DataRng, RngBranch
+from paddle_ucx.rng.private import DataGenerators, WaitForTurn
+from paddle_ucx.rng.streams import DataRng, Result, RngBranch
 
 
 class BatchSeededGenerators(DataGenerators):

@@ -10,7 +10,6 @@ from paddle_ucx import storage
 from paddle_ucx.checkpoint import audit, commit, filenames, history, manifest
 from paddle_ucx.checkpoint.formats.detect import is_part_file
 from paddle_ucx.checkpoint.manifest import Manifest
-from paddle_ucx.integrations.adapter import Trainer, TrainerAdapter
 
 Files = Mapping[str, storage.Status]
 Verdict = Literal["intact", "moved", "spoiled"]
@@ -134,13 +133,6 @@ class OnSaveFiles:
 
     def close(self) -> None:
         self._backup.close()
-
-
-def has_on_save(trainer: Trainer, adapter: TrainerAdapter) -> bool:
-    return any(
-        getattr(callback.on_save, "__func__", None) is not adapter.callback_class.on_save
-        for callback in trainer.callback_handler.callbacks
-    )
 
 
 def may_be_rewritten(name: str) -> bool:

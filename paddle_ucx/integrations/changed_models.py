@@ -4,10 +4,13 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
+import numpy as np
+
 from paddle_ucx.backend import layers, tensors
-from paddle_ucx.backend.protocols import Tensor
+from paddle_ucx.backend.protocols import Array, Tensor
 from paddle_ucx.checkpoint.io import checksums, staging
 from paddle_ucx.checkpoint.io.digests import Digests
+from paddle_ucx.state import shards
 
 
 @dataclass
@@ -30,7 +33,7 @@ class ChangedModels:
             self.digest_if_unchanged(model, weights)
         else:
             held = set(map(id, weights.values()))
-            self._watched[_identity(model)] = _Watched(model, held, _digest(weights.values()))
+            self._watched[_identity(model)] = _Watched(model, held, digest_of(weights.values()))
 
     def watching(self) -> AbstractContextManager[None]:
         """A model that is set counts as changed even by equal values. After a resume they may differ."""
@@ -51,7 +54,7 @@ class ChangedModels:
 
     def digest_if_unchanged(self, model: object, weights: Mapping[str, Tensor]) -> str | None:
         """It reads all of the model: a sample could miss the few rows of a table that have changed."""
-        if (digest := self.last_digest(model)) and digest != _digest(weights.values()):
+        if (digest := self.last_digest(model)) and digest != digest_of(weights.values()):
             self.note_change(model)
         return self.last_digest(model)
 
@@ -60,12 +63,14 @@ def _identity(model: object) -> int:
     return id(layers.without_parallelism(model))
 
 
-def _digest(weights: Iterable[Tensor]) -> str:
-    memories = [
-        memory
-        for memory in (tensors.memory_with_values(tensors.local_storage(weight)) for weight in weights)
-        if memory
-    ]
+def digest_of(held: Iterable[Tensor | Array]) -> str:
+    candidates = (
+        shards.memory_of("array", value)
+        if isinstance(value, np.ndarray)
+        else tensors.memory_with_values(tensors.local_storage(value))
+        for value in held
+    )
+    memories = list(filter(None, candidates))
     staging.wait_for(memories)
     digests = Digests()
     return checksums.digest(digests.of_all(memory).encode() for memory in memories)

@@ -37,9 +37,7 @@ class DataHooks:
         restore_state: Called once in a resume, when the loop is back at the moment of the save.
     """
 
-    def __init__(
-        self, trainer: Trainer, adapter: TrainerAdapter, restore_state: Callable[[], None] = lambda: None
-    ) -> None:
+    def __init__(self, trainer: Trainer, adapter: TrainerAdapter, restore_state: Callable[[], None]) -> None:
         self._trainer, self._adapter, self._restore_state = trainer, adapter, restore_state
         self._loop_owners = training_loop.loop_owners(trainer)
         self._pending = PendingMicrobatches(trainer)

@@ -32,6 +32,20 @@ class LoaderConfig(NamedTuple):
     replica: int | None = None  # this rank's; None in version 1
     shards_itself: bool = False  # the loader is not told of the replicas
 
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        return self.accumulation_steps, self.batch_size, self.replicas
+
+    def has_same_steps(self, other: "LoaderConfig") -> bool:
+        return (self.batches_per_epoch, self.sizes) == (other.batches_per_epoch, other.sizes)
+
+
+class EpochBegin(NamedTuple):
+    """What the callbacks saw in `on_epoch_begin`, where they may prepare the epoch's data."""
+
+    epoch: float  # of the trainer's state
+    rng: RngStates  # of the generators from which they drew
+
 
 @dataclass(frozen=True)
 class DataProgress:
@@ -46,6 +60,7 @@ class DataProgress:
     last_step_rng: RngStates | None = None
     trained: LoaderState | None = None  # before the micro-batches that a pipeline has pending, if it has any
     has_changed: bool = False  # whether the run's config ever has
+    epoch_begin: EpochBegin | None = None
 
     @property
     def has_no_batch(self) -> bool:
@@ -114,6 +129,7 @@ def _progress_from_json(stored: dict[str, Any]) -> DataProgress:
         "config": LoaderConfig(**stored["config"]),
         "loader": LoaderState.from_json(stored["loader"]),
         "trained": stored["trained"] and LoaderState.from_json(stored["trained"]),
+        "epoch_begin": stored.get("epoch_begin") and EpochBegin(*stored["epoch_begin"]),
     }
     return DataProgress(**stored | rebuilt)
 

@@ -30,6 +30,7 @@ from paddle_ucx.integrations.resume_point import ResumePoint
 from paddle_ucx.integrations.saved_run import SavedRun
 from paddle_ucx.integrations.trainer_batches import TrainerBatches
 from paddle_ucx.integrations.training_loop import LoopArguments, LoopCheck, ResumedLoopLoader, RunLoop
+from paddle_ucx.rng.streams import DataRng
 from paddle_ucx.state import lr_scheduler
 
 _log = logging.getLogger("paddle_ucx")
@@ -145,6 +146,9 @@ class FastForward:
                 self._end_epoch()
         elif self._replays and self._loader.position.epoch < 0:
             self._state.epoch = 0
+        elif self._target and not self._replays and (begin := self._progress.epoch_begin):
+            self._state.epoch = begin.epoch
+            DataRng({}).set_host(begin.rng)
         return event(*arguments)
 
     def _on_epoch_end(self, event: Event, *arguments: Any) -> TrainerControl:

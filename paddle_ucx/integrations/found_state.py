@@ -4,17 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from itertools import count
 from types import FunctionType
 from typing import Any
 
 from paddle_ucx._util.fingerprints import fingerprint
 from paddle_ucx.backend import layers, optimizers, schedulers, tensors
-from paddle_ucx.backend.protocols import Tensor
-from paddle_ucx.data.stateful import has_state_dict
+from paddle_ucx.backend.protocols import Tensor, internals
+from paddle_ucx.data.stateful import has_state_dict, setter_of
 from paddle_ucx.integrations.adapter import Trainer
 from paddle_ucx.state import objects, state_dict
-from paddle_ucx.state.objects import OPTIMIZER, OURS, Objects
+from paddle_ucx.state.objects import OPTIMIZER, OURS
 
 TRAINER, PARAMETERS = "@trainer", "@parameters"
 PATIENCE = ".patience"  # after a callback's name
@@ -26,17 +27,24 @@ _MAX_MEMBERS = 64  # of a list or a dict that may hold models
 
 
 @dataclass(frozen=True)
-class _Count:
-    """The state of a library's callback or trainer, which offers none."""
+class _Attribute:
+    """State whose holder offers none: a library's counter, or copies of the weights."""
 
     holder: object
     attribute: str
 
-    def state_dict(self) -> int:
-        return int(getattr(self.holder, self.attribute))
+    def state_dict(self) -> Any:
+        return getattr(self.holder, self.attribute)
 
-    def set_state_dict(self, state: int) -> None:
+    def set_state_dict(self, state: object) -> None:
         setattr(self.holder, self.attribute, state)
+
+
+class _OwnState:
+    """A trainer's own state dict. The trainer itself would be searched for layers once more."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.state_dict, self.set_state_dict = trainer.state_dict, setter_of(trainer)
 
 
 class CallbackNames:
@@ -91,26 +99,34 @@ def find(trainer: Trainer, callbacks: Mapping[str, object], given: Mapping[str, 
             held.update(_tensor_ids(value))
 
     if type(getattr(trainer, _STEP_COUNT, None)) is int:
-        found[f"{TRAINER}.{_STEP_COUNT}"] = _Count(trainer, _STEP_COUNT)
+        found[f"{TRAINER}.{_STEP_COUNT}"] = _Attribute(trainer, _STEP_COUNT)
+    if _is_stateful(trainer):
+        found[TRAINER] = _OwnState(trainer)
     for name, callback in callbacks.items():
         if hasattr(callback, _COUNTER):
-            found[name + PATIENCE] = _Count(callback, _COUNTER)
+            found[name + PATIENCE] = _Attribute(callback, _COUNTER)
         if _is_stateful(callback):
             add(name, callback)
-    plain = {name: callback for name, callback in callbacks.items() if not _is_stateful(callback)}
     # The trainer comes first, so that a model keeps its name when a callback that shares it is removed.
-    holders = {TRAINER: trainer, **plain}
+    holders = {TRAINER: trainer, **callbacks}
     seen.update(map(id, holders.values()))
     for owner, holder in holders.items():
+        if owner != TRAINER and _is_stateful(holder):
+            for name, layer in _layers_left_out(owner, holder):
+                add(name, layer)
+            continue
         for name, value in _members(owner, holder):
             if _is_stateful(value) and not _feeds(trainer, name, value):
                 add(name, value)
             elif _identity(value) not in seen and not isinstance(value, type):
+                # What the trainer's own helpers hold is the library's, such as a loader's sampler.
+                is_users = owner != TRAINER or not _is_librarys(value)
                 for inner, member in _members(name, value):
-                    # What the trainer's own helpers hold is the library's, such as a loader's sampler.
-                    is_helper = owner != TRAINER and _is_stateful(member)
-                    if layers.is_layer(member) or (is_helper and not _feeds(trainer, inner, member)):
+                    is_helper = is_users and _is_stateful(member) and not _feeds(trainer, inner, member)
+                    if layers.is_layer(member) or is_helper:
                         add(inner, member)
+    for owner, holder in holders.items():
+        found |= _weight_copies(owner, holder, trainer.model, seen, held)
     if optimizers.is_optimizer(trainer.optimizer):
         found[OPTIMIZER] = trainer.optimizer
     if parameters := _other_parameters([*given.values(), *found.values()], trainer.model):
@@ -118,27 +134,60 @@ def find(trainer: Trainer, callbacks: Mapping[str, object], given: Mapping[str, 
     return found
 
 
-def unsaved_copies(callbacks: Mapping[str, object], live: Objects) -> Iterator[str]:
-    """Where a callback keeps tensors like the weights, as a moving average, and no state dict covers them."""
-    saved = {*map(id, live.named.values()), *map(id, live.catalog.tensors.values())}
-    shapes = {tuple(weight.shape) for weight in live.model_weights.values()}
+def unsaved_counters(named: Mapping[str, object]) -> Iterator[str]:
+    """The integers beside copies of the weights, such as an average's count of updates."""
+    for name, value in named.items():
+        if isinstance(value, _Attribute) and not isinstance(value.state_dict(), int):
+            holder = name.rpartition(".")[0]
+            fields = {} if holder == TRAINER else vars(value.holder)
+            yield from (f"{holder}.{field}" for field, held in fields.items() if type(held) is int)
 
-    def search(name: str, value: object, depth: int) -> Iterator[str]:
-        if id(value) in saved or _is_stateful(value) or hasattr(type(value), "train"):  # or a trainer
-            return
-        if isinstance(value, list | tuple | dict):
-            members = value.values() if isinstance(value, dict) else value
-            if len(members) > 1 and all(
-                tensors.is_tensor(member) and id(member) not in saved and tuple(member.shape) in shapes
-                for member in members
-            ):
-                yield name
-        elif depth:
-            for attribute, member in list(getattr(value, "__dict__", {}).items()):
-                yield from search(f"{name}.{attribute}", member, depth - 1)
 
-    for name, callback in callbacks.items():
-        yield from search(name, callback, 2)
+def _weight_copies(
+    owner: str, holder: object, model: Any, seen: set[int], held: set[int]
+) -> dict[str, _Attribute]:
+    """Where it or a helper keeps tensors like the weights, and no state dict covers them."""
+    found: dict[str, _Attribute] = {}
+    shapes = cache(lambda: {tuple(weight.shape) for weight in model.parameters()})
+
+    def is_copy(member: object) -> bool:
+        is_plain = tensors.is_tensor(member) and not tensors.is_parameter(member)
+        return is_plain and id(member) not in held and tuple(internals(member).shape) in shapes()
+
+    def search(name: str, holder: object, depth: int) -> None:
+        for attribute, value in list(getattr(holder, "__dict__", {}).items()):
+            if isinstance(value, list | tuple | dict):
+                if len(value) > 1 and all(map(is_copy, value.values() if isinstance(value, dict) else value)):
+                    found[f"{name}.{attribute}"] = _Attribute(holder, attribute)
+            elif depth and not (id(value) in seen or _is_stateful(value) or isinstance(value, type)):
+                seen.add(id(value))
+                search(f"{name}.{attribute}", value, depth - 1)
+
+    if not _is_stateful(holder):
+        search(owner, holder, 1)
+    return found
+
+
+def _layers_left_out(owner: str, callback: Any) -> Iterator[tuple[str, object]]:
+    """A callback's models and optimizers, if its state dict has no tensor that could be theirs."""
+    members = [
+        (name, value)
+        for name, value in _members(owner, callback)
+        if layers.is_layer(value) or optimizers.is_plain_optimizer(value)
+    ]
+    with suppress(Exception):  # it may have no state yet
+        if members and not _has_arrays(callback.state_dict()):
+            yield from members
+
+
+def _has_arrays(state: object) -> bool:
+    if isinstance(state, Mapping | list | tuple):
+        return any(map(_has_arrays, state.values() if isinstance(state, Mapping) else state))
+    return bool(getattr(state, "ndim", 0))
+
+
+def _is_librarys(value: object) -> bool:
+    return type(value).__module__.partition(".")[0] in ("paddle", "paddlenlp", "paddleformers")
 
 
 def owner_of(name: str) -> str:

@@ -43,7 +43,7 @@ class PendingMicrobatches:
 
     @property
     def count(self) -> int:
-        return len(getattr(self._trainer, "_pp_data_buffer", ()))
+        return len(self._current())
 
     def tracking(self) -> AbstractContextManager[None]:
         """Keep them as they are now, and then as they are at each step's end."""

@@ -65,7 +65,7 @@ def find(
     config, progress = trainer_loader.config_of(loader, args), saved.progress
     if progress is None or (progress.config.batches_per_epoch is None) != (config.batches_per_epoch is None):
         point = ResumePoint(_estimate(state, config, loader, on_all_ranks), why_estimated=_NO_RECORD)
-    elif not on_all_ranks and (progress.config[:4] != config[:4] or not saved.has_same_ranks):
+    elif not on_all_ranks and not (progress.config.has_same_steps(config) and saved.has_same_ranks):
         point = ResumePoint(_estimate(state, config, loader, False), why_estimated=_OTHER_RANKS)
     else:
         point = _from_record(saved, progress, config, loader)
@@ -107,9 +107,9 @@ def _from_record(
 ) -> ResumePoint:
     before, position = progress.config, progress.loader.position
     pending = saved.record.pending if saved.record else None
-    is_resized = before[1:4] != config[1:4]
+    is_resized = before.sizes != config.sizes
     refusal = loader.change_since(position)
-    if position.samples is None and not is_resized and before[0] != config[0]:
+    if position.samples is None and not is_resized and not before.has_same_steps(config):
         refusal = f"an epoch had {before.batches_per_epoch} batches, and has {config.batches_per_epoch}"
     is_rewound = bool(pending) and not (saved.has_same_ranks and pending and pending["nest"] is not None)
     is_other_replica = before.replica != config.replica
@@ -130,9 +130,11 @@ def _from_record(
         why_estimated = None if position.order or position.samples is None else _UNKNOWN_ORDER
     is_shared = position.index_sum is not None and config.replicas + before.replicas > 2
     state = replace(state, position=position)
-    if is_shared or is_other_replica or (position.samples is not None and before[2:4] != config[2:4]):
+    is_recut = (before.batch_size, before.replicas) != (config.batch_size, config.replicas)
+    if is_shared or is_other_replica or (position.samples is not None and is_recut):
         state = _unverifiable(state, index_sum=None if is_shared else position.index_sum)
-    return ResumePoint(DataProgress(config, state, has_changed=True), True, why_estimated, refusal, is_shared)
+    changed = DataProgress(config, state, has_changed=True, epoch_begin=progress.epoch_begin)
+    return ResumePoint(changed, True, why_estimated, refusal, is_shared)
 
 
 def _unverifiable(state: LoaderState, index_sum: int | None = None) -> LoaderState:
@@ -161,7 +163,9 @@ def run_length(
     progress, step = point.progress, state.global_step
     if not (progress.has_changed and isinstance(loader, MapStyleLoader)):
         return None
-    is_as_saved = saved.progress and saved.progress.config[:4] == progress.config[:4] and not point.is_rewound
+    is_as_saved = (
+        saved.progress and saved.progress.config.has_same_steps(progress.config) and not point.is_rewound
+    )
     if is_as_saved and saved.record and args.max_steps <= 0 and saved.record.epochs == args.num_train_epochs:
         return RunLength(state.max_steps, state.num_train_epochs)
     accumulation, position = progress.config.accumulation_steps, progress.loader.position

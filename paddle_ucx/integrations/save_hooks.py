@@ -11,9 +11,10 @@ from paddle_ucx import storage
 from paddle_ucx._util import patching
 from paddle_ucx.distributed.coordinator import Rank0Only, current_coordinator
 from paddle_ucx.errors import CheckpointError, UcxError
-from paddle_ucx.integrations import async_writes, callback_files, checkpoint_save, finetuning
+from paddle_ucx.integrations import async_writes, checkpoint_save, finetuning
 from paddle_ucx.integrations.adapter import Trainer, TrainerAdapter
 from paddle_ucx.integrations.callback_files import EarlyFiles, OnSaveFiles, Verdict
+from paddle_ucx.integrations.callback_states import listens
 from paddle_ucx.integrations.checkpoint_save import TASK, EarlyNames, SaveRequest, WrittenCheckpoint
 from paddle_ucx.integrations.data_hooks import DataHooks
 from paddle_ucx.integrations.rotation import Rotation, without_copies
@@ -140,15 +141,17 @@ class SaveHooks:
         if written is None or (watched := self._watch_files(written)) is None:
             control = upstream(*arguments, **named)
         else:
+            before = self._objects.digests_of_listeners("on_save")
             try:
                 control = upstream(*arguments, **named)
             except BaseException as error:
                 # The other ranks may be stuck in a collective, from which only our exit frees them.
                 with suppress(UcxError):
-                    self._after_on_save(written, watched, error)
+                    self._after_on_save(written, watched, error, has_new_state=False)
                     self.finish()
                 raise
-            if failure := self._after_on_save(written, watched, None):
+            has_new_state = self._objects.digests_of_listeners("on_save") != before
+            if failure := self._after_on_save(written, watched, None, has_new_state):
                 self.finish()
                 raise CheckpointError("on_save", failure, "See that rank's log. The checkpoint is complete")
         self.finish(wait=False)
@@ -162,14 +165,19 @@ class SaveHooks:
                 return None
             return Rank0Only(OnSaveFiles(written.request.folder, written.files.value, written.manifest))
 
+        callbacks = self._trainer.callback_handler.callbacks
         return current_coordinator().reduce(
-            TASK, lambda: callback_files.has_on_save(self._trainer, self._adapter), watch
+            TASK, lambda: any(listens(callback, ["on_save"]) for callback in callbacks), watch
         )
 
     def _after_on_save(
-        self, written: WrittenCheckpoint, watched: Rank0Only[OnSaveFiles], error: BaseException | None
+        self,
+        written: WrittenCheckpoint,
+        watched: Rank0Only[OnSaveFiles],
+        error: BaseException | None,
+        has_new_state: bool,
     ) -> str | None:
-        """Cover the callbacks' files, and save again if they spoiled ours. Returns why a rank is ending."""
+        """Cover the callbacks' files, and save again if ours are stale. Returns why a rank is ending."""
         coordinator = current_coordinator()
         failure = coordinator.first_reason(
             TASK,
@@ -177,12 +185,15 @@ class SaveHooks:
             best_effort=error is not None and not _is_orderly_exit(error),
         )
 
-        def review() -> Verdict:
+        def review(have_new_state: list[bool]) -> Verdict:
             with closing(watched.value):
                 # A callback may have made the trainer finish this save, or save again.
-                return watched.value.review() if self._written is written else "intact"
+                if self._written is not written:
+                    return "intact"
+                verdict = watched.value.review()
+                return "spoiled" if verdict == "intact" and any(have_new_state) else verdict
 
-        if (verdict := coordinator.run_on_rank0(TASK, review)) == "intact":
+        if (verdict := coordinator.reduce(TASK, lambda: has_new_state, review)) == "intact":
             return failure
         self._written = None
         if written.pending:
@@ -190,7 +201,9 @@ class SaveHooks:
                 written.pending.cancel()
         if verdict == "spoiled":
             folder = written.request.folder
-            _log.warning("A callback has changed the trainer's files in %s, so it is saved again.", folder)
+            _log.warning(
+                "on_save has changed a callback's state or the files of %s, so it is saved again.", folder
+            )
             self._save(written.request, lambda: watched.value.names_in_new_save())
         return failure
 

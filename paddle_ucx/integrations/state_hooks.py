@@ -96,10 +96,8 @@ class StateHooks:
         self._check_found(checkpoint, live, {TRAINER, *callbacks})
         restorer = ObjectRestorer(checkpoint, live, self._exactness, count)
         restorer.check(())  # for the objects that `on_train_begin` has made
-        with (
-            restorer.planned(self._rates(checkpoint, live, restorer), self._kept(live)) as plans,
-            ExitStack() as undo,
-        ):
+        asked = self._rates(checkpoint, live, restorer)
+        with restorer.planned(asked, self._kept(live), clears_gradients=False) as plans, ExitStack() as undo:
             plans.offer(undo)
             for fill in plans.fills:
                 fill.run(count)
@@ -207,7 +205,7 @@ class StateHooks:
         """The rates that callbacks set there are the script's, and not the run's."""
         control = upstream(*arguments, **named)
         if optimizers.is_optimizer(self._trainer.optimizer):
-            rates.note_start(self._trainer.optimizer)
+            rates.note_start(self._trainer.optimizer, ends_setup=True)
         return control
 
 

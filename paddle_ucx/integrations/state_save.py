@@ -92,9 +92,9 @@ class StateSave:
                     # No reason to lose the checkpoint. Its resume is refused until the user allows it.
                     snapshot.records[name] = record | {"error": str(error)}
                     _log.error("The checkpoint lacks the state of %s. %s", name, error)
-        for name in sorted({*found_state.unsaved_copies(self._callbacks, live)} - self._objects.reported):
+        for name in sorted({*found_state.unsaved_counters(live.named)} - self._objects.reported):
             self._objects.reported.add(name)
-            _log.warning("No checkpoint has %s. Give its holder state_dict() and set_state_dict().", name)
+            _log.warning("No checkpoint has %s. If it changes, give its holder a state_dict.", name)
         owners = {found_state.owner_of(name) for name in snapshot.records}
         settings = {
             name: self._objects.names.settings_of(callback)

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,9 +15,11 @@ from paddle_ucx.data.map_style import MapStyleLoader
 from paddle_ucx.data.position import LoaderState
 from paddle_ucx.integrations import trainer_loader
 from paddle_ucx.integrations.adapter import Event, Trainer, TrainerControl, TrainerState, TrainingArguments
-from paddle_ucx.integrations.data_record import DataProgress
+from paddle_ucx.integrations.callback_states import MICRO_BATCH_EVENTS, EarlierStates
+from paddle_ucx.integrations.data_record import DataProgress, EpochBegin
 from paddle_ucx.integrations.pending_microbatches import PendingMicrobatches
 from paddle_ucx.rng import RngState
+from paddle_ucx.rng.streams import DataRng
 
 
 class SavePoint(NamedTuple):
@@ -55,6 +57,8 @@ class TrainerBatches:
         # The end of the last epoch, while the gradients of its leftover batches wait for a step.
         self._carried: tuple[SavePoint, _StepStart] | None = None
         self._before_batches: deque[LoaderState] = deque(maxlen=2 * self.config.accumulation_steps)
+        self._earlier_states, self._is_pipeline = EarlierStates(trainer), ranks.is_pipeline()
+        self._epoch_begin: EpochBegin | None = None
         accumulates = self.config.accumulation_steps > 1
         self._statistics = running_statistics.of(trainer.model) if accumulates else []
 
@@ -83,12 +87,11 @@ class TrainerBatches:
         self.loader.settle()
         if self.loader.position.epoch < 0 or (self.resumed and not (self._start or self._carried)):
             return SavePoint(self.resumed)
+        carried = self._carrying()
         if not (start := self._unfinished_step()):
-            return self._carried[0] if self._is_carrying() and self._carried else SavePoint(self._progress())
+            return carried[0] if carried else SavePoint(self._progress())
         if not self._epoch_ended:
-            if self._is_carrying() and self._carried:
-                return self._carried[0]
-            return SavePoint(start.progress, start.rng, is_earlier=True)
+            return carried[0] if carried else SavePoint(start.progress, start.rng, is_earlier=True)
         then = start.progress.loader
         state = replace(self.loader.state(), position=then.position, objects=then.objects)
         progress = replace(
@@ -103,7 +106,6 @@ class TrainerBatches:
     def tracking(self) -> Iterator[None]:
         """Follow the loop's epochs, and show callbacks the trainer's loader, which they may change."""
         trainer, handler = self._trainer, self._trainer.callback_handler
-        accumulation = self.config.accumulation_steps
 
         def on_train_begin(event: Event, *arguments: Any) -> TrainerControl:
             handler.train_dataloader = self._paddle_loader
@@ -111,23 +113,31 @@ class TrainerBatches:
 
         def on_epoch_begin(event: Event, *arguments: Any) -> TrainerControl:
             self._epoch_is_due = True
-            if (start := self._unfinished_step()) and not self._is_carrying():
+            if (start := self._unfinished_step()) and not self._carrying():
                 self._carried = self.save_point()._replace(rng=rng.capture()), start
-            return event(*arguments)
+            generators = DataRng({})
+            epoch, before = trainer.state.epoch, generators.get_host()
+            control = event(*arguments)
+            drawn = {
+                name: before[name] for name, state in generators.get_host().items() if state != before[name]
+            }
+            self._epoch_begin = EpochBegin(epoch, drawn)
+            return control
 
         def on_step_end(event: Event, *arguments: Any) -> TrainerControl:
-            if self.has_changed:
-                trainer.args.gradient_accumulation_steps = accumulation
+            self._reset_accumulation()
+            self._earlier_states.clear()
             return event(*arguments)
 
         def on_epoch_end(
             event: Event, args: TrainingArguments, state: TrainerState, control: TrainerControl
         ) -> TrainerControl:
-            if self.has_changed:
-                trainer.args.gradient_accumulation_steps = accumulation
+            self._reset_accumulation()
             # If training stops within an epoch, a longer run continues that epoch.
             is_at_end = self.loader.is_exhausted and not self._unfinished_step()
             self._epoch_ended = is_at_end or not control.should_training_stop
+            if not self._epoch_ended:
+                self._earlier_states.note(["on_epoch_end"])
             self.loader.settle()
             return event(args, state, control)
 
@@ -149,18 +159,17 @@ class TrainerBatches:
                 yield
         finally:
             self.loader.close()
-            if self.has_changed:
-                trainer.args.gradient_accumulation_steps = accumulation
+            self._reset_accumulation()
 
     def _noting(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         while True:
             if self._start is None or self._start.step != self._trainer.state.global_step:
                 self._note_step_start()
-            if ranks.is_pipeline():
+            if self._is_pipeline:
                 before = self.loader.state()
             if (batch := next(batches, self)) is self:
                 return
-            if ranks.is_pipeline():
+            if self._is_pipeline:
                 self._before_batches.append(before)
             self._taken += 1
             yield batch
@@ -174,7 +183,10 @@ class TrainerBatches:
             [tensor.clone() for tensor in self._statistics],
         )
         self._taken = 0
-        if self.has_changed and isinstance(loader, MapStyleLoader) and not ranks.is_pipeline():
+        self._earlier_states.clear()
+        if accumulation > 1:
+            self._earlier_states.note(MICRO_BATCH_EVENTS)
+        if self.has_changed and isinstance(loader, MapStyleLoader) and not self._is_pipeline:
             # The loop would leave the epoch's last micro-batches without a step.
             self._trainer.args.gradient_accumulation_steps = loader.batches_left(accumulation) or accumulation
 
@@ -185,7 +197,14 @@ class TrainerBatches:
             trained = self._before_batches[-pending] if pending <= len(self._before_batches) else restored
         stopped = self._trainer.control.should_epoch_stop
         return DataProgress(
-            self.config, self.loader.state(), stopped, self._epoch_ended, None, trained, self.has_changed
+            self.config,
+            self.loader.state(),
+            stopped,
+            self._epoch_ended,
+            None,
+            trained,
+            self.has_changed,
+            self._epoch_begin,
         )
 
     def _unfinished_step(self) -> _StepStart | None:
@@ -193,13 +212,21 @@ class TrainerBatches:
         start = self._start
         return start if start and self._taken and start.step == self._trainer.state.global_step else None
 
-    def _is_carrying(self) -> bool:
-        return self._carried is not None and self._carried[1].step == self._trainer.state.global_step
+    def _carrying(self) -> tuple[SavePoint, _StepStart] | None:
+        is_waiting = self._carried and self._carried[1].step == self._trainer.state.global_step
+        return self._carried if is_waiting else None
+
+    def _reset_accumulation(self) -> None:
+        if self.has_changed:
+            self._trainer.args.gradient_accumulation_steps = self.config.accumulation_steps
 
     def _save_checkpoint(self, save: Callable[..., object], *arguments: Any, **named: Any) -> object:
-        """Batches that will run again must not count twice in a layer's running statistics."""
-        start = self._carried[1] if self._carried and self._is_carrying() else self._unfinished_step()
-        with running_statistics.holding_values(
-            self._statistics if start else [], start.statistics if start else []
+        """What will run again must not count twice, in a layer's running statistics or in a callback."""
+        start = carried[1] if (carried := self._carrying()) else self._unfinished_step()
+        with (
+            running_statistics.holding_values(
+                self._statistics if start else [], start.statistics if start else []
+            ),
+            nullcontext() if carried or self._epoch_ended else self._earlier_states.shown(),
         ):
             return save(*arguments, **named)

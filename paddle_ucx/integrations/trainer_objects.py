@@ -1,14 +1,16 @@
 """A trainer's objects beside its model: those that `attach` was given, and those that it finds."""
 
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 from paddle_ucx._util import patching
+from paddle_ucx._util.jsontext import checksum
 from paddle_ucx.backend import layers, optimizers
 from paddle_ucx.integrations import found_state
 from paddle_ucx.integrations.adapter import Trainer, TrainerAdapter
-from paddle_ucx.integrations.changed_models import ChangedModels
+from paddle_ucx.integrations.callback_states import listens
+from paddle_ucx.integrations.changed_models import ChangedModels, digest_of
 from paddle_ucx.integrations.found_state import CallbackNames
 from paddle_ucx.state import objects, state_dict
 from paddle_ucx.state.objects import Objects
@@ -58,6 +60,19 @@ class TrainerObjects:
             if name not in self.given and layers.is_layer(live.named[name])
             if trained.isdisjoint(map(id, weights.values()))
         ]
+
+    def digests_of_listeners(self, event: str) -> dict[str, object]:
+        """Of the state that belongs to the callbacks with that event."""
+        if not any(listens(callback, [event]) for callback in self._trainer.callback_handler.callbacks):
+            return {}
+        (live, callbacks), digests = self.survey({}), dict[str, object]()
+        for name in live.of_kind("weights", "object"):
+            if listens(callbacks.get(found_state.owner_of(name)), [event]):
+                with suppress(Exception):  # the save has reported it
+                    node, leaves = (None, {}) if name in live.weights else live.state_of(name)
+                    held = [*live.weights.get(name, {}).values(), *(leaf.value for leaf in leaves.values())]
+                    digests[name] = checksum(node), digest_of(held)
+        return digests
 
     def keeps_whole_optimizer(self) -> bool:
         """Whether the library's writer would fail at the optimizer's state, or lose some of it."""

@@ -3,22 +3,21 @@
 import random
 from collections.abc import Callable, Mapping
 from hashlib import blake2b
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 
-from paddle_ucx._util.jsontext import Json
 from paddle_ucx.backend import generators, places, random_routing
 from paddle_ucx.backend.random_routing import Route
 from paddle_ucx.rng import providers
 from paddle_ucx.rng.providers import NUMPY, PYTHON, Provider
 from paddle_ucx.rng.seeds import Seeds
-from paddle_ucx.rng.streams import RngStates
+from paddle_ucx.rng.streams import Result, RngStates, set_states, states_of
 
-Result = TypeVar("Result")
 WaitForTurn = Callable[[], None]  # returns once the training thread waits for the work that is running
 
 _PADDLE = "paddle"
+_TWISTER_WORDS = 624
 
 
 class DataGenerators:
@@ -35,6 +34,10 @@ class DataGenerators:
 
     def get(self) -> RngStates:
         return {}
+
+    def comparable(self) -> RngStates:
+        """As `get`, and equal for as long as nothing draws."""
+        return self.get()
 
     def set(self, states: RngStates) -> None:
         """Put back what `get` gave."""
@@ -63,10 +66,10 @@ class WorkerGenerators(DataGenerators):
         _seed_held(self._held, label)
 
     def get(self) -> RngStates:
-        return _get(self._table)
+        return states_of(self._table)
 
     def set(self, states: RngStates) -> None:
-        _set(self._table, states)
+        set_states(self._table, states)
 
 
 class PrivateGenerators(DataGenerators):
@@ -104,7 +107,7 @@ class PrivateGenerators(DataGenerators):
         self._label, self._paddle_states = label, None
 
     def run(self, work: Callable[[], Result], wait_for_turn: WaitForTurn | None = None) -> Result:
-        held_states, self._wait_for_turn = _get(self._held_table), wait_for_turn
+        held_states, self._wait_for_turn = states_of(self._held_table), wait_for_turn
         try:
             _seed_held(self._held, self._label)
             if self.must_swap:
@@ -112,18 +115,18 @@ class PrivateGenerators(DataGenerators):
             return self._routed(work) if self.may_run_ahead else self._watched(work)
         finally:
             self._swap_paddle_out()
-            _set(self._held_table, held_states)
+            set_states(self._held_table, held_states)
 
     def get(self) -> RngStates:
         if self._paddle_states is None:
-            return _get(self._table) | {_PADDLE: self._paddle_seed}
+            return states_of(self._table) | {_PADDLE: self._paddle_seed}
         self._swap_paddle_in()
         state = providers.provider_for(_PADDLE, self._paddle[0]).get()
         self._swap_paddle_out()
-        return _get(self._table) | {_PADDLE: state}
+        return states_of(self._table) | {_PADDLE: state}
 
     def set(self, states: RngStates) -> None:
-        _set(self._table, states)
+        set_states(self._table, states)
         if isinstance(state := states[_PADDLE], int):
             self._paddle_seed, self._paddle_states = state, None
             return
@@ -131,23 +134,30 @@ class PrivateGenerators(DataGenerators):
         providers.provider_for(_PADDLE, self._paddle[0]).set(state, True)
         self._swap_paddle_out()
 
+    def comparable(self) -> RngStates:
+        self._swap_paddle_in()
+        self._swap_paddle_out()
+        return self.get()
+
     def _routed(self, work: Callable[[], Result]) -> Result:
         return random_routing.run_routed(self._route, work)
 
     def _swapped(self, work: Callable[[], Result]) -> Result:
         table = _global_table()
-        before, ours = _get(table), _get(self._table)
-        _set(table, ours)
+        before, ours = states_of(table), states_of(self._table)
+        set_states(table, ours)
         self._swap_paddle_in()
         try:
             return work()
         finally:
-            _set(self._table, {name: state for name, state in _get(table).items() if state != ours[name]})
-            _set(table, before)
+            set_states(
+                self._table, {name: state for name, state in states_of(table).items() if state != ours[name]}
+            )
+            set_states(table, before)
 
     def _watched(self, work: Callable[[], Result]) -> Result:
         def states() -> object:
-            return _get(_global_table()), list(map(generators.get_state, self._paddle))
+            return states_of(_global_table()), list(map(generators.get_state, self._paddle))
 
         def watch() -> Result:
             before = states()
@@ -182,6 +192,21 @@ class PrivateGenerators(DataGenerators):
         self._step_states = None
 
 
+def has_drawn_otherwise(start: RngStates, middle: RngStates, end: RngStates) -> bool:
+    """Whether the work before `middle` has drawn, and not just as much as the work after it."""
+
+    def words(name: str, states: Any) -> int:
+        return int(states[name][1][-1] if name == PYTHON else states[name]["state"]["pos"])
+
+    return any(
+        name == _PADDLE
+        or middle[name] == end[name]
+        or (2 * words(name, middle) - words(name, start) - words(name, end)) % _TWISTER_WORDS
+        for name in start
+        if start[name] != middle[name]
+    )
+
+
 def numpy_seed_of(label: str) -> int:
     return _seeds_of(label)[1]
 
@@ -203,12 +228,3 @@ def _seed_held(held: Mapping[str, object], label: str) -> None:
 def _global_table() -> dict[str, Provider]:
     table = providers.table()
     return {name: table[name] for name in (PYTHON, NUMPY)}
-
-
-def _get(table: Mapping[str, Provider]) -> dict[str, Json]:
-    return {name: provider.get() for name, provider in table.items()}
-
-
-def _set(table: Mapping[str, Provider], states: Mapping[str, object]) -> None:
-    for name in table.keys() & states.keys():
-        table[name].set(states[name], True)

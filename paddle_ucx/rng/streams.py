@@ -29,21 +29,27 @@ class DataRng:
         self._host["paddle"] = providers.provider_for("paddle", generators.default_generators(places.HOST)[0])
 
     def get(self) -> RngStates:
-        return _get(self._all)
+        return states_of(self._all)
 
     def get_held(self) -> RngStates:
-        return _get(self._held)
+        return states_of(self._held)
 
     def get_own(self) -> RngStates:
         """Of the user's own generators: the held ones, and the registered ones on the host."""
         registered = providers.registered_host_generators()
-        return _get({name: self._all[name] for name in (*self._held, *registered) if name in self._all})
+        return states_of({name: self._all[name] for name in (*self._held, *registered) if name in self._all})
 
     def set(self, states: RngStates, same_process: bool = False) -> None:
         """States without a generator here are ignored, such as those of a kind of device that is gone."""
         for name, provider in self._all.items():
             if name in states:
                 provider.set(states[name], same_process)
+
+    def get_host(self) -> RngStates:
+        return states_of(self._host)
+
+    def set_host(self, states: RngStates) -> None:
+        set_states(self._host, states)
 
     def seed_host(self, label: str) -> None:
         for name, provider in self._host.items():
@@ -61,16 +67,16 @@ class RngBranch:
     """
 
     def __init__(self, table: Mapping[str, Provider]) -> None:
-        self._table, self._states = table, _get(table)
+        self._table, self._states = table, states_of(table)
 
     def run(self, draw: Callable[[], Result]) -> Result:
-        moved = {name: state for name, state in _get(self._table).items() if state != self._states[name]}
+        moved = {name: state for name, state in states_of(self._table).items() if state != self._states[name]}
         for name in moved:
             self._table[name].set(self._states[name], True)
         try:
             return draw()
         finally:
-            before, self._states = self._states, _get(self._table)
+            before, self._states = self._states, states_of(self._table)
             for name, step_state in moved.items():
                 if self._states[name] == before[name]:
                     self._table[name].set(step_state, True)
@@ -79,5 +85,10 @@ class RngBranch:
                     self._table[name].seed(Seeds(checksum([step_state, self._states[name]]), 0, 0))
 
 
-def _get(table: Mapping[str, Provider]) -> RngStates:
+def states_of(table: Mapping[str, Provider]) -> dict[str, Json]:
     return {name: provider.get() for name, provider in table.items()}
+
+
+def set_states(table: Mapping[str, Provider], states: Mapping[str, object]) -> None:
+    for name in table.keys() & states.keys():
+        table[name].set(states[name], True)

@@ -73,10 +73,14 @@ class GradientPlan:
                 share = weight / weights.total()
                 self._pending[key] = gradients.added(self._pending.get(key), gradient, share)
 
-    def apply(self) -> None:
+    def apply(self, clears: bool) -> None:
         if self._pending:
             gradients.build_buffers(self._optimizer)
-        gradients.reset(self._optimizer, self._parameters, self._saved["dense"])
+        if clears:
+            gradients.clear(self._optimizer, self._parameters, self._saved["dense"])
+        gradients.add_zeros(
+            self._optimizer, self._parameters, self._saved["dense"].keys() - self._pending.keys()
+        )
         for key, parameter in self._parameters.items():
             if not parameter.stop_gradient and (gradient := self._pending.pop(key, None)):
                 gradients.set_pending(parameter, gradient)

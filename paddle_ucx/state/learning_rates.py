@@ -1,12 +1,13 @@
 """All rates of an optimizer in a checkpoint. The run's changes come back, and the script's new ones count."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
 from paddle_ucx.backend import optimizers, rates, schedulers
 from paddle_ucx.backend.protocols import LRScheduler, Optimizer
+from paddle_ucx.backend.rates import Rates
 from paddle_ucx.errors import some_of
 from paddle_ucx.state.exactness import Exactness
 from paddle_ucx.state.lr_scheduler import Moments, SavedSchedule, SchedulePlan, SchedulePlanner
@@ -20,7 +21,8 @@ class SavedRates(TypedDict, total=False):
 
     schedule: SavedSchedule
     parameters: dict[str, list[float]]  # by key
-    groups: dict[str, list[float]]  # by number
+    groups: dict[str, list[float]]  # as in `Rates`. Their other options are never left out.
+    trainable: dict[str, list[float]]  # by key
 
 
 class RatesPlan(NamedTuple):
@@ -28,23 +30,10 @@ class RatesPlan(NamedTuple):
 
     owner: Optimizer | LRScheduler
     schedule: SchedulePlan
-    parameters: dict[str, float]  # by generated name
-    groups: dict[str, float]
+    factors: Rates  # without its schedule
     steps: int | None
+    saved_rate: float | None
     notes: list[str]
-
-    def apply(self) -> None:
-        owner = self.owner
-        if optimizers.is_optimizer(owner):
-            rates.note_start(owner)
-            rates.history_of(owner).steps = self.steps
-            rates.set_factors(owner, self.parameters, self.groups)
-            if optimizers.scheduler_of(owner) is None and "last_lr" in self.schedule.fields:
-                rates.set_constant(owner, self.schedule.fields["last_lr"])
-        if (scheduler := scheduler_of(owner)) is not None:
-            self.schedule.apply(scheduler)
-        for note in filter(None, [self.schedule.note, *self.notes]):
-            _log.warning("%s", note)
 
     def apply_progress(self) -> None:
         """Only move the scheduler to its step, while the script may still set up its rates."""
@@ -56,6 +45,27 @@ class RatesPlan(NamedTuple):
             self.schedule._replace(fields=kept).apply(scheduler)
 
 
+def apply(plans: Sequence[RatesPlan]) -> None:
+    # A loop may copy a scheduler's rate into an optimizer after each step, too late for the first one.
+    followed: dict[float | None, float] = {
+        plan.saved_rate: plan.schedule.fields["last_lr"]
+        for plan in plans
+        if schedulers.is_scheduler(plan.owner) and plan.schedule.note
+    }
+    for owner, schedule, factors, steps, saved_rate, notes in plans:
+        rates.note_start(owner)
+        if optimizers.is_optimizer(owner):
+            rates.history_of(owner).steps = steps
+            rates.set_factors(owner, factors)
+            if optimizers.scheduler_of(owner) is None and "last_lr" in schedule.fields:
+                rate: float = schedule.fields["last_lr"]
+                rates.set_constant(owner, followed.get(saved_rate, rate))
+        if (scheduler := scheduler_of(owner)) is not None:
+            schedule.apply(scheduler)
+        for note in filter(None, [schedule.note, *notes]):
+            _log.warning("%s", note)
+
+
 def scheduler_of(owner: Optimizer | LRScheduler) -> LRScheduler | None:
     if optimizers.is_optimizer(owner):
         return optimizers.scheduler_of(owner)
@@ -64,18 +74,21 @@ def scheduler_of(owner: Optimizer | LRScheduler) -> LRScheduler | None:
 
 def capture(owner: Optimizer | LRScheduler, keys: Mapping[str, str], with_state: bool = True) -> SavedRates:
     """`keys` has each parameter's by its generated name."""
-    schedule, parameters, groups = _moments(owner)
+    (schedule, parameters, groups, trainable), history = _moments(owner), rates.history_of(owner)
     saved: SavedSchedule = {"now": schedule.now}
-    if optimizers.is_optimizer(owner) and ((history := rates.history_of(owner)).built or history.started):
+    if history.built or history.started:
         saved |= {"built": schedule.built, "started": schedule.started, "steps": history.steps}
     if with_state and (scheduler := scheduler_of(owner)) is not None:
         saved["state"] = scheduler.state_dict()
+
+    def by_key(table: Mapping[str, Moments]) -> dict[str, list[float]]:
+        return {keys[name]: list(held) for name, held in table.items() if held != _PLAIN and name in keys}
+
     return {
         "schedule": saved,
-        "parameters": {
-            keys[name]: list(held) for name, held in parameters.items() if held != _PLAIN and name in keys
-        },
-        "groups": {number: list(held) for number, held in groups.items() if held != _PLAIN},
+        "parameters": by_key(parameters),
+        "groups": {name: list(held) for name, held in groups.items() if held != _PLAIN or "." in name},
+        "trainable": by_key(trainable),
     }
 
 
@@ -87,38 +100,52 @@ def plan(
     exactness: Exactness,
 ) -> RatesPlan:
     """Raises unless it can be applied. Nothing changes."""
-    schedule, parameters, groups = _moments(owner)
+    schedule, parameters, groups, trainable = _moments(owner)
     notes: list[str] = []
 
     def factors(
-        live: Mapping[str, Moments], keys: Mapping[str, str], held: Mapping[str, list[float]], of: str
+        live: Mapping[str, Moments],
+        keys: Mapping[str, str],
+        held: Mapping[str, list[float]] | None,
+        what: str,
     ) -> dict[str, float]:
+        if held is None:
+            return {}
         old = {name: Moments(*held.get(keys[name], _PLAIN)) for name in live if name in keys}
-        asked = {name: live[name].started for name in old if live[name].asks_for_other_than(old[name])}
+        asked = {
+            name: live[name].rate_after(old[name])
+            for name in old
+            if live[name].asks_for_other_than(old[name])
+        }
         if asked:
-            listed = some_of([keys[name] for name in asked])
-            notes.append(f"This job has other learning rates for the {of} {listed}, which apply from now on.")
+            notes.append(
+                f"This job has changed {what} {some_of([keys[name] for name in asked])}, from now on."
+            )
         return {name: moments.now for name, moments in old.items()} | asked
 
-    is_known = "parameters" in saved
+    known = {name: name for name in groups if "." not in name or name in saved.get("groups", ())}
     return RatesPlan(
         owner,
         SchedulePlanner(scheduler_of(owner), schedule, saved["schedule"], folder, exactness).plan(),
-        factors(parameters, keys, saved["parameters"], "parameters") if is_known else {},
-        factors(groups, {number: number for number in groups}, saved["groups"], "groups") if is_known else {},
+        Rates(
+            {},
+            factors(parameters, keys, saved.get("parameters"), "the learning rates of"),
+            factors(groups, known, saved.get("groups"), "the options of the groups"),
+            factors(trainable, keys, saved.get("trainable"), "whether it trains"),
+        ),
         saved["schedule"].get("steps"),
+        saved["schedule"].get("now", {}).get("last_lr"),
         notes,
     )
 
 
-def _moments(owner: Optimizer | LRScheduler) -> tuple[Moments, dict[str, Moments], dict[str, Moments]]:
-    """Of the schedule's fields, and of each parameter's and each group's factor."""
-    if not optimizers.is_optimizer(owner):
-        assert schedulers.is_scheduler(owner)
-        return Moments(*[schedulers.fields_of(owner, {})] * 3), {}, {}
+def _moments(
+    owner: Optimizer | LRScheduler,
+) -> tuple[Moments, dict[str, Moments], dict[str, Moments], dict[str, Moments]]:
+    """Of the schedule's fields, and of each entry in the other tables of `Rates`."""
     history, now = rates.history_of(owner), rates.current(owner)
     started = history.started or now
-    schedule, parameters, groups = map(Moments, history.built or started, started, now)
+    schedule, parameters, groups, trainable = map(Moments, history.built or started, started, now)
 
     def each(tables: Moments) -> dict[str, Moments]:
         # A parameter may have joined later.
@@ -128,4 +155,4 @@ def _moments(owner: Optimizer | LRScheduler) -> tuple[Moments, dict[str, Moments
             for name, rate in tables.now.items()
         }
 
-    return schedule, each(parameters), each(groups)
+    return schedule, each(parameters), each(groups), each(trainable)

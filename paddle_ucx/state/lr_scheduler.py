@@ -46,8 +46,20 @@ class Moments(NamedTuple):
         """Whether the script has changed the value, and not the run."""
         if _same(self.started, saved.now):
             return False
-        is_set_up_alike = _same(self.started, saved.built) or _same(self.started, saved.started)
-        return not (is_set_up_alike and _same(self.built, saved.built))
+        if not _same(self.built, saved.built):
+            return True
+        if _same(self.started, saved.built) and not _same(self.started, saved.started):
+            # The line that set it may be yet to come. If it has run, the number is another object.
+            was_set = isinstance(self.started, float) and self.started is not self.built
+            return was_set and _same(saved.now, saved.started)
+        return not _same(self.started, saved.started)
+
+    def rate_after(self, saved: "Moments") -> Any:
+        """The rate that the script asks for. Where lowering it would undo the run's cuts, those stay."""
+        is_between = (
+            all(isinstance(rate, float) for rate in saved) and saved.now < self.started < saved.started
+        )
+        return self.started * saved.now / saved.started if is_between else self.started
 
 
 class SchedulePlan(NamedTuple):
@@ -136,7 +148,11 @@ class SchedulePlanner:
             return SchedulePlan(state, now)
         if _classes(live.now) != _classes(now):
             return self._of_other_kind(now[CLASS], now.get("last_epoch", saved.get("steps")), now["last_lr"])
-        return self._with_other_settings(old, {path: live.started[path] for path in changed})
+        asked = {
+            path: live.at(path).rate_after(old.at(path)) if path.endswith("base_lr") else live.started[path]
+            for path in changed
+        }
+        return self._with_other_settings(old, asked)
 
     def _with_other_settings(self, old: Moments, asked: Fields) -> SchedulePlan:
         scheduler, saved = self._scheduler, old.now
@@ -151,11 +167,24 @@ class SchedulePlanner:
             fields |= {"best": None, "num_bad_epochs": 0} if "mode" in asked else {}
         else:
             fields = self._stepped_to(saved["last_epoch"], self._without_counters(old) | asked)
+            fields["last_lr"] *= self._cut_so_far(old)
         is_other_rate = not _same(fields["last_lr"], saved["last_lr"])
         names = [without_mark(path) for path in asked if is_other_rate or _same(fields[path], asked[path])]
         note = _note(f"has other values of {some_of(names)}", saved["last_lr"], fields) if names else ""
         new = tuple(without_mark(path) for path in asked if path.endswith(DIGESTS))
         return SchedulePlan(self._saved.get("state"), fields, note, new)
+
+    def _cut_so_far(self, old: Moments) -> float:
+        """The factor by which the run has changed `last_lr`, from which some schedules derive the next."""
+        assert self._scheduler is not None
+        settings = [path for path in old.now if not is_progress(path)]
+        is_known = schedulers.is_paddles(self._scheduler) and not any(p.endswith(DIGESTS) for p in settings)
+        if is_known and all(_same(old.now[path], old.built.get(path)) for path in settings):
+            with suppress(CheckpointError):
+                expected = self._step(old.now["last_epoch"], old.built, has_rate=True)["last_lr"]
+                if expected and not isclose(expected, old.now["last_lr"], rel_tol=1e-6, abs_tol=1e-12):
+                    return float(old.now["last_lr"] / expected)
+        return 1
 
     def _without_counters(self, old: Moments) -> Fields:
         """The saved fields, less those that the old schedule's own steps gave, such as a cycle's number."""

@@ -10,6 +10,8 @@ from typing import Any
 from paddle_ucx.backend import optimizers, ranks, schedulers, tensors
 from paddle_ucx.backend.protocols import Tensor
 from paddle_ucx.checkpoint import self_init
+from paddle_ucx.checkpoint.io import staging
+from paddle_ucx.checkpoint.io.digests import Digests
 from paddle_ucx.checkpoint.io.threads import ThreadCount
 from paddle_ucx.data.stateful import setter_of
 from paddle_ucx.errors import CheckpointError, UcxError, some_of
@@ -34,9 +36,8 @@ class ObjectPlans:
 
     fills: list[RestorePlan] = field(default_factory=list)
     offers: list[Callable[[ExitStack], None]] = field(default_factory=list)
-    setters: list[Callable[[], None]] = field(default_factory=list)  # which wait for the fills
-    rates: list[Callable[[], None]] = field(default_factory=list)
-    gradients: list[Callable[[], None]] = field(default_factory=list)
+    waiting: list[Callable[[], None]] = field(default_factory=list)  # the objects that need the fills first
+    setters: list[Callable[[], None]] = field(default_factory=list)  # of rates and optimizers
 
     def offer(self, undo: ExitStack) -> None:
         """Let the objects refuse their state while no tensor has changed. `undo` gains what takes it back."""
@@ -44,7 +45,7 @@ class ObjectPlans:
             offer(undo)
 
     def apply(self) -> None:
-        for setter in *self.setters, *self.rates, *self.gradients:
+        for setter in *self.waiting, *self.setters:
             setter()
 
 
@@ -54,10 +55,17 @@ class ObjectRestorer:
     def __init__(
         self, checkpoint: CheckpointReader, objects: Objects, exactness: Exactness, count: ThreadCount
     ) -> None:
-        self._checkpoint, self._objects, self._exactness = checkpoint, objects, exactness
+        self._checkpoint, self._exactness, self._count = checkpoint, exactness, count
         self._folder, self._saved = checkpoint.folder, checkpoint.objects
-        self._tensors, self._count = ObjectTensors(checkpoint, objects, count), count
         self._names = [name for name in objects.named if "state" in self._saved.get(name, ())]
+        aliases = {
+            name: values.decode(self._saved[name]["state"], dict) or ()
+            for name in self._names
+            if self._saved[name]["kind"] == "weights"
+        }
+        self._objects = objects.separated(aliases)
+        self._tensors = ObjectTensors(checkpoint, self._objects, count)
+        self._rate_planners: dict[str, Callable[[], RatesPlan]] = {}
 
     def check(self, required: Collection[str]) -> list[str]:
         """Compare the objects with the saved ones. Returns the saved weights that this rank's lack."""
@@ -113,15 +121,21 @@ class ObjectRestorer:
         if "state" not in schedule and "rate" not in schedule and (state := upstream()) is not None:
             schedule["state"] = state
         keys = self._objects.keys_by_name()
-        return learning_rates.plan(owner, keys, saved | {"schedule": schedule}, self._folder, self._exactness)
+        self._rate_planners[name] = planner = partial(
+            learning_rates.plan, owner, keys, saved | {"schedule": schedule}, self._folder, self._exactness
+        )
+        return planner()
 
     @contextmanager
-    def planned(self, rates: Mapping[str, RatesPlan], outside: Collection[str]) -> Iterator[ObjectPlans]:
+    def planned(
+        self, rates: Mapping[str, RatesPlan], outside: Collection[str], clears_gradients: bool = True
+    ) -> Iterator[ObjectPlans]:
         """Carry them out within the block. If it fails, the optimizers lose the state made for it.
 
         Args:
             rates: For the objects whose rates the caller has planned.
             outside: The parameters of the job's optimizer whose state is among the objects' tensors.
+            clears_gradients: False if the job has run micro-batches again, whose gradients count.
         """
         objects, names, plans = self._objects, self._names, ObjectPlans()
         for name in names:
@@ -129,22 +143,31 @@ class ObjectRestorer:
                 plans.fills.append(self._weights_plan(name))
             elif objects.kinds[name] == "object":
                 self._plan_object(name, plans)
+        owners = [
+            name for name in objects.of_kind("optimizer", "scheduler") if name in names or name in rates
+        ]
+        owners = list(filter(self._is_independent, owners))
+        rates = {name: rates.get(name) or self.plan_rates(name, lambda: None) for name in owners}
+        plans.setters.append(partial(self._apply_rates, rates))  # which say what is frozen
         with ExitStack() as stack:
-            owners = [
-                name for name in objects.of_kind("optimizer", "scheduler") if name in names or name in rates
-            ]
-            for name in filter(self._is_independent, owners):
-                if objects.kinds[name] == "optimizer":
-                    if name != OPTIMIZER or outside or self._tensors.part(f"{name}/{ACCUMULATORS}").tensors:
-                        plan = self._optimizer_plan(name, outside if name == OPTIMIZER else None)
-                        plans.fills.append(stack.enter_context(plan))
-                    if shared := self._states.get(name, {}).get("shared"):
-                        plans.setters.append(
-                            partial(optimizers.set_shared_state, objects.named[name], shared)
-                        )
-                    self._plan_gradients(name, plans)
-                plans.rates.append((rates.get(name) or self.plan_rates(name, lambda: None)).apply)
+            for name in (name for name in owners if objects.kinds[name] == "optimizer"):
+                if name != OPTIMIZER or outside or self._tensors.part(f"{name}/{ACCUMULATORS}").tensors:
+                    plan = self._optimizer_plan(name, outside if name == OPTIMIZER else None)
+                    plans.fills.append(stack.enter_context(plan))
+                if shared := self._states.get(name, {}).get("shared"):
+                    plans.setters.append(partial(optimizers.set_shared_state, objects.named[name], shared))
+                self._plan_gradients(name, plans, clears_gradients)
             yield plans
+
+    def _apply_rates(self, rates: Mapping[str, RatesPlan]) -> None:
+        """A changed schedule is computed again: it may read an object that has only now got its state."""
+        has_objects = bool(self._objects.of_kind("object"))
+        learning_rates.apply(
+            [
+                self._rate_planners[name]() if has_objects and plan.schedule.note else plan
+                for name, plan in rates.items()
+            ]
+        )
 
     @cached_property
     def _live(self) -> dict[str, Encoded]:
@@ -231,11 +254,11 @@ class ObjectRestorer:
             self._exactness.check_unused_state(self._folder, unused)
             yield plan
 
-    def _plan_gradients(self, name: str, plans: ObjectPlans) -> None:
+    def _plan_gradients(self, name: str, plans: ObjectPlans, clears: bool) -> None:
         if saved := self._states.get(name, {}).get(GRADIENTS):
             plan = GradientPlan(self._checkpoint, self._objects, name, saved, self._exactness)
             plans.offers.append(lambda undo: plan.read(self._count))
-            plans.gradients.append(plan.apply)
+            plans.setters.append(partial(plan.apply, clears))
 
     def _plan_object(self, name: str, plans: ObjectPlans) -> None:
         value, live = self._objects.named[name], self._live.get(name, Encoded(None, {}))
@@ -254,6 +277,14 @@ class ObjectRestorer:
         reading = self._tensors.plan(name, node, targets)
         plans.fills.append(reading.in_place)
 
+        def give_live(give: Callable[[], None]) -> None:
+            before = _head_digests(reading.in_place.targets)
+            give()
+            if _head_digests(reading.in_place.targets) != before:
+                # It has cleared its tensors before it copied the state, which was those very tensors.
+                state = values.decode(node, self._tensors.plan(name, node, {}).read())
+                self._call(name, setter_of(value), state)
+
         def offer(undo: ExitStack) -> None:
             state = values.decode(node, reading.read())
             if hasattr(value, "is_enable") and not state:
@@ -262,7 +293,7 @@ class ObjectRestorer:
             if check := getattr(value, "check_state_dict", None):
                 self._call(name, check, state)
             if check or reading.has_live_tensors:
-                plans.setters.append(give)
+                plans.waiting.append(partial(give_live, give))
                 return
             with suppress(Exception):
                 undo.callback(_quietly, setter_of(value), deepcopy(value.state_dict()))
@@ -281,6 +312,12 @@ class ObjectRestorer:
         except Exception as error:
             cause = f"the {self._class_of(name)} {name!r} has refused its saved state ({error!r})"
             self._exactness.differs("missing_state", self._folder, cause)
+
+
+def _head_digests(held: list[Tensor]) -> list[str]:
+    memories = list(filter(None, map(tensors.memory_with_values, held)))
+    staging.wait_for(memories)
+    return list(map(Digests().of_head, memories))
 
 
 def _quietly(setter: Callable[[Any], object], state: object) -> None:

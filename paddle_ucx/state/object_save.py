@@ -30,9 +30,8 @@ class ObjectSnapshot:
         """Add optimizers last, since other objects name their parameters. A failure adds nothing."""
         objects, kind = self._objects, self._objects.kinds[name]
         if kind == "weights":
-            self._add(
-                name, Encoded(None, {}), {key: objects.catalog.shard_of(key) for key in objects.weights[name]}
-            )
+            aliases = objects.encode(name, dict.fromkeys(objects.aliases[name]))
+            self._add(name, aliases, {key: objects.catalog.shard_of(key) for key in objects.weights[name]})
         elif kind == "object":
             self._add(name, objects.state_of(name), {})
         else:

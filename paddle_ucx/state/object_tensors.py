@@ -1,6 +1,5 @@
 """Reading the tensors of a job's objects: into their present memory where that is safe, or else into new."""
 
-from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -9,7 +8,6 @@ from typing import Any
 
 from paddle_ucx.backend import places, tensors
 from paddle_ucx.backend.protocols import Tensor
-from paddle_ucx.backend.tensors import Memory
 from paddle_ucx.checkpoint.formats.detect import STATE_PART
 from paddle_ucx.checkpoint.io.threads import ThreadCount
 from paddle_ucx.checkpoint.load import load_part
@@ -19,6 +17,7 @@ from paddle_ucx.checkpoint.planning.keys import Slice
 from paddle_ucx.errors import CheckpointError
 from paddle_ucx.state import shards, values
 from paddle_ucx.state.checkpoint_reader import CheckpointReader
+from paddle_ucx.state.memory_claims import MemoryClaims
 from paddle_ucx.state.objects import Objects
 from paddle_ucx.state.restore_plan import RestorePlan
 from paddle_ucx.state.values import Node, Reference
@@ -35,20 +34,6 @@ class Reading:
     in_place: RestorePlan
     has_live_tensors: bool  # which get their values only with the weights
     read: Callable[[], Callable[[Reference], Any]]  # reads the others, and gives each reference its value
-
-
-class _Claims:
-    """The memory that a resume writes, as disjoint ranges. An object may hold an alias of a weight."""
-
-    def __init__(self) -> None:
-        self._edges: dict[str, list[int]] = defaultdict(list)  # by device, where ranges start and end
-
-    def claim(self, memory: Memory) -> bool:
-        """Returns whether all of it was free."""
-        edges, start, end = self._edges[memory.device], memory.address, memory.address + memory.nbytes
-        first, last = bisect_right(edges, start), bisect_left(edges, end)
-        edges[first:last] = [start] * (first % 2 == 0) + [end] * (last % 2 == 0)
-        return first == last and first % 2 == 0
 
 
 class ObjectTensors:
@@ -133,11 +118,10 @@ class ObjectTensors:
         return CheckpointMetadata(STATE_PART, self._checkpoint.folder, [], {}, is_local=True)
 
     @cached_property
-    def _claims(self) -> _Claims:
-        claims = _Claims()
+    def _claims(self) -> MemoryClaims:
+        claims = MemoryClaims()
         for weights in self._objects.model_weights, *self._objects.weights.values():
-            for memory in filter(None, map(tensors.memory_with_values, weights.values())):
-                claims.claim(memory)
+            claims.aliases_among(weights)
         return claims
 
     def _may_fill(self, tensor: Tensor, key: str, shard: Slice | None, is_mirror: bool) -> bool:

@@ -1,7 +1,8 @@
 """The objects that a checkpoint holds beside the model, as a save and a resume both see them."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, MutableMapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol
 
 from paddle_ucx.backend import layers, optimizers, tensors
@@ -11,6 +12,7 @@ from paddle_ucx.data.stateful import has_state_dict
 from paddle_ucx.errors import CheckpointError
 from paddle_ucx.state import learning_rates, state_dict
 from paddle_ucx.state.catalog import Catalog
+from paddle_ucx.state.memory_claims import MemoryClaims
 from paddle_ucx.state.values import Encoder, Leaf, Node
 
 Kind = Literal["weights", "optimizer", "scheduler", "object"]
@@ -93,9 +95,11 @@ class Objects:
         self.catalog = Catalog(model, weights, model_slices(slices, named))
         self.kinds: dict[str, Kind] = {}
         self.weights: dict[str, dict[str, Tensor]] = {}  # by object, without those that another holds too
+        self._model, self._held = model, dict[str, dict[str, Tensor]]()
         self._encoded: dict[str, Encoded] = {}
         for name, value in named.items():
             if (held := weights_in(value)) is not None:
+                self._held[name] = held
                 self.weights[name] = self._add(name, f"{name}/", value, held, is_stored=True)
             self.kinds[name] = "weights" if held is not None else _kind_of(name, value)
         for name in self.of_kind("object"):
@@ -105,6 +109,26 @@ class Objects:
 
     def of_kind(self, *kinds: Kind) -> list[str]:
         return [name for name, kind in self.kinds.items() if kind in kinds]
+
+    @cached_property
+    def aliases(self) -> dict[str, list[str]]:
+        """For each layer or dict, the keys of the tensors whose memory an earlier one has too."""
+        claims = MemoryClaims()
+        claims.aliases_among(self.model_weights if self._held else {})
+        return {name: claims.aliases_among(held) for name, held in self._held.items()}
+
+    def separated(self, saved_aliases: Mapping[str, Collection[str]]) -> "Objects":
+        """With copies for aliases that the saved job had replaced. Filling one would overwrite a weight."""
+        has_changed = False
+        for name in self._held.keys() & saved_aliases.keys():
+            value, held = self.named[name], self._held[name]
+            for key in (key for key in self.aliases[name] if key not in saved_aliases[name]):
+                if isinstance(value, MutableMapping):
+                    value[key], has_changed = held[key].detach().clone(), True
+                elif not tensors.is_parameter(held[key]):  # a tied weight is checked with its values
+                    cause = f"its {key!r} shares memory with another tensor, and did not when it was saved"
+                    raise CheckpointError(f"state[{name!r}]", cause, "Build it from clones")
+        return Objects(self._model, self.model_weights, self.named, self._slices) if has_changed else self
 
     def encode(self, name: str, state: object) -> Encoded:
         encoder = Encoder(

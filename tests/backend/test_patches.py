@@ -10,7 +10,12 @@ from paddle_ucx.backend.patches import PATCHES
 from tests.processes import ROOT
 
 # The trainers' patches have a table of their own, and the plumbing and the checker know nothing of Paddle.
-ELSEWHERE = "paddle_ucx.integrations", "paddle_ucx._util", "legacy_migration.checker"
+ELSEWHERE = (
+    "paddle_ucx.integrations",
+    "paddle_ucx._util",
+    "paddle_ucx.data.sample_copies",
+    "legacy_migration.checker",
+)
 TOOLS = "replace", "replaced", "wrap", "wrapped"
 COMPUTED = "a computed name"
 

@@ -89,3 +89,17 @@ class StatefulStream(paddle.io.IterableDataset):
 
     def load_state_dict(self, state):
         self.remaining = state["remaining"]
+
+
+class InPlaceSampler(paddle.io.Sampler):
+    """Each epoch's order rests on the one before."""
+
+    def __init__(self, length=12):
+        self.indices = list(range(length))
+
+    def __len__(self):
+        return len(self.indices)
+
+    def __iter__(self):
+        random.shuffle(self.indices)
+        return iter(self.indices)

@@ -9,7 +9,15 @@ from paddle.distributed import get_rank, get_world_size
 
 import paddle_ucx as ucx
 from paddle_ucx.distributed.coordinator import current_coordinator
-from tests.data_loading.datasets import Augmented, Numbers, StatefulStream, Stream, epoch_of, numbers
+from tests.data_loading.datasets import (
+    Augmented,
+    InPlaceSampler,
+    Numbers,
+    StatefulStream,
+    Stream,
+    epoch_of,
+    numbers,
+)
 from tests.launching import runs_on
 from tests.processes import python
 from tests.state import layouts
@@ -85,6 +93,21 @@ def test_ranks_with_different_data_are_refused(case):
     except ValueError as error:
         message = str(error)
     assert current_coordinator().any("test", "pass num_replicas=1" in message)
+
+
+@runs_on(DATA)
+def test_a_random_sampler_that_knows_no_rank_is_refused_unless_each_replica_has_its_own_seed():
+    def epoch(**options):
+        sampler = paddle.io.BatchSampler(sampler=InPlaceSampler(), batch_size=4)
+        try:
+            return epoch_of(ucx.DataLoader(Numbers(), batch_sampler=sampler, **options))
+        except ValueError as error:
+            return str(error)
+
+    assert current_coordinator().any("test", "get the same batches" in epoch())
+    first, second = current_coordinator().all_gather("test", epoch(num_replicas=1))
+    assert sorted(first) == sorted(second) == list(range(12))
+    assert first != second
 
 
 @runs_on(DATA)

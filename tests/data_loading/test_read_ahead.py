@@ -61,8 +61,8 @@ def test_the_data_and_the_step_draw_what_each_would_alone(name):
 
 class Announcing(Augmented):
     def __init__(self):
-        super().__init__()
-        self.started = [threading.Event() for _ in range(12)]
+        super().__init__(160)
+        self.started = [threading.Event() for _ in range(160)]
 
     def __getitem__(self, index):
         self.started[index].set()

@@ -4,6 +4,7 @@ import json
 import random
 from collections import Counter
 from dataclasses import replace
+from itertools import islice
 
 import datasets
 import numpy as np
@@ -11,6 +12,7 @@ import paddle
 import pytest
 
 import paddle_ucx as ucx
+from tests.data_loading.datasets import InPlaceSampler
 from tests.integrations.counting import (
     Counting,
     Numbered,
@@ -20,7 +22,7 @@ from tests.integrations.counting import (
     each,
     job_on,
 )
-from tests.integrations.runs import FORMERS, Job, Recording, Samples, Stream, assert_continues
+from tests.integrations.runs import FORMERS, Job, Recording, Samples, Stream, assert_continues, library
 from tests.samples import UPSTREAM, assert_same
 from tests.state.jobs import weights
 
@@ -110,9 +112,10 @@ def test_ignore_data_skip_starts_a_stream_anew(tmp_path, data):
 
 
 class FromHuggingFace(NumberedStream):
-    def __init__(self, count):
+    def __init__(self, count, buffer=0):
         super().__init__(count)
         self.rows = datasets.Dataset.from_dict({"index": list(range(count))}).to_iterable_dataset()
+        self.rows = self.rows.shuffle(seed=0, buffer_size=buffer) if buffer else self.rows
         self.state_dict, self.load_state_dict = self.rows.state_dict, self.rows.load_state_dict
 
     def __iter__(self):
@@ -123,6 +126,46 @@ def test_a_hugging_face_stream_begins_its_later_epochs_at_the_start(tmp_path):
     job = job_on(lambda: FromHuggingFace(6), max_steps=6, save_steps=2)
     whole = job.ours(tmp_path)
     assert job.ours(tmp_path, tmp_path / "checkpoint-2").trained == whole.trained[4:]
+
+
+@pytest.mark.parametrize("buffer", [0, 4])
+def test_a_hugging_face_stream_loses_nothing_in_an_own_loop(buffer):
+    def make():
+        return ucx.DataLoader(FromHuggingFace(12, buffer), batch_size=2)
+
+    seen, state = [], make().state_dict()
+    for batches in 2, 0, 1, None:
+        (loader := make()).set_state_dict(state)
+        seen += [number for batch in islice(loader, batches) for number in batch["input_ids"][:, 0].tolist()]
+        state = loader.state_dict()
+    assert sorted(seen) == list(range(12))
+
+
+class Resampled(Numbered):
+    offset = 0
+
+    def __getitem__(self, index):
+        return super().__getitem__(index + self.offset)
+
+
+class Resampling(library.TrainerCallback):
+    def on_epoch_begin(self, args, state, control, train_dataloader, **_):
+        train_dataloader.dataset.offset = np.random.randint(40) + int(state.epoch)
+
+
+class ShufflingInPlace(Counting):
+    def _get_train_sampler(self):
+        return paddle.io.BatchSampler(sampler=InPlaceSampler(6), batch_size=2)
+
+
+@pytest.mark.parametrize("kind", [Counting, ShufflingInPlace])
+def test_data_that_is_prepared_at_random_for_each_epoch_resumes_exactly(tmp_path, kind):
+    job = replace(job_on(lambda: Resampled(6), num_train_epochs=3, save_steps=1), kind=kind)
+    whole = job.ours(tmp_path, callbacks=[Resampling()])
+    for step in 3, 4:
+        folder = tmp_path / f"checkpoint-{step}"
+        resumed = job.ours(tmp_path / "resumed", folder, callbacks=[Resampling()], save_strategy="no")
+        assert_continues(resumed, whole, step)
 
 
 @pytest.mark.parametrize("data", [NumberedStream, StreamWithState])

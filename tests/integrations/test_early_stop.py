@@ -3,7 +3,7 @@
 import pytest
 
 from tests.integrations.counting import Numbered, job_on
-from tests.integrations.runs import BEST, FirstIsBest, Job, library
+from tests.integrations.runs import BEST, FirstIsBest, Job, Recording, assert_continues, library
 from tests.samples import assert_same
 from tests.state.jobs import weights
 
@@ -53,6 +53,53 @@ def test_a_stop_at_a_step_stands_if_the_callback_would_stop_the_next_one_too(
     job = Job({"max_steps": 5})
     job.ours(tmp_path, callbacks=[Stopping(before)])
     assert job.ours(tmp_path, True, callbacks=[Stopping(after)]).state.global_step == last_step
+
+
+class Target(library.TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_evaluate(self, args, state, control, **_):
+        control.should_training_stop |= state.global_step >= self.step
+
+
+def test_a_verdict_on_an_evaluation_stands_until_its_callback_has_other_settings(tmp_path):
+    JOB.ours(tmp_path, callbacks=[Target(2)])
+    assert [JOB.ours(tmp_path, True, callbacks=[Target(step)]).state.global_step for step in (2, 3)] == [2, 3]
+
+
+def test_a_goal_that_is_read_from_the_logs_stands(tmp_path):
+    class Goal(library.TrainerCallback):
+        def on_log(self, args, state, control, logs, **_):
+            control.should_training_stop |= "loss" in logs and state.global_step >= 2
+
+    job = Job({"max_steps": 5, "logging_steps": 1}, kind=Logging)
+    job.ours(tmp_path, callbacks=[Goal()])
+    assert job.ours(tmp_path, True, callbacks=[Goal()]).state.global_step == 2
+
+
+class Logging(Recording):
+    log = library.Trainer.log
+
+
+class Meddling(Stopping):
+    def on_step_begin(self, *_, **__):
+        self.has_begun = True
+
+    def on_step_end(self, args, state, control, model, lr_scheduler, **_):
+        first, second = model.parameters()[:2]
+        first.set_value(first * 0.5)
+        second.detach().scale_(0.5)
+        lr_scheduler.step()
+        assert self.has_begun
+        super().on_step_end(args, state, control)
+
+
+def test_asking_a_callback_whether_it_would_stop_again_changes_nothing(tmp_path):
+    job = Job({"max_steps": 4})
+    whole = job.ours(tmp_path / "whole", callbacks=[Meddling(lambda step: False)])
+    job.ours(tmp_path, callbacks=[Meddling(lambda step: step == 2)])
+    assert_continues(job.ours(tmp_path, True, callbacks=[Meddling(lambda step: False)]), whole, 2)
 
 
 def test_a_finished_run_stays_so_at_another_batch_size_until_it_gets_more_epochs(tmp_path):

@@ -15,6 +15,7 @@ from paddle.optimizer import AdamW, RMSProp, lr
 import paddle_ucx as ucx
 from paddle_ucx.cli import main
 from tests.integrations import layouts
+from tests.integrations.counting import Preempted
 from tests.integrations.layouts import MAIN, TENSOR, on_layouts
 from tests.integrations.matrices import MAIN_FORMAT, slow_except
 from tests.integrations.runs import (
@@ -189,10 +190,11 @@ class Around(paddle.nn.Layer):
 class Nesting(library.TrainerCallback):
     def on_train_begin(self, args, state, control, model, **others):
         self.around, self.tools = Around(model), SimpleNamespace(counting=Counting())
-        self.tools.copies = Around(model).shadow
+        self.tools.copies, self.tools.updates = Around(model).shadow, 0
 
     def on_step_end(self, *arguments, model, **others):
         self.tools.counting.on_step_end(*arguments)
+        self.tools.copies = [copy + 1 for copy in self.tools.copies]
         self.around.shadow = list(
             map(paddle.add, self.around.shadow, map(paddle.Tensor.detach, model.parameters()))
         )
@@ -200,10 +202,78 @@ class Nesting(library.TrainerCallback):
 
 def test_helpers_of_other_shapes_are_found_or_warned_of(tmp_path, caplog):
     Job(SHORT).ours(tmp_path, callbacks=[first := Nesting()])
-    assert caplog.text.count("No checkpoint has") == caplog.text.count("@Nesting#0.tools.copies") == 1
+    assert caplog.text.count("No checkpoint has") == caplog.text.count("@Nesting#0.tools.updates") == 1
     resumed_from(Job(SHORT), tmp_path, callbacks=[second := Nesting()])
     assert second.tools.counting.state == 4
     assert all(map(np.array_equal, second.around.shadow, first.around.shadow))
+    assert all(map(np.array_equal, second.tools.copies, first.tools.copies))
+
+
+class Adversary:
+    def __init__(self):
+        self.net = paddle.nn.Linear(4, 1, weight_attr="adversary.w", bias_attr=False)
+        self.optimizer = AdamW(0.1, parameters=self.net.parameters())
+
+
+class Helped(Recording):
+    """It counts by a state dict of its own, and its helper has none."""
+
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.calls, self.adversary = 0, Adversary()
+
+    def training_step(self, model, inputs):
+        self.calls += 1
+        (self.adversary.net(paddle.ones([4])) - self.calls).square().sum().backward()
+        self.adversary.optimizer.step()
+        self.adversary.optimizer.clear_grad()
+        return super().training_step(model, inputs)
+
+    def state_dict(self):
+        return {"calls": self.calls}
+
+    def set_state_dict(self, state):
+        self.calls = state["calls"]
+
+
+class CountingWithLayer(Counting):
+    def __init__(self):
+        super().__init__()
+        self.layer = paddle.nn.LayerNorm(2, bias_attr=False)
+
+    def on_step_end(self, *arguments, **others):
+        self.layer.weight.set_value(self.layer.weight + 1)
+
+
+def test_a_trainers_own_state_its_helpers_and_what_a_state_dict_leaves_out_come_back(tmp_path):
+    job = Job(SHORT, kind=Helped)
+    whole = job.ours(tmp_path, callbacks=[CountingWithLayer()])
+    resumed = resumed_from(job, tmp_path, callbacks=[callback := CountingWithLayer()])
+    assert (resumed.calls, callback.layer.weight.tolist()) == (4, [5, 5])
+    assert_same(resumed.adversary.net.state_dict(), weights(whole.adversary.net))
+
+
+class CountingEvent(library.TrainerCallback, Holder):
+    def __init__(self, event):
+        self.state = 0
+        setattr(self, event, lambda *_, **__: self.set_state_dict(self.state + 1))
+
+
+@pytest.mark.also_paddleformers
+def test_state_that_on_save_changes_is_in_that_checkpoint(tmp_path):
+    Job(SHORT).ours(tmp_path, callbacks=[CountingEvent("on_save")])
+    resumed_from(Job(SHORT), tmp_path, callbacks=[counting := CountingEvent("on_save")])
+    assert counting.state == 1
+    assert main(["verify", str(tmp_path / "checkpoint-2")]) == 0
+
+
+@pytest.mark.parametrize("event", ["on_epoch_end", "on_step_begin", "on_substep_end"])
+def test_events_that_a_stop_within_a_step_repeats_count_once(tmp_path, event):
+    job = Job({"max_steps": 3, "save_steps": 100, "gradient_accumulation_steps": 2})
+    job.ours(tmp_path / "whole", callbacks=[whole := CountingEvent(event)])
+    job.ours(tmp_path, callbacks=[CountingEvent(event), Preempted(1, "on_substep_end")])
+    job.ours(tmp_path, True, callbacks=[resumed := CountingEvent(event)])
+    assert resumed.state == whole.state
 
 
 class Renewing(Recording):
@@ -386,6 +456,7 @@ def test_rates_that_a_callback_has_changed_come_back(tmp_path, kind):
     assert resumed.rates == uninterrupted.rates[2:]
     assert_continues(resumed, uninterrupted, 2)
     assert run(tmp_path / "changed", tmp_path / "checkpoint-2", 3.0).rates[0] == (resumed.rates[0][0], 3.0)
+    assert run(tmp_path / "plain", tmp_path / "checkpoint-2", 1.0).rates[0][1] == 0.25
 
 
 @pytest.mark.also_paddleformers

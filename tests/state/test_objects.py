@@ -352,3 +352,45 @@ def test_version_2_of_the_training_state_still_resumes(tmp_path):
     folder, job = shutil.copytree(DATA / "training" / "v2", tmp_path / "v2"), Adversarial(2)
     assert_identical(job.resume(folder / "checkpoint-4"), every_type())
     np.testing.assert_allclose(job.train(3), json.loads((folder / "next_losses.json").read_text()), 1e-5)
+
+
+@pytest.mark.parametrize("start", [paddle.Tensor.detach, lambda weight: weight], ids=["an alias", "itself"])
+def test_an_average_that_begins_as_the_weights_does_not_overwrite_them(tmp_path, start):
+    def job(seed):
+        return (model := build(seed)), {key: start(weight) for key, weight in model.state_dict().items()}
+
+    model, average = job(1)
+    ucx.save(tmp_path / "first", model, state={"average": average})
+    average |= {key: weight.detach() + 1 for key, weight in average.items()}
+    ucx.save(tmp_path / "later", model, state={"average": average})
+    resumed, other = job(2)
+    ucx.resume(tmp_path / "first", resumed, state={"average": other})
+    assert other["0.weight"].data_ptr() == resumed[0].weight.data_ptr()
+    ucx.resume(tmp_path / "later", resumed, state={"average": other})
+    assert_same(weights(resumed), weights(model))
+    assert_same(weights(other), weights(average))
+
+
+def test_a_layer_whose_buffer_is_an_alias_only_now_is_refused(tmp_path):
+    def holder(tensor):
+        (layer := nn.Layer()).register_buffer("average", tensor)
+        return {"holder": layer}
+
+    model = build(1)
+    ucx.save(tmp_path / "c", model, state=holder(model[0].weight.detach() + 1))
+    with pytest.raises(ucx.CheckpointError, match="'average' shares memory"):
+        ucx.resume(tmp_path / "c", model, state=holder(model[0].weight.detach()))
+
+
+def test_an_object_may_clear_its_tensors_before_it_copies_its_state(tmp_path):
+    class Resetting(Holder):
+        def set_state_dict(self, state):
+            for key, tensor in self.state.items():
+                tensor.zero_()
+                tensor.set_value(state[key])
+
+    model = build(1)
+    saved, resumed = (Resetting({"0.weight": paddle.full([4, 8], value)}) for value in (3.0, 0.0))
+    ucx.save(tmp_path / "c", model, state={"sums": saved})
+    ucx.resume(tmp_path / "c", model, state={"sums": resumed})
+    assert_same(weights(resumed.state), weights(saved.state))

@@ -12,7 +12,7 @@ from paddle.optimizer import SGD, AdamW, lr
 
 import paddle_ucx as ucx
 from tests.samples import DATA, assert_same
-from tests.state.jobs import build, weights
+from tests.state.jobs import Holder, build, weights
 
 OPTIMIZERS = {
     name: partial(getattr(paddle.optimizer, name), 0.01)
@@ -206,6 +206,15 @@ class Configured(lr.LRScheduler):
         self.keys = ["last_epoch", "last_lr"] + ["options"] * isinstance(self.options, dict)
 
 
+class ByEpochs:
+    def __init__(self, epochs):
+        self.epochs = epochs
+
+    @property
+    def steps(self):
+        return 10 * self.epochs
+
+
 def shrinking(step, options):
     return 1 - step / options.steps
 
@@ -220,6 +229,9 @@ def shrinking(step, options):
         lambda length: lr.LinearWarmup(Configured({"steps": length}), 2, 0, 0.1),
         lambda length: Configured(SimpleNamespace(steps=length)),
         lambda length: Configured(paddle.to_tensor(length)),
+        lambda length: Configured(type("Options", (), {"steps": length})()),
+        lambda length: Configured(ByEpochs(length // 10)),
+        lambda length: type("Edited", (lr.LRScheduler,), {"get_lr": lambda own: own.last_epoch / length})(),
         lambda length: lr.LambdaDecay(0.1, partial(shrinking, options=SimpleNamespace(steps=length))),
         lambda length: lr.LambdaDecay(
             0.1, (lambda step: step / 20) if length == 20 else lambda step: step * 20
@@ -296,6 +308,98 @@ def test_a_rate_that_the_script_sets_before_its_loop_counts_as_its_own(tmp_path,
     job.save(folder, 1)
     assert script(0.25).resume(folder).run(1) == [0.125]
     assert script(0.75).resume(folder).run(1) == [0.75]
+
+
+@pytest.mark.parametrize("knob", KNOBS)
+def test_a_script_may_set_a_rate_back_to_the_one_that_it_built_with(tmp_path, knob):
+    (make, turn), folder = KNOBS[knob], tmp_path / "c"
+    turn(job := make(0.5), 0.25)
+    job.save(folder, 2)
+    turn(changed := make(0.5), float("0.5"))
+    assert changed.resume(folder).run(1) == [0.5]
+
+
+@pytest.mark.parametrize("knob", KNOBS)
+def test_lowering_a_rate_does_not_undo_the_runs_cuts(tmp_path, knob):
+    (make, turn), folder = KNOBS[knob], tmp_path / "c"
+    (job := make(1.0)).run(1)
+    turn(job, 0.125)
+    job.save(folder, 1)
+    assert make(0.5).resume(folder).run(1) == [0.0625]
+
+
+def test_a_longer_schedule_keeps_a_cut_of_the_last_rate(tmp_path):
+    def cut(length):
+        (job := Job(lr.CosineAnnealingDecay(0.1, length))).run(2)
+        job.optimizer._learning_rate.last_lr /= 2
+        return job
+
+    cut(20).save(tmp_path / "c", 3)
+    assert Job(lr.CosineAnnealingDecay(0.1, 40)).resume(tmp_path / "c").run(3) == pytest.approx(
+        cut(40).run(6)[3:]
+    )
+
+
+def test_a_plateau_whose_metric_is_optional_keeps_its_reductions(tmp_path):
+    class ForTrainers(lr.ReduceOnPlateau):
+        def step(self, metrics=None):
+            if metrics is not None:
+                super().step(metrics)
+
+    expected = Job(ForTrainers(0.1, patience=0)).save(tmp_path / "c", 3).run(2)
+    assert Job(ForTrainers(0.1, patience=0, min_lr=1e-9)).resume(tmp_path / "c").run(2) == expected
+
+
+def test_a_changed_schedule_reads_the_restored_objects(tmp_path):
+    def job(length):
+        guard = Holder(1.0)
+        job = Job(lr.LambdaDecay(0.1, lambda step: guard.state * (1 - step / length)))
+        return job, guard
+
+    (saved, guard), (resumed, other) = job(20), job(40)
+    guard.state = 0.5
+    saved.run(4)
+    ucx.save(tmp_path / "c", saved.model, saved.optimizer, state={"guard": guard})
+    assert resumed.resume(tmp_path / "c", state={"guard": other}).run(1) == [0.1 * (0.5 * (1 - 4 / 40))]
+
+
+@pytest.mark.parametrize("length", [20, 40])
+def test_a_scheduler_that_the_loop_copies_into_the_optimizer(tmp_path, length):
+    def run(length, steps, call=None):
+        scheduler, job, rates = lr.PolynomialDecay(0.1, length), Job(0.1), []
+        if call is ucx.resume:
+            job.resume(tmp_path / "c", state={"schedule": scheduler})
+        for step in steps:
+            rates += job.run(1)
+            scheduler.base_lr /= 2 if step == 1 else 1
+            scheduler.step()
+            job.optimizer.set_lr(scheduler())
+        if call is ucx.save:
+            ucx.save(tmp_path / "c", job.model, job.optimizer, state={"schedule": scheduler})
+        return rates
+
+    run(20, range(4), ucx.save)
+    assert run(length, range(4, 7), ucx.resume) == run(length, range(7))[4:]
+
+
+def test_what_the_run_has_unfrozen_and_a_groups_other_options_come_back(tmp_path):
+    def job(decay=0.01):
+        model = build(1)
+        model[0].weight.stop_gradient = True
+        return model, AdamW(0.1, parameters=[{"params": model.parameters(), "weight_decay": decay}])
+
+    model, optimizer = job()
+    descend(model, optimizer, 1)
+    model[0].weight.stop_gradient, model[0].bias.stop_gradient = False, True
+    optimizer._param_groups[0]["weight_decay"] = 0.5
+    descend(model, optimizer, 1)
+    optimizer.clear_grad()
+    ucx.save(tmp_path / "c", model, optimizer)
+    expected = descend(model, optimizer, 2)
+    ucx.resume(tmp_path / "c", *(resumed := job()))
+    assert_same(descend(*resumed, 2), expected)
+    ucx.resume(tmp_path / "c", *(changed := job(0.25)))
+    assert changed[1]._param_groups[0]["weight_decay"] == 0.25
 
 
 def test_a_rate_that_the_run_set_before_any_step_comes_back(tmp_path):
