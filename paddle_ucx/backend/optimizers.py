@@ -1,7 +1,7 @@
 """An optimizer's state, by parameter. Paddle makes it at the first step, under generated names."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeGuard
 
@@ -21,8 +21,6 @@ from paddle_ucx.backend.tensors import Memory
 
 Shape = tuple[int, ...]
 Allocate = Callable[[Shape, str, str], Memory]
-
-_UNDECLARED = "T_cur", "T_i"  # of CosineAnnealingWarmRestarts
 
 
 class ParameterState(NamedTuple):
@@ -375,23 +373,6 @@ def scheduler_of(optimizer: Optimizer) -> LRScheduler | None:
     """The LR scheduler, or None if the rate is a number."""
     rate = getattr(_chain(optimizer)[-1], "_learning_rate", None)
     return rate if isinstance(rate, paddle.optimizer.lr.LRScheduler) else None
-
-
-def nested_schedulers(scheduler: LRScheduler) -> list[LRScheduler]:
-    """The scheduler, then the one inside it: a warm-up holds the schedule that follows it."""
-    inner: Any = vars(scheduler).get("learning_rate")
-    return [scheduler, *(nested_schedulers(inner) if hasattr(inner, "set_state_dict") else ())]
-
-
-def undeclared_state(scheduler: LRScheduler) -> list[dict[str, float]]:
-    """For each nested scheduler, what it changes at each step and leaves out of its state_dict."""
-    fields = map(vars, nested_schedulers(scheduler))
-    return [{name: held[name] for name in _UNDECLARED if name in held} for held in fields]
-
-
-def set_undeclared_state(scheduler: LRScheduler, states: Sequence[Mapping[str, float]]) -> None:
-    for fields, state in zip(map(vars, nested_schedulers(scheduler)), states, strict=False):
-        fields.update({name: value for name, value in state.items() if name in fields})
 
 
 def scheduler_kind_of(optimizer: Optimizer) -> str | None:

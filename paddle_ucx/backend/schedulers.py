@@ -1,6 +1,6 @@
 """An LR scheduler as a flat table of its fields, with those of the schedulers inside it."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import copy
 from inspect import Parameter, signature
 from numbers import Number
@@ -24,6 +24,7 @@ DIGESTS = FUNCTION, TABLE, OPTIONS
 # What a step changes in Paddle's schedulers.
 _PROGRESS = {"last_epoch", "last_lr", "T_cur", "T_i", "best", "num_bad_epochs", "cooldown_counter"}
 _IGNORED = {"keys", "verbose", "_var_name", "set_state_dict"}
+_UNDECLARED = "T_cur", "T_i"  # of CosineAnnealingWarmRestarts
 _MAX_MEMBERS = 1000
 
 
@@ -47,6 +48,18 @@ def is_paddles(scheduler: LRScheduler) -> bool:
 def nested(scheduler: LRScheduler) -> list[LRScheduler]:
     """It, and those inside it."""
     return [inner for _, inner in _nested(scheduler)]
+
+
+def undeclared_state(scheduler: LRScheduler) -> list[dict[str, float]]:
+    """For each nested scheduler, what it changes at each step and leaves out of its state_dict."""
+    return [
+        {name: held[name] for name in _UNDECLARED if name in held} for held in map(vars, nested(scheduler))
+    ]
+
+
+def set_undeclared_state(scheduler: LRScheduler, states: Sequence[Mapping[str, float]]) -> None:
+    for fields, state in zip(map(vars, nested(scheduler)), states, strict=False):
+        fields.update({name: value for name, value in state.items() if name in fields})
 
 
 def fields_of(scheduler: LRScheduler, known: Fingerprints) -> Fields:

@@ -16,12 +16,7 @@ from paddle_ucx.data.sample_copies import giving_copies
 from paddle_ucx.data.stateful import StatefulObjects, is_stateful
 from paddle_ucx.data.stream import Stream
 from paddle_ucx.rng import providers
-from paddle_ucx.rng.private import (
-    DataGenerators,
-    PrivateGenerators,
-    WaitForTurn,
-    WorkerGenerators,
-)
+from paddle_ucx.rng.private import DataGenerators, PrivateGenerators, WaitForTurn, WorkerGenerators
 from paddle_ucx.rng.streams import DataRng
 
 Snapshot = dict[str, Any]  # of a fetcher whose dataset or collator has state

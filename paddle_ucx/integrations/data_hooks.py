@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from paddle_ucx._util import patching
-from paddle_ucx.backend import optimizers, ranks
+from paddle_ucx.backend import ranks, schedulers
 from paddle_ucx.backend.loaders import Loader, is_iterable
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import TrainerError
@@ -234,7 +234,7 @@ class DataHooks:
         pending = record.pending if record and not reads_pending_again else None
         self._pending.restore(saved.folder, pending, saved.has_same_ranks)
         if record:
-            optimizers.set_undeclared_state(self._trainer.lr_scheduler, record.scheduler)
+            schedulers.set_undeclared_state(self._trainer.lr_scheduler, record.scheduler)
             for callback, count in zip(self._early_stoppers(), record.patience, strict=False):
                 setattr(callback, _PATIENCE, count)
 

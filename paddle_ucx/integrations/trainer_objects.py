@@ -9,9 +9,9 @@ from paddle_ucx._util.jsontext import checksum
 from paddle_ucx.backend import layers, optimizers
 from paddle_ucx.integrations import found_state
 from paddle_ucx.integrations.adapter import Trainer, TrainerAdapter
+from paddle_ucx.integrations.callback_names import CallbackNames
 from paddle_ucx.integrations.callback_states import listens
 from paddle_ucx.integrations.changed_models import ChangedModels, digest_of
-from paddle_ucx.integrations.found_state import CallbackNames
 from paddle_ucx.state import objects, state_dict
 from paddle_ucx.state.objects import Objects
 

@@ -9,7 +9,7 @@ from math import isclose
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
-from paddle_ucx.backend import optimizers, schedulers, tensors
+from paddle_ucx.backend import schedulers, tensors
 from paddle_ucx.backend.protocols import LRScheduler
 from paddle_ucx.backend.rates import CONSTANT
 from paddle_ucx.backend.schedulers import CLASS, DIGESTS, FUNCTION, OPTIONS, Fields, is_progress, without_mark
@@ -78,7 +78,7 @@ class SchedulePlan(NamedTuple):
 
 
 def state_of(scheduler: LRScheduler) -> SavedSchedule:
-    return {"state": scheduler.state_dict(), "undeclared": optimizers.undeclared_state(scheduler)}
+    return {"state": scheduler.state_dict(), "undeclared": schedulers.undeclared_state(scheduler)}
 
 
 def as_upstream_file(scheduler: LRScheduler) -> bytes:
@@ -96,11 +96,11 @@ def as_upstream_file(scheduler: LRScheduler) -> bytes:
 
 def set_state(scheduler: LRScheduler, saved: SavedSchedule) -> None:
     with warnings.catch_warnings():
-        if len(optimizers.nested_schedulers(scheduler)) > 1:
+        if len(schedulers.nested(scheduler)) > 1:
             # A warm-up takes its inner scheduler's state for unused values.
             warnings.filterwarnings("ignore", "There are some unused values")
         scheduler.set_state_dict(saved["state"])
-    optimizers.set_undeclared_state(scheduler, saved.get("undeclared", []))
+    schedulers.set_undeclared_state(scheduler, saved.get("undeclared", []))
 
 
 class SchedulePlanner:
