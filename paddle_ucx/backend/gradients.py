@@ -7,6 +7,7 @@ leaves zeros, so even a cleared gradient is state: it decides what happens to an
 from collections.abc import Callable, Collection, Mapping
 from inspect import getclosurevars
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import paddle
 from paddle.amp.auto_cast import amp_global_state
@@ -19,6 +20,7 @@ from paddle_ucx.backend.protocols import Optimizer, Tensor, internals
 Parameters = Mapping[str, Tensor]  # an optimizer's, by key, as the model holds them
 
 _backward_passes = 0
+_restored = WeakValueDictionary[int, Any]()  # the parameters that have been given one, until the next pass
 
 
 class Gradient(NamedTuple):
@@ -90,7 +92,7 @@ def add_zeros(optimizer: Optimizer, parameters: Parameters, zeros: Collection[st
     owned = optimizers.parameters(optimizer) if are_sharded(optimizer, parameters) else None
     for key, parameter in parameters.items():
         is_own = (owned is None or parameter.name in owned) and not _is_stage_3(parameter)
-        if key in zeros and is_own and not (parameter.stop_gradient or parameter.is_dist() or of(parameter)):
+        if key in zeros and is_own and not (parameter.is_dist() or of(parameter)):
             device = places.device_of(parameter.place)
             memory = tensors.allocate(tuple(parameter.shape), _dtype_for(parameter), device)
             _adopt(parameter, internals(memory.tensor).zero_())
@@ -159,6 +161,7 @@ def _adopt(parameter: Any, values: Any) -> None:
         # Paddle takes only the parameter's dtype, though under `master_grad` it holds float32.
         parameter._copy_gradient_from(values.astype(parameter.dtype))
         parameter._grad_ivar().get_tensor()._share_data_with(values.get_tensor())
+        _restored[id(parameter)] = parameter
 
 
 def _release(parameter: Any) -> None:
@@ -173,4 +176,10 @@ def _release(parameter: Any) -> None:
 def _count_backward(run: Callable[..., object], /, *arguments: Any, **named: Any) -> object:
     global _backward_passes
     _backward_passes += 1
+    while _restored:
+        # A script may wrap its model for float32 gradients only after the resume.
+        _, parameter = _restored.popitem()
+        if hasattr(parameter, "main_grad") and (held := parameter._grad_ivar()) is not None:
+            parameter.main_grad = held.detach().astype("float32").clone()
+            parameter.clear_gradient(False)
     return run(*arguments, **named)

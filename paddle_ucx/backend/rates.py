@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import wraps
+from itertools import compress
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -40,6 +42,8 @@ class History:
     started: Rates | None = None  # at its first step or resume, after any changes by the script's setup
     steps: int | None = None
     fingerprints: Fingerprints = field(default_factory=dict)
+    parameters: list[Tensor] = field(default_factory=list)
+    were_trainable: list[bool] = field(default_factory=list)  # at the last step
 
 
 # A scheduler's history is kept outside of it, since many take their attributes for their state dict.
@@ -91,7 +95,14 @@ def current(owner: Optimizer | LRScheduler) -> Rates:
         for option, value in group.items()
         if option != _RATE and isinstance(value, float)
     }
-    trainable = {name: float(not held.stop_gradient) for name, held in _with_memory(owner).items()}
+    # One that has been frozen since the last step may be so only for now, as a GAN's critic is.
+    history = history_of(owner)
+    stepped = set(map(id, compress(history.parameters, history.were_trainable)))
+    trainable = {
+        name: 0.0 if held.stop_gradient else 1.0
+        for name, held in _with_memory(owner).items()
+        if not (held.stop_gradient and id(held) in stepped)
+    }
     return Rates(schedule, _read(parameters), _read(groups) | options, trainable)
 
 
@@ -161,6 +172,7 @@ def _note_built(build: Any, /, *arguments: Any, **named: Any) -> None:
             history.built, history.steps = current(build.__self__), 0
 
 
+@wraps(paddle.optimizer.lr.LRScheduler.__init__, assigned=())  # for those who ask a class for its signature
 def _new_scheduler(kind: type[LRScheduler], /, *arguments: object, **named: object) -> LRScheduler:
     scheduler = object.__new__(kind)
     _unseen_schedulers[id(scheduler)] = scheduler
@@ -175,6 +187,9 @@ def _note_step(update: Callable[..., object], /, *arguments: Any, **named: Any) 
         group = arguments[1] if len(arguments) > 1 else named.get("param_group_idx")
         if history.steps is not None and not group:
             history.steps += 1
+        if not group:
+            history.parameters = history.parameters or list(optimizers.all_parameters(optimizer).values())
+            history.were_trainable = [not parameter.stop_gradient for parameter in history.parameters]
         owners: list[Any] = [optimizer, *_unseen_schedulers.values()]
         for owner in owners:
             with suppress(Exception):

@@ -65,6 +65,7 @@ class DataLoader(Loader):  # type: ignore[misc]
         # Where the next `_resumable` starts, and whether that state's epoch has ended.
         self._saved: LoaderState | None = None
         self._has_ended = False
+        self._last_loop: object = None  # that has taken two batches in a row
         self._taken = 0  # batches, by all loops
         self._index_sums: dict[str, int] = {}  # by replica, of a saved position that is still to be reached
         # The same on all ranks, unless they make loaders of this class of dataset in other orders.
@@ -173,14 +174,17 @@ class DataLoader(Loader):  # type: ignore[misc]
     def _iterate(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         # Without workers, a batch that fails halfway has moved the data's own state.
         stateful = self._resumable.source.stateful() if self._resumable and not self.num_workers else None
-        before = stateful.get() if stateful else {}
+        before, loop = stateful.get() if stateful else {}, object()
         try:
             for batch in batches:
                 if self._unchecked_name:
                     self._check_replicas()
-                taken = self._taken = self._taken + 1
+                self._taken += 1
+                taken, last_loop = self._taken, self._last_loop
                 yield batch
-                if taken != self._taken:
+                if taken == self._taken:
+                    self._last_loop = loop
+                elif self._last_loop not in (loop, last_loop):
                     raise RuntimeError(
                         "Another loop over this DataLoader has taken batches within this one, which would "
                         "never be trained on. Give that loop a loader of its own"

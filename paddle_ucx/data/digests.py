@@ -53,6 +53,8 @@ def _leaves(value: object, depth: int) -> Iterator[tuple[int, bytes]]:
         yield value.size, value.flat[:: value.size // _ELEMENTS + 1].tobytes()
     elif isinstance(value, str | bytes | Number):
         text = value if isinstance(value, bytes) else str(value).encode(errors="replace")
+        if b" " not in text:  # the folder of a path may be another in each job
+            text = text.rpartition(b"/")[2]
         yield 0 if isinstance(value, Number) else -1, text
     elif isinstance(value, list) and value and isinstance(value[0], Number):
         yield len(value), " ".join(map(str, value[:: len(value) // _ELEMENTS * 4 + 1])).encode()
@@ -62,7 +64,9 @@ def _leaves(value: object, depth: int) -> Iterator[tuple[int, bytes]]:
             yield from _leaves(member, depth - 1)
     elif tensors.is_tensor(value):
         yield value.size, read_first(tensors.memory_of(value), _TENSOR_BYTES).tobytes()
-    elif hasattr(type(value), "__array_interface__"):  # an image
+    elif isinstance(value, np.ndarray):
+        yield from _leaves(list(value.flat[:_MEMBERS]), depth)
+    elif hasattr(type(value), "__array_interface__") and depth:  # an image
         yield from _leaves(np.asarray(value), 0)
     elif depth:
         names = (

@@ -1,7 +1,7 @@
 """Loading samples and collating them: the part of a loader that runs in a worker or on a thread."""
 
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, cycle, islice
@@ -12,7 +12,7 @@ from paddle_ucx.backend.loaders import Batch, Indices, Loader, Outcome
 from paddle_ucx.data import digests
 from paddle_ucx.data.find_generators import without_collator
 from paddle_ucx.data.order import Batching
-from paddle_ucx.data.sample_copies import giving_copies
+from paddle_ucx.data.sample_copies import backed_up
 from paddle_ucx.data.stateful import StatefulObjects, is_stateful
 from paddle_ucx.data.stream import Stream
 from paddle_ucx.rng import providers
@@ -157,12 +157,13 @@ class Fetcher:
             return digests.of_sample(generators.run(lambda: self._dataset[index]))
 
         probes = []
-        with giving_copies(self._dataset):
-            for index in expected:
-                with suppress(Exception):  # it is raised when training gets to that sample
-                    if (first := digest(index)) != expected[index] and first != digest(index):
-                        return None, ()
-                    probes.append((index, first))
+        for index, saved in expected.items():
+            with suppress(Exception), ExitStack() as undo:  # an error is raised when training gets there
+                undo.callback(backed_up(self._dataset, index))
+                if (first := digest(index)) != saved and first != digest(index):
+                    return None, ()
+                undo.pop_all()  # whatever loading does to it, doing that again changes nothing
+                probes.append((index, first))
         return None, tuple(probes)
 
     def open_stream(self, label: str | None, snapshot: Snapshot | None) -> Outcome:

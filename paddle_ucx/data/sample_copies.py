@@ -1,34 +1,36 @@
-"""Loading a sample out of turn, from a dataset whose transform changes the stored sample in place."""
+"""Undoing what a transform that works in place does to a stored sample that is loaded out of turn."""
 
-from collections import UserList
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from typing import Any
-
-from paddle_ucx._util import patching
 
 _DEPTH = 3  # of datasets within datasets
 
 
-class _Copies(UserList[Any]):
-    def __getitem__(self, index: Any) -> Any:
-        return deepcopy(self.data[index])
+def backed_up(dataset: object, index: int) -> Callable[[], None]:
+    """Returns what puts that sample back, in the dataset's lists that have one for each index."""
+    backups = [(sample, deepcopy(sample)) for sample in _stored(dataset, index, _DEPTH)]
+
+    def put_back() -> None:
+        for sample, backup in backups:
+            sample.clear()
+            sample.update(backup) if isinstance(sample, dict) else sample.extend(backup)
+
+    return put_back
 
 
-@contextmanager
-def giving_copies(dataset: object, depth: int = _DEPTH) -> Iterator[None]:
-    """Within the block, its lists of samples give copies of them."""
-    with ExitStack() as stack:
-        for name, value in list(getattr(dataset, "__dict__", {}).items()):
-            if name in ("dataset", "datasets") and not isinstance(value, dict) and not _has_samples(value):
-                for inner in (value if isinstance(value, list | tuple) else [value]) if depth else ():
-                    stack.enter_context(giving_copies(inner, depth - 1))
-            elif _has_samples(value):
-                (copies := _Copies()).data = value
-                stack.enter_context(patching.replaced(dataset, **{name: copies}))
-        yield
-
-
-def _has_samples(value: object) -> bool:
-    return type(value) is list and bool(value) and type(value[0]) in (dict, list, tuple)
+def _stored(dataset: Any, index: int, depth: int) -> Iterator[Any]:
+    fields = getattr(dataset, "__dict__", {})
+    if depth and fields.keys() >= {"dataset", "indices"}:  # a Subset
+        yield from _stored(dataset.dataset, dataset.indices[index], depth - 1)
+    elif depth and fields.keys() >= {"datasets", "cumulative_sizes"}:
+        part = bisect_right(dataset.cumulative_sizes, index)
+        start = dataset.cumulative_sizes[part - 1] if part else 0
+        yield from _stored(dataset.datasets[part], index - start, depth - 1)
+    else:
+        for name, value in fields.items():
+            if type(value) is list and len(value) == len(dataset) and isinstance(value[index], dict | list):
+                yield value[index]
+            elif depth and name == "dataset" and hasattr(value, "__len__") and len(value) == len(dataset):
+                yield from _stored(value, index, depth - 1)

@@ -10,7 +10,7 @@ from paddle_ucx.data import digests, samplers
 from paddle_ucx.data.order import Batching
 from paddle_ucx.data.position import DataPosition, SamplerCounters
 from paddle_ucx.data.shuffled_lists import ShuffledLists
-from paddle_ucx.data.stateful import StatefulObjects
+from paddle_ucx.data.stateful import StatefulObjects, comparable
 
 Run = Callable[[Callable[[], Any]], Any]  # calls a function under the generators that the sampler draws from
 
@@ -31,7 +31,7 @@ class SamplerRun:
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
-        self.shuffled = ShuffledLists(loader.batch_sampler)
+        self.shuffled = ShuffledLists(loader)
         self._origin: dict[str, Any] = {}  # its state dict as the epoch began
 
     @property
@@ -84,7 +84,9 @@ class SamplerRun:
             upcoming = saved["upcoming"]
             run(lambda: list(islice(batches, len(upcoming))))
         # A state that the skipping has moved is a position, and the saved one is in other batches.
-        if saved and (saved["sizes"] == list(batching[:2]) or repr(stateful.get()) == repr(self._origin)):
+        if saved and (
+            saved["sizes"] == list(batching[:2]) or comparable(stateful.get()) == comparable(self._origin)
+        ):
             stateful.set(saved["now"])
         if saved:
             position = position.after(last_digest=target.last_digest, index_sum=target.index_sum)

@@ -1,12 +1,15 @@
 """The datasets, samplers and collators that offer `state_dict`."""
 
+from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 from weakref import WeakValueDictionary
 
-from paddle_ucx.backend import layers
+import numpy as np
+
+from paddle_ucx.backend import layers, tensors
 
 # Where wrappers such as Subset, ConcatDataset, BatchSampler, a method and a partial keep what they wrap.
 _INNER = {"dataset": ("dataset", "datasets"), "sampler": ("sampler",), "collator": ("__self__", "func")}
@@ -14,7 +17,7 @@ _INNER = {"dataset": ("dataset", "datasets"), "sampler": ("sampler",), "collator
 _START = "_starting_state_dict"
 _loaded: WeakValueDictionary[int, object] = WeakValueDictionary()
 # For each dataset that applies a state only once it is read: itself, that state, and what it shows so far.
-_deferred: dict[int, tuple[object, object, str]] = {}
+_deferred: dict[int, tuple[object, object, object]] = {}
 
 
 def forget_loaded_start(dataset: object) -> None:
@@ -82,22 +85,33 @@ def setter_of(value: object) -> Any:
     return next(filter(callable, setters), None)
 
 
+def comparable(state: object) -> object:
+    """A form of it to compare with `==`."""
+    if isinstance(state, Mapping):
+        return {key: comparable(member) for key, member in state.items()}
+    if isinstance(state, list | tuple | deque):
+        return list(map(comparable, state))
+    if tensors.is_tensor(state):
+        return comparable(state.numpy())
+    return (state.shape, state.tobytes()) if isinstance(state, np.ndarray) else state
+
+
 def _set_state(member: Any, state: object) -> None:
     before = _shown_by(member)
     setter_of(member)(deepcopy(state))
     _deferred.pop(id(member), None)
-    if (shown := _shown_by(member)) not in (None, repr(state)) and shown == before:
-        _deferred[id(member)] = member, state, str(shown)
+    if before is not None and before == _shown_by(member) != comparable(state):
+        _deferred[id(member)] = member, state, before
 
 
 def _state_of(member: Any) -> object:
     state, deferred = member.state_dict(), _deferred.get(id(member))
-    return deferred[1] if deferred and repr(state) == deferred[2] else state
+    return deferred[1] if deferred and comparable(state) == deferred[2] else state
 
 
-def _shown_by(member: Any) -> str | None:
+def _shown_by(member: Any) -> object:
     with suppress(Exception):  # it may have no state before it is given one
-        return repr(member.state_dict())
+        return comparable(member.state_dict())
     return None
 
 

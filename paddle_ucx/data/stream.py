@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from paddle_ucx.data.stateful import StatefulObjects, forget_loaded_start, is_stateful
+from paddle_ucx.data.stateful import StatefulObjects, comparable, forget_loaded_start, is_stateful
 from paddle_ucx.rng.private import DataGenerators, WaitForTurn, has_drawn_otherwise
 from paddle_ucx.rng.streams import RngStates
 
@@ -44,7 +44,8 @@ class Stream:
             self._stateful.set(beginning["before_last"])
             self._generators.seed(beginning["label"])
             self._next(1, None)
-            if repr(self._stateful.get()) != repr(saved):  # other random numbers have chosen another sample
+            # Other random numbers may have chosen another sample.
+            if comparable(self._stateful.get()) != comparable(saved):
                 self._stateful.set(saved)
                 self._samples, self._label = self._new_samples(), None
         self._generators.set(snapshot["generators"])

@@ -1,8 +1,8 @@
 """Callbacks' states from before the events that a resume will repeat."""
 
 from collections import deque
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
 from typing import Any
 
@@ -24,16 +24,20 @@ class EarlierStates:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._states: dict[int, tuple[object, object]] = {}
+        self._large: set[int] = set()
 
-    def note(self, events: Collection[str]) -> None:
-        """A state that is noted already stays."""
+    def note(self, events: Collection[str], is_frequent: bool = False) -> None:
+        """A state that is noted already stays. A large one is not asked for at every step."""
         callbacks = self._trainer.callback_handler.callbacks
         for holder in self._trainer, *(callback for callback in callbacks if listens(callback, events)):
-            if id(holder) not in self._states and has_state_dict(holder):
-                try:
-                    self._states[id(holder)] = holder, light_copy(holder.state_dict())
-                except Exception:
-                    continue  # it has no state yet, or the save will say why
+            is_skipped = id(holder) in self._states or (is_frequent and id(holder) in self._large)
+            if not is_skipped and has_state_dict(holder):
+                with suppress(Exception):  # it has no state yet, or the save will say why
+                    state = holder.state_dict()
+                    if is_frequent and elements_in(state) > _COPIED_ELEMENTS:
+                        self._large.add(id(holder))
+                    else:
+                        self._states[id(holder)] = holder, light_copy(state)
 
     def clear(self) -> None:
         self._states.clear()
@@ -51,6 +55,15 @@ def listens(callback: object, events: Collection[str]) -> bool:
     """Whether it has a method of its own for one of them."""
     methods = filter(None, (getattr(callback, event, None) for event in events))
     return not all(getattr(method, "__qualname__", "").startswith("TrainerCallback.") for method in methods)
+
+
+def elements_in(state: object) -> int:
+    """Of its tensors and arrays, less those that are single numbers."""
+    if isinstance(state, Mapping | list | tuple):
+        return sum(map(elements_in, state.values() if isinstance(state, Mapping) else state))
+    return (
+        int(state.size) if (tensors.is_tensor(state) or isinstance(state, np.ndarray)) and state.ndim else 0
+    )
 
 
 def light_copy(value: Any) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
+from inspect import signature
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -101,11 +102,13 @@ class _Observed(list[object]):
 
 
 def _numbers_of(callback: object) -> dict[str, float]:
-    """Without its patience, and without times of day, which differ in each job."""
+    """Those that it was built with, apart from its patience and from times, which differ in each job."""
+    arguments = signature(type(callback).__init__).parameters
     return {
         name: value
         for name, value in getattr(callback, "__dict__", {}).items()
-        if type(value) in (int, float) and abs(value) < _FIRST_TIMESTAMP and "patience" not in name
+        if name.lstrip("_") in arguments and "patience" not in name
+        if type(value) in (int, float) and abs(value) < _FIRST_TIMESTAMP
     }
 
 

@@ -1,16 +1,19 @@
 """The objects with state that a trainer and its callbacks hold, under names that say what they are."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from paddle_ucx.backend import layers, optimizers, schedulers, tensors
-from paddle_ucx.backend.protocols import Tensor, internals
+from paddle_ucx.backend.protocols import Tensor
 from paddle_ucx.data.stateful import has_state_dict, setter_of
 from paddle_ucx.integrations.adapter import Trainer
+from paddle_ucx.integrations.callback_states import elements_in
 from paddle_ucx.state import objects, state_dict
+from paddle_ucx.state.merging import Record
 from paddle_ucx.state.objects import OPTIMIZER
 
 TRAINER, PARAMETERS = "@trainer", "@parameters"
@@ -24,7 +27,7 @@ _MAX_MEMBERS = 64  # of a list or a dict that may hold models
 
 @dataclass(frozen=True)
 class _Attribute:
-    """State whose holder offers none: a library's counter, or copies of the weights."""
+    """State whose holder offers none, such as a library's counter."""
 
     holder: object
     attribute: str
@@ -36,6 +39,10 @@ class _Attribute:
         setattr(self.holder, self.attribute, state)
 
 
+class _Copies(_Attribute):
+    """Copies of the weights, as in a moving average."""
+
+
 class _OwnState:
     """A trainer's own state dict. The trainer itself would be searched for layers once more."""
 
@@ -43,7 +50,12 @@ class _OwnState:
         self.state_dict, self.set_state_dict = trainer.state_dict, setter_of(trainer)
 
 
-def find(trainer: Trainer, callbacks: Mapping[str, object], given: Mapping[str, object]) -> dict[str, Any]:
+def find(
+    trainer: Trainer,
+    callbacks: Mapping[str, object],
+    given: Mapping[str, object],
+    saved: Mapping[str, Record],
+) -> dict[str, Any]:
     """Without those that the user has `given`, and those that the library or the data hooks restore."""
     found: dict[str, Any] = {}
     seen = {*map(_identity, _restored_elsewhere(trainer)), *map(_identity, given.values())}
@@ -70,7 +82,7 @@ def find(trainer: Trainer, callbacks: Mapping[str, object], given: Mapping[str, 
     seen.update(map(id, holders.values()))
     for owner, holder in holders.items():
         if owner != TRAINER and _is_stateful(holder):
-            for name, layer in _layers_left_out(owner, holder):
+            for name, layer in _layers_left_out(owner, holder, seen):
                 add(name, layer)
             continue
         for name, value in _members(owner, holder):
@@ -84,7 +96,7 @@ def find(trainer: Trainer, callbacks: Mapping[str, object], given: Mapping[str, 
                     if layers.is_layer(member) or is_helper:
                         add(inner, member)
     for owner, holder in holders.items():
-        found |= _weight_copies(owner, holder, trainer.model, seen, held)
+        found |= _weight_copies(owner, holder, trainer.model, seen, held, saved)
     if optimizers.is_optimizer(trainer.optimizer):
         found[OPTIMIZER] = trainer.optimizer
     if parameters := _other_parameters([*given.values(), *found.values()], trainer.model):
@@ -95,28 +107,38 @@ def find(trainer: Trainer, callbacks: Mapping[str, object], given: Mapping[str, 
 def unsaved_counters(named: Mapping[str, object]) -> Iterator[str]:
     """The integers beside copies of the weights, such as an average's count of updates."""
     for name, value in named.items():
-        if isinstance(value, _Attribute) and not isinstance(value.state_dict(), int):
+        if isinstance(value, _Copies):
             holder = name.rpartition(".")[0]
             fields = {} if holder == TRAINER else vars(value.holder)
             yield from (f"{holder}.{field}" for field, held in fields.items() if type(held) is int)
 
 
 def _weight_copies(
-    owner: str, holder: object, model: Any, seen: set[int], held: set[int]
-) -> dict[str, _Attribute]:
+    owner: str, holder: object, model: Any, seen: set[int], held: set[int], saved: Mapping[str, Record]
+) -> dict[str, _Copies]:
     """Where it or a helper keeps tensors like the weights, and no state dict covers them."""
-    found: dict[str, _Attribute] = {}
-    shapes = cache(lambda: {tuple(weight.shape) for weight in model.parameters()})
+    found: dict[str, _Copies] = {}
+    weights = cache(lambda: list(state_dict.all_weights(model).values()))
 
-    def is_copy(member: object) -> bool:
-        is_plain = tensors.is_tensor(member) and not tensors.is_parameter(member)
-        return is_plain and id(member) not in held and tuple(internals(member).shape) in shapes()
+    def are_copies(members: Collection[Any]) -> bool:
+        """Of most of the trained weights, and not some other tensors that happen to have such a shape."""
+        if len(members) < 2 or not all(
+            tensors.is_tensor(member) and not tensors.is_parameter(member) and id(member) not in held
+            for member in members
+        ):
+            return False
+        shapes = Counter(tuple(member.shape) for member in members)
+        is_most = 2 * len(members) >= sum(not weight.stop_gradient for weight in weights())
+        return is_most and shapes <= Counter(tuple(weight.shape) for weight in weights())
 
     def search(name: str, holder: object, depth: int) -> None:
+        for path, record in saved.items():  # which may be empty or absent until the first step
+            if record.get("class") == _Copies.__name__ and path.rpartition(".")[0] == name:
+                found[path] = _Copies(holder, path.rpartition(".")[2])
         for attribute, value in list(getattr(holder, "__dict__", {}).items()):
             if isinstance(value, list | tuple | dict):
-                if len(value) > 1 and all(map(is_copy, value.values() if isinstance(value, dict) else value)):
-                    found[f"{name}.{attribute}"] = _Attribute(holder, attribute)
+                if are_copies(value.values() if isinstance(value, dict) else value):
+                    found[f"{name}.{attribute}"] = _Copies(holder, attribute)
             elif depth and not (id(value) in seen or _is_stateful(value) or isinstance(value, type)):
                 seen.add(id(value))
                 search(f"{name}.{attribute}", value, depth - 1)
@@ -126,22 +148,16 @@ def _weight_copies(
     return found
 
 
-def _layers_left_out(owner: str, callback: Any) -> Iterator[tuple[str, object]]:
+def _layers_left_out(owner: str, callback: Any, seen: set[int]) -> Iterator[tuple[str, object]]:
     """A callback's models and optimizers, if its state dict has no tensor that could be theirs."""
     members = [
         (name, value)
         for name, value in _members(owner, callback)
-        if layers.is_layer(value) or optimizers.is_plain_optimizer(value)
+        if (layers.is_layer(value) or optimizers.is_plain_optimizer(value)) and _identity(value) not in seen
     ]
     with suppress(Exception):  # it may have no state yet
-        if members and not _has_arrays(callback.state_dict()):
+        if members and not elements_in(callback.state_dict()):
             yield from members
-
-
-def _has_arrays(state: object) -> bool:
-    if isinstance(state, Mapping | list | tuple):
-        return any(map(_has_arrays, state.values() if isinstance(state, Mapping) else state))
-    return bool(getattr(state, "ndim", 0))
 
 
 def _is_librarys(value: object) -> bool:

@@ -141,7 +141,8 @@ class SaveHooks:
         if written is None or (watched := self._watch_files(written)) is None:
             control = upstream(*arguments, **named)
         else:
-            before = self._objects.digests_of_listeners("on_save")
+            digests = partial(self._objects.digests_of_listeners, "on_save")
+            before = digests()
             try:
                 control = upstream(*arguments, **named)
             except BaseException as error:
@@ -150,7 +151,9 @@ class SaveHooks:
                     self._after_on_save(written, watched, error, has_new_state=False)
                     self.finish()
                 raise
-            has_new_state = self._objects.digests_of_listeners("on_save") != before
+            changed = [item for item in digests().items() if item not in before.items()]
+            # A state that holds the time is another at each look.
+            has_new_state = bool(changed) and any(map(digests().items().__contains__, changed))
             if failure := self._after_on_save(written, watched, None, has_new_state):
                 self.finish()
                 raise CheckpointError("on_save", failure, "See that rank's log. The checkpoint is complete")

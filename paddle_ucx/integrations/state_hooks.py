@@ -20,7 +20,7 @@ from paddle_ucx.integrations import found_state
 from paddle_ucx.integrations.attachment import Attachment
 from paddle_ucx.integrations.found_state import TRAINER
 from paddle_ucx.integrations.trainer_objects import CALLBACKS, DATA, Survey, TrainerObjects
-from paddle_ucx.state import resume_steps, values
+from paddle_ucx.state import resume_steps
 from paddle_ucx.state.checkpoint_reader import CheckpointReader
 from paddle_ucx.state.learning_rates import RatesPlan
 from paddle_ucx.state.object_restore import ObjectRestorer
@@ -109,8 +109,7 @@ class StateHooks:
         self._checkpoint = None  # this run may save over it
 
     def _survey(self) -> Survey:
-        record = self._checkpoint.objects.get(CALLBACKS) if self._checkpoint else None
-        return self._objects.survey(values.decode(record["state"], dict) if record else {})
+        return self._objects.survey(self._checkpoint.objects if self._checkpoint else {})
 
     def _check(self, checkpoint: CheckpointReader) -> tuple[Objects, ObjectRestorer]:
         def prepare() -> tuple[Objects, ObjectRestorer]:

@@ -185,7 +185,7 @@ class TrainerBatches:
         self._taken = 0
         self._earlier_states.clear()
         if accumulation > 1:
-            self._earlier_states.note(MICRO_BATCH_EVENTS)
+            self._earlier_states.note(MICRO_BATCH_EVENTS, is_frequent=True)
         if self.has_changed and isinstance(loader, MapStyleLoader) and not self._is_pipeline:
             # The loop would leave the epoch's last micro-batches without a step.
             self._trainer.args.gradient_accumulation_steps = loader.batches_left(accumulation) or accumulation

@@ -12,7 +12,8 @@ from paddle_ucx.integrations.adapter import Trainer, TrainerAdapter
 from paddle_ucx.integrations.callback_names import CallbackNames
 from paddle_ucx.integrations.callback_states import listens
 from paddle_ucx.integrations.changed_models import ChangedModels, digest_of
-from paddle_ucx.state import objects, state_dict
+from paddle_ucx.state import objects, state_dict, values
+from paddle_ucx.state.merging import Record
 from paddle_ucx.state.objects import Objects
 
 DATA, CALLBACKS = "@data", "@callbacks"
@@ -33,10 +34,12 @@ class TrainerObjects:
         self.reported: set[str] = set()  # the state that a save has warned of
         self._trainer, self._adapter = trainer, adapter
 
-    def survey(self, saved_callbacks: Mapping[str, str], more: Mapping[str, object] | None = None) -> Survey:
+    def survey(self, saved: Mapping[str, Record], more: Mapping[str, object] | None = None) -> Survey:
+        """`saved` has the records of the checkpoint that is to be resumed."""
         trainer = self._trainer
-        callbacks = self.names.of(trainer.callback_handler.callbacks, saved_callbacks)
-        named = {**self.given, **found_state.find(trainer, callbacks, self.given), **(more or {})}
+        settings = values.decode(saved[CALLBACKS]["state"], dict) if CALLBACKS in saved else {}
+        callbacks = self.names.of(trainer.callback_handler.callbacks, settings)
+        named = {**self.given, **found_state.find(trainer, callbacks, self.given, saved), **(more or {})}
         return Survey(Objects(trainer.model, state_dict.all_weights(trainer.model), named), callbacks)
 
     def start(self) -> None:

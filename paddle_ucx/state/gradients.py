@@ -1,5 +1,6 @@
 """An optimizer's gradients in a checkpoint: which parameters have one, and values that no step has used."""
 
+import logging
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -22,6 +23,7 @@ from paddle_ucx.state.shards import LocalShard
 GRADIENTS = "gradients"  # in an optimizer's state, and in the keys of its tensors
 
 _VALUES, _ROWS = f"{GRADIENTS}/values/", f"{GRADIENTS}/rows/"
+_log = logging.getLogger("paddle_ucx")
 
 
 def describe(objects: Objects, name: str, with_pending: bool) -> tuple[dict[str, Any], dict[str, LocalShard]]:
@@ -76,13 +78,18 @@ class GradientPlan:
     def apply(self, clears: bool) -> None:
         if self._pending:
             gradients.build_buffers(self._optimizer)
+            _log.warning(
+                "%s was saved within a step, and the next backward pass adds to its gradients. A loop that "
+                "repeats that step must call clear_grad first.",
+                self._checkpoint.folder,
+            )
         if clears:
             gradients.clear(self._optimizer, self._parameters, self._saved["dense"])
         gradients.add_zeros(
             self._optimizer, self._parameters, self._saved["dense"].keys() - self._pending.keys()
         )
         for key, parameter in self._parameters.items():
-            if not parameter.stop_gradient and (gradient := self._pending.pop(key, None)):
+            if gradient := self._pending.pop(key, None):
                 gradients.set_pending(parameter, gradient)
 
     def _weighted_ranks(self, exactness: Exactness) -> dict[int, int]:

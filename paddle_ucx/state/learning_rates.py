@@ -32,7 +32,7 @@ class RatesPlan(NamedTuple):
     schedule: SchedulePlan
     factors: Rates  # without its schedule
     steps: int | None
-    saved_rate: float | None
+    saved_rate: float | None  # if it had moved, or is now changed
     notes: list[str]
 
     def apply_progress(self) -> None:
@@ -50,7 +50,7 @@ def apply(plans: Sequence[RatesPlan]) -> None:
     followed: dict[float | None, float] = {
         plan.saved_rate: plan.schedule.fields["last_lr"]
         for plan in plans
-        if schedulers.is_scheduler(plan.owner) and plan.schedule.note
+        if schedulers.is_scheduler(plan.owner) and plan.schedule.note and plan.saved_rate is not None
     }
     for owner, schedule, factors, steps, saved_rate, notes in plans:
         rates.note_start(owner)
@@ -124,17 +124,21 @@ def plan(
         return {name: moments.now for name, moments in old.items()} | asked
 
     known = {name: name for name in groups if "." not in name or name in saved.get("groups", ())}
+    noted = {name: key for name, key in keys.items() if key in saved.get("trainable", ())}
+    planned = SchedulePlanner(scheduler_of(owner), schedule, saved["schedule"], folder, exactness).plan()
+    first = saved["schedule"].get("started", {}).get("last_lr")
+    last = saved["schedule"].get("now", {}).get("last_lr")
     return RatesPlan(
         owner,
-        SchedulePlanner(scheduler_of(owner), schedule, saved["schedule"], folder, exactness).plan(),
+        planned,
         Rates(
             {},
             factors(parameters, keys, saved.get("parameters"), "the learning rates of"),
             factors(groups, known, saved.get("groups"), "the options of the groups"),
-            factors(trainable, keys, saved.get("trainable"), "whether it trains"),
+            factors(trainable, noted, saved.get("trainable"), "whether it trains"),
         ),
         saved["schedule"].get("steps"),
-        saved["schedule"].get("now", {}).get("last_lr"),
+        last if first != last or planned.note else None,
         notes,
     )
 

@@ -130,7 +130,9 @@ class SchedulePlanner:
         started = saved.get("started") or now
         old = Moments(saved.get("built") or started, started, now)
         # Where its start was not seen, what a state dict holds is taken for progress.
-        declared = () if saved.get("built") else state or ()
+        declared = list(() if saved.get("built") else state or ())
+        if saved.get("steps") is None:  # one that no optimizer holds may have counted before it was seen
+            declared += (path for path in state or () if not _same(started.get(path), now.get(path)))
         changed = [
             path
             for path in live.started

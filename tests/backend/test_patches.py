@@ -13,7 +13,6 @@ from tests.processes import ROOT
 ELSEWHERE = (
     "paddle_ucx.integrations",
     "paddle_ucx._util",
-    "paddle_ucx.data.sample_copies",
     "legacy_migration.checker",
 )
 TOOLS = "replace", "replaced", "wrap", "wrapped"

@@ -75,6 +75,24 @@ def test_one_rank_comes_back_as_two(tmp_path):
     assert ucx.latest(tmp_path / "map-style").name == "checkpoint-46"
 
 
+def shuffling_its_share():
+    (sampler := InPlaceSampler()).indices = list(range(get_rank(), 12, get_world_size()))
+    return ucx.DataLoader(Numbers(), batch_sampler=paddle.io.BatchSampler(sampler=sampler, batch_size=2))
+
+
+def take_the_next_epoch(folder):
+    ucx.resume(folder, paddle.nn.Linear(1, 1), state={"data": (loader := shuffling_its_share())})
+    assert sorted(epoch_of(loader)) == list(range(12))
+
+
+@runs_on(DATA)
+def test_shares_that_were_shuffled_in_place_are_no_obstacle_between_two_epochs(tmp_path):
+    paddle.seed(0)
+    epoch_of(loader := shuffling_its_share())
+    ucx.save(tmp_path / "c", paddle.nn.Linear(1, 1), state={"data": loader})
+    layouts.in_one_process(take_the_next_epoch, tmp_path / "c")
+
+
 class OfThisRank(Stream):
     def __iter__(self):
         return (sample + 100 * get_rank() for sample in super().__iter__())

@@ -111,6 +111,34 @@ class Deferring(Lines):
         self.start = state["done"]
 
 
+class Buffered(Lines):
+    """Its state is a shuffle buffer, of which NumPy would print only the ends."""
+
+    def __init__(self):
+        self.done = None
+
+    def __iter__(self):
+        if self.done is None:
+            self.done = np.random.permutation(1200)
+        while (self.done < 0).sum() < 12:
+            place = 10 + np.random.choice(np.flatnonzero(self.done[10:-10] >= 0))
+            number, self.done[place] = self.done[place], -1
+            yield np.array([number])
+        self.done = None
+
+
+class Shards(Numbers):
+    """It keeps one shard in memory."""
+
+    shard = None
+
+    def __getitem__(self, index):
+        if index // 4 != self.shard:
+            self.shard, self.rows = index // 4, [[index // 4 * 4 + row] for row in range(4)]
+        assert self.rows[index % 4] == [index]
+        return np.array(self.rows[index % 4])
+
+
 def batched(sampler):
     return ucx.DataLoader(Numbers(), batch_sampler=paddle.io.BatchSampler(sampler=sampler, batch_size=4))
 
@@ -127,6 +155,8 @@ LOADERS = {
     "it augments too": lambda: ucx.DataLoader(Lines(True), batch_size=4),
     "one sample at a time": lambda: ucx.DataLoader(Lines(True)),
     "in a worker": lambda: ucx.DataLoader(Lines(True), batch_size=4, num_workers=1),
+    "a large state": lambda: ucx.DataLoader(Buffered(), batch_size=4),
+    "one shard in memory": lambda: ucx.DataLoader(Shards(), batch_size=4, shuffle=True),
     "a mixture": lambda: ucx.DataLoader(Mixture(), batch_size=2),
     "a state that is applied later": lambda: ucx.DataLoader(Deferring(), batch_size=4),
 }
@@ -156,6 +186,29 @@ def test_a_transform_that_works_in_place_sees_each_sample_once():
     assert next(iter(ucx.DataLoader(dataset, batch_size=4))).tolist() == [[n, -1] for n in range(4)]
 
 
+def test_a_sample_that_is_prepared_only_once_stays_prepared():
+    prepared = set()
+
+    def prepare(row):
+        if row[0] not in prepared:
+            prepared.add(row[0])
+            row.append(-1)
+        return np.array(row)
+
+    loader = ucx.DataLoader(Rows([[0], [1]], prepare), batch_size=2)
+    assert next(iter(loader)).tolist() == [[0, -1], [1, -1]]
+
+
+def test_files_may_lie_in_another_folder_at_a_resume():
+    def make(folder):
+        dataset = Rows(range(4), lambda number: (f"/{folder}/{number}.png", np.array([number])))
+        return ucx.DataLoader(dataset, collate_fn=lambda rows: rows[0][1][None])
+
+    next(iter(saved := make("first")))
+    (resumed := make("second")).set_state_dict(saved.state_dict())
+    assert epoch_of(resumed) == [1, 2, 3]
+
+
 @dataclass
 class Example:
     tokens: list
@@ -164,6 +217,7 @@ class Example:
 SAMPLES = {
     "an array": lambda number: np.array([number]),
     "a dataclass": lambda number: [Example([number, 0])],
+    "an array of objects": lambda number: np.array([str(number), None]),
     "an image": lambda number: Image.new("L", (2, 2), number),
     "a text with a label": lambda number: {"text": str(number), "label": np.array([0])},
 }
@@ -240,3 +294,8 @@ def test_a_loop_within_a_loop_does_not_take_its_batches_in_silence():
     epoch_of(loader)
     with pytest.raises(RuntimeError, match="a loader of its own"):
         next(outer)
+    loader = ucx.DataLoader(Numbers())
+    assert [numbers(first) + numbers(second) for first, second in zip(loader, loader, strict=True)][5] == [
+        10,
+        11,
+    ]

@@ -1,5 +1,7 @@
 """A run that is over stays so when its scheduler starts it again."""
 
+import time
+
 import pytest
 
 from tests.integrations.counting import Numbered, job_on
@@ -57,7 +59,7 @@ def test_a_stop_at_a_step_stands_if_the_callback_would_stop_the_next_one_too(
 
 class Target(library.TrainerCallback):
     def __init__(self, step):
-        self.step = step
+        self.step, self.built = step, time.perf_counter()
 
     def on_evaluate(self, args, state, control, **_):
         control.should_training_stop |= state.global_step >= self.step

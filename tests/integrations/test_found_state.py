@@ -209,6 +209,21 @@ def test_helpers_of_other_shapes_are_found_or_warned_of(tmp_path, caplog):
     assert all(map(np.array_equal, second.tools.copies, first.tools.copies))
 
 
+def test_copies_of_the_weights_that_are_made_at_the_first_step_come_back(tmp_path):
+    class Summing(library.TrainerCallback):
+        sums = None
+
+        def on_step_end(self, *_, model, **__):
+            before = self.sums or [0] * len(model.parameters())
+            self.sums = [
+                held + weight.detach() for held, weight in zip(before, model.parameters(), strict=True)
+            ]
+
+    Job(SHORT).ours(tmp_path, callbacks=[first := Summing()])
+    resumed_from(Job(SHORT), tmp_path, callbacks=[second := Summing()])
+    assert all(map(np.array_equal, second.sums, first.sums))
+
+
 class Adversary:
     def __init__(self):
         self.net = paddle.nn.Linear(4, 1, weight_attr="adversary.w", bias_attr=False)

@@ -91,6 +91,36 @@ def test_gradients_that_were_cleared_after_a_backward_pass_are_not_written(tmp_p
     assert not (tmp_path / "c" / STATE_PART).exists()
 
 
+@pytest.mark.parametrize("stop", [7, 8])
+def test_a_model_may_be_wrapped_for_float32_gradients_after_the_resume(tmp_path, stop):
+    train(*(saved := with_main_grad(1)), range(stop))
+    ucx.save(tmp_path / "c", *saved)
+    model, optimizer = plain(2)
+    ucx.resume(tmp_path / "c", model, optimizer)
+    resumed = MixPrecisionLayer(model, "bfloat16"), MixPrecisionOptimizer(optimizer)
+    assert train(*resumed, range(stop, 14)) == train(*saved, range(stop, 14))
+
+
+def test_a_model_that_is_frozen_only_for_now_keeps_its_gradients_and_is_not_frozen_for_good(tmp_path):
+    def set_frozen(is_frozen):
+        for parameter in model.parameters():
+            parameter.stop_gradient = is_frozen
+
+    model, optimizer = plain(1)
+    train(model, optimizer, range(7))
+    set_frozen(True)
+    ucx.save(tmp_path / "c", model, optimizer)
+    set_frozen(False)
+    expected = train(model, optimizer, range(7, 14))
+    for is_frozen in False, True:
+        model, optimizer = plain(2)
+        set_frozen(is_frozen)
+        ucx.resume(tmp_path / "c", model, optimizer)
+        assert model.table.weight.stop_gradient == is_frozen
+        set_frozen(False)
+        assert train(model, optimizer, range(7, 14)) == expected
+
+
 def test_a_second_optimizer_keeps_its_gradients(tmp_path):
     model, (second, optimizer) = nn.Linear(1, 1), plain(1)
     train(second, optimizer, range(7))

@@ -2,6 +2,7 @@
 
 import shutil
 from functools import partial
+from inspect import signature
 from types import SimpleNamespace
 
 import numpy as np
@@ -128,6 +129,13 @@ class Job:
     def resume(self, folder, **named):
         ucx.resume(folder, self.model, self.optimizer, **named)
         return self
+
+
+def test_a_scheduler_class_keeps_its_signature():
+    assert list(signature(type("Own", (lr.LRScheduler,), {})).parameters)[:2] == [
+        "learning_rate",
+        "last_epoch",
+    ]
 
 
 def test_the_table_has_all_of_paddles_schedulers():
@@ -380,6 +388,26 @@ def test_a_scheduler_that_the_loop_copies_into_the_optimizer(tmp_path, length):
 
     run(20, range(4), ucx.save)
     assert run(length, range(4, 7), ucx.resume) == run(length, range(7))[4:]
+
+
+def test_a_constant_rate_does_not_follow_a_scheduler_that_happens_to_have_it(tmp_path):
+    (job := Job(0.1)).run(2)
+    ucx.save(tmp_path / "c", job.model, job.optimizer, state={"other": lr.StepDecay(0.1, 100)})
+    assert Job(0.1).resume(tmp_path / "c", state={"other": lr.StepDecay(0.01, 100)}).run(1) == [0.1]
+
+
+def test_a_scheduler_in_state_may_count_before_the_first_step(tmp_path):
+    class Declaring(Halving):
+        def state_keys(self):
+            self.keys = ["last_epoch", "last_lr", "calls"]
+
+    saved, job = Declaring(0.1, 2), Job(0.1)
+    for _ in range(4):
+        saved.get_lr()
+        job.run(1)
+    ucx.save(tmp_path / "c", job.model, job.optimizer, state={"schedule": saved})
+    Job(0.1).resume(tmp_path / "c", state={"schedule": (resumed := Declaring(0.1, 2))})
+    assert resumed.state_dict() == saved.state_dict()
 
 
 def test_what_the_run_has_unfrozen_and_a_groups_other_options_come_back(tmp_path):
