@@ -5,7 +5,7 @@ Paddle keeps only the present ones, so they are noted when an optimizer is built
 """
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import wraps
@@ -44,6 +44,7 @@ class History:
     fingerprints: Fingerprints = field(default_factory=dict)
     parameters: list[Tensor] = field(default_factory=list)
     were_trainable: list[bool] = field(default_factory=list)  # at the last step
+    lacks_flags: bool = False  # whether `started.trainable` has gaps for the next step to fill
 
 
 # A scheduler's history is kept outside of it, since many take their attributes for their state dict.
@@ -76,6 +77,15 @@ def note_start(owner: Optimizer | LRScheduler, ends_setup: bool = False) -> None
             history.built = started
         elif ends_setup and history.built:
             history.built = started._replace(schedule=history.built.schedule)
+
+
+def leave_to_script(optimizer: Optimizer, names: Iterable[str]) -> None:
+    """A script may freeze or unfreeze these after its resume, so their start is noted at the next step."""
+    history = history_of(optimizer)
+    assert history.started
+    for name in names:
+        history.started.trainable.pop(name, None)
+        history.lacks_flags = True
 
 
 def current(owner: Optimizer | LRScheduler) -> Rates:
@@ -190,6 +200,9 @@ def _note_step(update: Callable[..., object], /, *arguments: Any, **named: Any) 
         if not group:
             history.parameters = history.parameters or list(optimizers.all_parameters(optimizer).values())
             history.were_trainable = [not parameter.stop_gradient for parameter in history.parameters]
+        if history.lacks_flags and (started := history.started):
+            started.trainable.update(current(optimizer).trainable | started.trainable)
+            history.lacks_flags = False
         owners: list[Any] = [optimizer, *_unseen_schedulers.values()]
         for owner in owners:
             with suppress(Exception):

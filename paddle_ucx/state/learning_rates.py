@@ -34,6 +34,7 @@ class RatesPlan(NamedTuple):
     steps: int | None
     saved_rate: float | None  # if it had moved, or is now changed
     notes: list[str]
+    left_to_script: list[str]  # parameters that this job's setup freezes or trains, unlike the saved one's
 
     def apply_progress(self) -> None:
         """Only move the scheduler to its step, while the script may still set up its rates."""
@@ -52,10 +53,11 @@ def apply(plans: Sequence[RatesPlan]) -> None:
         for plan in plans
         if schedulers.is_scheduler(plan.owner) and plan.schedule.note and plan.saved_rate is not None
     }
-    for owner, schedule, factors, steps, saved_rate, notes in plans:
+    for owner, schedule, factors, steps, saved_rate, notes, left_to_script in plans:
         rates.note_start(owner)
         if optimizers.is_optimizer(owner):
             rates.history_of(owner).steps = steps
+            rates.leave_to_script(owner, left_to_script)
             rates.set_factors(owner, factors)
             if optimizers.scheduler_of(owner) is None and "last_lr" in schedule.fields:
                 rate: float = schedule.fields["last_lr"]
@@ -124,7 +126,16 @@ def plan(
         return {name: moments.now for name, moments in old.items()} | asked
 
     known = {name: name for name in groups if "." not in name or name in saved.get("groups", ())}
-    noted = {name: key for name, key in keys.items() if key in saved.get("trainable", ())}
+    flags = saved.get("trainable", {})
+    noted = {name: Moments(*flags[keys[name]]) for name in trainable if keys.get(name) in flags}
+    # Unlike a rate, a freeze before the first step never comes back: it would stop training in silence.
+    restored = {
+        name: trainable[name].started if old.now == old.started else old.now for name, old in noted.items()
+    }
+    left = [name for name, old in noted.items() if restored[name] != old.now]
+    if left:
+        listed = some_of([keys[name] for name in left])
+        notes.append(f"Whether this job trains {listed} is not as at the save. That is left to the script.")
     planned = SchedulePlanner(scheduler_of(owner), schedule, saved["schedule"], folder, exactness).plan()
     first = saved["schedule"].get("started", {}).get("last_lr")
     last = saved["schedule"].get("now", {}).get("last_lr")
@@ -135,11 +146,12 @@ def plan(
             {},
             factors(parameters, keys, saved.get("parameters"), "the learning rates of"),
             factors(groups, known, saved.get("groups"), "the options of the groups"),
-            factors(trainable, noted, saved.get("trainable"), "whether it trains"),
+            restored,
         ),
         saved["schedule"].get("steps"),
         last if first != last or planned.note else None,
         notes,
+        left,
     )
 
 

@@ -430,6 +430,32 @@ def test_what_the_run_has_unfrozen_and_a_groups_other_options_come_back(tmp_path
     assert changed[1]._param_groups[0]["weight_decay"] == 0.25
 
 
+@pytest.mark.parametrize("freezes_after_resume", [False, True])
+def test_a_freeze_before_the_first_step_ends_with_its_line(tmp_path, caplog, freezes_after_resume):
+    def run(number, freezes):
+        model = build(1)
+        optimizer = AdamW(0.1, parameters=model.parameters())
+        if freezes and not freezes_after_resume:
+            model[0].weight.stop_gradient = True
+        if number:
+            ucx.resume(tmp_path / str(number - 1), model, optimizer)
+        if freezes and freezes_after_resume:
+            model[0].weight.stop_gradient = True
+        if number == 2:  # a rollback before the first step
+            ucx.resume(tmp_path / "1", model, optimizer)
+        before = model[0].weight.numpy()
+        descend(model, optimizer, 1)
+        optimizer.clear_grad()
+        ucx.save(tmp_path / str(number), model, optimizer)
+        return bool((model[0].weight.numpy() != before).any())
+
+    assert [run(number, freezes=True) for number in range(3)] == [False] * 3
+    caplog.clear()
+    assert run(3, freezes=False)
+    assert "is left to the script" in caplog.text
+    assert run(4, freezes=False)
+
+
 def test_a_rate_that_the_run_set_before_any_step_comes_back(tmp_path):
     job = Job(0.1, 0.5)
     set_rate(job, 0.025)
