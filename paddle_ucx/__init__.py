@@ -1,7 +1,8 @@
 """Fast, crash-safe checkpoints, exact resumes and DualPipeV for PaddlePaddle.
 
 Importing the package loads neither Paddle nor NumPy. Once Paddle is there, it wraps the few random operators
-that no saved state reaches (`backend.random_kernels`), and notes optimizers' first rates (`backend.rates`).
+that no saved state reaches (`backend.random_kernels`), notes the first rates of optimizers and schedulers
+(`backend.rates`), and counts backward passes (`backend.gradients`).
 """
 
 from contextlib import suppress

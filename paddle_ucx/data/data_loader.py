@@ -75,13 +75,13 @@ class DataLoader(Loader):  # type: ignore[misc]
     @property
     def epoch(self) -> int:
         """The current epoch, from 0. It advances when a loop over this loader runs out of batches."""
-        position = self._resumable.position if self._resumable else self._saved and self._saved.position
+        position = self._position
         return (position.epoch if position else 0) + self._has_ended
 
     @property
     def batch_index(self) -> int:
         """Of the next batch in its epoch, for `enumerate(loader, loader.batch_index)`."""
-        position = self._resumable.position if self._resumable else self._saved and self._saved.position
+        position = self._position
         if not position or self._has_ended:
             return 0
         loader = self._resumable or self.resumable()
@@ -156,6 +156,11 @@ class DataLoader(Loader):  # type: ignore[misc]
         if loaders.is_iterable(self):
             return IterableLoader(source, batching, show_progress=ranks.rank() == 0)
         return MapStyleLoader(source, batching, cuts_batches=True)
+
+    @property
+    def _position(self) -> DataPosition | None:
+        holder = self._resumable or self._saved
+        return holder.position if holder else None
 
     def _batching(self) -> Batching:
         replicas = self._replicas or ranks.data_replicas()

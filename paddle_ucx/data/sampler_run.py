@@ -47,11 +47,9 @@ class SamplerRun:
                 setattr(holder, name, counters[path])
 
     def _counter_fields(self) -> dict[str, tuple[object, str]]:
-        outer = self._loader.batch_sampler
-        holders = {"": outer, "sampler.": getattr(outer, "sampler", None)}
         return {
             prefix + name: (holder, name)
-            for prefix, holder in holders.items()
+            for prefix, holder in samplers.with_inner(self._loader.batch_sampler).items()
             for name in _COUNTERS
             if type(getattr_static(holder, name, None)) is int
         }
@@ -80,15 +78,13 @@ class SamplerRun:
         self._origin = stateful.get()
         position, batches = run(lambda: self._skip(origin, target, batching))
         upcoming: list[Indices] = []
-        if saved and saved["sizes"] == list(batching[:2]):
-            upcoming = saved["upcoming"]
-            run(lambda: list(islice(batches, len(upcoming))))
-        # A state that the skipping has moved is a position, and the saved one is in other batches.
-        if saved and (
-            saved["sizes"] == list(batching[:2]) or comparable(stateful.get()) == comparable(self._origin)
-        ):
-            stateful.set(saved["now"])
         if saved:
+            if has_same_sizes := saved["sizes"] == list(batching[:2]):
+                upcoming = saved["upcoming"]
+                run(lambda: list(islice(batches, len(upcoming))))
+            # A state that the skipping has moved is a position, and the saved one is in other batches.
+            if has_same_sizes or comparable(stateful.get()) == comparable(self._origin):
+                stateful.set(saved["now"])
             position = position.after(last_digest=target.last_digest, index_sum=target.index_sum)
         return position, _numbered(chain(upcoming, _drawn(run, batches)), position, batching)
 

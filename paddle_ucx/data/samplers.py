@@ -66,6 +66,11 @@ def batching_of(sampler: Any, fallback: Batching) -> Batching:
     return fallback._replace(batch_size=size, drop_last=drop_last)
 
 
+def with_inner(batch_sampler: object) -> dict[str, object]:
+    """It and the sampler inside it, if any, by the prefix under which their attributes are saved."""
+    return {"": batch_sampler, "sampler.": getattr(batch_sampler, "sampler", None)}
+
+
 def can_jump(sampler: object) -> bool:
     """Whether it is the pretraining sampler, which starts at its `consumed_samples`."""
     return _kind_of(sampler) == _PRETRAINING

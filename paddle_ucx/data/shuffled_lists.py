@@ -10,6 +10,7 @@ import numpy as np
 
 from paddle_ucx.backend.loaders import Loader
 from paddle_ucx.backend.protocols import Array
+from paddle_ucx.data import samplers
 
 Packed = tuple[Array, Array]  # the indices, and the lengths of their buckets
 
@@ -83,9 +84,9 @@ class ShuffledLists:
         return self._watched
 
     def _lists(self) -> Iterator[tuple[str, Any]]:
-        outer, dataset = self._loader.batch_sampler, self._loader.dataset
+        dataset = self._loader.dataset
         limit = _MAX_REPEATS * len(dataset) if hasattr(dataset, "__len__") else 0
-        for prefix, holder in ("", outer), ("sampler.", getattr(outer, "sampler", None)):
+        for prefix, holder in samplers.with_inner(self._loader.batch_sampler).items():
             for name, value in getattr(holder, "__dict__", {}).items():
                 is_array = type(value) is np.ndarray and value.flags.writeable and value.size <= limit
                 if value is not dataset and (is_array or isinstance(value, list | dict)):

@@ -39,11 +39,11 @@ class DataRng:
         registered = providers.registered_host_generators()
         return states_of({name: self._all[name] for name in (*self._held, *registered) if name in self._all})
 
-    def set(self, states: RngStates, same_process: bool = False) -> None:
+    def set(self, states: RngStates) -> None:
         """States without a generator here are ignored, such as those of a kind of device that is gone."""
         for name, provider in self._all.items():
             if name in states:
-                provider.set(states[name], same_process)
+                provider.set(states[name], False)
 
     def get_host(self) -> RngStates:
         return states_of(self._host)

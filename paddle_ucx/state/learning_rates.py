@@ -126,13 +126,7 @@ def plan(
         return {name: moments.now for name, moments in old.items()} | asked
 
     known = {name: name for name in groups if "." not in name or name in saved.get("groups", ())}
-    flags = saved.get("trainable", {})
-    noted = {name: Moments(*flags[keys[name]]) for name in trainable if keys.get(name) in flags}
-    # Unlike a rate, a freeze before the first step never comes back: it would stop training in silence.
-    restored = {
-        name: trainable[name].started if old.now == old.started else old.now for name, old in noted.items()
-    }
-    left = [name for name, old in noted.items() if restored[name] != old.now]
+    flags, left = _trainable_flags(trainable, keys, saved.get("trainable", {}))
     if left:
         listed = some_of([keys[name] for name in left])
         notes.append(f"Whether this job trains {listed} is not as at the save. That is left to the script.")
@@ -146,13 +140,23 @@ def plan(
             {},
             factors(parameters, keys, saved.get("parameters"), "the learning rates of"),
             factors(groups, known, saved.get("groups"), "the options of the groups"),
-            restored,
+            flags,
         ),
         saved["schedule"].get("steps"),
         last if first != last or planned.note else None,
         notes,
         left,
     )
+
+
+def _trainable_flags(
+    live: Mapping[str, Moments], keys: Mapping[str, str], saved: Mapping[str, list[float]]
+) -> tuple[dict[str, float], list[str]]:
+    """The flags after the resume, and the parameters for which those are not the saved ones."""
+    noted = {name: Moments(*saved[keys[name]]) for name in live if keys.get(name) in saved}
+    # Unlike a rate, a freeze before the first step never comes back: it would stop training in silence.
+    flags = {name: live[name].started if old.now == old.started else old.now for name, old in noted.items()}
+    return flags, [name for name, old in noted.items() if flags[name] != old.now]
 
 
 def _moments(
