@@ -2,6 +2,7 @@
 
 import json
 import random
+import threading
 from collections import Counter
 from dataclasses import replace
 from itertools import islice
@@ -217,6 +218,24 @@ def test_the_number_of_workers_does_not_change_the_training(tmp_path):
     job = Job({"max_steps": 6, "save_steps": 3}, lambda: Samples(8, "global"))
     whole = job.ours(tmp_path)
     assert_continues(job.ours(tmp_path, tmp_path / "checkpoint-3", dataloader_num_workers=2), whole, 3)
+
+
+def test_a_trainer_loads_later_batches_during_a_step(tmp_path):
+    read_ahead = threading.Semaphore(0)
+
+    class Announcing(Numbered):
+        def __getitem__(self, index):
+            if threading.current_thread() is not threading.main_thread():
+                read_ahead.release()
+            return super().__getitem__(index)
+
+    class Waiting(library.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            # The first sample is loaded in the loop, so each step here waits for one that is still to come.
+            assert read_ahead.acquire(timeout=30)
+
+    trainer = job_on(lambda: Announcing(24), max_steps=3).ours(tmp_path, callbacks=[Waiting()], **sizes(1))
+    assert len(trainer.trained) == 3
 
 
 class WithBatchNorm(Recording):
