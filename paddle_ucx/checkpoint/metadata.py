@@ -71,6 +71,27 @@ class Box:
         return Box(self.offset[::-1], self.shape[::-1])
 
 
+def boxes_of_range(shape: Shape, start: int, stop: int) -> list[Box]:
+    """The elements from `start` to `stop` of a flattened tensor, as boxes that follow each other in memory.
+
+    There are at most two for each axis.
+    """
+    if start >= stop or not shape:
+        return [Box((), ())] if start < stop else []
+    inner = shape[1:]
+    row = prod(inner)
+    first, last = -(-start // row), stop // row  # the rows that lie wholly within the range
+
+    def within(index: int, begin: int, end: int) -> list[Box]:
+        boxes = boxes_of_range(inner, begin - index * row, end - index * row)
+        return [Box((index, *box.offset), (1, *box.shape)) for box in boxes]
+
+    if first > last:
+        return within(last, start, stop)
+    rows = [Box((first, *(0,) * len(inner)), (last - first, *inner))] if last > first else []
+    return [*within(first - 1, start, first * row), *rows, *within(last, last * row, stop)]
+
+
 def covers(shape: Shape, boxes: Iterable[Box]) -> bool:
     """Whether the boxes hold each element of the shape exactly once. The time is linear in their number."""
     if len(shape) > MAX_PADDLE_DIMENSIONS:
