@@ -2,35 +2,32 @@
 
 import gc
 import logging
-import sys
 import time
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from paddle_ucx.backend import places, tensors
 from paddle_ucx.backend.protocols import Tensor
 from paddle_ucx.backend.tensors import Memory
-from paddle_ucx.checkpoint import failed_loads, self_init, ties
-from paddle_ucx.checkpoint.dtypes import FLOATS
+from paddle_ucx.checkpoint import casts, failed_loads, self_init, ties
 from paddle_ucx.checkpoint.failed_loads import PARTLY_WRITTEN
 from paddle_ucx.checkpoint.formats.detect import locate
 from paddle_ucx.checkpoint.formats.dispatch import read_part
+from paddle_ucx.checkpoint.io.progress import progress_bar
 from paddle_ucx.checkpoint.io.reader import Reader
 from paddle_ucx.checkpoint.io.threads import ThreadCount, thread_count
 from paddle_ucx.checkpoint.io.transfer import Transfer, fill
 from paddle_ucx.checkpoint.matching import (
     Match,
-    ambiguous_u16,
     match,
     plan_tensor,
-    require_castable,
     transposed_on_request,
 )
-from paddle_ucx.checkpoint.metadata import CheckpointMetadata, StoredTensor
-from paddle_ucx.checkpoint.planning.keys import KeyFilter, Slice, is_step_count, slices_by_key, taken_keys
-from paddle_ucx.errors import CheckpointError, some_of
+from paddle_ucx.checkpoint.metadata import CheckpointMetadata
+from paddle_ucx.checkpoint.planning.keys import KeyFilter, Slice, slices_by_key, taken_keys
+from paddle_ucx.errors import CheckpointError
 from paddle_ucx.storage import PathLike, pages
 
 _log = logging.getLogger("paddle_ucx")
@@ -117,7 +114,7 @@ def load_part(
     """`load`, from metadata and with its arguments resolved."""
     stored = [tensor.read_as(cast) for key, tensor in source.tensors.items() if key in wanted]
     plans = [plan_tensor(tensor, slices.get(tensor.key), tensor.key in transposed) for tensor in stored]
-    dtypes = [_loaded_dtype(tensor, cast) for tensor in stored]
+    dtypes = [casts.loaded_dtype(tensor, cast) for tensor in stored]
     transfers = [
         Transfer(tensor, items, allocate(shape, dtype, device))
         for tensor, (shape, items), dtype in zip(stored, plans, dtypes, strict=True)
@@ -206,22 +203,7 @@ def _device(device: Any) -> str:
 
 
 def _cast_dtype(dtype: Any) -> str | None:
-    name = None if dtype is None else tensors.dtype_name(dtype)
-    if name is not None and name not in FLOATS:
-        raise CheckpointError("dtype", f"tensors are not cast to {name}", f"Use one of {some_of(FLOATS)}")
-    return name
-
-
-def _loaded_dtype(tensor: StoredTensor, cast: str | None) -> str:
-    stored = str(tensor.loaded_dtype)
-    if tensor.may_be_bfloat16:
-        raise ambiguous_u16(tensor)
-    if stored == "uint16":
-        return "int32"  # Paddle's uint16 is bfloat16
-    if cast is None or stored not in FLOATS or is_step_count(tensor.key):
-        return stored
-    require_castable(tensor, cast)
-    return cast
+    return casts.checked_cast(None if dtype is None else tensors.dtype_name(dtype))
 
 
 def allocate(shape: tuple[int, ...], dtype: str, device: str) -> Memory:
@@ -253,18 +235,8 @@ def _writing(source: CheckpointMetadata, matched: Match, model: Any) -> Iterator
         raise
 
 
-@contextmanager
 def _progress_bar(
     reader: Reader, source: CheckpointMetadata, transfers: list[Transfer], shown: bool | None
-) -> Iterator[None]:
-    if shown is None:
-        shown = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
-    if not shown:
-        yield
-        return
-    from tqdm import tqdm  # slow to import, and most jobs have no terminal
-
-    total = sum(transfer.stored_bytes for transfer in transfers)
-    with tqdm(desc=f"Loading {source.name}", total=total, unit="B", unit_scale=True) as bar:
-        reader.on_progress = lambda bytes_read: bar.update(bytes_read - bar.n)
-        yield
+) -> AbstractContextManager[None]:
+    sizes = (transfer.stored_bytes for transfer in transfers)
+    return progress_bar(reader, f"Loading {source.name}", sizes, shown)

@@ -4,13 +4,11 @@ from collections.abc import Collection, Mapping
 from math import prod
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from paddle_ucx.backend import adapters, conventions, layers, tensors
 from paddle_ucx.backend.protocols import Tensor
 from paddle_ucx.backend.tensors import Memory
 from paddle_ucx.checkpoint import ties
-from paddle_ucx.checkpoint.dtypes import FLOATS
+from paddle_ucx.checkpoint.casts import require_castable
 from paddle_ucx.checkpoint.formats.safetensors import PADDLE_FORMATS
 from paddle_ucx.checkpoint.io.transfer import Transfer
 from paddle_ucx.checkpoint.metadata import (
@@ -23,7 +21,6 @@ from paddle_ucx.checkpoint.metadata import (
 from paddle_ucx.checkpoint.planning.keys import (
     KeyFilter,
     Slice,
-    is_step_count,
     matching,
     slices_by_key,
     taken_keys,
@@ -184,15 +181,6 @@ def unknown_format(tensor: StoredTensor, remedy: str) -> CheckpointError:
     )
 
 
-def ambiguous_u16(tensor: StoredTensor) -> CheckpointError:
-    return CheckpointError(
-        tensor.key,
-        f"it is U16, and {tensor.path} names no format that tells if that means integers or bfloat16",
-        "For bfloat16, pass dtype='bfloat16' to load, or load_into a tensor of that dtype. "
-        "For integers, load_into an int32 tensor",
-    )
-
-
 def state_of_target(model: Any) -> dict[str, Tensor]:
     if isinstance(model, Mapping):
         return dict(model)
@@ -263,30 +251,3 @@ def _transfer(tensor: StoredTensor, shard: Slice | None, transpose: bool, memory
         )
     require_castable(tensor, memory.dtype)
     return Transfer(tensor, items, memory)
-
-
-def _can_cast(tensor: StoredTensor, target: str) -> bool:
-    """Floats round to other floats; everything else may only widen, and integers never become floats."""
-    source = str(tensor.loaded_dtype)
-    if source == target:
-        return True
-    if source in FLOATS:
-        # In 16 bits Adam's 0.999 becomes 1, and in float16 most second moments become 0.
-        is_ruined = (is_step_count(tensor.key) and target.endswith("16")) or (
-            "/moment2" in tensor.key and target == "float16"
-        )
-        return target in FLOATS and not is_ruined
-    if source == "bool" and target in FLOATS:
-        return True
-    return "int" in target and ("int" in source or source == "bool") and bool(np.can_cast(source, target))
-
-
-def require_castable(tensor: StoredTensor, dtype: str) -> None:
-    if not _can_cast(tensor, dtype):
-        if tensor.may_be_bfloat16:
-            raise ambiguous_u16(tensor)
-        raise CheckpointError(
-            tensor.key,
-            f"it is stored as {tensor.loaded_dtype}, and a cast of it to {dtype} is not safe",
-            "Load it in its stored dtype",
-        )
