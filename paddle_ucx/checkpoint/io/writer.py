@@ -1,39 +1,27 @@
-"""Writing safetensors files on threads, straight from the tensors' memory, with their checksums.
+"""Writing safetensors files straight from the tensors' memory."""
 
-The safetensors library needs every tensor on the host at once, and would have to be read back for checksums.
-"""
-
-import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from itertools import chain, zip_longest
 from math import prod
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from paddle_ucx import storage
-from paddle_ucx._util import jsontext
-from paddle_ucx._util.jsontext import Json
-from paddle_ucx._util.workers import run_all
 from paddle_ucx.backend import places
 from paddle_ucx.backend.tensors import Memory
 from paddle_ucx.checkpoint.dtypes import STORED_AS
 from paddle_ucx.checkpoint.formats import converted as layout
 from paddle_ucx.checkpoint.formats.converted import Block
-from paddle_ucx.checkpoint.io import checksums, convert, staging
-from paddle_ucx.checkpoint.io.checksums import CHUNK_BYTES, Checksums
+from paddle_ucx.checkpoint.io import convert, staging
+from paddle_ucx.checkpoint.io.checksums import Checksums
 from paddle_ucx.checkpoint.io.staging import Read, Staging
+from paddle_ucx.checkpoint.io.stream_writer import METADATA, FileStream, TensorStream, write_streams
 from paddle_ucx.checkpoint.io.threads import streaming_threads
 from paddle_ucx.checkpoint.planning import strides
 from paddle_ucx.errors import CheckpointError
-from paddle_ucx.storage.base import Buffer, FileWriter
-
-_WINDOW_BYTES = 4 * CHUNK_BYTES
-_METADATA = "__metadata__"
+from paddle_ucx.storage.base import Buffer
 
 
 class Converted(NamedTuple):
@@ -60,14 +48,6 @@ class Converted(NamedTuple):
 
 
 Contents = Mapping[str, Memory | Converted]
-
-
-class _Written(NamedTuple):
-    """A window of a file that has been written."""
-
-    file_name: str
-    size: int
-    digests: str
 
 
 class _HostCopies:
@@ -102,7 +82,7 @@ class _HostCopies:
 def require_storable(key: str, memory: Memory) -> None:
     if memory.dtype not in STORED_AS:
         raise CheckpointError(key, f"safetensors has no {memory.dtype}", "Keep it in another dtype")
-    if key == _METADATA:
+    if key == METADATA:
         raise CheckpointError(key, "safetensors reserves this name", "Rename the tensor")
 
 
@@ -116,28 +96,11 @@ def write_files(
     """Write and sync new files, and any subfolders that their names ask for. Raises OSError."""
     count, read = streaming_threads(threads), read or Staging().read
     sources = [memory for entries in contents.values() for memory in _memories_in(entries)]
-    subfolders = {(folder / name).parent for name in contents} - {folder}
-    for subfolder in subfolders:
-        storage.make_folder(subfolder)
-    with ExitStack() as stack:
-        files = {name: stack.enter_context(closing(storage.create(folder / name))) for name in contents}
-        streams = [
-            _tasks(name, file, contents[name], (metadata or {}).get(name, {"format": "np"}), read)
-            for name, file in files.items()
-        ]
-        # The files take turns, because most filesystems let one thread at a time write to a file.
-        tasks = filter(None, chain.from_iterable(zip_longest(*streams)))
-        windows = run_all(tasks, count, "ucx-write", staging.windows_ahead(sources, count))
-        run_all((file.finish for file in files.values()), count, "ucx-write")
-    for subfolder in subfolders:
-        storage.sync_folder(subfolder)
-    return {
-        name: Checksums(
-            sum(window.size for window in windows if window.file_name == name),
-            "".join(window.digests for window in windows if window.file_name == name),
-        )
-        for name in contents
+    files = {
+        name: FileStream(_streams(entries, read), (metadata or {}).get(name, {"format": "np"}))
+        for name, entries in contents.items()
     }
+    return write_streams(folder, files, count, staging.windows_ahead(sources, count))
 
 
 def _memories_in(contents: Contents) -> Iterator[Memory]:
@@ -145,36 +108,13 @@ def _memories_in(contents: Contents) -> Iterator[Memory]:
         yield from (memory for _, memory in entry.blocks) if isinstance(entry, Converted) else [entry]
 
 
-def _tasks(
-    name: str, file: FileWriter, memories: Contents, metadata: Mapping[str, str], read: Read
-) -> Iterator[Callable[[], _Written]]:
-    # The widest types first, so that every tensor is aligned.
-    ordered = dict(sorted(memories.items(), key=lambda entry: -entry[1].itemsize))
-    sources = _HostCopies(memories, read)
+def _streams(contents: Contents, read: Read) -> dict[str, TensorStream]:
+    sources = _HostCopies(contents, read)
 
-    def buffers() -> Iterator[Buffer]:
-        yield _header(name, ordered, metadata)
-        for memory in ordered.values():
-            yield from ([memory.values(sources.take)] if isinstance(memory, Converted) else read(memory))
+    def buffers(entry: Memory | Converted) -> Iterable[Buffer]:
+        return [entry.values(sources.take)] if isinstance(entry, Converted) else read(entry)
 
-    for number, window in enumerate(checksums.windows(buffers(), _WINDOW_BYTES)):
-        yield partial(_write, name, file, window, number * _WINDOW_BYTES)
-
-
-def _header(name: str, memories: Contents, metadata: Mapping[str, str]) -> bytes:
-    entries: dict[str, Json] = {_METADATA: metadata}
-    end = 0
-    for key, memory in memories.items():
-        start, end = end, end + memory.nbytes
-        entries[key] = {"dtype": STORED_AS[memory.dtype], "shape": memory.shape, "data_offsets": [start, end]}
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    if len(text) > jsontext.MAX_BYTES:
-        raise CheckpointError(name, f"{len(memories):,} tensors are too many for one header", "Fuse some")
-    return len(text).to_bytes(8, "little") + text
-
-
-def _write(name: str, file: FileWriter, window: list[memoryview], offset: int) -> _Written:
-    digests = checksums.digests(window)
-    file.write(window, offset)
-    return _Written(name, sum(map(len, window)), digests)
+    return {
+        key: TensorStream(STORED_AS[entry.dtype], entry.shape, partial(buffers, entry))
+        for key, entry in contents.items()
+    }
