@@ -9,7 +9,7 @@ from paddle.base import core
 from paddle.distributed.fleet.layers.mpu.random import RNGStatesTracker, get_rng_state_tracker
 
 from paddle_ucx._util import patching
-from paddle_ucx._util.pickles import Inert
+from paddle_ucx._util.rng_pickles import InertGenerator
 from paddle_ucx.backend import places
 from paddle_ucx.backend.protocols import internals
 
@@ -45,16 +45,8 @@ class GeneratorState(TypedDict):
     engine: str  # and the others this: a std::mt19937_64 as C++ prints it
 
 
-class PickledState(Inert):
-    """The stand-in for a `core.GeneratorState` in a pickle."""
-
-    NAME = "paddle.base.libpaddle", "GeneratorState"
-
-    def __setstate__(self, fields: Any) -> None:
-        self.fields = (*fields[:3], *(bytes(iter(engine)) for engine in fields[3:]))
-        # As a list of integers an engine takes eight times the memory, and the unpickler keeps it.
-        for engine in fields[3:]:
-            engine.clear()
+class PickledState(InertGenerator):
+    """A `core.GeneratorState` from a pickle."""
 
     @property
     def knows_device(self) -> bool:

@@ -7,6 +7,7 @@ from paddle_ucx.checkpoint.formats.detect import is_part_file
 
 TRAINER_STATES = ("trainer_state.json", "trainer_state.bin")
 TRAINING_ARGUMENTS = "training_args.bin"
+SCHEDULER = "scheduler.pdparams"
 # PaddleFormers' from_pretrained writes this into the folder that it reads.
 LOADERS_CACHE = "flex-ckpt.auto_generated.metadata"
 

@@ -1,12 +1,11 @@
 """The pickled RNG files of PaddleNLP and PaddleFormers, read without running anything that they name."""
 
-import re
 import struct
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
 from paddle_ucx import storage
-from paddle_ucx._util import jsontext, pickles
+from paddle_ucx._util import jsontext, rng_pickles
 from paddle_ucx._util.jsontext import Json
 from paddle_ucx._util.pickles import Inert
 from paddle_ucx.backend import generators, places
@@ -17,10 +16,8 @@ from paddle_ucx.rng.fileformat import DAMAGED, FORMAT
 from paddle_ucx.rng.providers import DEVICE_PREFIX, NUMPY, PYTHON, TRACKER
 from paddle_ucx.rng.state import RESEED, RngState
 
-NAME_PATTERN = re.compile(r"rng_state(?:_(\d+))?\.pth")
+NAME_PATTERN = rng_pickles.NAME_PATTERN
 
-_MAX_BYTES = 1_000_000_000  # PaddleNLP puts all ranks in one file
-_ADMITTED = pickles.NUMPY_NAMES | {PickledState.NAME: PickledState}
 _MT_WORDS = 624
 # What reading a pickle of another shape raises.
 _MALFORMED = AttributeError, LookupError, TypeError, OverflowError, CheckpointError, struct.error
@@ -77,20 +74,11 @@ def file_names(rank: int, world_size: int) -> list[str]:
 
 
 def read(path: Path) -> UpstreamFile:
-    """The number in the name is a world size if the file holds a list, and a rank if it holds a dict."""
-    raw = FORMAT.read_bytes(path, _MAX_BYTES)
+    raw = FORMAT.read_bytes(path, rng_pickles.MAX_BYTES)
     try:
-        content = pickles.load(raw, _ADMITTED)
-    except Exception as error:  # a damaged pickle can raise almost anything
-        raise RngError(path, f"it is damaged or not an RNG file ({error})", DAMAGED) from None
-    number, is_dict = path.stem.removeprefix("rng_state").lstrip("_"), isinstance(content, dict)
-    if isinstance(content, list) and str(len(content)) == number:
-        return UpstreamFile(path, len(content), dict(enumerate(content)))
-    if is_dict and not number:
-        return UpstreamFile(path, 1, {0: content})
-    if is_dict and type(content.get("world_size")) is int:
-        return UpstreamFile(path, content["world_size"], {int(number): content})
-    raise RngError(path, "it is damaged, or of a layout that does not give the world size", DAMAGED)
+        return UpstreamFile(path, *rng_pickles.parse(path.name, raw, PickledState))
+    except ValueError as error:
+        raise RngError(path, str(error), DAMAGED) from None
 
 
 def _global_seed(entry: _RankEntry) -> int | None:

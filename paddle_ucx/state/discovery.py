@@ -20,7 +20,7 @@ from paddle_ucx.errors import (
     UnavailableError,
     some_of,
 )
-from paddle_ucx.state import lr_scheduler, upstream_validation
+from paddle_ucx.state import upstream_validation
 from paddle_ucx.storage import PathLike, lookup
 from paddle_ucx.storage.names import STEP_FOLDER
 
@@ -240,7 +240,7 @@ def _is_checkpoint(path: Path, or_holds_any: bool = False) -> bool:
     """Weights alone, such as a base model, do not count unless `save` wrote them."""
     folder = storage.files_folder(path)
     return manifest.has_training_state(folder) or any(
-        name == lr_scheduler.SCHEDULER_FILE
+        name == filenames.SCHEDULER
         or name.endswith(".pdopt")
         or filenames.is_optimizer_state(name)
         or (or_holds_any and STEP_FOLDER.fullmatch(name))

@@ -13,10 +13,11 @@ from paddle_ucx.backend import schedulers, tensors
 from paddle_ucx.backend.protocols import LRScheduler
 from paddle_ucx.backend.rates import CONSTANT
 from paddle_ucx.backend.schedulers import CLASS, DIGESTS, FUNCTION, OPTIONS, Fields, is_progress, without_mark
+from paddle_ucx.checkpoint import filenames
 from paddle_ucx.errors import CheckpointError, some_of
 from paddle_ucx.state.exactness import Exactness
 
-SCHEDULER_FILE, SCALER_FILE = "scheduler.pdparams", "scaler.pdparams"
+SCHEDULER_FILE, SCALER_FILE = filenames.SCHEDULER, "scaler.pdparams"
 
 
 class SavedSchedule(TypedDict, total=False):

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from paddle_ucx import storage
-from paddle_ucx._util import jsontext, pickles
+from paddle_ucx._util import jsontext, pickles, rng_pickles
 from paddle_ucx._util.jsontext import Json
 from paddle_ucx.checkpoint import audit, filenames, manifest
 from paddle_ucx.checkpoint.filenames import TRAINER_STATES, TRAINING_ARGUMENTS
@@ -15,9 +15,7 @@ from paddle_ucx.checkpoint.formats.safetensors import read_header
 from paddle_ucx.checkpoint.formats.unified import misses_master_weights
 from paddle_ucx.checkpoint.io.files import OpenFile
 from paddle_ucx.checkpoint.metadata import CheckpointMetadata
-from paddle_ucx.errors import CheckpointError, OptimizerGoneError, UnmergeableError
-from paddle_ucx.rng import upstream_files
-from paddle_ucx.state import lr_scheduler
+from paddle_ucx.errors import CheckpointError, OptimizerGoneError, RngError, UnmergeableError
 from paddle_ucx.storage.failures import COPY_AGAIN
 
 _PICKLED = re.compile(
@@ -33,7 +31,7 @@ def require_finished(folder: Path, weights_only: bool = False, needs_rng: bool =
         name
         for name in audit.files_in(folder)
         if not (weights_only and _is_optimizer_file(name))
-        if needs_rng or not upstream_files.NAME_PATTERN.fullmatch(name)
+        if needs_rng or not rng_pickles.NAME_PATTERN.fullmatch(name)
     ]
     pieces = [name for name in files if _PIECE.fullmatch(name)]
     parts = set(parts_among([name for name in storage.names_in(folder) if name in files]))
@@ -54,7 +52,7 @@ def require_finished(folder: Path, weights_only: bool = False, needs_rng: bool =
     if options.get("ignore_save_lr_and_optim", False):
         return
     # The trainers write the schedule last.
-    _require(folder, files, [lr_scheduler.SCHEDULER_FILE])
+    _require(folder, files, [filenames.SCHEDULER])
     if not any(_is_optimizer_file(name) and not name.endswith(".json") for name in files):
         raise OptimizerGoneError.of(folder, "it has no optimizer files")
     if pieces:
@@ -115,12 +113,16 @@ def _json_in(path: Path) -> dict[str, Json]:
 
 
 def _require_rng(folder: Path, files: list[str]) -> None:
-    names = sorted(filter(upstream_files.NAME_PATTERN.fullmatch, files))
+    names = sorted(filter(rng_pickles.NAME_PATTERN.fullmatch, files))
     if not names:
         raise _lacks(folder, "RNG state")
-    first = upstream_files.read(folder / names[0])
-    if len(first.by_rank) < first.world_size:
-        ranks = range(min(first.world_size, len(files) + 1))
+    raw = manifest.read_small_file(folder / names[0], None, rng_pickles.MAX_BYTES)
+    try:
+        world_size, by_rank = rng_pickles.parse(names[0], raw)
+    except ValueError as error:
+        raise RngError(folder / names[0], str(error), f"{COPY_AGAIN}, or pass reseed=SEED") from None
+    if len(by_rank) < world_size:
+        ranks = range(min(world_size, len(files) + 1))
         _require(folder, files, [f"rng_state_{rank}.pth" for rank in ranks])
 
 
