@@ -6,8 +6,6 @@ import pickletools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from paddle_ucx._util.jsontext import Json
 
 
@@ -24,15 +22,19 @@ class Inert:
         self.fields = fields
 
 
-class _InertScalar(Inert):
+class InertScalar(Inert):
     """The stand-in for a NumPy scalar."""
 
 
-NUMPY_NAMES = {
+class InertArray(Inert):
+    """The stand-in for a NumPy array."""
+
+
+NUMPY_NAMES: dict[tuple[str, str], type[Inert]] = {
     ("numpy", "dtype"): Inert,
     ("numpy", "ndarray"): Inert,
-    **{(f"numpy.{core}.multiarray", "_reconstruct"): Inert for core in ("core", "_core")},
-    **{(f"numpy.{core}.multiarray", "scalar"): _InertScalar for core in ("core", "_core")},
+    **{(f"numpy.{core}.multiarray", "_reconstruct"): InertArray for core in ("core", "_core")},
+    **{(f"numpy.{core}.multiarray", "scalar"): InertScalar for core in ("core", "_core")},
 }
 
 
@@ -84,7 +86,9 @@ def _with_numpy(value: Any, convert: Callable[[Any, bool], Any]) -> Any:
         return {key: _with_numpy(member, convert) for key, member in value.items()}
     if not isinstance(value, Inert):
         return value
-    is_scalar = isinstance(value, _InertScalar)
+    import numpy as np  # `inspect` and `verify` start without it
+
+    is_scalar = isinstance(value, InertScalar)
     shape, dtype, by_columns, data = (
         ((), value.arguments[0], False, value.arguments[1]) if is_scalar else value.fields[1:]
     )

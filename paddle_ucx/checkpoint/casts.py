@@ -4,7 +4,7 @@ import numpy as np
 
 from paddle_ucx.checkpoint.dtypes import FLOATS
 from paddle_ucx.checkpoint.metadata import StoredTensor
-from paddle_ucx.checkpoint.planning.keys import is_step_count
+from paddle_ucx.checkpoint.planning.keys import is_second_moment, is_step_count
 from paddle_ucx.errors import CheckpointError, some_of
 
 
@@ -43,7 +43,7 @@ def _can_cast(tensor: StoredTensor, target: str) -> bool:
     if source in FLOATS:
         # In 16 bits Adam's 0.999 becomes 1, and in float16 most second moments become 0.
         is_ruined = (is_step_count(tensor.key) and target.endswith("16")) or (
-            "/moment2" in tensor.key and target == "float16"
+            is_second_moment(tensor.key) and target == "float16"
         )
         return target in FLOATS and not is_ruined
     if source == "bool" and target in FLOATS:

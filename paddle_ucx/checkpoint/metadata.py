@@ -19,7 +19,7 @@ from paddle_ucx.checkpoint.dtypes import ELEMENT_TYPES
 from paddle_ucx.errors import UnmergeableError, some_of
 
 if TYPE_CHECKING:
-    from paddle_ucx.checkpoint.formats.safetensors import SafetensorsFile
+    from paddle_ucx.checkpoint.formats.tensor_file import TensorFile
 
 Shape = tuple[int, ...]
 
@@ -169,7 +169,7 @@ class StoredChunk:
     """A box of a global tensor, and the bytes of a file that hold it."""
 
     box: Box
-    file: SafetensorsFile
+    file: TensorFile
     byte_offset: int  # of the file's tensor, from the start of the file
     dtype: str  # as in safetensors, with BF16 for a U16 that means bfloat16
     encoding: Encoding | None = None
@@ -261,7 +261,7 @@ class CheckpointMetadata:
 
     name: str
     path: Path
-    files: Sequence[SafetensorsFile]  # those whose headers have been read
+    files: Sequence[TensorFile]  # those whose headers have been read
     tensors: Mapping[str, StoredTensor]
     warnings: Sequence[str] = ()
     per_rank: Mapping[str, str] = field(default_factory=dict)  # the keys with no global tensor, and why

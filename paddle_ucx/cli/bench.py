@@ -24,7 +24,7 @@ def _counts(text: str) -> list[int]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", help="a checkpoint folder, an index or a safetensors file")
+    parser.add_argument("path", help="a checkpoint folder, an index or a file of tensors")
     parser.add_argument("--part", choices=PARTS, help="the part to read (default: the first that is there)")
     parser.add_argument(
         "--threads",

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from paddle_ucx import storage
 from paddle_ucx._util.console import FINE, FOUND, counted, size_text
-from paddle_ucx.checkpoint.formats.detect import PARTS, find, locate, parts_at
+from paddle_ucx.checkpoint.formats.detect import FLEX_FOLDERS, PARTS, find, locate, named_folder, parts_at
 from paddle_ucx.checkpoint.formats.dispatch import read_part
 from paddle_ucx.checkpoint.formats.unified import misses_master_weights
 from paddle_ucx.checkpoint.metadata import CheckpointMetadata
@@ -23,7 +23,7 @@ class Finding(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", help="a checkpoint folder, an index or a safetensors file")
+    parser.add_argument("path", help="a checkpoint folder, an index or a file of tensors")
     parser.add_argument("--part", choices=PARTS, help="only this part (default: all that are there)")
 
 
@@ -32,14 +32,30 @@ def survey(arguments: argparse.Namespace) -> list[Finding]:
     path = find(arguments.path)
     names = [arguments.part] if arguments.part else parts_at(path)
     findings = [finding for name in names for finding in _examine(path, name, name)]
+    if not arguments.part and "master_weights" not in names:
+        findings += _nested_master_weights(findings)
     if storage.is_folder(path) and not arguments.part:
         _note_absent_parts(path, names, findings)
     return findings
 
 
+def _nested_master_weights(findings: list[Finding]) -> list[Finding]:
+    """Those within the files of a pickled optimizer."""
+    nested: list[Finding] = []
+    for label, part in findings:
+        if isinstance(part, CheckpointMetadata) and any(file.path.suffix == ".pdopt" for file in part.files):
+            name = "master_weights" if label == "optimizer" else f"{label}/master_weights"
+            nested += _examine(part.path, "master_weights", name)
+    return [
+        finding
+        for finding in nested
+        if isinstance(finding.outcome, CheckpointError) or finding.outcome.tensors
+    ]
+
+
 def _note_absent_parts(folder: Path, names: list[str], findings: list[Finding]) -> None:
     # Master weights alone will do: skip_save_model_weight leaves only them.
-    if names == ["optimizer"]:
+    if names == ["optimizer"] and named_folder(folder).name != FLEX_FOLDERS["optimizer"]:
         remedy = "Copy the complete checkpoint again, or check one part with --part"
         findings.append(Finding("model", CheckpointError(folder, "it has no model weights", remedy)))
     parts = [outcome for _, outcome in findings if isinstance(outcome, CheckpointMetadata)]

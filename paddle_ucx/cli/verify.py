@@ -7,7 +7,8 @@ from typing import Any
 from paddle_ucx import storage
 from paddle_ucx._util.console import FINE, FOUND, counted, error_fields, print_json, print_line
 from paddle_ucx.checkpoint import audit, filenames, manifest
-from paddle_ucx.checkpoint.formats.detect import find, parts_among
+from paddle_ucx.checkpoint.formats.detect import FLEX_METADATA, find, named_folder, parts_among
+from paddle_ucx.checkpoint.formats.dispatch import flex_manifest
 from paddle_ucx.checkpoint.metadata import CheckpointMetadata
 from paddle_ucx.cli import survey
 from paddle_ucx.errors import CheckpointError, UnavailableError
@@ -22,29 +23,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     try:
         path = find(arguments.path)
-        committed = manifest.read(path if storage.is_folder(path) else path.parent)
+        committed = _manifest_at(path)
         if committed and committed.save_id == path.name and storage.files_folder(path.parent) == path:
             manifest.FORMAT.read(path.parent / MANIFEST)  # a load takes only the subfolder's name from it
     except UnavailableError:
         raise
     except CheckpointError as error:
         return _report(arguments, [], {"files": 0, "errors": [error], "edited": []})
-    # We do not open pickles or a flex_checkpoint, but an attached trainer gives them checksums too.
-    is_opaque = (
-        committed
-        and storage.is_folder(path)
-        and not arguments.part
-        and not parts_among(list(committed.files))
-    )
-    findings = [] if is_opaque else survey.survey(arguments)
+    try:
+        findings = survey.survey(arguments)
+    except UnavailableError:
+        # An attached trainer gives checksums also to what only its library can open.
+        if not committed or committed.folder != path or arguments.part or parts_among(list(committed.files)):
+            raise
+        findings = []
     return _report(arguments, findings, _audit(committed, path, findings, arguments) if committed else None)
+
+
+def _manifest_at(path: Path) -> manifest.Manifest | None:
+    folder = path if storage.is_folder(path) else path.parent
+    names = storage.names_in(folder) if folder == path else [path.name]
+    if any(map(FLEX_METADATA.fullmatch, names)):
+        return manifest.read(folder) or flex_manifest(named_folder(folder))
+    return manifest.read(folder)
 
 
 def _audit(
     committed: manifest.Manifest, path: Path, findings: list[survey.Finding], arguments: argparse.Namespace
 ) -> dict[str, Any]:
     names = list(committed.files)
-    if arguments.part or not storage.is_folder(path):
+    if arguments.part or path != committed.folder:
         files = {
             file.path for _, part in findings if isinstance(part, CheckpointMetadata) for file in part.files
         }

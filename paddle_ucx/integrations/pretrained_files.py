@@ -12,7 +12,8 @@ from paddle_ucx.backend.protocols import Tensor
 from paddle_ucx.checkpoint import audit, filenames, manifest
 from paddle_ucx.checkpoint.formats.detect import is_index, locate, part_of
 from paddle_ucx.checkpoint.formats.dispatch import read_part
-from paddle_ucx.checkpoint.formats.safetensors import PADDLE_FORMATS, read_headers
+from paddle_ucx.checkpoint.formats.headers import read_headers
+from paddle_ucx.checkpoint.formats.safetensors import PADDLE_FORMATS
 from paddle_ucx.checkpoint.formats.unified import files_by_key, not_in_file
 from paddle_ucx.checkpoint.io.threads import thread_count
 from paddle_ucx.checkpoint.load import load_part

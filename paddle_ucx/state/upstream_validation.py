@@ -11,7 +11,7 @@ from paddle_ucx.checkpoint import audit, filenames, manifest
 from paddle_ucx.checkpoint.filenames import TRAINER_STATES, TRAINING_ARGUMENTS
 from paddle_ucx.checkpoint.formats.detect import index_name, locate, parts_among
 from paddle_ucx.checkpoint.formats.dispatch import read_part
-from paddle_ucx.checkpoint.formats.safetensors import read_header
+from paddle_ucx.checkpoint.formats.headers import read_header
 from paddle_ucx.checkpoint.formats.unified import misses_master_weights
 from paddle_ucx.checkpoint.io.files import OpenFile
 from paddle_ucx.checkpoint.metadata import CheckpointMetadata
@@ -85,15 +85,19 @@ def _require_flex_files(folder: Path, files: list[str]) -> None:
         if not metadata and inner != "ema_state":
             raise _lacks(folder / inner, "metadata")
         for name in metadata:
-            named = re.findall(rb"\d+_\d+\.distcp", manifest.read_small_file(folder / name, None, 1 << 32))
+            named = re.findall(
+                rb"\d+_\d+\.(?:distcp|safetensors)", manifest.read_small_file(folder / name, None, 1 << 32)
+            )
             _require(folder, files, [prefix + data.decode() for data in set(named)])
 
 
 def _open(folder: Path, part: str) -> CheckpointMetadata | None:
+    # Other weights in a second format make it no less finished. A resume from it refuses them.
+    location = locate(folder, part, [name for name in storage.names_in(folder) if ".safetensors" in name])
     try:
-        return read_part(locate(folder, part))
+        return read_part(location)
     except UnmergeableError:
-        for file in locate(folder, part).files:
+        for file in location.files:
             read_header(file)
         return None
 

@@ -12,7 +12,7 @@ import paddle
 import safetensors.paddle
 
 from paddle_ucx import Slice, load, load_into
-from paddle_ucx.checkpoint.formats.safetensors import read_header
+from paddle_ucx.checkpoint.formats.headers import read_header
 from tests.benchmarks.checkpoints import COLUMN_PARALLEL, ROW_PARALLEL, contents
 from tests.processes import memory_mb, reset_peak_memory
 

@@ -185,17 +185,13 @@ def test_a_wrong_path(folder):
     refused(folder.rename(folder.with_name("checkpoint-3")).parent, "folder of checkpoints.*'checkpoint-3'")
 
 
-@pytest.mark.parametrize("inner", ["", "model_state", "model_state/0_0.distcp"])
-def test_flex_checkpoint_is_recognised(inner):
-    refused(UPSTREAM / "pf-default" / inner, "flex_checkpoint.*save_checkpoint_format='unified_checkpoint'")
+def test_one_data_file_of_a_flex_checkpoint():
+    refused(UPSTREAM / "pf-default" / "model_state" / "0_0.distcp", "one rank's pieces.*Name its folder")
 
 
-def test_pickles_are_recognised_by_name_or_content(tmp_path):
-    pickled = tmp_path / "model_state.pdparams"
-    paddle.save({"a": paddle.ones([2])}, str(pickled))
-    refused(tmp_path, "pickled Paddle state.*paddle.load")
-    refused(pickled, "pickled Paddle state")
-    refused(pickled.rename(tmp_path / "model.safetensors"), "pickled Paddle state")
+def test_pickles_under_other_names_are_recognised(tmp_path):
+    paddle.save({"a": paddle.ones([2])}, str(tmp_path / "model.safetensors"))
+    refused(tmp_path, "it holds a pickle")
     with zipfile.ZipFile(tmp_path / "model.pt", "w") as archive:
         archive.writestr("data.pkl", "")
     refused(tmp_path / "model.pt", "PyTorch archive")

@@ -7,7 +7,7 @@ import paddle
 import pytest
 
 import paddle_ucx as ucx
-from paddle_ucx.checkpoint.formats.safetensors import read_header
+from paddle_ucx.checkpoint.formats.headers import read_header
 from paddle_ucx.checkpoint.io.checksums import CHUNK_BYTES
 from paddle_ucx.cli import main
 from tests.samples import INDEX, assert_same, noise

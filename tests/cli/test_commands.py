@@ -72,8 +72,9 @@ def test_files_without_their_index_are_damage(run, truncated):
 
 
 @pytest.mark.parametrize("command", ["verify", "inspect", "bench"])
-def test_no_unified_checkpoint_is_status_2(run, command):
-    assert "flex_checkpoint" in run(command, UPSTREAM / "pf-default", status=2)
+def test_no_checkpoint_is_status_2(run, command, tmp_path):
+    (tmp_path / "pytorch_model.bin").touch()
+    assert "PyTorch archive" in run(command, tmp_path, status=2)
     assert "no such file" in run(command, "--json", UPSTREAM / "typo", status=2)["error"]["cause"]
 
 

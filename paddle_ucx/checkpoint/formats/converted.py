@@ -11,7 +11,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from paddle_ucx._util import jsontext
-from paddle_ucx.checkpoint.formats.safetensors import LAYOUT_FIELD, SafetensorsFile
+from paddle_ucx.checkpoint.formats.safetensors import LAYOUT_FIELD
+from paddle_ucx.checkpoint.formats.tensor_file import TensorFile
 from paddle_ucx.checkpoint.metadata import Box, Encoding, Shape, StoredChunk, StoredTensor, covers
 from paddle_ucx.errors import CheckpointError, UnavailableError
 from paddle_ucx.storage.failures import COPY_AGAIN
@@ -51,7 +52,7 @@ def metadata(shapes: Mapping[str, Shape], blocks: Mapping[str, list[Block]]) -> 
 
 
 def as_in_model(
-    files: Sequence[SafetensorsFile], stored: Mapping[str, StoredTensor]
+    files: Sequence[TensorFile], stored: Mapping[str, StoredTensor]
 ) -> Mapping[str, StoredTensor]:
     converted = {file.path: file for file in files if LAYOUT_FIELD in file.metadata}
     if not converted:
@@ -73,7 +74,7 @@ def both_views(block: Block, stored: Array, whole: Array) -> tuple[Array, Array]
 
 
 def _joined_tensors(
-    file: SafetensorsFile, stored: Mapping[str, StoredTensor]
+    file: TensorFile, stored: Mapping[str, StoredTensor]
 ) -> Iterator[tuple[StoredTensor, list[Block]]]:
     try:
         record = jsontext.parse_object(file.metadata[LAYOUT_FIELD].encode())

@@ -2,9 +2,10 @@
 
 import re
 from collections import defaultdict
+from contextlib import suppress
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import Literal, NamedTuple, NoReturn
 
 from paddle_ucx import storage
 from paddle_ucx.checkpoint import manifest
@@ -17,11 +18,30 @@ from paddle_ucx.storage.names import STEP_FOLDER, UNCOMMITTED
 PARTS = ("model", "optimizer", "master_weights", "peft_model")
 # The tensors of other objects. They lie in a subfolder, since PaddleFormers opens every file beside a model.
 STATE_PART = "ucx_state"
+# The subfolders of a trainer's flex_checkpoint.
+FLEX_FOLDERS = {"model": "model_state", "optimizer": "optimizer_state", "master_weights": "master_weight"}
+FLEX_DATA = re.compile(r"\d{1,9}_(?P<id>\d{1,20})\.(distcp|safetensors)")
+FLEX_METADATA = re.compile(r"(?P<id>\d{1,20})\.metadata")
+
+Format = Literal["safetensors", "flex", "pickle"]
 
 _PART = re.compile(rf"({'|'.join(PARTS)})[.-]")
 _RANK = re.compile(r"(tp|pp|shard|moe_sharding|moe)(\d+)")
 _UNMERGED = re.compile(rf"\w+\.(?:{_RANK.pattern}_?)+\.safetensors")
 _NUMBERED = re.compile(r"\w+-\d+-of-\d+\.safetensors")
+_PICKLE_STEMS = {
+    "model": "model_state",
+    "optimizer": "optimizer",
+    "master_weights": "master_weights",
+    "peft_model": "peft_model|(?:lora|prefix|vera|lokr)_model_state",
+}
+_PICKLE = re.compile(r".*\.(pdparams|pdopt)(?P<index>\.(.+\.)?index\.(.+\.)?json)?")
+_PICKLE_PART = re.compile(
+    "(?:" + "|".join(f"(?P<{part}>{stem})" for part, stem in _PICKLE_STEMS.items()) + ")[.-]"
+)
+_STANDARD_PICKLE = re.compile(
+    rf"\w+(\.({_RANK.pattern}_?)+)?(?P<number>-\d+-of-\d+)?\.(pdparams|pdopt)(?P<index>\.index\.json)?"
+)
 
 
 class Location(NamedTuple):
@@ -29,12 +49,20 @@ class Location(NamedTuple):
 
     path: Path  # as the user named it
     part: str
-    index_file: Path | None
-    files: list[Path]  # those that hold the part when no index lists them
+    index_file: Path | None  # of a flex_checkpoint, its metadata
+    files: list[Path]  # those that hold the part when no index lists them; a flex_checkpoint's data files
+    format: Format = "safetensors"
+    rivals: tuple["Location", ...] = ()  # the same part in the folder's other formats
 
     @property
     def folder(self) -> Path:
         return (self.index_file or self.files[0]).parent
+
+    @property
+    def name(self) -> str:
+        """Of the index or the first file, as the manifest of the folder at `path` would have it."""
+        file = self.index_file or self.files[0]
+        return file.relative_to(self.path).as_posix() if self.path in file.parents else file.name
 
 
 def find(path: PathLike) -> Path:
@@ -68,13 +96,38 @@ def part_of(name: str) -> str | None:
 def parts_at(path: Path) -> list[str]:
     """The parts that the path holds, complete or not; at least one."""
     if not is_folder(path):
-        return [part_of(path.name) or "model"]
+        return [_part_by_name(path) or "model"]
     names = names_in(path)
-    return parts_among(names) or _explain_absence(path, "model", names)
+    return list(stored_parts(path, names)) or _explain_absence(path, "model", names)
+
+
+def stored_parts(folder: Path, names: list[str] | None = None) -> dict[str, Format]:
+    """The parts in any format, each with the one that `locate` takes. `names` are as for `locate`.
+
+    Master weights within a pickled optimizer have no file to tell of them, and are not among these.
+    """
+    names = _with_flex_files(folder, names_in(folder) if names is None else names)
+    return {part: formats[0] for part in PARTS if (formats := _formats_of(folder, part, names))}
+
+
+def trainers_format(names: list[str]) -> Format | None:
+    """That of a checkpoint's training state. Weights in another are someone's export."""
+    flex = {name.partition("/")[0] for name in names if "/" in name}
+    is_trainers = any(name.startswith("trainer_state.") for name in names)
+    if FLEX_FOLDERS["optimizer"] in flex or (is_trainers and FLEX_FOLDERS["model"] in flex):
+        return "flex"
+    if "optimizer" in parts_among(names):
+        return "safetensors"
+    if any(_pickled_part(name) == "optimizer" for name in names):
+        return "pickle"
+    return "safetensors" if is_trainers and index_name("model") in names else None
 
 
 def locate(path: PathLike, part: str, names: list[str] | None = None) -> Location:
-    """`names` are those of a folder's files that count, for a caller that has found the folder already."""
+    """`names` are those of a folder's files that count, for a caller that has found the folder already.
+
+    They may be a listing, or a manifest's, which reach into subfolders.
+    """
     if part not in PARTS:
         raise CheckpointError(
             "part", f"{part!r} is not a part of a checkpoint", f"Use one of {some_of(PARTS)}"
@@ -82,14 +135,129 @@ def locate(path: PathLike, part: str, names: list[str] | None = None) -> Locatio
     path = find(path) if names is None else as_path(path)
     if not is_folder(path):
         return _locate_file(path, part)
-    names = names_in(path) if names is None else names
-    index = path / index_name(part) if index_name(part) in names else None
-    files = [path / name for name in names if _is_unindexed_file(name, part)]
-    if not index and not files:
-        files = [path / name for name in names if _is_rank_file(name, part)]
-    if not index and not files:
+    names = _with_flex_files(path, names_in(path) if names is None else names)
+    formats = _formats_of(path, part, names)
+    if not formats and set(stored_parts(path, names).values()) == {"flex"} and _flex_files(names):
+        formats = ["flex"]  # the folder of one part, which the caller names
+    if not formats and part == "master_weights" and "pickle" in _formats_of(path, "optimizer", names):
+        return _locate_pickles(path, "optimizer", names)._replace(part=part)
+    if not formats:
         _explain_absence(path, part, names)
-    return Location(path, part, index, files)
+    rivals = []
+    for other in formats[1:]:
+        with suppress(CheckpointError):  # what is left of a copy that nobody can load
+            rivals.append(_LOCATORS[other](path, part, names))
+    return _LOCATORS[formats[0]](path, part, names)._replace(rivals=tuple(rivals))
+
+
+def _formats_of(folder: Path, part: str, names: list[str]) -> list[Format]:
+    """The one to read comes first."""
+    is_flex = _flex_files(names, FLEX_FOLDERS.get(part, "?")) or (
+        _flex_files(names) and (_flex_part(folder) or "model") == part
+    )
+    present: dict[Format, object] = {
+        "safetensors": part in parts_among(names),
+        "flex": is_flex,
+        "pickle": any(_pickled_part(name) == part for name in names),
+    }
+    formats = [name for name, is_there in present.items() if is_there]
+    if len(formats) > 1:
+        # A download of one format may bring the other's index, or some of its files.
+        preferred = trainers_format(names)
+        formats.sort(
+            key=lambda name: (name == "safetensors" and not _has_safetensors(part, names), name != preferred)
+        )
+    return formats
+
+
+def _has_safetensors(part: str, names: list[str]) -> bool:
+    return any(part_of(name) == part and name.endswith(".safetensors") for name in names)
+
+
+def _locate_safetensors(folder: Path, part: str, names: list[str]) -> Location:
+    index = folder / index_name(part) if index_name(part) in names else None
+    files = [folder / name for name in names if _is_unindexed_file(name, part)]
+    if not index and not files:
+        files = [folder / name for name in names if _is_rank_file(name, part)]
+    if not index and not files:
+        _explain_absence(folder, part, names)
+    return Location(folder, part, index, files)
+
+
+def _pickled_part(name: str) -> str | None:
+    """For the names that a library's loader opens."""
+    match = _PICKLE_PART.match(name)
+    return match.lastgroup if match and _STANDARD_PICKLE.fullmatch(name) else None
+
+
+def _locate_pickles(folder: Path, part: str, names: list[str]) -> Location:
+    matches = [
+        match for name in names if _pickled_part(name) == part and (match := _STANDARD_PICKLE.fullmatch(name))
+    ]
+    indexes = [folder / match[0] for match in matches if match["index"]]
+    files = [folder / match[0] for match in matches if not match["index"] and not match["number"]]
+    if len(indexes) > 1 or len({file.name.partition(".")[0] for file in files}) > 1:
+        several = [file.name for file in (indexes if len(indexes) > 1 else files)]
+        raise UnavailableError(
+            folder, f"it has several pickles of its {part}", f"Name one of {some_of(several)}"
+        )
+    if not indexes and not files:
+        if variants := [name for name in names if _PICKLE.fullmatch(name) and name.endswith(".json")]:
+            raise _only_variants(folder, part, variants)
+        raise _index_missing(folder / f"{re.sub(r'-[0-9]+-of-[0-9]+', '', matches[0][0])}.index.json")
+    return Location(folder, part, indexes[0] if indexes else None, files, "pickle")
+
+
+def _with_flex_files(folder: Path, names: list[str]) -> list[str]:
+    inner = [name for name in FLEX_FOLDERS.values() if name in names and is_folder(folder / name)]
+    return [*names, *(f"{subfolder}/{name}" for subfolder in inner for name in names_in(folder / subfolder))]
+
+
+def _flex_files(names: list[str], subfolder: str = "") -> list[str]:
+    prefix = subfolder and f"{subfolder}/"
+    inner = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+    flex = [name for name in inner if FLEX_DATA.fullmatch(name) or FLEX_METADATA.fullmatch(name)]
+    # Without metadata, a file such as 2024_01.safetensors is anybody's.
+    return flex if subfolder or not all(name.endswith(".safetensors") for name in flex) else []
+
+
+def named_folder(folder: Path) -> Path:
+    """A path whose last name and parent are the folder's own, which those of "." or of a link are not."""
+    return folder if folder.name in FLEX_FOLDERS.values() else storage.real_path(folder.absolute())
+
+
+def _flex_part(folder: Path) -> str | None:
+    name = named_folder(folder).name
+    return next((part for part, subfolder in FLEX_FOLDERS.items() if subfolder == name), None)
+
+
+def _locate_flex(path: Path, part: str, names: list[str]) -> Location:
+    if inner := _flex_files(names, FLEX_FOLDERS.get(part, "?")):
+        folder = path / FLEX_FOLDERS[part]
+    else:
+        folder, inner = named_folder(path), _flex_files(names)
+        part = _agreed_part(path, _flex_part(folder), part)
+    metadata = list(filter(FLEX_METADATA.fullmatch, inner))
+    if not metadata:
+        manifest.read(path)  # which raises if a save there has not finished
+        cause = "the file is missing though its data files are there, so the save or the copy did not finish"
+        raise CheckpointError(folder / f"{_flex_id(inner[0])}.metadata", cause, COPY_AGAIN)
+    if len(ids := sorted(set(map(_flex_id, inner)))) > 1:
+        raise UnavailableError(
+            folder,
+            f"it holds the files of several saves, with the ids {some_of(ids)}",
+            f"Name the metadata of the one that you mean: {some_of(metadata)}",
+        )
+    return Location(
+        path, part, folder / metadata[0], [folder / name for name in inner if name not in metadata], "flex"
+    )
+
+
+def _flex_id(name: str) -> str:
+    return name.partition(".")[0].rpartition("_")[2]
+
+
+_LOCATORS = {"safetensors": _locate_safetensors, "flex": _locate_flex, "pickle": _locate_pickles}
 
 
 def require_every_rank(location: Location) -> None:
@@ -116,8 +284,9 @@ def require_every_rank(location: Location) -> None:
     for numbers in product(*(range(min(degree, len(ranks) + 1)) for degree in degrees.values())):
         if numbers not in present:
             suffix = "_".join(f"{axis}{number:02}" for axis, number in zip(degrees, numbers, strict=True))
+            first = location.files[0]
             raise CheckpointError(
-                location.files[0].with_name(f"{location.part}.{suffix}.safetensors"),
+                first.with_name(f"{first.name.partition('.')[0]}.{suffix}{first.suffix}"),
                 "the file is missing",
                 "Gather the files of all ranks in this folder, or name one rank's file",
             )
@@ -133,20 +302,50 @@ def unmergeable(location: Location, reason: str) -> UnmergeableError:
     )
 
 
-def _locate_file(path: Path, part: str) -> Location:
-    unsupported.refuse_foreign_names(path, [path.name])
-    named = part_of(path.name)
+def _part_by_name(file: Path) -> str | None:
+    if file.suffix == ".metadata":
+        return _flex_part(file.parent)
+    if not _PICKLE.fullmatch(file.name):
+        return part_of(file.name)
+    match = _PICKLE_PART.match(file.name)
+    return "optimizer" if ".pdopt" in file.suffixes else match.lastgroup if match else None
+
+
+def _agreed_part(path: Path, named: str | None, part: str) -> str:
+    # The weights of a flex_checkpoint may be an adapter's.
+    if (named, part) == ("model", "peft_model") and (path.suffix == ".metadata" or is_folder(path)):
+        return part
     # "model" is the default, so it says nothing against the file's own name.
     if named and part not in (named, "model"):
         raise CheckpointError(
             path, f"it belongs to the part {named!r}, not {part!r}", "Name its folder instead"
         )
-    part = named or part
-    if path.suffix.lower() != ".json":
+    return named or part
+
+
+def _locate_file(path: Path, part: str) -> Location:
+    unsupported.refuse_foreign_names(path, [path.name])
+    if path.suffix == ".distcp":
+        cause = "it holds one rank's pieces of a flex_checkpoint, which mean nothing without the metadata"
+        raise UnavailableError(path, cause, "Name its folder instead")
+    named, is_pickle = _part_by_name(path), bool(_PICKLE.fullmatch(path.name))
+    if not (is_pickle and (named, part) == ("optimizer", "master_weights")):
+        part = _agreed_part(path, named, part)
+    if path.suffix == ".metadata":
+        folder = named_folder(path.parent)
+        siblings = filter(FLEX_DATA.fullmatch, names_in(folder) if storage.can_list(folder) else ())
+        files = [folder / name for name in siblings if _flex_id(name) == path.stem]
+        return Location(path, part, folder / path.name, files, "flex")
+    is_index_file = path.suffix.lower() == ".json"
+    if is_pickle:
+        return Location(
+            path, part, path if is_index_file else None, [] if is_index_file else [path], "pickle"
+        )
+    if not is_index_file:
         return Location(path, part, None, [path])
-    siblings = names_in(path.parent) if named and storage.can_list(path.parent) else []
+    names = names_in(path.parent) if named and storage.can_list(path.parent) else []
     return Location(
-        path, part, path, [path.parent / name for name in siblings if _is_unindexed_file(name, part)]
+        path, part, path, [path.parent / name for name in names if _is_unindexed_file(name, part)]
     )
 
 
@@ -183,6 +382,7 @@ def is_part_file(name: str) -> bool:
 
 
 def parts_among(names: list[str]) -> list[str]:
+    """Those in safetensors. `stored_parts` knows every format."""
     return [
         part
         for part in PARTS
@@ -195,28 +395,37 @@ def parts_among(names: list[str]) -> list[str]:
     ]
 
 
+def _only_variants(folder: Path, part: str, indexes: list[str]) -> UnavailableError:
+    return UnavailableError(
+        folder, f"it has only variants of its {part}", f"Name the index that you mean: {some_of(indexes)}"
+    )
+
+
+def _index_missing(index: Path) -> CheckpointError:
+    cause = "the index is missing though its files are there, so the save or the copy did not finish"
+    return CheckpointError(index, cause, COPY_AGAIN)
+
+
 def _explain_absence(folder: Path, part: str, names: list[str]) -> NoReturn:
     manifest.read(folder)  # which raises if a save there has not finished
-    present = parts_among(names)
+    present = list(stored_parts(folder, names))
     if variants := [name for name in names if is_index(name) and part_of(name) == part]:
-        raise UnavailableError(
-            folder,
-            f"it has only variants of its {part}",
-            f"Name the index that you mean: {some_of(variants)}",
-        )
+        raise _only_variants(folder, part, variants)
     if part in present:
-        raise CheckpointError(
-            folder / index_name(part),
-            "the index is missing though its files are there, so the save or the copy did not finish",
-            COPY_AGAIN,
-        )
+        raise _index_missing(folder / index_name(part))
     if present:
-        if part == "optimizer":
-            unsupported.refuse_foreign_names(folder, [name for name in names if name.startswith(part)])
         raise UnavailableError(folder, f"it has no part {part!r}", f"Set part= to one of {some_of(present)}")
-    if loose := list(filter(is_index, names)) or [name for name in names if name.endswith(".safetensors")]:
+    # The trainers keep small state in scheduler.pdparams and scaler.pdparams.
+    pickles = [
+        name for name in names if _PICKLE.fullmatch(name) and not name.startswith(("scheduler.", "scaler."))
+    ]
+    if (
+        loose := list(filter(is_index, names))
+        or [name for name in names if name.endswith(".safetensors")]
+        or pickles
+    ):
         raise UnavailableError(folder, "no file in it has a standard name", f"Name one of {some_of(loose)}")
     if steps := list(filter(STEP_FOLDER.fullmatch, names)):
         raise UnavailableError(folder, "it is a folder of checkpoints", f"Name one of {some_of(steps)}")
     unsupported.refuse_foreign_names(folder, names)
-    raise UnavailableError(folder, "it holds no safetensors files", "Name the folder that the trainer saved")
+    raise UnavailableError(folder, "it holds no files of tensors", "Name the folder that the trainer saved")

@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
 from math import prod
-from pathlib import Path
 from reprlib import repr as brief
-from typing import Any, NamedTuple
+from typing import Any
 
 from paddle_ucx._util import jsontext
-from paddle_ucx._util.workers import run_all
 from paddle_ucx.checkpoint.dtypes import ELEMENT_TYPES
 from paddle_ucx.checkpoint.formats import unsupported
+from paddle_ucx.checkpoint.formats.tensor_file import Header, TensorFile
 from paddle_ucx.checkpoint.io.checksums import Checksums
 from paddle_ucx.checkpoint.io.files import OpenFile
-from paddle_ucx.checkpoint.manifest import Manifest, checksums_of
 from paddle_ucx.checkpoint.metadata import Box, StoredChunk, StoredTensor
-from paddle_ucx.errors import CheckpointError, some_of
-from paddle_ucx.storage import Status
+from paddle_ucx.errors import CheckpointError
 from paddle_ucx.storage.failures import COPY_AGAIN
 
 MAX_DIMENSIONS = 32
@@ -27,64 +21,20 @@ MAX_DIMENSIONS = 32
 PADDLE_FORMATS = ("np", "pd", "paddle")
 LAYOUT_FIELD = "ucx_layout"
 _LENGTH_BYTES = 8
-# Headers cost round trips, not bandwidth; for a few of them threads cost more than they save.
-_FEW_FILES = 8
-_HEADER_THREADS = 16
 _MAX_SIZE = 2**63 - 1
 
 
-@dataclass(frozen=True, eq=False)
-class SafetensorsFile:
-    """A file whose header has been read."""
-
-    path: Path
-    fingerprint: Status
-    metadata: dict[str, str]
-    checksums: Checksums | None = None
-
-    @cached_property
-    def format(self) -> str | None:
-        """The framework whose conventions the file says that it follows."""
-        return self.metadata.get("format")
+def is_start(start: bytes) -> bool:
+    """Whether a file's first bytes are a length below 4 GB and the brace of a header."""
+    return start[4 : _LENGTH_BYTES + 1] == b"\0\0\0\0{"
 
 
-class Header(NamedTuple):
-    """A file and its tensors."""
-
-    file: SafetensorsFile
-    tensors: dict[str, StoredTensor]
-
-
-def read_headers(paths: Sequence[Path], manifest: Manifest | None) -> list[Header]:
-    """If several files are unusable, the error names them all."""
-    tasks = [partial(_header_or_error, path, manifest) for path in paths]
-    few = len(paths) <= _FEW_FILES
-    outcomes = [task() for task in tasks] if few else run_all(tasks, _HEADER_THREADS, "ucx-header")
-    errors = [outcome for outcome in outcomes if isinstance(outcome, CheckpointError)]
-    if len(errors) > 1:
-        first, others = errors[0], some_of([Path(error.subject).name for error in errors[1:]])
-        raise type(first)(first.subject, f"{first.cause} (also unusable: {others})", first.remedy)
-    if errors:
-        raise errors[0]
-    return [outcome for outcome in outcomes if isinstance(outcome, Header)]
-
-
-def _header_or_error(path: Path, manifest: Manifest | None) -> Header | CheckpointError:
-    try:
-        return read_header(path, checksums_of(path, manifest))
-    except CheckpointError as error:
-        return error
-
-
-def read_header(path: Path, checksums: Checksums | None = None) -> Header:
-    with OpenFile(path, listed=checksums) as file:
-        text = file.read(_LENGTH_BYTES, _header_length(file))
+def read_header(file: OpenFile, start: bytes, checksums: Checksums | None) -> Header:
+    path, text = file.path, file.read(_LENGTH_BYTES, _header_length(file, start))
     data_start = _LENGTH_BYTES + len(text)
     try:
         entries = jsontext.parse_object(text)
-        stored = SafetensorsFile(
-            path, file.fingerprint, _metadata(entries.pop("__metadata__", None)), checksums
-        )
+        stored = TensorFile(path, file.fingerprint, _metadata(entries.pop("__metadata__", None)), checksums)
         tensors = {key: _tensor(key, entry, stored, data_start) for key, entry in entries.items()}
         data_end = data_start + _end_of_data(entries)
     except ValueError as error:
@@ -99,9 +49,8 @@ def read_header(path: Path, checksums: Checksums | None = None) -> Header:
     return Header(stored, tensors)
 
 
-def _header_length(file: OpenFile) -> int:
+def _header_length(file: OpenFile, start: bytes) -> int:
     size = file.fingerprint.size
-    start = file.read(0, min(size, unsupported.SNIFFED_BYTES))
     length = int.from_bytes(start[:_LENGTH_BYTES], "little")
     if not 0 < length <= jsontext.MAX_BYTES:
         unsupported.refuse_foreign_content(file.path, start)
@@ -127,7 +76,7 @@ def _metadata(value: Any) -> dict[str, str]:
     return value
 
 
-def _are_sizes(values: Any) -> bool:
+def are_sizes(values: Any) -> bool:
     if type(values) is not list or len(values) > MAX_DIMENSIONS:
         return False
     for value in values:  # noqa: SIM110  (three times as fast as `all`, and it runs for every tensor)
@@ -136,18 +85,18 @@ def _are_sizes(values: Any) -> bool:
     return True
 
 
-def _tensor(key: str, entry: Any, file: SafetensorsFile, data_start: int) -> StoredTensor:
+def _tensor(key: str, entry: Any, file: TensorFile, data_start: int) -> StoredTensor:
     try:
         dtype, shape, offsets = entry["dtype"], entry["shape"], entry["data_offsets"]
     except (KeyError, TypeError):
         raise ValueError(f"lacks the dtype, shape or data_offsets of {key!r}") from None
     if type(dtype) is not str or dtype not in ELEMENT_TYPES:
         raise ValueError(f"gives {key!r} the unknown dtype {brief(dtype)}")
-    if not _are_sizes(shape):
+    if not are_sizes(shape):
         raise ValueError(
             f"gives {key!r} the shape {brief(shape)}, not a list of up to {MAX_DIMENSIONS} sizes"
         )
-    if not _are_sizes(offsets) or len(offsets) != 2:
+    if not are_sizes(offsets) or len(offsets) != 2:
         raise ValueError(f"gives {key!r} the impossible offsets {brief(offsets)}")
     nbytes = offsets[1] - offsets[0]
     if prod(shape) * ELEMENT_TYPES[dtype].bits != nbytes * 8:

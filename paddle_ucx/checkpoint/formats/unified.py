@@ -1,4 +1,7 @@
-"""The unified format of PaddleNLP and PaddleFormers, which is also Hugging Face's: an index and its files."""
+"""The unified format of PaddleNLP and PaddleFormers, which is also Hugging Face's: an index and its files.
+
+PaddleNLP lays out its pickles in the same way.
+"""
 
 import json
 import re
@@ -11,8 +14,8 @@ from paddle_ucx._util import jsontext
 from paddle_ucx._util.jsontext import Json
 from paddle_ucx.checkpoint.formats import unsupported
 from paddle_ucx.checkpoint.formats.detect import Location, require_every_rank, unmergeable
+from paddle_ucx.checkpoint.formats.headers import read_headers
 from paddle_ucx.checkpoint.formats.quantized import with_scales_attached
-from paddle_ucx.checkpoint.formats.safetensors import read_headers
 from paddle_ucx.checkpoint.io.files import is_inside
 from paddle_ucx.checkpoint.manifest import Manifest, read_small_file
 from paddle_ucx.checkpoint.metadata import CheckpointMetadata, StoredTensor
@@ -97,7 +100,7 @@ def _read_indexed(
         for path, in_file in held_at.items()
         if (unindexed := [key for key in in_file if key not in tensors])
     ]
-    totals = {int(match[1]) for name in paths if (match := re.search(r"-of-(\d{1,9})\.safetensors$", name))}
+    totals = {int(match[1]) for name in paths if (match := re.search(r"-of-(\d{1,9})\.\w+$", name))}
     if len(totals) == 1 and len(held_at) < max(totals):
         warnings.append(f"{index}: the index lists only {len(held_at)} of {max(totals)} files")
     copies = tuple(

@@ -1,4 +1,4 @@
-"""Recognizing what stands where a unified checkpoint was expected."""
+"""Recognizing what stands where a checkpoint's file was expected."""
 
 import re
 from collections.abc import Collection
@@ -9,35 +9,24 @@ from paddle_ucx.storage.failures import COPY_AGAIN
 
 SNIFFED_BYTES = 64
 
-_FLEX = (
-    "it is in the flex_checkpoint format (pickled .distcp files), not a unified checkpoint",
-    "Resume it once with the library's trainer and save with save_checkpoint_format='unified_checkpoint'",
-)
-_PADDLE_PICKLE = (
-    "it holds pickled Paddle state (like .pdparams files), which can run code when it is opened",
-    "If you trust it, read it with paddle.load and write it with "
-    "save_pretrained(safe_serialization=True), or train with unified_checkpoint=True",
-)
 _TORCH_PICKLE = (
     "it holds a pickled PyTorch archive, not safetensors",
     "Use the model's .safetensors files, or convert it with save_pretrained in Transformers",
 )
-_FORMATS_BY_NAME = [
-    (re.compile(r".*\.distcp|\d+\.metadata|model_state|optimizer_state"), _FLEX),
-    # Unified checkpoints keep their LR schedule in scheduler.pdparams.
-    (re.compile(r"(?!scheduler\.).*\.(pdparams|pdopt)(\.index\.json)?"), _PADDLE_PICKLE),
-    (re.compile(r"pytorch_model.*\.bin(\.index\.json)?"), _TORCH_PICKLE),
-]
+_TORCH_NAME = re.compile(r"pytorch_model.*\.bin(\.index\.json)?")
 
 
 def refuse_foreign_names(path: Path, names: Collection[str]) -> None:
-    for pattern, explanation in _FORMATS_BY_NAME:
-        if any(map(pattern.fullmatch, names)):
-            raise UnavailableError(path, *explanation)
+    if any(map(_TORCH_NAME.fullmatch, names)):
+        raise UnavailableError(path, *_TORCH_PICKLE)
+
+
+def starts_a_pickle(start: bytes) -> bool:
+    return bool(re.match(b"\x80[\x02-\x05][(}\\]\x95c]", start))
 
 
 def refuse_foreign_content(path: Path, start: bytes) -> None:
-    """Judge a file by its first bytes, which must already be known not to open a safetensors header."""
+    """Judge a file by its first bytes, which must already be known not to be what its name promises."""
     if not start:
         raise CheckpointError(path, "the file is empty", COPY_AGAIN)
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
@@ -49,7 +38,11 @@ def refuse_foreign_content(path: Path, start: bytes) -> None:
         raise CheckpointError(path, "it is a web page, left by a failed download", COPY_AGAIN)
     if not start.strip(b"\0"):
         raise CheckpointError(path, "it starts with zeros, as an unfinished copy does", COPY_AGAIN)
-    if re.match(b"\x80[\x02-\x05][(}\\]\x95c]", start):
-        raise UnavailableError(path, *_PADDLE_PICKLE)
+    if starts_a_pickle(start):
+        raise UnavailableError(
+            path,
+            "it holds a pickle, whatever its name says",
+            "If Paddle saved it, give it the suffix .pdparams",
+        )
     if start.startswith(b"PK\x03\x04"):
         raise UnavailableError(path, *_TORCH_PICKLE)

@@ -16,7 +16,7 @@ from paddle_ucx.checkpoint.planning.load import ReadItem
 from paddle_ucx.checkpoint.planning.strides import Array, as_bytes, dense_strides, distance, span, split, view
 
 if TYPE_CHECKING:
-    from paddle_ucx.checkpoint.formats.safetensors import SafetensorsFile
+    from paddle_ucx.checkpoint.formats.tensor_file import TensorFile
 
 # Large enough to hide the cost of a call; small enough to spread evenly and to stop between.
 READ_BYTES = 4 << 20
@@ -55,7 +55,7 @@ class Read:
     Either it goes as it is into `buffers`, end to end, or `pieces` are picked out of it and converted.
     """
 
-    file: SafetensorsFile
+    file: TensorFile
     offset: int
     size: int
     wanted: int  # bytes of the range that are used
@@ -92,7 +92,7 @@ def plan_reads(
 
     A read spans at most `limit` bytes, or `sparse_limit` if only some of them are wanted.
     """
-    by_file: dict[SafetensorsFile, list[Read]] = defaultdict(list)
+    by_file: dict[TensorFile, list[Read]] = defaultdict(list)
     for piece in pieces:
         if piece.target.size:
             by_file[piece.chunk.file].extend(_reads_for(piece, limit, sparse_limit))
@@ -137,7 +137,7 @@ def _is_one_run(target: Array, stored_strides: Shape) -> bool:
     return target.flags.c_contiguous and span(target.shape, stored_strides, target.itemsize) == target.nbytes
 
 
-def _direct_reads(file: SafetensorsFile, offset: int, target: Array, limit: int) -> list[Read]:
+def _direct_reads(file: TensorFile, offset: int, target: Array, limit: int) -> list[Read]:
     flat, size = as_bytes(target), target.nbytes
     if offset % limit + size <= limit:
         return [Read(file, offset, size, size, [flat], [])]

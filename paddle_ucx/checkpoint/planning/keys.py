@@ -15,6 +15,12 @@ from paddle_ucx.errors import CheckpointError, some_of
 
 KeyFilter = str | Iterable[str] | Callable[[str], bool]
 
+MASTER_SUFFIX = ".w_0"  # of a master weight's key in a flex_checkpoint
+# After a parameter's name, a flex_checkpoint has a dot and a .pdopt file an underscore.
+_STATE_SUFFIX = re.compile(
+    r"(?:_fp32_master_\d+)?[._](moment[12]?|moment2_max|beta[12]_pow_acc|velocity)_\d+$"
+)
+
 
 @dataclass(frozen=True)
 class Slice:
@@ -87,9 +93,20 @@ def _with_value(values: Shape, axis: int, value: int) -> Shape:
     return (*values[:axis], value, *values[axis + 1 :])
 
 
+def parameter_of(key: str) -> str:
+    """The parameter's name in the key of an optimizer's tensor, as any format spells that."""
+    if "/" in key:
+        return key.partition("/")[0]
+    return key[: match.start()] if (match := _STATE_SUFFIX.search(key)) else key
+
+
 def is_step_count(key: str) -> bool:
     """Adam's powers of beta: one number for each parameter, which is never quantized, sliced or cast."""
-    return "_pow_acc" in key.partition("/")[2]
+    return "_pow_acc" in key and "_pow_acc" in key[len(parameter_of(key)) :]
+
+
+def is_second_moment(key: str) -> bool:
+    return "moment2" in key and "moment2" in key[len(parameter_of(key)) :]
 
 
 def matching(wanted: KeyFilter, keys: Collection[str], argument: str) -> set[str]:
@@ -117,15 +134,23 @@ def slices_by_key(slices: Mapping[str, Slice] | None, part: str, keys: Collectio
         return {}
     if not isinstance(slices, Mapping) or not all(isinstance(shard, Slice) for shard in slices.values()):
         raise CheckpointError("slices", "it is not a dict of Slice values", "Map key patterns to ucx.Slice")
-    if part != "optimizer":
+    if part == "optimizer":
+        parameters = {key: parameter_of(key) for key in keys if not is_step_count(key)}
+    elif part == "master_weights" and all(key.endswith(MASTER_SUFFIX) for key in keys):
+        parameters = {key: key.removesuffix(MASTER_SUFFIX) for key in keys}
+    else:
         return _resolve(slices, keys)
     # A parameter's slice applies to its moments, so that one table serves every part.
-    parameter_of = {key: key.partition("/")[0] for key in keys if not is_step_count(key)}
-    of_states = {pattern: shard for pattern, shard in slices.items() if "/" in str(pattern)}
-    of_parameters = {pattern: shard for pattern, shard in slices.items() if pattern not in of_states}
-    resolved = _resolve(of_parameters, set(parameter_of.values()))
-    inherited = {key: resolved[name] for key, name in parameter_of.items() if name in resolved}
-    return inherited | _resolve(of_states, parameter_of)
+    names = set(parameters.values())
+    of_states = {
+        pattern: shard
+        for pattern, shard in slices.items()
+        if isinstance(pattern, str)
+        if "/" in pattern or (not _matches(pattern, names) and _matches(pattern, parameters))
+    }
+    resolved = _resolve({pattern: slices[pattern] for pattern in slices if pattern not in of_states}, names)
+    inherited = {key: resolved[name] for key, name in parameters.items() if name in resolved}
+    return inherited | _resolve(of_states, parameters)
 
 
 def matching_any(slices: Mapping[str, Slice], keys: Collection[str]) -> dict[str, Slice]:

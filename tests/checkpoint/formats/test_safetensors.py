@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from paddle_ucx import CheckpointError
 from paddle_ucx.checkpoint.dtypes import ELEMENT_TYPES
-from paddle_ucx.checkpoint.formats.safetensors import read_header
+from paddle_ucx.checkpoint.formats.headers import read_header
 from tests.samples import entry, file_bytes
 
 json_values = st.recursive(

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paddle_ucx import CheckpointError, Slice
-from paddle_ucx.checkpoint.formats.safetensors import read_header
+from paddle_ucx.checkpoint.formats.headers import read_header
 from paddle_ucx.checkpoint.io.reader import Reader
 from paddle_ucx.checkpoint.io.threads import ThreadCount
 from paddle_ucx.checkpoint.matching import plan_tensor
