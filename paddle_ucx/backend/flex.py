@@ -1,6 +1,8 @@
 """Paddle's flex_checkpoint loader, which PaddleFormers uses by default."""
 
+import inspect
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
@@ -10,7 +12,7 @@ import paddle
 from paddle.distributed import fleet
 
 from paddle_ucx._util import patching
-from paddle_ucx.backend.protocols import Layer, Optimizer, internals
+from paddle_ucx.backend.protocols import Layer, Optimizer, Tensor, internals
 
 Shape = tuple[int, ...]
 
@@ -46,6 +48,49 @@ def with_full_parameters(wrapped: Layer) -> Iterator[None]:
         internals(wrapped).align_param_to_buffer_and_clear_slice_param()
 
 
+class Target(NamedTuple):
+    """A tensor for `paddle.distributed.load_state_dict` to fill, and the box of a global tensor it holds."""
+
+    tensor: Tensor
+    global_shape: Shape
+    offset: Shape
+    shape: Shape
+    flat_range: tuple[int, int] | None  # if the tensor has only these elements of the flattened box
+
+
+def targets_of(state_dict: Mapping[str, Any], prefix: str = "") -> dict[str, Target]:
+    """Of tensors and ShardedWeights. The keys of nested dicts are joined by dots.
+
+    Raises TypeError, with the key, for any other value.
+    """
+    targets = {}
+    for name, value in state_dict.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping):
+            targets |= targets_of(value, f"{key}.")
+        elif isinstance(value, paddle.Tensor):
+            shape = tuple(value.shape)
+            targets[key] = Target(value, shape, (0,) * len(shape), shape, None)
+        elif hasattr(value, "local_tensor"):
+            flat = value.flattened_range if getattr(value, "is_flattened", False) else None
+            global_shape, offset, shape = (
+                tuple(map(int, sizes))
+                for sizes in (value.global_shape, value.global_offset, value.local_shape)
+            )
+            flat_range = None if flat is None else (int(flat.start), int(flat.stop))
+            targets[key] = Target(value.local_tensor, global_shape, offset, shape, flat_range)
+        else:
+            raise TypeError(key)
+    return targets
+
+
+def flat_view(tensor: Tensor, start: int, stop: int) -> Tensor:
+    """Some elements of a flat tensor, in its memory. `Tensor._slice` may copy them to another device."""
+    view: Tensor = paddle.Tensor()
+    internals(view).get_tensor()._share_data_with(internals(tensor).get_tensor()._slice(start, stop))
+    return view
+
+
 class Copy(NamedTuple):
     """A box of a stored tensor, and the box of a model's tensor that it fills."""
 
@@ -53,6 +98,99 @@ class Copy(NamedTuple):
     source: tuple[slice, ...]
     target: tuple[slice, ...]
     axes: Shape  # the order of the source's axes in the target
+
+
+class Extent(NamedTuple):
+    """A global tensor's shape, and the number of its shards, on which the order of a fused one depends."""
+
+    shape: Shape
+    shards: int = 1
+
+
+class Statements:
+    """AOA statements, which rename, transpose, fuse and cast, as Paddle's engine works them out.
+
+    A statement that does not fit the tensors raises one of `ERRORS`.
+    """
+
+    ERRORS = AssertionError, LookupError, RuntimeError, SyntaxError, ValueError
+
+    def __init__(
+        self, config: Mapping[str, Any], stored: Mapping[str, Extent], targets: Mapping[str, Extent] | None
+    ) -> None:
+        # Imported late, since older releases of Paddle lack it.
+        from paddle.distributed.flex_checkpoint.aoa.aoa_engine import AOAEngine
+
+        def described(table: Mapping[str, Extent]) -> dict[str, list[object]]:
+            # The engine counts a tensor's different offsets, and does not look at them.
+            return {
+                key: [_description(key, shape, shape, (shard,)) for shard in range(shards)]
+                for key, (shape, shards) in table.items()
+            }
+
+        self._engine = AOAEngine(
+            {**config, "enable_traceback": False}, described(stored), described(targets) if targets else None
+        )
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        """Of the tensors that they make. The optimizer's state goes by its weight's key."""
+        made = self._engine.output_vars
+        return {key: tuple(tensor.shape) for key, tensor in made.items() if tensor is not None}
+
+    def shape_of(self, key: str) -> Shape | None:
+        """None for a tensor that they leave alone, and for Adam's powers of beta."""
+        weight, state = _split_key(key)
+        made = self._engine.output_vars[weight]
+        return None if made is None or "pow_acc" in (state or "") else tuple(made.shape)
+
+    def copies(self, key: str, offset: Shape, shape: Shape) -> list[tuple[Copy, list[str]]]:
+        """Those that fill a box of a tensor, each with the dtypes that it is cast to on its way.
+
+        A weight's casts do not apply to the optimizer's state of it.
+        """
+        copies, is_weight = [], _split_key(key)[1] is None
+        for entry in self._engine.find_shard_sources(_description(key, shape, shape, offset)):
+            source, steps = entry.source_slice, entry.postprocess_list or ()
+            axes = tuple(range(len(shape)))
+            for step in filter(_is_permutation, steps):
+                axes = tuple(axes[axis] for axis in json.loads(step))
+            copy = Copy(source.key, _slices(source), _slices(entry.target_slice), axes)
+            copies.append((copy, [step for step in steps if is_weight and not _is_permutation(step)]))
+        return copies
+
+
+def missing_key(error: Exception) -> str | None:
+    """The tensor whose absence made `Statements` raise, if that was the cause."""
+    if isinstance(error, KeyError):
+        return str(error.args[0])
+    unassigned = re.fullmatch(r"(\S+) should be assigned before!", str(error))
+    return unassigned[1] if unassigned else None
+
+
+def _description(key: str, global_shape: Shape, shape: Shape, offset: Shape) -> object:
+    from paddle.distributed.flex_checkpoint.dcp.sharded_weight import ShardedWeightDesc
+
+    # With one dtype for all, the engine leaves the casts to us.
+    return ShardedWeightDesc(key, shape, global_shape, offset, "float32")
+
+
+def _split_key(key: str) -> tuple[str, str | None]:
+    from paddle.distributed.flex_checkpoint.aoa.aoa_engine import split_optimizer_state_key
+
+    weight, state = split_optimizer_state_key(key)
+    return weight, state
+
+
+def _slices(description: Any) -> tuple[slice, ...]:
+    return tuple(
+        slice(start, start + size)
+        for start, size in zip(description.global_offset, description.local_shape, strict=True)
+    )
+
+
+def _is_permutation(step: str) -> bool:
+    return step.startswith("[")
 
 
 def has_conversions(model: Layer) -> bool:
@@ -65,65 +203,47 @@ def conversions(model: Layer, shapes: Mapping[str, Shape]) -> tuple[dict[str, Sh
     The model's AOA statements say so. Only the shapes are taken from those for saving: the copies come from
     those for loading, which are the ones that will run.
     """
-    pretrained, dtype = internals(model), "float32"
+    pretrained = internals(model)
     loading = pretrained._gen_aoa_config(pretrained.config)
     if hasattr(pretrained, "_gen_inv_aoa_config"):
         saving = pretrained._gen_inv_aoa_config(pretrained.config)
     else:
         saving = loading | {"aoa_config_reverse": True}
-
-    def run(
-        config: dict[str, object], sources: Mapping[str, Shape], targets: Mapping[str, Shape] | None
-    ) -> Any:
-        # Imported late, since older releases of Paddle lack them.
-        from paddle.distributed.flex_checkpoint.aoa.aoa_engine import AOAEngine
-        from paddle.distributed.flex_checkpoint.dcp.sharded_weight import ShardedWeightDesc
-
-        def described(table: Mapping[str, Shape]) -> dict[str, list[object]]:
-            return {
-                key: [ShardedWeightDesc(key, shape, shape, (0,) * len(shape), dtype)]
-                for key, shape in table.items()
-            }
-
-        return AOAEngine(
-            config | {"enable_traceback": False}, described(sources), described(targets) if targets else None
-        ).output_vars
-
-    stored = {key: tuple(tensor.shape) for key, tensor in run(saving, shapes, None).items()}
+    held = {key: Extent(shape) for key, shape in shapes.items()}
+    stored = Statements(saving, held, None).shapes
+    statements = Statements(loading, {key: Extent(shape) for key, shape in stored.items()}, held)
     return stored, {
-        key: [
-            Copy(source, taken, filled, _axes(len(taken), steps))
-            for source, taken, filled, steps in tensor.slices
-        ]
-        for key, tensor in run(loading, stored, shapes).items()
-        if tensor is not None
+        key: [copy for copy, _ in statements.copies(key, (0,) * len(shape), shape)]
+        for key, shape in statements.shapes.items()
     }
 
 
-def _axes(count: int, steps: list[str] | None) -> Shape:
-    """The order of the axes after these steps, each of which is a permutation or a cast."""
-    axes = tuple(range(count))
-    for step in steps or ():
-        if step.startswith("["):
-            axes = tuple(axes[axis] for axis in json.loads(step))
-    return axes
+class LoadCall(NamedTuple):
+    """The arguments of `paddle.distributed.load_state_dict` that decide what it loads."""
+
+    state_dict: Mapping[str, Any]
+    folder: Path
+    aoa_config: Mapping[str, Any] | None
+    safetensors: bool
+    unique_id: int | None
+    on_all_ranks: bool
 
 
-def before_each_load(action: Callable[[Path, bool], None]) -> AbstractContextManager[None]:
-    """Within the block, `action` gets each folder that `paddle.distributed.load_state_dict` is to read.
+def loading_with(stand_in: Callable[[LoadCall], bool]) -> AbstractContextManager[None]:
+    """Within the block, `paddle.distributed.load_state_dict` runs only if `stand_in` has returned False."""
 
-    It is also told whether all ranks are making that call.
-    """
-
-    def load_state_dict(
-        load: Callable[..., object],
-        state_dict: object,
-        path: str,
-        process_group: object = None,
-        *more: object,
-        **named: object,
-    ) -> object:
-        action(Path(path), process_group is None)
-        return load(state_dict, path, process_group, *more, **named)
+    def load_state_dict(load: Callable[..., object], *arguments: object, **named: object) -> None:
+        given = inspect.signature(load).bind(*arguments, **named).arguments
+        group = given.get("process_group")
+        call = LoadCall(
+            given["state_dict"],
+            Path(given["path"]),
+            given.get("aoa_config"),
+            given.get("safetensors", False),
+            given.get("unique_id"),
+            group is None or group.nranks == paddle.distributed.get_world_size(),
+        )
+        if not stand_in(call):
+            load(*arguments, **named)
 
     return patching.wrapped(paddle.distributed, load_state_dict=load_state_dict)

@@ -15,11 +15,12 @@ from paddle_ucx import storage
 from paddle_ucx._util import patching
 from paddle_ucx.backend import adapters, flex, layers
 from paddle_ucx.checkpoint import filenames, self_init
-from paddle_ucx.checkpoint.formats.detect import index_name
-from paddle_ucx.errors import CheckpointError, TrainerError, some_of
-from paddle_ucx.integrations import pickled, pretrained_files
+from paddle_ucx.checkpoint.formats.detect import index_name, locate
+from paddle_ucx.errors import CheckpointError, TrainerError, UnavailableError, some_of
+from paddle_ucx.integrations import pickled, pretrained_files, pretrained_flex, pretrained_torch
 from paddle_ucx.integrations.adapter import TrainerAdapter
 from paddle_ucx.integrations.hook_points import ADAPTERS, bind_arguments
+from paddle_ucx.integrations.pretrained_call import LoadLog, PretrainedCall, current_call
 from paddle_ucx.integrations.pretrained_files import PARAMETERS, FileReader
 
 _log = logging.getLogger("paddle_ucx")
@@ -36,27 +37,39 @@ def fast_loading() -> Iterator[None]:
             "neither PaddleNLP nor PaddleFormers is installed",
             "Install one, or use ucx.load_into",
         )
-    with ExitStack() as stack, closing(FileReader()) as reader:
+    log = LoadLog()
+    with ExitStack() as stack, closing(FileReader(log)) as reader:
         for library in libraries:
-            _patch_library(library, reader, stack)
-        stack.enter_context(flex.before_each_load(pretrained_files.check_folder))
+            _patch_library(library, reader, log, stack)
+        stack.enter_context(flex.loading_with(partial(pretrained_flex.load_state_dict, log)))
         yield
-    if not reader.calls:
-        _log.warning(
-            "Nothing in the block was read through fast_loading. PaddleFormers' from_pretrained uses the "
-            "library's own loader unless it gets load_checkpoint_format='unified_checkpoint'."
-        )
+    if not log.count:
+        _log.warning("Nothing in the block was read through fast_loading.")
 
 
-def _patch_library(library: TrainerAdapter, reader: FileReader, patches: ExitStack) -> None:
+def _patch_library(library: TrainerAdapter, reader: FileReader, log: LoadLog, patches: ExitStack) -> None:
     # All are imported before any is patched, since they import the function from each other.
     for module in [library.module(name) for name in library.load_state_dict_users]:
         function = getattr(module, "load_state_dict", None)
         if function is None or list(inspect.signature(function).parameters)[: len(PARAMETERS)] != PARAMETERS:
             raise library.moved("load_state_dict")
         patches.enter_context(patching.wrapped(module, load_state_dict=reader.read))
-    model_class = library.module("transformers.model_utils").PretrainedModel
-    patches.enter_context(patching.wrapped(model_class, _load_pretrained_model=_load_model))
+    model_utils = library.module("transformers.model_utils")
+    has_flex = hasattr(model_utils, "FLEX_CKPT_AUTO_GENERATED_METADATA")
+    on_class: dict[str, patching.Wrapper] = {
+        "from_pretrained": partial(_from_pretrained, has_flex),
+        "_resolve_model_file_path": _resolve_weights,
+        "_load_pretrained_model": _load_model,
+    }
+    if not has_flex:
+        on_class["convert"] = partial(pretrained_torch.convert, log)
+        on_class["convert_fuse_and_split"] = pretrained_torch.convert_fuse_and_split
+        patches.enter_context(
+            patching.wrapped(model_utils, _load_state_dict_into_model=pretrained_torch.load_into_model)
+        )
+    if moved := [name for name in on_class if not hasattr(model_utils.PretrainedModel, name)]:
+        raise library.moved(f"PretrainedModel.{moved[0]}")
+    patches.enter_context(patching.wrapped(model_utils.PretrainedModel, **on_class))
     for kind in library.adapter_kinds:
         path, name = adapters.CLASSES[kind]
         adapter_class = getattr(library.module(f"peft.{path}"), name)
@@ -64,9 +77,41 @@ def _patch_library(library: TrainerAdapter, reader: FileReader, patches: ExitSta
         patches.enter_context(patching.wrapped(adapter_class, from_pretrained=load))
 
 
+def _from_pretrained(has_flex: bool, load: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    uses_flex = has_flex and named.get("load_checkpoint_format", "flex_checkpoint") == "flex_checkpoint"
+    with PretrainedCall(uses_flex).running():
+        return load(*arguments, **named)
+
+
+def _resolve_weights(resolve: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    """Note the file that the library chooses. We also read folders in which it finds none."""
+    if (call := current_call()) is None:
+        return resolve(*arguments, **named)
+    try:
+        resolved = resolve(*arguments, **named)
+    except OSError:
+        given = bind_arguments(resolve, arguments, named)
+        folder = Path(given["pretrained_model_name_or_path"], given["subfolder"] or "")
+        if not call.uses_flex or given["variant"] or not _has_model(folder):
+            raise
+        resolved = str(folder / index_name("model")), None, None, False
+    call.weights = resolved[0] and Path(resolved[0])
+    return resolved
+
+
+def _has_model(folder: Path) -> bool:
+    try:
+        return storage.is_folder(folder) and bool(locate(folder, "model"))
+    except UnavailableError:
+        return False
+
+
 def _load_model(load: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
     """The library only warns if the model keeps all of its random weights."""
-    call = bind_arguments(load, arguments, named)
+    call, pretrained = bind_arguments(load, arguments, named), current_call()
+    if pretrained and pretrained.converted is not None:
+        call |= {"state_dict": pretrained.converted, "loaded_keys": list(pretrained.converted)}
+        arguments, named, pretrained.converted = (), call, None
     stored = list(call["loaded_keys"])
     model, missing, unexpected, mismatched = outcome = load(*arguments, **named)
     unused = {*unexpected, *(key for key, *_ in mismatched)}
@@ -98,7 +143,8 @@ def _load_adapter(adapter_class: type, load: Callable[..., Any], *arguments: Any
         shapes.update(pickled.shapes_of(state_dict))
         return set_state_dict(state_dict)
 
-    with patching.wrapped(adapter_class, set_state_dict=note):
+    call = PretrainedCall(weights=folder / index_name("peft_model"))
+    with call.running(), patching.wrapped(adapter_class, set_state_dict=note):
         adapter = load(*arguments, **named)
     if index_name("peft_model") not in weights:
         missing = (

@@ -1,6 +1,5 @@
 """The files that `from_pretrained` opens under `fast_loading`: read by our loader, or checked for its own."""
 
-import logging
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from paddle_ucx import storage
 from paddle_ucx.backend import conventions, places, ranks
 from paddle_ucx.backend.protocols import Tensor
 from paddle_ucx.checkpoint import audit, filenames, manifest
-from paddle_ucx.checkpoint.formats.detect import is_index, locate, part_of
+from paddle_ucx.checkpoint.formats.detect import index_name, is_index, locate, part_of
 from paddle_ucx.checkpoint.formats.dispatch import read_part
 from paddle_ucx.checkpoint.formats.headers import read_headers
 from paddle_ucx.checkpoint.formats.safetensors import PADDLE_FORMATS
@@ -18,23 +17,23 @@ from paddle_ucx.checkpoint.formats.unified import files_by_key, not_in_file
 from paddle_ucx.checkpoint.io.threads import thread_count
 from paddle_ucx.checkpoint.load import load_part
 from paddle_ucx.checkpoint.matching import is_known_format, unknown_format
+from paddle_ucx.checkpoint.metadata import CheckpointMetadata
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import CheckpointError, UnknownSplitError, some_of
 from paddle_ucx.integrations.hook_points import bind_arguments
+from paddle_ucx.integrations.pretrained_call import LoadLog
 from paddle_ucx.state.sharding import slices_of
 
 PARAMETERS = ["checkpoint_file", "tensor_parallel_split_mapping", "fliter_dict_keys", "device"]
 
 _UNDERSTOOD = {*PARAMETERS, "ckpt_quant_stage", "dtype", "convert_from_hf", "transpose_weight_keys"}
-_log = logging.getLogger("paddle_ucx")
 
 
 class FileReader:
     """A replacement for a library's `load_state_dict`, which returns the tensors of one file."""
 
-    def __init__(self) -> None:
-        self.calls, self._is_closed = 0, False
-        self._reasons: set[str] = set()
+    def __init__(self, log: LoadLog) -> None:
+        self._log, self._is_closed = log, False
         self._indexes: dict[tuple[Path, storage.Status | None], dict[str, str]] = {}
 
     def read(
@@ -42,7 +41,7 @@ class FileReader:
     ) -> dict[str, Tensor]:
         if self._is_closed:  # a module that was first imported within the block still calls this
             return upstream(*arguments, **named)
-        self.calls += 1
+        self._log.count += 1
         call = bind_arguments(upstream, arguments, named)
         path = Path(call["checkpoint_file"])
         index = self._index_of(path)
@@ -52,9 +51,7 @@ class FileReader:
                 return _read(call, index)
         except UnknownSplitError as error:
             reason = error.cause
-        if reason not in self._reasons:
-            self._reasons.add(reason)
-            _log.warning("The library's own loader reads %s: %s.", path, reason)
+        self._log.left_to_library(path, reason)
         check_files(path.parent, [path.name])
         state = upstream(*arguments, **named)
         return {key: value for key, value in state.items() if index.get(key, path.name) == path.name}
@@ -82,13 +79,25 @@ class FileReader:
         return {}
 
 
+def open_weights(weights: Path) -> CheckpointMetadata:
+    """The tensors behind the index or the file that a library has chosen, as they are stored.
+
+    A standard name stands for its folder, which must then hold one version of the weights.
+    """
+    part = part_of(weights.name) or "model"
+    is_standard = weights.name in (index_name(part), f"{part}.safetensors")
+    return read_part(
+        locate(weights.parent if is_standard else weights, part), as_stored=storage.exists(weights)
+    )
+
+
 def check_files(folder: Path, names: Collection[str]) -> None:
     if names and (listed := manifest.read(folder)):
         audit.check(listed, [name for name in names if name in listed.files])
 
 
 def check_folder(folder: Path, on_all_ranks: bool) -> None:
-    """For PaddleFormers' default loader, which reads every safetensors file there and no index."""
+    """For a library's loader that reads every safetensors file there and no index."""
     if on_all_ranks:
         current_coordinator().run(
             "fast_loading", lambda: _check_folder(folder, slice(ranks.rank(), None, ranks.world_size()))
@@ -116,7 +125,7 @@ def _check_folder(folder: Path, assigned: slice) -> None:
             raise CheckpointError(
                 folder / name,
                 f"it has a second copy of {some_of(copies)}, which this loader may take for the right one",
-                "Pass load_checkpoint_format='unified_checkpoint', which follows the index",
+                "Move the stale file out of the folder, or remove those tensors from it",
             )
     if absent := [key for key, name in holders.items() if key not in held.get(name, ())]:
         raise not_in_file(folder / holders[absent[0]], absent)
@@ -146,7 +155,7 @@ def _read(call: dict[str, Any], index: dict[str, str]) -> dict[str, Tensor]:
             part.tensors[matrices[0]], "Build the model, and use ucx.load_into with transpose="
         )
     if layout == "pt" and "convert_from_hf" not in call:
-        raise UnknownSplitError(part.path, "it is in PyTorch's layout", "")
+        raise UnknownSplitError(part.path, "it is in PyTorch's layout, and convert_from_torch is not set", "")
     # The file's metadata overrides `convert_from_hf`, whose default would transpose Paddle's layout too.
     from_torch = layout == "pt" or (layout not in PADDLE_FORMATS and call.get("convert_from_hf"))
     linears = (call.get("transpose_weight_keys") or ()) if from_torch else ()

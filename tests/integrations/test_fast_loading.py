@@ -51,11 +51,12 @@ def test_a_module_that_imports_the_loader_within_the_block_gets_the_librarys_aft
     assert len(imported(str(file))) == len(reference(tmp_path / "c"))
 
 
-def test_lora_adapters_load_through_it(tmp_path, caplog):
+@pytest.mark.parametrize("options", [OPTIONS, {}] if FORMERS else [{}])
+def test_lora_adapters_load_through_it(tmp_path, caplog, options):
     trained = Job({"max_steps": 2}, model={"lora": True}).ours(tmp_path).model
     with ucx.fast_loading():
         loaded = import_module(f"{LIBRARY}.peft").LoRAModel.from_pretrained(
-            build_model(), str(tmp_path / "checkpoint-2"), **OPTIONS
+            build_model(), str(tmp_path / "checkpoint-2"), **options
         )
     assert_same(loaded.model.state_dict(), weights(trained.model))
     assert "own loader" not in caplog.text
@@ -82,8 +83,10 @@ def test_the_index_decides_which_file_holds_a_tensor(tmp_path):
     for name in set(files.values()) - {files[key]}:
         rewrite(tmp_path / name, lambda arrays: arrays | {key: stale})
     with ucx.fast_loading():
-        assert_same(KIND.from_pretrained(str(tmp_path), **OPTIONS).state_dict(), weights(model))
-        if FORMERS:
+        for options in OPTIONS, {}:
+            assert_same(KIND.from_pretrained(str(tmp_path), **options).state_dict(), weights(model))
+        if FORMERS:  # Paddle's loader, which reads no index, must not get such a folder
+            rewrite(tmp_path / files[key], dict, format="mlx")
             with pytest.raises(ucx.CheckpointError, match=r"second copy of.*embed_tokens"):
                 KIND.from_pretrained(str(tmp_path))
 
@@ -114,9 +117,10 @@ def test_a_model_that_gets_no_tensor_is_an_error(tmp_path):
 
 if FORMERS:
 
-    def test_paddles_layout_is_not_transposed():
+    @pytest.mark.parametrize("options", [OPTIONS, {}])
+    def test_paddles_layout_is_not_transposed(options):
         with ucx.fast_loading():
-            model = KIND.from_pretrained(str(UPSTREAM / "pf-nohf"), **OPTIONS)
+            model = KIND.from_pretrained(str(UPSTREAM / "pf-nohf"), **options)
         assert_same(model.state_dict(), reference(UPSTREAM / "pf-nohf"))
 
     def test_a_pickle_that_is_taken_for_pytorchs_is_an_error_that_names_the_option(tmp_path):
@@ -128,11 +132,13 @@ if FORMERS:
             model = KIND.from_pretrained(str(tmp_path), convert_from_hf=False, **OPTIONS)
         assert_same(model.state_dict(), weights(saved))
 
-    def test_the_default_format_says_that_it_is_left_to_the_library(tmp_path, caplog):
-        saved = build_model()
-        saved.save_pretrained(str(tmp_path))
+    def test_the_default_loader_gets_an_unknown_format_with_one_line(tmp_path, caplog):
+        saved, files = sharded(tmp_path)
+        for name in set(files.values()):
+            rewrite(tmp_path / name, dict, format="mlx")
         with ucx.fast_loading():
-            assert_same(KIND.from_pretrained(str(tmp_path)).state_dict(), weights(saved))
+            for _ in range(2):
+                assert_same(KIND.from_pretrained(str(tmp_path)).state_dict(), weights(saved))
         assert caplog.text.count("own loader") == 1
 
 else:

@@ -8,6 +8,7 @@ import pytest
 
 import paddle_ucx as ucx
 from paddle_ucx.cli import main
+from tests.integrations.hub_folders import only_our_reader
 from tests.integrations.runs import FORMERS, SHAPE, models
 from tests.samples import UPSTREAM, assert_same
 from tests.state.jobs import flip_bit, weights
@@ -43,6 +44,8 @@ def test_every_reader_gets_the_models_weights_back(tmp_path, name):
     ucx.save(folder := tmp_path / "c", model := build(name))
     expected = weights(model)
     assert_same(type(model).from_pretrained(str(folder)).state_dict(), expected)
+    with only_our_reader():
+        assert_same(type(model).from_pretrained(str(folder)).state_dict(), expected)
     assert_same(ucx.load(folder), expected)
     ucx.load_into(other := build(name, 1), folder)
     assert_same(other.state_dict(), expected)
@@ -78,7 +81,7 @@ def test_a_configuration_does_not_outlast_its_weights(tmp_path):
     assert not (tmp_path / "c" / "config.json").exists()
 
 
-def test_fast_loading_checks_what_it_leaves_to_the_library(tmp_path):
+def test_fast_loading_checks_the_checksums(tmp_path):
     ucx.save(tmp_path / "c", model := build("llama"))
     flip_bit(next(tmp_path.glob("c/model-*")), 90_000)
     with ucx.fast_loading(), pytest.raises(ucx.CheckpointError, match="checksum"):
