@@ -69,7 +69,7 @@ def walk(read: Callable[[int, int], bytes], size: int, admitted: Admitted, limit
     except (TruncatedError, UnknownNameError):
         raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:
-        if walker.position > size:
+        if walker.position >= size:
             raise TruncatedError(f"it ends at byte {size:,}, within its pickle") from None
         detail = str(error) if type(error) is ValueError else "an opcode lacks its operands"
         raise ValueError(f"{detail}, before byte {walker.position:,}") from None

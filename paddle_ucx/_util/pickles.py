@@ -53,7 +53,7 @@ def load(raw: bytes, admitted: Mapping[tuple[str, str], type[Inert]]) -> Any:
 
 
 def scan(raw: bytes) -> tuple[dict[str, Json], set[str]]:
-    """From the opcodes of any pickle: the booleans and floats under each name, and every string.
+    """From the opcodes of any pickle: the booleans and numbers under each name, and every string.
 
     Raises ValueError if it is damaged.
     """
@@ -62,6 +62,8 @@ def scan(raw: bytes) -> tuple[dict[str, Json], set[str]]:
     for opcode, argument, _ in pickletools.genops(raw):
         if isinstance(last, str) and opcode.name in ("NEWTRUE", "NEWFALSE", "BINFLOAT"):
             values[last] = argument if isinstance(argument, float) else opcode.name == "NEWTRUE"
+        elif isinstance(last, str) and opcode.name.startswith("BININT"):
+            values[last] = argument
         if opcode.name not in ("MEMOIZE", "BINPUT", "LONG_BINPUT", "FRAME"):
             last = argument
         if isinstance(argument, str):

@@ -17,8 +17,9 @@ from paddle_ucx.checkpoint.formats.detect import (
     refuse_two_versions,
 )
 from paddle_ucx.checkpoint.formats.dispatch import read_part_with
+from paddle_ucx.checkpoint.formats.headers import read_header
 from paddle_ucx.checkpoint.manifest import Manifest
-from paddle_ucx.errors import CheckpointError, UnmergeableError
+from paddle_ucx.errors import CheckpointError, UnavailableError, UnmergeableError
 from paddle_ucx.storage import access, lookup
 from paddle_ucx.storage.names import MANIFEST
 
@@ -98,6 +99,10 @@ def _require_loadable(edited: Manifest) -> None:
     ):
         with suppress(UnmergeableError):
             read_part_with(locate(folder, part, names), edited, every_file=True)
+    for name in names:
+        if filenames.is_tensor_state(name) and name.endswith((".pdparams", ".pdopt", ".distcp")):
+            with suppress(UnavailableError):  # it has objects that only its library can open
+                read_header(folder / name)
 
 
 def _weight_indexes(names: list[str]) -> list[str]:

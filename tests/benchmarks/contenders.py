@@ -103,6 +103,23 @@ def fastsafetensors(checkpoint, target):
     return run
 
 
+def dist_load_state_dict(checkpoint, target, safetensors, sharded):
+    state = target
+    if sharded:  # as PaddleFormers passes it
+        state = {
+            key: paddle.distributed.ShardedWeight(key, tensor, shape, shape, (0,) * len(shape))
+            for key, tensor in target.items()
+            for shape in [tuple(tensor.shape)]
+        }
+    return lambda: paddle.distributed.load_state_dict(state, str(checkpoint.folder), safetensors=safetensors)
+
+
+def paddle_load(checkpoint, target, name, return_numpy):
+    model = paddle.nn.Layer()
+    model._state_dict_impl = lambda *_, **__: target  # a Layer cannot have dots in its own keys
+    return lambda: model.set_state_dict(paddle.load(str(checkpoint.folder / name), return_numpy=return_numpy))
+
+
 def _shard(key, array):
     if any(name in key for name in COLUMN_PARALLEL + ROW_PARALLEL):
         return np.split(array, 4, axis=int(any(name in key for name in COLUMN_PARALLEL)))[1]

@@ -7,8 +7,9 @@ import sys
 import pytest
 
 from paddle_ucx.cli import main
+from tests.flex_samples import FLEX, commit
 from tests.processes import environment, python
-from tests.samples import UPSTREAM, noise, write_checkpoint, write_file
+from tests.samples import DATA, UPSTREAM, noise, write_checkpoint, write_file
 
 
 @pytest.fixture
@@ -76,6 +77,37 @@ def test_no_checkpoint_is_status_2(run, command, tmp_path):
     (tmp_path / "pytorch_model.bin").touch()
     assert "PyTorch archive" in run(command, tmp_path, status=2)
     assert "no such file" in run(command, "--json", UPSTREAM / "typo", status=2)["error"]["cause"]
+
+
+def test_a_flex_checkpoint(run, tmp_path):
+    folder = shutil.copytree(FLEX / "pf2-sharding", tmp_path / "copy")
+    parts = run("inspect", "--json", folder)["parts"]
+    assert [len(part["files"]) for part in parts.values()] == [2, 2, 2]
+    assert parts["model"]["tensors"]["lm_head.weight"]["shape"] == [64, 16]
+    assert run("bench", "--json", "--threads=1", folder)["bytes"] == parts["model"]["bytes"]
+    assert list(run("verify", "--json", folder / "optimizer_state")["parts"]) == ["optimizer"]
+    os.truncate(folder / "optimizer_state" / "1_0.distcp", 9000)
+    assert "optimizer: DAMAGED" in run("verify", folder, status=1)
+
+
+def test_a_committed_flex_checkpoint_and_an_edit_of_it(run, tmp_path):
+    folder = shutil.copytree(FLEX / "pf2-sharding", tmp_path / "copy")
+    commit(folder)
+    assert "checksums of 9 files match" in run("verify", folder)
+    assert "checksums of 2 files match" in run("verify", folder / "model_state")
+    os.truncate(folder / "model_state" / "1_0.distcp", 9000)
+    assert "truncated" in run("verify", folder / "model_state", status=1)
+    assert "truncated" in run("accept", folder, status=2)
+
+
+def test_pickles(run):
+    folder = DATA / "pickles" / "paddle-2.6.2"
+    assert list(run("verify", "--json", folder / "optimizer.pdopt")["parts"]) == [
+        "optimizer",
+        "master_weights",
+    ]
+    assert "6 tensors of float32" in run("inspect", folder / "protocol2.pdparams")
+    assert run("bench", "--json", "--threads=1", folder / "protocol2.pdparams")["bytes"] > 0
 
 
 def test_files_that_cannot_be_merged_are_verified_one_by_one(run, tmp_path):

@@ -3,8 +3,11 @@
 A save over an older one keeps the old metadata, so each file is held against all that it says.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cache
+from itertools import islice
 from pathlib import Path
 
 from paddle_ucx.checkpoint.dtypes import ELEMENT_TYPES
@@ -21,6 +24,7 @@ from paddle_ucx.errors import CheckpointError, some_of
 # NumPy has none of these dtypes, so Paddle stores their bits as integers.
 _STORED_AS = {"BF16": ("U16",), "F8_E4M3": ("I8", "U8"), "F8_E5M2": ("I8", "U8")}
 _PROBED_FILES = 8
+_COMPARED_BYTES = 256
 
 
 def read_metadata(
@@ -47,8 +51,9 @@ def read_metadata(
         )
         for key, tensor in metadata.tensors.items()
     }
+    warnings = _compare_replicas(files, present, every_file) if every_file or manifest is None else []
     scanned = [files.headers[name].file for name in sorted(files.headers, key=_rank_order)]
-    return CheckpointMetadata(location.part, location.folder, scanned, tensors)
+    return CheckpointMetadata(location.part, location.folder, scanned, tensors, warnings)
 
 
 def with_unified_keys(part: CheckpointMetadata) -> CheckpointMetadata:
@@ -81,12 +86,45 @@ def _telltale_files(present: list[str], metadata: FlexMetadata) -> list[str]:
     return [*names[:1], *unnamed[:_PROBED_FILES], *unnamed[-_PROBED_FILES:]]
 
 
+def _compare_replicas(files: "_Files", present: list[str], every_file: bool) -> list[str]:
+    """With `save_replicas`, a later save by fewer ranks leaves files that all fit the old metadata.
+
+    But replicas may also differ rightly, as running statistics do.
+    """
+    if not files.metadata.has_replicas:
+        return []
+    tensors, names = files.metadata.tensors, dict.fromkeys(sorted(present, key=_rank_order))
+    firsts = cache(lambda key: dict(zip(tensors[key].sharding.pieces, tensors[key].files, strict=True)))
+    pairs: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for name in islice(names, None if every_file else 1):
+        for key, piece in files.metadata.contents.get(name, {}).items():
+            if (first := firsts(key)[piece]) != name and first in names:
+                pairs[name, first].append(key)
+    for pair, keys in islice(pairs.items(), None if every_file else 1):
+        files.scan(pair)
+        ours, theirs = (_first_bytes(files.headers[name], keys) for name in pair)
+        if different := [key for key in keys if ours[key] != theirs[key]]:
+            return [
+                f"{files.headers[pair[0]].file.path}: its replicas of {some_of(different)} differ from those "
+                f"in {pair[1]}, which count. Unless the ranks had drifted apart, the files are from two saves"
+            ]
+    return []
+
+
+def _first_bytes(header: Header, keys: list[str]) -> dict[str, bytes]:
+    with header.file.open() as file:
+        return {
+            tensor.key: file.read(tensor.only_chunk.byte_offset, min(tensor.nbytes, _COMPARED_BYTES))
+            for tensor in map(header.tensors.__getitem__, keys)
+        }
+
+
 class _Files:
     """The data files that have been scanned so far, by name."""
 
     def __init__(self, path: Path, metadata: FlexMetadata, manifest: Manifest | None) -> None:
         self.headers: dict[str, Header] = {}
-        self._path, self._metadata, self._manifest = path, metadata, manifest
+        self._path, self.metadata, self._manifest = path, metadata, manifest
 
     def scan(self, names: Iterable[str]) -> None:
         if missing := sorted({name for name in names if name not in self.headers}, key=_rank_order):
@@ -102,13 +140,13 @@ class _Files:
                 self.headers[name] = header
 
     def _difference(self, name: str, header: Header) -> str | None:
-        pieces, source = self._metadata.contents.get(name, {}), self._path.name
+        pieces, source = self.metadata.contents.get(name, {}), self._path.name
         if extra := [key for key, stored in header.tensors.items() if key not in pieces and stored.nbytes]:
             return f"it holds {some_of(extra)}, which {source} does not place in it"
         if absent := [key for key in pieces if key not in header.tensors]:
             return f"it lacks {some_of(absent)}, which {source} places in it"
         for key, piece in pieces.items():
-            stored, dtype = header.tensors[key], self._metadata.tensors[key].dtype
+            stored, dtype = header.tensors[key], self.metadata.tensors[key].dtype
             if stored.dtype not in (dtype, *_STORED_AS.get(dtype, ())) or not _holds(stored, piece):
                 shape = [piece.size] if piece.flat_range else list(piece.shape)
                 return (

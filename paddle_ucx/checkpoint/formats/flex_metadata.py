@@ -82,6 +82,12 @@ class FlexMetadata(NamedTuple):
     tensors: dict[str, ShardedTensor]
     contents: dict[str, dict[str, Piece]]  # by file and key, replicas included
 
+    @property
+    def has_replicas(self) -> bool:
+        return sum(map(len, self.contents.values())) > sum(
+            len(tensor.files) for tensor in self.tensors.values()
+        )
+
 
 # By a piece's offset and range: its shape if the index has one, the number of the replica, and the file.
 _Places = dict[tuple[Shape, Shape | None], list[tuple[Shape | None, int, str]]]

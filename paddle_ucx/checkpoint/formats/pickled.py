@@ -3,6 +3,7 @@
 A pickle has no header. Its opcodes, which lie between the arrays' bytes, say all that one would.
 """
 
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
@@ -132,7 +133,7 @@ def as_part(part: CheckpointMetadata) -> CheckpointMetadata:
 
 def _header(state: dict[Any, Any], file: TensorFile) -> Header:
     table, cut = state.pop(_NAME_TABLE, {}), state.pop(_CUT_ARRAYS, {})
-    names = {str(key): str(name) for key, name in table.items() if isinstance(name, str)}
+    names = {str(key): sys.intern(str(name)) for key, name in table.items() if isinstance(name, str)}
     arrays: dict[str, _Array] = {}
     others = []
     for key, value in _entries(state):
