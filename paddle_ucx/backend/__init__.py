@@ -16,8 +16,9 @@ from paddle_ucx.backend import versions
 
 versions.require(versions.PACKAGE)
 
-from paddle_ucx.backend import gradients, random_kernels, rates  # noqa: E402  (Paddle must be new enough)
+from paddle_ucx.backend import flat_shards, gradients, random_kernels, rates  # noqa: E402  (needs that Paddle)
 
 random_kernels.wrap()
 rates.watch()
 gradients.watch()
+flat_shards.watch()

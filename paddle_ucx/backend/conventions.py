@@ -1,9 +1,12 @@
 """What the models of PaddleNLP and PaddleFormers do differently from Paddle's layers. Neither is imported."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from paddle_ucx.backend.protocols import Layer, Tensor, internals
+
+_FUSING = re.compile(r"->[^,]*\.(?P<name>\w+)\.weight\s*,\s*(?P<macro>fused_(ffn|qkv_old|qkv))\b")
 
 
 def base_model(layer: Layer) -> Layer | None:
@@ -19,9 +22,9 @@ def unregistered_parameters(layer: Layer) -> dict[str, Tensor]:
     return {key: tensor for key, tensor in layer.named_parameters() if not key.startswith("model.")}
 
 
-def is_expert(tensor: Tensor) -> bool:
-    """Whether it belongs to an expert of a mixture, which is marked as distributed but is not split."""
-    return bool(getattr(tensor, "mp_moe", False) or getattr(tensor, "no_sync", False))
+def is_whole_expert(tensor: Tensor) -> bool:
+    """Whether it is an expert's that one tensor-parallel rank has, marked as distributed but not split."""
+    return bool(getattr(tensor, "mp_moe", False))
 
 
 def pipeline_layer_names(model: Layer) -> list[str] | None:
@@ -51,3 +54,41 @@ def declares_transposes(layer: Layer) -> bool:
 def is_declared(key: str, declared: Iterable[str]) -> bool:
     """Whether PaddleFormers transposes the weight, given these `transpose_weight_keys`."""
     return "lora" not in key and any(re.search(rf"(^|\.)({name})\.weight$", key) for name in declared)
+
+
+def is_formers_layer(layer: object) -> bool:
+    """Whether PaddleFormers has written its forward pass."""
+    return str(getattr(getattr(type(layer), "forward", None), "__module__", "")).startswith("paddleformers.")
+
+
+def is_librarys_head(layer: object) -> bool:
+    """Whether it is a library's LM head, which holds one range of the vocabulary."""
+    return any(
+        kind.__module__.startswith(("paddlenlp.", "paddleformers.")) and "LMHead" in kind.__name__
+        for kind in type(layer).__mro__
+    )
+
+
+def fusion_in(layer: object, attribute: str) -> tuple[int, ...] | None:
+    """For the gate and up projections of PaddleFormers' MLP."""
+    fields = vars(layer)
+    return (1, 1) if fields.get("fuse_up_gate") and fields.get("gate_up_proj_name") == attribute else None
+
+
+def fused_projections(model: object) -> dict[str, tuple[int, ...]]:
+    """By a linear layer's own name, the ratio of the projections that lie end to end on each rank.
+
+    A PaddleFormers model says so in the statements by which it loads Hugging Face's files.
+    """
+    if not hasattr(model, "_gen_aoa_config"):
+        return {}
+    ratios: dict[str, set[tuple[int, ...]]] = defaultdict(set)
+    for statement in internals(model)._gen_aoa_config(internals(model).config)["aoa_statements"]:
+        if match := _FUSING.search(statement):
+            counts = {name: int(number) for name, number in re.findall(r"(\w+)\s*=\s*(\d+)", statement)}
+            if match["macro"] == "fused_qkv_old":
+                heads, groups = counts["num_heads"], counts["num_key_value_groups"]
+                ratios[match["name"]].add((heads, groups, groups))
+            else:  # with fused_qkv, each key's queries lie beside it, so the heads are simply dealt out
+                ratios[match["name"]].add((1, 1) if match["macro"] == "fused_ffn" else (1,))
+    return {name: ratio.pop() for name, ratio in ratios.items() if len(ratio) == 1}

@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 from paddle.base import core
 
-from paddle_ucx.backend import places
+from paddle_ucx.backend import auto_parallel, places
 from paddle_ucx.backend.protocols import Array, Tensor, internals
 from paddle_ucx.backend.tensors import (
     Memory,
@@ -74,7 +74,7 @@ def download_around(memory: Memory, origin: tuple[int, ...], shape: tuple[int, .
 def gathered(memory: Memory, box: tuple[slice, ...]) -> Memory:
     """A box of a strided tensor, made contiguous on its device."""
     with _selected(memory.device):
-        return memory_of(contiguous(memory.tensor.detach()[box]))
+        return memory_of(contiguous(auto_parallel.local_value(memory.tensor).detach()[box]))
 
 
 def dense_on(tensor: Tensor, device: str) -> Tensor:
@@ -155,11 +155,12 @@ def _selected(device: str) -> Iterator[None]:
 def _byte_window(memory: Memory, first: tuple[int, ...], nbytes: int) -> Tensor:
     # No operators: a device plugin that lacks the kernel would quietly run them on a host copy.
     position = sum(index * stride for index, stride in zip(first, memory.array().strides, strict=True))
+    tensor = auto_parallel.local_value(memory.tensor)
     if memory.strides is None:
-        anchor, skipped = memory.tensor, position
+        anchor, skipped = tensor, memory.address - tensor.data_ptr() + position
     else:
         # Paddle shares only contiguous tensors, which one element always is.
-        anchor, skipped = memory.tensor.detach()[first], 0
+        anchor, skipped = tensor.detach()[first], 0
     alias = paddle.Tensor()
     internals(anchor)._share_buffer_to(alias)
     reinterpret(alias, (skipped + nbytes,), "uint8", places.place_of(memory.device))

@@ -6,7 +6,7 @@ leaves zeros, so even a cleared gradient is state: it decides what happens to an
 
 from collections.abc import Callable, Collection, Mapping
 from inspect import getclosurevars
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 from weakref import WeakValueDictionary
 
 import paddle
@@ -14,7 +14,8 @@ from paddle.amp.auto_cast import amp_global_state
 from paddle.base import core
 
 from paddle_ucx._util import patching
-from paddle_ucx.backend import optimizers, places, tensors
+from paddle_ucx.backend import auto_parallel, optimizers, places, tensors
+from paddle_ucx.backend.flat_shards import is_stage_3
 from paddle_ucx.backend.protocols import Optimizer, Tensor, internals
 
 Parameters = Mapping[str, Tensor]  # an optimizer's, by key, as the model holds them
@@ -45,7 +46,7 @@ def parameters_of(optimizer: Optimizer, weights: Mapping[str, Tensor]) -> Parame
     return {
         key: weight
         for key, weight in weights.items()
-        if tensors.local_storage(weight).name in held or (has_freed and _is_stage_3(weight))
+        if tensors.local_storage(weight).name in held or (has_freed and is_stage_3(weight))
     }
 
 
@@ -63,15 +64,21 @@ def are_pending(optimizer: Optimizer, parameters: Parameters) -> bool:
     used = vars(optimizers.unwrapped(optimizer)).get("_ucx_backward_passes")
     if used == _backward_passes or optimizers.is_lbfgs(optimizer):  # which computes its own
         return False
-    held = filter(None, map(of, parameters.values()))
+    held = [gradient.values for gradient in map(of, parameters.values()) if gradient]
+    on_meshes = (_held(parameter) for parameter in parameters.values() if parameter.is_dist())
+    held += [
+        local
+        for local in map(auto_parallel.local_value, filter(_is_set, on_meshes))
+        if tensors.has_memory(local)
+    ]
     # All are queued before the host waits for one.
-    verdicts = [internals(gradient.values.astype("bool")).any() for gradient in held]
+    verdicts = [internals(values.astype("bool")).any() for values in held]
     return any(map(bool, verdicts))
 
 
 def are_sharded(optimizer: Optimizer, parameters: Parameters) -> bool:
     """Under sharding stages 2 and 3, each backward pass sums a gradient onto the rank that owns it."""
-    return optimizers.stage_2_of(optimizer) is not None or any(map(_is_stage_3, parameters.values()))
+    return optimizers.stage_2_of(optimizer) is not None or any(map(is_stage_3, parameters.values()))
 
 
 def clear(optimizer: Optimizer, parameters: Parameters, zeros: Collection[str]) -> None:
@@ -81,7 +88,7 @@ def clear(optimizer: Optimizer, parameters: Parameters, zeros: Collection[str]) 
     patching.replace(optimizers.unwrapped(optimizer), _ucx_backward_passes=None)
     for key, parameter in parameters.items():
         if held := of(parameter):
-            if held.rows is not None or _is_stage_3(parameter) or (may_release and key not in zeros):
+            if held.rows is not None or is_stage_3(parameter) or (may_release and key not in zeros):
                 _release(parameter)
             else:
                 internals(held.values).zero_()
@@ -91,7 +98,7 @@ def add_zeros(optimizer: Optimizer, parameters: Parameters, zeros: Collection[st
     """For those with these keys that have no gradient, unless it would belong to another rank."""
     owned = optimizers.parameters(optimizer) if are_sharded(optimizer, parameters) else None
     for key, parameter in parameters.items():
-        is_own = (owned is None or parameter.name in owned) and not _is_stage_3(parameter)
+        is_own = (owned is None or parameter.name in owned) and not is_stage_3(parameter)
         if key in zeros and is_own and not (parameter.is_dist() or of(parameter)):
             device = places.device_of(parameter.place)
             memory = tensors.allocate(tuple(parameter.shape), _dtype_for(parameter), device)
@@ -136,12 +143,12 @@ def set_pending(parameter: Tensor, gradient: Gradient) -> None:
     internals(parameter)._unset_fake_empty()  # after `clear_grad`, a backward pass overwrites
 
 
-def _is_stage_3(parameter: Tensor) -> bool:
-    return hasattr(parameter, "fw_storage")
+def _is_set(gradient: Tensor | None) -> TypeGuard[Tensor]:
+    return gradient is not None
 
 
 def _held(parameter: Any) -> Tensor | None:
-    if _is_stage_3(parameter):
+    if is_stage_3(parameter):
         held: Tensor | None = getattr(parameter, "bw_storage", None)
     else:
         held = parameter.main_grad if hasattr(parameter, "main_grad") else parameter._grad_ivar()
@@ -153,7 +160,7 @@ def _dtype_for(parameter: Tensor) -> str:
 
 
 def _adopt(parameter: Any, values: Any) -> None:
-    if _is_stage_3(parameter):
+    if is_stage_3(parameter):
         parameter.bw_storage = values
     elif hasattr(parameter, "main_grad"):
         parameter.main_grad = values
@@ -165,7 +172,7 @@ def _adopt(parameter: Any, values: Any) -> None:
 
 
 def _release(parameter: Any) -> None:
-    if _is_stage_3(parameter):
+    if is_stage_3(parameter):
         parameter.bw_storage = None
     elif hasattr(parameter, "main_grad"):
         parameter.main_grad = None

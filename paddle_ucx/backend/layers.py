@@ -20,7 +20,7 @@ from paddle.incubate.nn import FusedLinear
 from paddle.incubate.nn.functional.fused_matmul_bias import fused_linear as _fused_linear
 
 from paddle_ucx._util import patching
-from paddle_ucx.backend import conventions, ranks
+from paddle_ucx.backend import auto_parallel, conventions, experts, ranks
 from paddle_ucx.backend.protocols import Layer, Tensor, internals
 
 # Paddle's own functions, which a library may replace in `paddle.nn.functional`.
@@ -104,20 +104,32 @@ def tensors_near(layer: Layer) -> list[Tensor]:
 
 def is_sharded(tensor: Tensor) -> bool:
     """Whether Paddle marks it as this rank's part of something larger."""
-    if ranks.world_size() == 1:
-        return False
-    is_split = getattr(tensor, "is_distributed", False) and "model" in dict(ranks.topology())
-    return bool(is_split or is_split_among_replicas(tensor))
+    return ranks.world_size() > 1 and (is_distributed(tensor) or is_split_among_replicas(tensor))
 
 
 def is_split_among_replicas(tensor: Tensor) -> bool:
-    """Whether each data-parallel rank holds another part: an expert, or a shard of sharding stage 3."""
-    return ranks.world_size() > 1 and bool(getattr(tensor, "no_sync", False) or hasattr(tensor, "fw_storage"))
+    """Whether each data-parallel rank may hold another part: of the experts, by stage 3, or on a mesh."""
+    is_split = is_unsynchronized(tensor) or hasattr(tensor, "fw_storage")
+    return ranks.world_size() > 1 and (
+        is_split or (isinstance(tensor, paddle.Tensor) and auto_parallel.is_sharded(tensor))
+    )
+
+
+def is_unsynchronized(tensor: Tensor) -> bool:
+    """Whether it is marked as an expert's, which other data-parallel ranks lack."""
+    return ranks.world_size() > 1 and bool(getattr(tensor, "no_sync", False))
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    """Whether it is marked as one that differs among the tensor-parallel ranks."""
+    return bool(getattr(tensor, "is_distributed", False)) and "model" in dict(ranks.topology())
 
 
 def is_tensor_parallel(tensor: Tensor) -> bool:
     """Whether it is certain to be split along an axis."""
-    return hasattr(tensor, "split_axis") and not conventions.is_expert(tensor) and is_sharded(tensor)
+    return (
+        hasattr(tensor, "split_axis") and not conventions.is_whole_expert(tensor) and is_distributed(tensor)
+    )
 
 
 def is_sequence_parallel(tensor: Tensor) -> bool:
@@ -140,6 +152,11 @@ def fused_row_biases_scaled(model: Layer) -> Iterator[None]:
 
 
 def with_stable_names(model: object, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Under keys that are the same in every parallel layout."""
+    return experts.with_global_numbers(model, by_layer_index(model, state))
+
+
+def by_layer_index(model: object, state: dict[str, Tensor]) -> dict[str, Tensor]:
     """Name a pipeline's layers by their index in the full model, however it is divided into chunks."""
     if not isinstance(model, PipelineLayer) or type(model).state_dict is not PipelineLayer.state_dict:
         return state

@@ -15,7 +15,8 @@ from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_sta
 )
 
 from paddle_ucx._util import patching
-from paddle_ucx.backend import places, tensors
+from paddle_ucx.backend import auto_parallel, flat_shards, places, tensors
+from paddle_ucx.backend.flat_shards import FlatRange
 from paddle_ucx.backend.protocols import LRScheduler, Optimizer, Tensor, internals
 from paddle_ucx.backend.tensors import Memory
 
@@ -117,14 +118,19 @@ def _checked_innermost(optimizer: Optimizer) -> Any:
             raise ValueError(f"{type(holder).__name__} has a state_dict of its own")
     if any(vars(link).get("offload") for link in _chain(optimizer)):
         raise ValueError("its state is offloaded by sharding")
+    if auto_parallel.is_fused(inner):
+        raise ValueError("its state is fused by auto-parallel's tensor fusion")
     if any(key.endswith(".SCALE_VALUE") for key in inner.state_dict()):
         raise ValueError("its float16 moments have scales that only the XPU holds")
     return inner
 
 
-def splits_parameters(optimizer: Optimizer) -> bool:
-    """Under sharding's split_param a rank has a flat range of a parameter, sized by the first step."""
-    return any(isinstance(link, DygraphShardingOptimizerV2) for link in _chain(optimizer))
+def flat_ranges(optimizer: Optimizer) -> dict[str, FlatRange] | None:
+    """Under sharding's split_param, what this rank updates of each parameter, by generated name."""
+    sharding = next(
+        (link for link in _chain(optimizer) if isinstance(link, DygraphShardingOptimizerV2)), None
+    )
+    return None if sharding is None else flat_shards.of_split_param(sharding)
 
 
 def stage_2_of(optimizer: Optimizer) -> Any:
@@ -224,7 +230,8 @@ def _with_groups(optimizer: Optimizer) -> Iterator[tuple[Tensor, dict[str, Any] 
     for entry in inner._param_groups or inner._parameter_list or ():
         group = entry if isinstance(entry, dict) else None
         for parameter in group["params"] if group else [entry]:
-            if stage2 is None or stage2.param2rank.get(parameter.name) == stage2._rank:
+            is_here = stage2 is None or stage2.param2rank.get(parameter.name) == stage2._rank
+            if is_here and not auto_parallel.is_absent(parameter):
                 yield parameter, group
 
 
@@ -239,9 +246,11 @@ def state_of(optimizer: Optimizer) -> dict[str, ParameterState]:
         for kind, by_target in holder._accumulators.items():
             for target, tensor in by_target.items():
                 accumulators[owners.get(target, target)][prefix + _slot_name(holder, kind)] = tensor
+    absent = {name for name, held in all_parameters(optimizer).items() if auto_parallel.is_absent(held)}
     return {
         name: ParameterState(accumulators[name], masters.get(name))
         for name in dict.fromkeys([*accumulators, *masters])
+        if name not in absent
     }
 
 
@@ -333,21 +342,36 @@ def _allocate_slots(
     accumulators, initial_values, add = {}, {}, inner._add_accumulator
     masters: dict[str, Tensor] = inner._master_weights
 
+    def new_state(dtype: str, device: str) -> Tensor:
+        if not parameter.is_dist():
+            return allocate(full_shape, dtype, device).tensor
+        placements = auto_parallel.state_placements(parameter, inner)
+        return auto_parallel.allocate_like(
+            parameter, placements, lambda shape: allocate(shape, dtype, device).tensor
+        )
+
     def add_accumulator(
         name: str, param: Tensor, dtype: Any = None, fill_value: float = 0.0, shape: Any = None, **rest: Any
     ) -> Tensor:
         count = sum(map(len, inner._accumulators.values()))
         tensor: Tensor = add(name, param, dtype, fill_value, [1] if shape is None else shape, **rest)
         if shape is None and count < sum(map(len, inner._accumulators.values())):
-            memory = allocate(full_shape, tensors.dtype_name(tensor.dtype), places.device_of(tensor.place))
-            internals(tensor).get_tensor()._share_data_with(internals(memory.tensor).get_tensor())
+            full = new_state(tensors.dtype_name(tensor.dtype), places.device_of(tensor.place))
+            if full.is_dist():
+                full.name = tensor.name
+                table = next(
+                    table for table in inner._accumulators.values() if table.get(param.name) is tensor
+                )
+                table[param.name] = tensor = full
+            else:
+                internals(tensor).get_tensor()._share_data_with(internals(full).get_tensor())
         accumulators[name + "_0"], initial_values[name + "_0"] = tensor, fill_value
         return tensor
 
     def create_master_weight(param: Tensor) -> Tensor:
         if param.name not in masters:
             device = places.device_of(param.place) if tensors.has_memory(param) else places.current_device()
-            master = allocate(full_shape, "float32", device).tensor
+            master = new_state("float32", device)
             master.name = inner._gen_master_weight_var_name(param)
             masters[param.name] = master
         return masters[param.name]
@@ -361,12 +385,21 @@ def _allocate_slots(
 
 def reset(slots: ParameterState) -> None:
     for name, tensor in slots.accumulators.items():
-        tensor.fill_(float(slots.initial_values[name]))
+        auto_parallel.local_value(tensor).fill_(float(slots.initial_values[name]))
 
 
-def refresh_master(parameter: Tensor, master: Tensor) -> None:
+def refresh_master(parameter: Tensor, master: Tensor, flat_range: FlatRange | None = None) -> None:
     with paddle.no_grad():
-        master.copy_(parameter.astype("float32"), True)
+        values = parameter.astype("float32")
+        if flat_range:
+            start, stop = (min(index, values.size) for index in (flat_range.start, sum(flat_range)))
+            padding = paddle.zeros([flat_range.size - (stop - start)], "float32")
+            values = paddle.concat([values.reshape([-1])[start:stop], padding])
+        elif master.is_dist():
+            values = paddle.distributed.reshard(
+                values, internals(master).process_mesh, internals(master).placements
+            )
+        auto_parallel.local_value(master).copy_(auto_parallel.local_value(values), True)
 
 
 def scheduler_of(optimizer: Optimizer) -> LRScheduler | None:

@@ -1,7 +1,7 @@
 """How fleet's tensor-parallel layers cut their parameters."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from paddle.distributed.fleet.meta_parallel import (
@@ -14,7 +14,7 @@ from paddle.distributed.fleet.utils.sequence_parallel_utils import (
     RowSequenceParallelLinear,
 )
 
-from paddle_ucx.backend import layers
+from paddle_ucx.backend import conventions, layers, ranks
 from paddle_ucx.backend.protocols import Layer
 
 _COLUMNS = ColumnParallelLinear, ColumnSequenceParallelLinear
@@ -28,47 +28,63 @@ class Split(NamedTuple):
     axis: int
     rank: int
     ranks: int
+    fused: tuple[int, ...] = (1,)  # the ratio of the projections that are each cut on their own
+
+
+class _Place(NamedTuple):
+    """A layer, and where it is in the model."""
+
+    layer: Any
+    parent: Any
+    name: str  # within its block
+    block: list[Any]  # the sublayers of the nearest ancestor that has a row-parallel one
 
 
 def splits_of(model: Layer) -> dict[int, Split]:
-    """By the `id` of each parameter whose shards are known to lie end to end in the global tensor.
-
-    A column-parallel layer may hold several projections, such as gate and up, which the model cuts apart on
-    each rank. Nothing in the layer tells. So it counts only if it gathers its output, or feeds a
-    row-parallel layer of its own width.
-    """
-    splits = {}
-    for name, layer, block in _walk("", model, []):
-        if isinstance(layer, (*_ROWS, VocabParallelEmbedding)):
-            axes = {"weight": 0}
-        elif isinstance(layer, _COLUMNS) and (
-            getattr(layer, "gather_output", False)
-            or (_feeds_row(layer, block) and not _NAME_OF_FUSED.search(name))
-        ):
-            axes = {"weight": 1, "bias": 0}
-        else:
+    """By the `id` of each parameter of which it is known how its shards make up the global tensor."""
+    group = ranks.tensor_parallel_group()
+    declared, splits = conventions.fused_projections(layers.unwrapped(model)), {}
+    for place in _walk(_Place(model, None, "", [])):
+        layer, is_column = place.layer, isinstance(place.layer, _COLUMNS)
+        is_fleets = isinstance(layer, (*_ROWS, VocabParallelEmbedding))
+        fused = _fusion(place, declared) if is_column else (1,)
+        if not fused or not (is_column or is_fleets or conventions.is_librarys_head(layer)):
             continue
-        group = layer.model_parallel_group
-        for attribute, axis in axes.items():
-            parameter = getattr(layer, attribute)
+        own = getattr(layer, "model_parallel_group", None)
+        rank, count = (own.rank, own.nranks) if own else (group.index(ranks.rank()), len(group))
+        # An adapter's factor is cut as its layer's weight is.
+        for parameter in filter(layers.is_tensor_parallel, layer.parameters(include_sublayers=False)):
+            axis = parameter.split_axis % parameter.ndim
             # A subclass may store its weight in another way.
-            if (
-                parameter is not None
-                and layers.is_tensor_parallel(parameter)
-                and parameter.split_axis == axis
-            ):
-                splits[id(parameter)] = Split(axis, group.rank, group.nranks)
+            if axis == (parameter.ndim - 1 if is_column else 0 if is_fleets else axis):
+                splits[id(parameter)] = Split(axis, rank, count, fused)
     return splits
 
 
-def _walk(name: str, layer: Any, block: list[Any]) -> Iterator[tuple[str, Any, list[Any]]]:
-    """Each layer with its block: the sublayers of the nearest ancestor that has a row-parallel one."""
-    yield name, layer, block
+def _fusion(place: _Place, declared: Mapping[str, tuple[int, ...]]) -> tuple[int, ...] | None:
+    """A column-parallel layer may hold several projections, which the model cuts apart on each rank.
+
+    Nothing in the layer tells. PaddleFormers' models say which do. Any other layer counts as plain only if it
+    gathers its output, or feeds a row-parallel layer of its own width.
+    """
+    attribute = place.name.rpartition(".")[2]
+    if getattr(place.layer, "gather_output", False):
+        return (1,)
+    if conventions.is_formers_layer(place.parent):
+        if fused := conventions.fusion_in(place.parent, attribute) or declared.get(attribute):
+            return fused
+        return None if _NAME_OF_FUSED.search(attribute) else (1,)
+    return (1,) if _feeds_row(place.layer, place.block) and not _NAME_OF_FUSED.search(place.name) else None
+
+
+def _walk(place: _Place) -> Iterator[_Place]:
+    yield place
+    layer, _, name, block = place
     inner = layer.sublayers()
     if any(isinstance(sublayer, _ROWS) for sublayer in inner):
         name, block = "", inner
     for child_name, child in layer.named_children():
-        yield from _walk(f"{name}.{child_name}", child, block)
+        yield from _walk(_Place(child, layer, f"{name}.{child_name}", block))
 
 
 def _feeds_row(column: Any, block: list[Any]) -> bool:

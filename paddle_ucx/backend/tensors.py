@@ -11,7 +11,7 @@ import paddle
 from paddle.base.framework import paddle_type_to_proto_type
 
 from paddle_ucx._util import patching
-from paddle_ucx.backend import places
+from paddle_ucx.backend import auto_parallel, places
 from paddle_ucx.backend.protocols import Array, Place, Tensor, internals
 
 _NAMES = (
@@ -42,6 +42,10 @@ class Memory(NamedTuple):
     @property
     def nbytes(self) -> int:
         return nbytes_of(self.shape, self.dtype)
+
+    def stretch(self, start: int, shape: tuple[int, ...]) -> "Memory":
+        """Consecutive elements of contiguous memory, as a tensor of that shape."""
+        return self._replace(address=self.address + start * self.itemsize, shape=shape)
 
     def array(self) -> Array:
         """A view that keeps the tensor alive. Off the host it serves for its geometry only."""
@@ -109,7 +113,7 @@ def is_gathered(tensor: Tensor) -> bool:
 def are_finite(candidates: Iterable[Tensor]) -> bool:
     """Each is tested on its device, and the host does not wait until all tests are queued."""
     verdicts = [
-        paddle.isfinite(tensor.detach()).all()
+        paddle.isfinite(auto_parallel.local_value(tensor).detach()).all()
         for tensor in candidates
         if has_memory(tensor) and dtype_name(tensor.dtype) in ("bfloat16", "float16", "float32", "float64")
     ]
@@ -117,9 +121,18 @@ def are_finite(candidates: Iterable[Tensor]) -> bool:
 
 
 def memory_of(tensor: Tensor) -> Memory:
-    """Raises ValueError, saying what the tensor is, if it has no plain memory of its own."""
+    """Raises ValueError, saying what the tensor is, if it has no plain memory of its own.
+
+    That of an auto-parallel tensor is this rank's part, which may be nothing.
+    """
     if tensor.is_dist():
-        raise ValueError("it is an auto-parallel distributed tensor")
+        if auto_parallel.is_absent(tensor):
+            return Memory(tensor, places.HOST, 0, dtype_name(tensor.dtype), (0,), None)
+        if auto_parallel.is_partial(tensor):
+            raise ValueError(
+                "it is a partial auto-parallel tensor, whose ranks' values are yet to be reduced"
+            )
+        return memory_of(auto_parallel.local_value(tensor))._replace(tensor=tensor)
     dtype, shape = _DTYPE_NAMES.get(tensor.dtype), tuple(tensor.shape)
     if not tensor.is_dense() or dtype is None:
         raise ValueError("it is not a dense tensor of a known dtype")

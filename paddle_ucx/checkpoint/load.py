@@ -11,7 +11,7 @@ from typing import Any
 from paddle_ucx.backend import places, tensors
 from paddle_ucx.backend.protocols import Tensor
 from paddle_ucx.backend.tensors import Memory
-from paddle_ucx.checkpoint import casts, failed_loads, self_init, ties
+from paddle_ucx.checkpoint import casts, failed_loads, geometry, self_init, ties
 from paddle_ucx.checkpoint.failed_loads import PARTLY_WRITTEN
 from paddle_ucx.checkpoint.formats.detect import locate
 from paddle_ucx.checkpoint.formats.dispatch import read_part
@@ -26,7 +26,9 @@ from paddle_ucx.checkpoint.matching import (
     transposed_on_request,
 )
 from paddle_ucx.checkpoint.metadata import CheckpointMetadata
+from paddle_ucx.checkpoint.planning.geometry import Geometry
 from paddle_ucx.checkpoint.planning.keys import KeyFilter, Slice, slices_by_key, taken_keys
+from paddle_ucx.checkpoint.planning.rename import Rename, renamed
 from paddle_ucx.errors import CheckpointError
 from paddle_ucx.storage import PathLike, pages
 
@@ -105,7 +107,7 @@ def load_part(
     source: CheckpointMetadata,
     wanted: Collection[str],
     device: str,
-    slices: Mapping[str, Slice],
+    slices: Mapping[str, Geometry | Slice],
     transposed: Collection[str],
     count: ThreadCount,
     cast: str | None = None,
@@ -132,6 +134,7 @@ def load_into(
     *,
     part: str = "model",
     keys: KeyFilter | None = None,
+    rename: Rename | None = None,
     threads: int | None = None,
     slices: Mapping[str, Slice] | None = None,
     transpose: KeyFilter | bool | None = None,
@@ -144,6 +147,8 @@ def load_into(
     Args:
         strict: Whether a missing or unexpected key, among those that `keys` takes, is an error.
             A load that matches no tensor always is.
+        rename: The target's prefix for each prefix of the stored keys, or a function of a stored key.
+            The other arguments go by the new keys.
         transpose: By default the file's metadata and each layer's type decide. True lets the types
             decide whatever the metadata says, and False transposes nothing.
 
@@ -152,7 +157,9 @@ def load_into(
     started = time.perf_counter()
     count = thread_count(threads)
     source = _open(path, part)
-    matched = match(model, source, strict, keys, slices, transpose)
+    source = source if rename is None else renamed(source, rename)
+    with geometry.declared_experts(model, slices) as of_tensors:
+        matched = match(model, source, strict, keys, of_tensors, transpose)
     reader = write_matched(matched, source, count, progress, model)
     self_init.keep_loaded(model, matched.targets, matched.skipped)
     seconds = time.perf_counter() - started

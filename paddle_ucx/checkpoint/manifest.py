@@ -17,7 +17,7 @@ from paddle_ucx.storage.names import MANIFEST, NEW_MODEL, UNFINISHED
 
 # A second copy of a commit record that abandons others. Were the only one damaged, they would come back.
 ROLLBACK = "ucx_rollback.json"
-FORMAT = records.RecordFormat("paddle-ucx-manifest", 2, 1_000_000_000, CheckpointError, ALTERED)
+FORMAT = records.RecordFormat("paddle-ucx-manifest", 3, 1_000_000_000, CheckpointError, ALTERED)
 ROLLBACK_FORMAT = records.RecordFormat("paddle-ucx-rollback", 1, jsontext.MAX_BYTES, CheckpointError, ALTERED)
 TRAINER_MARK = "ucx_data_0.json"  # only a trainer's checkpoint has it
 

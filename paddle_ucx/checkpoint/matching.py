@@ -4,10 +4,11 @@ from collections.abc import Collection, Mapping
 from math import prod
 from typing import Any, NamedTuple
 
-from paddle_ucx.backend import adapters, conventions, layers, tensors
+from paddle_ucx import storage
+from paddle_ucx.backend import adapters, conventions, experts, layers, tensors
 from paddle_ucx.backend.protocols import Tensor
 from paddle_ucx.backend.tensors import Memory
-from paddle_ucx.checkpoint import ties
+from paddle_ucx.checkpoint import geometry, ties
 from paddle_ucx.checkpoint.casts import require_castable
 from paddle_ucx.checkpoint.formats.safetensors import PADDLE_FORMATS
 from paddle_ucx.checkpoint.io.transfer import Transfer
@@ -15,9 +16,10 @@ from paddle_ucx.checkpoint.metadata import (
     MAX_PADDLE_DIMENSIONS,
     CheckpointMetadata,
     Shape,
-    ShardSpec,
     StoredTensor,
 )
+from paddle_ucx.checkpoint.planning import rename
+from paddle_ucx.checkpoint.planning.geometry import Geometry
 from paddle_ucx.checkpoint.planning.keys import (
     KeyFilter,
     Slice,
@@ -25,8 +27,8 @@ from paddle_ucx.checkpoint.planning.keys import (
     slices_by_key,
     taken_keys,
 )
-from paddle_ucx.checkpoint.planning.load import ReadItem, local_shape, plan_load
-from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
+from paddle_ucx.checkpoint.planning.load import ReadItem, plan_load
+from paddle_ucx.errors import CheckpointError, UnavailableError, UnknownSplitError, some_of
 
 _MAX_ELEMENTS = 2**59
 
@@ -53,8 +55,12 @@ def match(
     keys: KeyFilter | None,
     slices: Mapping[str, Slice] | None,
     transpose: KeyFilter | bool | None,
+    geometries: Mapping[str, Geometry | None] | None = None,
 ) -> Match:
-    """Check everything that can be checked without reading tensor data."""
+    """Check everything that can be checked without reading tensor data.
+
+    `geometries` stands for `slices`, for a caller that has worked out what each target holds.
+    """
     model = adapters.holder_of(model) if part.name == "peft_model" else layers.unwrapped(model)
     state = _named_as_stored(model, part)
     known = {*state, *part.tensors, *part.per_rank}
@@ -68,8 +74,8 @@ def match(
     if part.name == "peft_model":
         missing = _adapter_keys(missing, part)
     unexpected = [key for key in (*part.tensors, *part.per_rank) if key in wanted and key not in state]
-    if strict and (missing or (unexpected and not layers.is_one_stage_of_many(model))):
-        raise _key_mismatch(part, missing, unexpected)
+    if strict and (missing or (unexpected and not _are_other_ranks(model, state, unexpected))):
+        raise _key_mismatch(part, missing, unexpected, state)
     if not loaded and (missing or unexpected) and not layers.is_for_other_stages(model, unexpected):
         raise _nothing_matches(part, list(memories))
 
@@ -81,11 +87,20 @@ def match(
         transposed = transposed_by_type(model, state, part, present)
     else:
         transposed = transposed_on_request(transpose, part)
-    transfers = {
-        key: _transfer(part.tensors[key], key_slices.get(key), key in transposed, memories[key])
+    cuts = {
+        key: _cut_of(key, state[key], key_slices.get(key)) if geometries is None else geometries.get(key)
         for key in present
     }
+    transfers = {
+        key: _transfer(part.tensors[key], cuts[key], key in transposed, memories[key]) for key in present
+    }
     written = [transfers[group[0]] for group in stored_groups]
+    # Beside its shard, sharding stage 3 may hold all of a weight just now, and would go on with either.
+    written += [
+        _transfer(part.tensors[key], key_slices.get(key), key in transposed, tensors.memory_of(state[key]))
+        for key, *_ in stored_groups
+        if tensors.is_gathered(state[key])
+    ]
     ties.refuse_overlaps(written)
     tied = [(transfers[group[0]], transfers[key]) for group in stored_groups for key in group[1:]]
     skipped = [state[key] for key in state.keys() & part.tensors.keys() - wanted]
@@ -95,11 +110,30 @@ def match(
 def _named_as_stored(model: Any, part: CheckpointMetadata) -> dict[str, Tensor]:
     """A chunked pipeline's own keys depend on its cut, and those that `save` writes do not."""
     state = state_of_target(model)
-    namings = state, layers.with_stable_names(model, state)
-    return max(namings, key=lambda naming: len(naming.keys() & part.tensors.keys()))
+    namings = [state, layers.by_layer_index(model, state)]
+    numbered = [experts.with_global_numbers(model, naming) for naming in namings]
+    # Only a single file, which one rank has written, can count the experts as that rank does.
+    if numbered[0] is not state and not storage.is_folder(part.path):
+        numbered += namings
+    return max(numbered, key=lambda naming: len(naming.keys() & part.tensors.keys()))
 
 
-def plan_tensor(tensor: StoredTensor, shard: Slice | None, transpose: bool) -> tuple[Shape, list[ReadItem]]:
+def _are_other_ranks(model: Any, state: Mapping[str, Tensor], keys: list[str]) -> bool:
+    """Whether these stored keys may belong to other pipeline stages, or to other ranks' experts."""
+    return layers.is_one_stage_of_many(model) or experts.are_siblings(model, state, keys)
+
+
+def _cut_of(key: str, target: Tensor, shard: Slice | None) -> Geometry | Slice | None:
+    if not geometry.is_self_describing(target):
+        return shard
+    if isinstance(cut := geometry.of_weight(key, target, shard or Slice(0, 0, 1)), str):
+        raise UnknownSplitError(key, f"of tensors like it, {cut}", "Load before sharding the model")
+    return cut
+
+
+def plan_tensor(
+    tensor: StoredTensor, shard: Geometry | Slice | None, transpose: bool
+) -> tuple[Shape, list[ReadItem]]:
     """The shape of the loaded tensor and the copies that fill it. It is transposed first, then sliced."""
     key, shape = tensor.key, tensor.shape
     is_oversized = 0 in shape and prod(filter(None, shape)) > _MAX_ELEMENTS
@@ -110,12 +144,17 @@ def plan_tensor(tensor: StoredTensor, shard: Slice | None, transpose: bool) -> t
         if len(shape) != 2:
             raise CheckpointError(key, f"its shape {list(shape)} is no matrix", "Leave it out of transpose=")
         tensor = tensor.transposed()
-    if shard is None:
-        spec = ShardSpec.whole(tensor.shape)
-        return tensor.shape, plan_load(key, spec, tensor.chunks_in(spec.box))
-    specs = shard.specs(key, tensor.shape)
-    return local_shape(specs), [
-        item for spec in specs for item in plan_load(key, spec, tensor.chunks_in(spec.box))
+    if not isinstance(shard, Geometry):
+        shard = shard.geometry(key, tensor.shape) if shard else Geometry.whole(tensor.shape)
+    if shard.global_shape != tensor.shape:
+        raise CheckpointError(
+            key,
+            f"{tensor.path} holds it as {list(tensor.shape)}, but the target is a shard of "
+            f"{list(shard.global_shape)}",
+            "Check the model's configuration, and give slices= for a tensor-parallel rank",
+        )
+    return shard.local_shape, [
+        item for spec in shard.specs for item in plan_load(key, spec, tensor.chunks_in(spec.box))
     ]
 
 
@@ -204,7 +243,7 @@ def _memory_of(key: str, value: object) -> Memory:
             key, f"its target is a {type(value).__name__}", "Pass only Paddle tensors, under string keys"
         )
     try:
-        return tensors.memory_of(value)
+        return tensors.memory_of(tensors.local_storage(value))
     except ValueError as error:
         raise CheckpointError(
             key,
@@ -213,7 +252,9 @@ def _memory_of(key: str, value: object) -> Memory:
         ) from None
 
 
-def _key_mismatch(part: CheckpointMetadata, missing: list[str], unexpected: list[str]) -> CheckpointError:
+def _key_mismatch(
+    part: CheckpointMetadata, missing: list[str], unexpected: list[str], targets: Collection[str]
+) -> CheckpointError:
     causes = [
         f"{side} lacks {some_of(names)}"
         for side, names in (("the checkpoint", missing), ("the target", unexpected))
@@ -222,7 +263,8 @@ def _key_mismatch(part: CheckpointMetadata, missing: list[str], unexpected: list
     return CheckpointError(
         part.path,
         "; ".join(causes),
-        "Check that the model's configuration is the saved one and that no wrapper prefixes its keys; "
+        _fitting_rename(part, targets)
+        or "Check that the model's configuration is the saved one and that no wrapper prefixes its keys; "
         "to load only some tensors, use keys= or strict=False",
     )
 
@@ -232,11 +274,18 @@ def _nothing_matches(part: CheckpointMetadata, targets: list[str]) -> Checkpoint
         part.path,
         f"nothing would be loaded: it has {some_of(list(part.tensors), 3) or 'no tensors'}, "
         f"and the target has {some_of(targets, 3) or 'none'}",
-        "If the keys differ by a prefix, load into that sublayer, or into a dict with the checkpoint's keys",
+        _fitting_rename(part, targets) or "If the tensors have other names there, give load_into rename=",
     )
 
 
-def _transfer(tensor: StoredTensor, shard: Slice | None, transpose: bool, memory: Memory) -> Transfer:
+def _fitting_rename(part: CheckpointMetadata, targets: Collection[str]) -> str | None:
+    prefixes = rename.fitting(part.tensors, targets)
+    return f"The keys differ by a prefix: load_into fits them with rename={prefixes!r}" if prefixes else None
+
+
+def _transfer(
+    tensor: StoredTensor, shard: Geometry | Slice | None, transpose: bool, memory: Memory
+) -> Transfer:
     tensor = tensor.read_as(memory.dtype)
     shape, items = plan_tensor(tensor, shard, transpose)
     if shape != memory.shape:

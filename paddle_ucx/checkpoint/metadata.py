@@ -112,12 +112,21 @@ def covers(shape: Shape, boxes: Iterable[Box]) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
+class FlatBlock:
+    """Consecutive elements of a flat tensor, taken as a tensor of this shape."""
+
+    start: int
+    shape: Shape
+
+
+@dataclass(frozen=True, slots=True)
 class ShardSpec:
     """One box of a global tensor that a rank holds. A fused weight is several, in one local tensor."""
 
     global_shape: Shape
     box: Box
-    local_offset: Shape  # where the box starts in the rank's tensor
+    local_offset: Shape  # where the box starts in the rank's tensor, or in `block` of it
+    block: FlatBlock | None = None  # if the rank's tensor is a flat range
 
     @staticmethod
     @lru_cache(maxsize=1024)
@@ -127,7 +136,7 @@ class ShardSpec:
 
     @property
     def is_whole(self) -> bool:
-        return self.box.shape == self.global_shape
+        return self.box.shape == self.global_shape and not self.block
 
 
 @dataclass(frozen=True, slots=True)
@@ -206,6 +215,7 @@ class StoredTensor:
     chunks: tuple[StoredChunk, ...] | ChunkIndex
     is_transposed: bool = False  # then `shape` is the reverse of the shape that `chunks` cover
     is_fused: bool = False  # whether each rank that saved it held several boxes of it
+    shard_count: int = 1  # in a flex_checkpoint, whose fused weights lie in an order that depends on it
 
     @property
     def quantization(self) -> Quantization | None:
@@ -255,6 +265,14 @@ class StoredTensor:
         return self.chunks if isinstance(self.chunks, tuple) else self.chunks.overlapping(box)
 
 
+@dataclass(frozen=True, slots=True)
+class SavedShard:
+    """The tensor that this rank held at the save."""
+
+    tensor: StoredTensor
+    specs: tuple[ShardSpec, ...] | None  # None if there is no global tensor, or it has another rank's values
+
+
 @dataclass(frozen=True)
 class CheckpointMetadata:
     """The tensors of one part of a checkpoint, such as its model or its optimizer. Each format gives one."""
@@ -268,6 +286,7 @@ class CheckpointMetadata:
     is_local: bool = False  # whether `tensors` are one rank's shards, each as if it were whole
     announces_master_weights: bool = False
     second_copies: tuple[str, ...] = ()  # keys that a file holds, and that the index places in another
+    saved_shards: Mapping[str, SavedShard] = field(default_factory=dict)  # at the saved layout only
 
     def require_global(self, keys: Iterable[str]) -> None:
         if names := sorted(self.per_rank.keys() & keys):
@@ -276,6 +295,6 @@ class CheckpointMetadata:
                 self.path,
                 f"the {self.name} tensors {some_of([key for key in names if self.per_rank[key] == reason])} "
                 f"were saved for each rank apart, since {reason}",
-                "Use ucx.resume at the saved parallel layout. If they are tensor-parallel shards, "
+                "Use ucx.resume at the saved parallel layout. If they are tensor-parallel shards or experts, "
                 "save them again from there with slices=",
             )

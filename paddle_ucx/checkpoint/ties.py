@@ -77,6 +77,12 @@ def _extent(key: str, memory: Memory) -> tuple[int, int]:
 
 def require_equal(first: Transfer, second: Transfer, reader: Reader) -> None:
     """Tied targets can hold only one value, so the checkpoint's two must agree."""
+    others = {other.memory.address: other for other in second.by_block()}
+    for block in first.by_block():
+        _require_equal_block(block, others[block.memory.address], reader)
+
+
+def _require_equal_block(first: Transfer, second: Transfer, reader: Reader) -> None:
     shape, dtype = first.memory.shape, np.dtype(first.memory.dtype)
     if 0 in shape:
         return

@@ -1,11 +1,12 @@
 """A checkpoint's folder, opened for this rank."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from paddle_ucx._util import pickles
-from paddle_ucx.backend import ranks
+from paddle_ucx.backend import experts, layers, ranks
 from paddle_ucx.checkpoint import audit, filenames
 from paddle_ucx.checkpoint import manifest as manifests
 from paddle_ucx.checkpoint.formats import native
@@ -43,6 +44,11 @@ class CheckpointReader:
         if not self.is_from_trainer:
             _ = self.rank_state
 
+    @property
+    def is_joined_by_library(self) -> bool:
+        """Whether a trainer has joined its tensor-parallel shards, by the model's mappings."""
+        return self.is_from_trainer
+
     @cached_property
     def has_same_layout(self) -> bool:
         saved = self._first_state
@@ -72,17 +78,21 @@ class CheckpointReader:
         return statefile.read(path)
 
     def part(self, name: str) -> CheckpointMetadata:
-        """At the saved layout it has this rank's tensors as they were. At another it has the global ones."""
+        """Its global tensors, and at the saved layout also this rank's as they were."""
         state = None if self.is_from_trainer and name != STATE_PART else self.rank_state
         if state and name in state.sharded_parts:
-            if self.has_same_layout:
-                metadata = CheckpointMetadata(name, self.folder, [], {}, is_local=True)
-            else:
-                metadata = self._global_tensors(name, state)
+            metadata = self._global_tensors(name, state)
         else:
             metadata = read_part_with(locate(self.folder, name, sorted(self.names)), self.manifest)
         writers = state.rank_files.get(name) if state and self.has_same_layout else None
         return native.with_rank_files(metadata, writers, self.manifest) if writers else metadata
+
+    def expert_names(self, model: object) -> AbstractContextManager[None]:
+        """Within the block, a model's experts have the keys that they had in the saved job."""
+        is_local = self.manifest and not (self.rank_state and self.rank_state.numbers_experts)
+        may_have_groups = self.rank_state is None or self.has_same_layout
+        inner = layers.without_parallelism(model)
+        return experts.counted_locally(inner) if is_local and may_have_groups else nullcontext()
 
     def side_files(self) -> list[str]:
         """The listed files that neither the loader nor the RNG's reader will check."""
@@ -122,6 +132,8 @@ class CheckpointReader:
 
     def _global_tensors(self, part: str, state: RankState) -> CheckpointMetadata:
         if not self.manifest or part not in self.manifest.parts:
+            if self.has_same_layout:
+                return CheckpointMetadata(part, self.folder, [], {}, is_local=True)
             raise UnavailableError(
                 self.folder,
                 f"each rank saved its own shard of the {part} tensors, on "
@@ -130,10 +142,10 @@ class CheckpointReader:
                 "Resume at the saved parallel layout, and save again from there",
             )
         metadata = native.read_metadata(self.manifest, part)
+        if self.has_same_layout or part == STATE_PART:  # an object may be left out
+            return metadata
         try:
-            metadata.require_global(
-                () if part == STATE_PART else metadata.per_rank
-            )  # an object may be left out
+            metadata.require_global(metadata.per_rank)
         except UnavailableError as error:
             # Not an UnmergeableError, after which a trainer would try its library's loader.
             cause = f"on {describe_topology(state.topology)}, {error.cause}"

@@ -10,6 +10,7 @@ from paddle_ucx.backend.optimizers import ParameterState
 from paddle_ucx.backend.protocols import Optimizer, Tensor
 from paddle_ucx.checkpoint import self_init
 from paddle_ucx.distributed.coordinator import Coordinator, Rank0Only
+from paddle_ucx.state import tied_weights
 from paddle_ucx.state.finetuning import FineTuning
 from paddle_ucx.state.job import JobDescription
 
@@ -29,7 +30,10 @@ def describe_save(
 ) -> JobDescription:
     """This rank's description, for a checkpoint that holds the `stored` weights."""
     return _describe(stored if isinstance(model, Mapping) else tuning.weights, optimizer)._replace(
-        adapter=tuning.settings(), frozen=tuning.digests(stored), flags=self_init.flags_of(model)
+        adapter=tuning.settings(),
+        frozen=tuning.digests(stored),
+        flags=self_init.flags_of(model),
+        ties=tied_weights.on_this_rank(model),
     )
 
 

@@ -31,7 +31,8 @@ _DIFFERENCES = {
         "Give the optimizer the saved schedule before the resume", "continue with this one"
     ),
     "pending_gradients": _Difference(
-        "Resume at the saved parallel layout", "drop the gradients of those micro-batches"
+        "Resume at the saved parallel layout, or from a save between two steps",
+        "drop the gradients of those micro-batches",
     ),
     "loss_scale": _Difference("Resume with the saved scaler setting", "continue without the saved scale"),
     "rounding": _Difference("Resume in the saved dtypes", "round them"),

@@ -23,6 +23,7 @@ from paddle_ucx.state.shards import LocalShard
 GRADIENTS = "gradients"  # in an optimizer's state, and in the keys of its tensors
 
 _VALUES, _ROWS = f"{GRADIENTS}/values/", f"{GRADIENTS}/rows/"
+_OMITTED = "omitted"
 _log = logging.getLogger("paddle_ucx")
 
 
@@ -33,6 +34,8 @@ def describe(objects: Objects, name: str, with_pending: bool) -> tuple[dict[str,
     record: dict[str, Any] = {"dense": {key: None for key in held if held[key].rows is None}}
     if not (with_pending and gradients.are_pending(optimizer, parameters)):
         return record, {}
+    if any(parameter.is_dist() for parameter in parameters.values()):
+        return record | {"pending": _OMITTED}, {}  # they may be partial sums, which no shard describes
     described = {}
     for key, (values, rows) in held.items():
         values_key, rows_key = f"{name}/{_VALUES}{key}", f"{name}/{_ROWS}{key}"
@@ -96,6 +99,12 @@ class GradientPlan:
         """The saved ranks whose mean this one gets. The mean of all, which a step takes, stays the same."""
         checkpoint, state = self._checkpoint, self._checkpoint.rank_state
         assert state
+        if self._saved["pending"] == _OMITTED:
+            cause = (
+                "it was saved between two micro-batches, without the gradients of its auto-parallel tensors"
+            )
+            exactness.differs("pending_gradients", checkpoint.folder, cause)
+            return {}
         is_sharded = gradients.are_sharded(self._optimizer, self._parameters)
         if checkpoint.has_same_layout and is_sharded == (self._saved["pending"] == "sharded"):
             return {ranks.rank(): 1}

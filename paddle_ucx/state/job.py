@@ -1,11 +1,11 @@
 """What a manifest says of the job that saved, so that a resume can tell what it would lose."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from paddle_ucx.checkpoint.manifest import Manifest
-from paddle_ucx.state import frozen
+from paddle_ucx.state import frozen, tied_weights
 
 
 class JobDescription(NamedTuple):
@@ -19,6 +19,7 @@ class JobDescription(NamedTuple):
     adapter: dict[str, Any] | None = None  # its settings
     frozen: Mapping[str, Any] = {}  # the digests of the weights that the checkpoint leaves out
     flags: dict[str, Any] | None = None  # see `self_init.flags_of`
+    ties: Sequence[Sequence[str]] = ()  # for each tied weight, all of its names
 
     @classmethod
     def of(cls, manifest: Manifest | None) -> "JobDescription | None":
@@ -40,4 +41,5 @@ class JobDescription(NamedTuple):
             without_state=sorted({key for job in jobs for key in job.without_state} - with_state),
             frozen=frozen.merged(job.frozen for job in jobs),
             flags={name: flags for job in reversed(jobs) for name, flags in (job.flags or {}).items()},
+            ties=tied_weights.joined(group for job in jobs for group in job.ties),
         )

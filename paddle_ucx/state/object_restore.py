@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-from paddle_ucx.backend import optimizers, ranks, schedulers, tensors
+from paddle_ucx.backend import optimizers, schedulers, tensors
 from paddle_ucx.backend.protocols import Tensor
 from paddle_ucx.checkpoint import self_init
 from paddle_ucx.checkpoint.io import staging
@@ -202,7 +202,7 @@ class ObjectRestorer:
 
     def _fitted(self, name: str, live: Node) -> Node:
         held = self._objects.catalog.tensors
-        is_stage = ranks.is_pipeline() and not self._checkpoint.has_same_layout
+        is_stage = self._objects.lacks_others_weights and not self._checkpoint.has_same_layout
         return merging.fitted(self._saved[name]["state"], live, lambda key: key in held or not is_stage)
 
     def _weights_plan(self, name: str) -> RestorePlan:
@@ -213,8 +213,8 @@ class ObjectRestorer:
         missing = [key for key, weight in weights.items() if id(weight) not in found]
         self._exactness.check_missing_weights(self._folder, missing)
         plan = RestorePlan(
-            [self._tensors.match(targets, {key: key for key in targets}, stored)],
-            [key for key in stored.tensors if key not in weights],
+            [self._tensors.matcher.match(targets, {key: key for key in targets}, stored)],
+            [key for key in self._tensors.own_keys(stored) if key not in weights],
             [partial(self_init.keep_loaded, self._objects.named[name], targets.values())],
         )
         self._exactness.check_casts(self._folder, plan.casts())
@@ -239,7 +239,7 @@ class ObjectRestorer:
         stored = StoredOptimizer(self._folder, kind, accumulators, masters, None, check_fresh)
         held = optimizers.all_parameters(optimizer)
         others = () if only is None else [other for other in held if other not in only]
-        restorer = OptimizerRestorer(stored, weights, self._tensors.match, self._exactness)
+        restorer = OptimizerRestorer(stored, self._tensors.matcher, self._exactness)
         with restorer.planned(optimizer, others) as plan:
             # Other ranks take what belongs to other stages, and what sharding has given to them.
             unused = [
@@ -248,7 +248,7 @@ class ObjectRestorer:
                 if (
                     tensors.local_storage(weights[key]).name not in held
                     if key in weights
-                    else not ranks.is_pipeline()
+                    else not self._objects.lacks_others_weights
                 )
             ]
             self._exactness.check_unused_state(self._folder, unused)

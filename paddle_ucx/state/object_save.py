@@ -75,14 +75,14 @@ class ObjectSnapshot:
         }
         trained = [held for held in optimizers.parameters(optimizer) if wanted is None or held in wanted]
         keys = state_dict.keys_by_parameter(catalog.tensors, [*state, *trained])
-        described, is_flat = {}, optimizers.splits_parameters(optimizer)
+        described, ranges = {}, optimizers.flat_ranges(optimizer) or {}
         for held, (accumulators, master, _) in state.items():
             key, weight = keys[held][0], catalog.shard_of(keys[held][0])
             own = {f"{name}/{ACCUMULATORS}{key}/{slot}": tensor for slot, tensor in accumulators.items()}
             for stored, tensor in (
                 own | ({} if master is None else {f"{name}/{MASTERS}{key}": master})
             ).items():
-                described[stored] = shards.of_state(stored, tensor, weight, is_flat)
+                described[stored] = shards.of_state(stored, tensor, weight, ranges.get(held))
         idle = optimizers.parameters(optimizer, frozen_too=True).keys() & keys.keys() - state.keys()
         return described, sorted(keys[held][0] for held in idle if wanted is None or held in wanted)
 
@@ -102,4 +102,5 @@ class ObjectSnapshot:
         }
         # As a buffer's, these values may differ by rank, and one rank's can stand for all.
         for key, shard in described.items():
-            self.shards[key] = replace(shard, request=replace(shard.request, role=Role.FROZEN, stage=0))
+            if not shard.is_absent:
+                self.shards[key] = replace(shard, request=replace(shard.request, role=Role.FROZEN, stage=0))

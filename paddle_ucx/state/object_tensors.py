@@ -1,17 +1,16 @@
 """Reading the tensors of a job's objects: into their present memory where that is safe, or else into new."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from paddle_ucx.backend import places, tensors
+from paddle_ucx.backend import auto_parallel, places, tensors
 from paddle_ucx.backend.protocols import Tensor
 from paddle_ucx.checkpoint.formats.detect import STATE_PART
 from paddle_ucx.checkpoint.io.threads import ThreadCount
 from paddle_ucx.checkpoint.load import load_part
-from paddle_ucx.checkpoint.matching import Match, match, plan_tensor
 from paddle_ucx.checkpoint.metadata import CheckpointMetadata
 from paddle_ucx.checkpoint.planning.keys import Slice
 from paddle_ucx.errors import CheckpointError
@@ -20,6 +19,7 @@ from paddle_ucx.state.checkpoint_reader import CheckpointReader
 from paddle_ucx.state.memory_claims import MemoryClaims
 from paddle_ucx.state.objects import Objects
 from paddle_ucx.state.restore_plan import RestorePlan
+from paddle_ucx.state.shard_matching import ShardMatcher, Source, matched
 from paddle_ucx.state.values import Node, Reference
 from paddle_ucx.storage.failures import COPY_AGAIN
 
@@ -42,26 +42,31 @@ class ObjectTensors:
     def __init__(self, checkpoint: CheckpointReader, objects: Objects, count: ThreadCount) -> None:
         self._checkpoint, self._objects, self._count = checkpoint, objects, count
 
+    @cached_property
+    def matcher(self) -> ShardMatcher:
+        catalog = self._objects.catalog
+        return ShardMatcher(catalog.tensors, catalog.slice_of)
+
     def part(self, prefix: str, keep_prefix: bool = False) -> CheckpointMetadata:
         whole, start = self._whole, 0 if keep_prefix else len(prefix)
+
+        def within(table: Mapping[str, Any]) -> dict[str, Any]:
+            return {key[start:]: value for key, value in table.items() if key.startswith(prefix)}
+
+        # At the saved layout, the tensors that other ranks had are theirs to miss.
+        per_rank = {} if self._checkpoint.has_same_layout else within(whole.per_rank)
         return replace(
-            whole,
-            tensors={key[start:]: tensor for key, tensor in whole.tensors.items() if key.startswith(prefix)},
-            per_rank={key[start:]: why for key, why in whole.per_rank.items() if key.startswith(prefix)},
+            whole, tensors=within(whole.tensors), per_rank=per_rank, saved_shards=within(whole.saved_shards)
         )
 
-    def match(
-        self, targets: Mapping[str, Tensor], owners: Mapping[str, str], part: CheckpointMetadata
-    ) -> tuple[Match, CheckpointMetadata]:
-        """`owners` names, for each stored tensor that is shaped like a weight, that weight."""
-        return self._match(targets, self._slices(owners, part), part)
+    def own_keys(self, part: CheckpointMetadata) -> Collection[str]:
+        """Those that this rank had. At another layout, all."""
+        return part.saved_shards if self._checkpoint.has_same_layout else part.tensors
 
     def has_shape_of(self, key: str, weight: Tensor) -> bool:
-        if (stored := self._whole.tensors.get(key)) is None:
-            return False
-        shard = self._slices({key: key}, self._whole).get(key)
-        shape = tuple(tensors.local_storage(weight).shape)
-        return stored.shape == (shard.global_shape(shape) if shard else shape)
+        return key in self._whole.tensors and _fits(
+            self.matcher.source(key, weight, key, self._whole), weight
+        )
 
     def plan(self, name: str, node: Node, live: Mapping[str, Tensor]) -> Reading:
         """`live` has the tensors that the object holds now, by the keys that a save would give them."""
@@ -80,35 +85,42 @@ class ObjectTensors:
         if absent := [key for key in stored if key not in part.tensors]:
             raise CheckpointError(part.path, f"it lacks the tensor {absent[0]!r}", COPY_AGAIN)
         owners = {key: held["like"] for key, held in stored.items() if held.get("like") in catalog.tensors}
-        slices = self._slices(owners, part) | (
-            {} if part.is_local else self._objects.given_slices(name, stored)
-        )
-        targets = {
-            key: live[key]
-            for key, held in stored.items()
-            if key in live
-            and held["type"] == "tensor"
-            and self._may_fill(live[key], key, slices.get(key), key in owners)
-        }
+        given = self._objects.given_slices(name, stored)
+        sources, targets = {}, {}
+        for key, held in stored.items():
+            tensor = live.get(key) if held["type"] == "tensor" else None
+            # Only the live tensor knows its mesh. Without one, all of it is read into a plain tensor.
+            if held.get("distributed") or (tensor is not None and tensor.is_dist()):
+                is_live = tensor is not None and tensor.is_dist()
+                sources[key] = Source(part.tensors[key], None)
+                if tensor is not None and is_live:
+                    sources[key], targets[key] = self.matcher.source(key, tensor, None, part), tensor
+                continue
+            sources[key] = source = self._source(key, owners.get(key), given.get(key))
+            if tensor is not None and self._may_fill(tensor, source, key in owners):
+                targets[key] = tensor
 
         def read() -> Callable[[Reference], Any]:
             by_device = defaultdict(set)
             for key in stored.keys() - targets.keys():
                 is_on_host = stored[key]["type"] == "array" or stored[key].get("on_host")
                 by_device[places.HOST if is_on_host else places.current_device()].add(key)
-            loaded = dict(targets)
+            loaded, chosen = (
+                dict(targets),
+                replace(part, tensors={key: sources[key].tensor for key in sources}),
+            )
+            cuts = {key: source.geometry for key, source in sources.items() if source.geometry}
             for device, keys in by_device.items():
                 for key, tensor in load_part(
-                    part, keys, device, slices, (), self._count, progress=False
+                    chosen, keys, device, cuts, (), self._count, progress=False
                 ).items():
                     loaded[key] = _as_saved(tensor, stored[key])
             return lambda held: (
                 catalog.tensors[held["like"]] if held["type"] == "weight" else loaded[held["key"]]
             )
 
-        return Reading(
-            RestorePlan([self._match(targets, slices, part)], [], []), bool(weights or targets), read
-        )
+        in_place = matched(targets, {key: sources[key] for key in targets}, part)
+        return Reading(RestorePlan([in_place], [], []), bool(weights or targets), read)
 
     @cached_property
     def _whole(self) -> CheckpointMetadata:
@@ -124,32 +136,30 @@ class ObjectTensors:
             claims.aliases_among(weights)
         return claims
 
-    def _may_fill(self, tensor: Tensor, key: str, shard: Slice | None, is_mirror: bool) -> bool:
-        memory, stored = tensors.memory_with_values(tensor), self._whole.tensors[key]
+    def _source(self, key: str, owner: str | None, given: Slice | None) -> Source:
+        """For a tensor that need not exist yet. A mirror is cut as its weight is."""
+        part = self._whole
+        if owner and not given and not self._objects.catalog.tensors[owner].is_dist():
+            return self.matcher.source(key, self._objects.catalog.tensors[owner], owner, part)
+        if saved := part.saved_shards.get(key):
+            return Source(saved.tensor, None)
+        return Source(part.tensors[key], given.geometry(key, part.tensors[key].shape) if given else None)
+
+    def _may_fill(self, tensor: Tensor, source: Source, is_mirror: bool) -> bool:
+        memory = tensors.memory_with_values(tensor)
         if not memory or memory.strides or not tensor.is_leaf:
             return False
         is_wanted = is_mirror or memory.nbytes >= _IN_PLACE_BYTES or tensors.is_parameter(tensor)
-        fits = (plan_tensor(stored, shard, False)[0], stored.loaded_dtype) == (memory.shape, memory.dtype)
+        fits = _fits(source, tensor) and source.tensor.loaded_dtype == memory.dtype
         return is_wanted and fits and self._claims.claim(memory)
 
-    def _slices(self, owners: Mapping[str, str], part: CheckpointMetadata) -> dict[str, Slice]:
-        slices = {}
-        for key, owner in () if part.is_local else owners.items():
-            if shard := self._objects.catalog.slice_of(owner):
-                if part.tensors[key].is_fused and shard.fused in (1, (1,)):
-                    cause = f"{part.tensors[key].key!r} was saved as a fused weight"
-                    raise CheckpointError(part.path, cause, "Declare it with slices=")
-                slices[key] = shard
-        return slices
 
-    def _match(
-        self, targets: Mapping[str, Tensor], slices: Mapping[str, Slice], part: CheckpointMetadata
-    ) -> tuple[Match, CheckpointMetadata]:
-        needed = replace(part, tensors={key: part.tensors[key] for key in targets}, per_rank={})
-        local = {key: tensors.local_storage(tensor) for key, tensor in targets.items()}
-        return match(
-            local, needed, True, None, {key: slices[key] for key in targets if key in slices}, False
-        ), needed
+def _fits(source: Source, tensor: Tensor) -> bool:
+    stored, geometry = source
+    shape = tuple(auto_parallel.local_value(tensors.local_storage(tensor)).shape)
+    if geometry is None:
+        return stored.shape == shape
+    return geometry.global_shape == stored.shape and (geometry.local_shape == shape or tensor.is_dist())
 
 
 def _as_saved(tensor: Tensor, reference: Reference) -> Any:

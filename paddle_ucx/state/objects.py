@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol
 
-from paddle_ucx.backend import layers, optimizers, tensors
+from paddle_ucx.backend import experts, layers, optimizers, ranks, tensors
 from paddle_ucx.backend.protocols import Optimizer, Tensor
 from paddle_ucx.checkpoint.planning.keys import Slice, matching_any, slices_by_key
 from paddle_ucx.data.stateful import has_state_dict
@@ -109,6 +109,11 @@ class Objects:
 
     def of_kind(self, *kinds: Kind) -> list[str]:
         return [name for name, kind in self.kinds.items() if kind in kinds]
+
+    @cached_property
+    def lacks_others_weights(self) -> bool:
+        """Whether other ranks may have keys that this one lacks: other stages', or other experts'."""
+        return ranks.is_pipeline() or bool(experts.numbered_tensors(layers.without_parallelism(self._model)))
 
     @cached_property
     def aliases(self) -> dict[str, list[str]]:

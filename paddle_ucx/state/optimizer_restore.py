@@ -3,25 +3,23 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from paddle_ucx.backend import optimizers, tensors
+from paddle_ucx.backend.flat_shards import FlatRange
 from paddle_ucx.backend.optimizers import ParameterState
 from paddle_ucx.backend.protocols import Optimizer, Tensor
 from paddle_ucx.checkpoint.load import allocate
-from paddle_ucx.checkpoint.matching import Match
 from paddle_ucx.checkpoint.metadata import CheckpointMetadata
-from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
-from paddle_ucx.state import shards, state_dict
+from paddle_ucx.errors import CheckpointError, some_of
+from paddle_ucx.state import state_dict
 from paddle_ucx.state.exactness import Exactness, is_rounded
 from paddle_ucx.state.restore_plan import RestorePlan
+from paddle_ucx.state.shard_matching import Matched, ShardMatcher
 
-Matched = tuple[Match, CheckpointMetadata]
-# Takes the targets, the weight that each is shaped like if any, and the part.
-Matcher = Callable[[Mapping[str, Tensor], Mapping[str, str], CheckpointMetadata], Matched]
 SlotKeys = Mapping[str, Mapping[str, str]]  # by weight and accumulator
 
 
@@ -34,15 +32,15 @@ class StoredOptimizer(NamedTuple):
     masters: CheckpointMetadata | None
     weights: CheckpointMetadata | None  # of which those in float32 can serve as master weights
     check_fresh: Callable[[list[list[str]]], None]  # gets the keys of each trained parameter without state
+    transposed: Callable[[Collection[str]], Collection[str]] = lambda keys: ()  # of some keys of `weights`
 
 
 @dataclass(frozen=True)
 class OptimizerRestorer:
-    """The planner for one optimizer, whose parameters are among `weights`."""
+    """The planner for one optimizer, whose parameters are among the matcher's weights."""
 
     stored: StoredOptimizer
-    weights: Mapping[str, Tensor]
-    match: Matcher
+    matcher: ShardMatcher
     exactness: Exactness
 
     @contextmanager
@@ -59,7 +57,7 @@ class OptimizerRestorer:
             stored[key.rpartition("/")[0]][key.rpartition("/")[2]] = key
         existing = optimizers.state_of(optimizer)
         trained = [name for name in optimizers.parameters(optimizer) if name not in outside]
-        keys = state_dict.keys_by_parameter(self.weights, trained)
+        keys = state_dict.keys_by_parameter(self.matcher.weights, trained)
         # A job may unfreeze a parameter only once it knows the step.
         parameters = {
             name: weight
@@ -73,41 +71,34 @@ class OptimizerRestorer:
             for name, weight in parameters.items()
             if name in key_of or name in existing
         }
-        if optimizers.splits_parameters(optimizer):
-            shapes = self._flat_shapes(key_of, stored)
-        else:
-            self.stored.check_fresh([keys[name] for name in trained if name not in key_of])
+        ranges = optimizers.flat_ranges(optimizer)
+        if ranges is not None:
+            trained = [name for name in trained if name in ranges]
+            shapes = {name: (ranges[name].size,) for name in shapes if name in ranges}
+        ranges = {name: ranges[name] for name in shapes} if ranges else {}
+        matcher = replace(
+            self.matcher, flat_ranges={key: ranges[name] for name in ranges for key in keys[name]}
+        )
+        self.stored.check_fresh([keys[name] for name in trained if name not in key_of])
         with optimizers.allocated_state(optimizer, shapes, allocate) as slots:
             afterwards: list[Callable[[], None]] = [
-                partial(_reset, parameters[name], state)
+                partial(_reset, matcher.weights[keys[name][0]], state, ranges.get(name))
                 for name, state in slots.items()
                 if name not in key_of
             ]
             restored = {key_of[name]: state for name, state in slots.items() if name in key_of}
-            matches = [self._match_accumulators(restored, stored, optimizer)]
-            matches += self._match_masters(restored, weights_as_masters, afterwards)
+            matches = [self._match_accumulators(matcher, restored, stored, optimizer)]
+            matches += self._match_masters(matcher, restored, weights_as_masters, afterwards)
             claimed = {key for name in key_of for key in keys[name]}
-            plan = RestorePlan(matches, [key for key in stored if key not in claimed], afterwards)
+            elsewhere = {key.rpartition("/")[0] for key in self.stored.accumulators.per_rank}
+            plan = RestorePlan(
+                matches, [key for key in {*stored, *elsewhere} if key not in claimed], afterwards
+            )
             # After the accumulators: where they do not fit, allowing another optimizer would not help.
             self._check_kind(optimizers.kind_of(optimizer), bool(stored))
             rounded = [cast for cast in plan.casts() if is_rounded(*cast[1:])]
             self.exactness.check_casts(self.stored.folder, rounded)
             yield plan
-
-    def _flat_shapes(self, key_of: Mapping[str, str], stored: SlotKeys) -> dict[str, tuple[int, ...]]:
-        part, masters = self.stored.accumulators, self.stored.masters
-        if key_of and not (part if stored or masters is None else masters).is_local:
-            raise UnavailableError(
-                self.stored.folder,
-                "its optimizer state cannot be converted for sharding with split_param",
-                "Resume at the saved parallel layout",
-            )
-        shapes: dict[str, tuple[int, ...]] = {}
-        for name, key in key_of.items():
-            held = [part.tensors[slot] for slot in stored.get(key, {}).values()]
-            held += [masters.tensors[key]] if masters and key in masters.tensors else []
-            shapes[name] = max(tensor.shape for tensor in held if len(tensor.shape) == 1)
-        return shapes
 
     def _check_kind(self, kind: str, any_stored: bool) -> None:
         saved = self.stored.kind
@@ -116,7 +107,11 @@ class OptimizerRestorer:
         self.exactness.check_kinds("other_optimizer", self.stored.folder, saved, kind)
 
     def _match_accumulators(
-        self, slots: Mapping[str, ParameterState], stored: SlotKeys, optimizer: Optimizer
+        self,
+        matcher: ShardMatcher,
+        slots: Mapping[str, ParameterState],
+        stored: SlotKeys,
+        optimizer: Optimizer,
     ) -> Matched:
         targets, owners = {}, {}
         for key, (accumulators, _, _) in slots.items():
@@ -125,15 +120,13 @@ class OptimizerRestorer:
                     f"it holds {sorted(stored.get(key, ()))} for {key!r}, and "
                     f"{optimizers.kind_of(optimizer)} keeps {sorted(accumulators)}",
                 )
-            shape = tuple(self.weights[key].shape)
             for slot, tensor in accumulators.items():
-                targets[stored[key][slot]] = tensor
-                if tuple(tensor.shape) == shape and not shards.is_counter(stored[key][slot], shape, shape):
-                    owners[stored[key][slot]] = key
-        return self.match(targets, owners, self.stored.accumulators)
+                targets[stored[key][slot]], owners[stored[key][slot]] = tensor, key
+        return matcher.match(targets, owners, self.stored.accumulators)
 
     def _match_masters(
         self,
+        matcher: ShardMatcher,
         slots: Mapping[str, ParameterState],
         weights_as_masters: bool,
         afterwards: list[Callable[[], None]],
@@ -155,12 +148,17 @@ class OptimizerRestorer:
                 cause = f"it has no master weights for {some_of(lacking)}"
                 self.exactness.differs("missing_master_weights", folder, cause)
             afterwards += [
-                partial(optimizers.refresh_master, tensors.local_storage(self.weights[key]), wanted[key])
+                partial(_refresh, matcher.weights[key], wanted[key], matcher.flat_ranges.get(key))
                 for key in lacking
             ]
         sources = [(weights, wanted.keys() & exact - apart.keys()), (masters, wanted.keys() & apart.keys())]
         return [
-            self.match({key: wanted[key] for key in wanted if key in keys}, {key: key for key in keys}, part)
+            matcher.match(
+                {key: wanted[key] for key in wanted if key in keys},
+                {key: key for key in keys},
+                part,
+                self.stored.transposed(keys) if part is weights else (),
+            )
             for part, keys in sources
             if part
         ]
@@ -174,8 +172,12 @@ class OptimizerRestorer:
         )
 
 
-def _reset(parameter: Tensor, slots: ParameterState) -> None:
+def _refresh(weight: Tensor, master: Tensor, flat_range: FlatRange | None) -> None:
+    optimizers.refresh_master(tensors.local_storage(weight), master, flat_range)
+
+
+def _reset(weight: Tensor, slots: ParameterState, flat_range: FlatRange | None) -> None:
     """For state that a running optimizer has gained since the checkpoint."""
     optimizers.reset(slots)
     if slots.master is not None:
-        optimizers.refresh_master(parameter, slots.master)
+        _refresh(weight, slots.master, flat_range)

@@ -1,6 +1,7 @@
 """Planning and writing the tensors of a save among the ranks, for `save` and for the trainers alike."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -10,7 +11,7 @@ from typing import Any
 from paddle_ucx import storage
 from paddle_ucx.checkpoint.formats import native
 from paddle_ucx.checkpoint.io.checksums import Checksums
-from paddle_ucx.checkpoint.planning.save import REPLICAS_DIFFER, SHARDS_DO_NOT_FIT, UNKNOWN_SPLIT
+from paddle_ucx.checkpoint.planning.save import REPLICAS_DIFFER
 from paddle_ucx.distributed.coordinator import Coordinator
 from paddle_ucx.errors import some_of
 from paddle_ucx.state import tensor_files
@@ -73,11 +74,12 @@ class PartWriter:
         """The manifest's `parts`, on rank 0."""
         plans = self.layout.plans
         sharded = {part: plan for part, plan in plans.overall.items() if plans.local[part].index is None}
-        for reason in UNKNOWN_SPLIT, REPLICAS_DIFFER, SHARDS_DO_NOT_FIT:
-            if keys := [
-                key for plan in sharded.values() for key, why in plan.per_rank.items() if why == reason
-            ]:
-                _warn_once(some_of(keys), reason)
+        keys = defaultdict(list)
+        for plan in sharded.values():
+            for key, reason in plan.per_rank.items():
+                keys[reason].append(key)
+        for reason in keys:
+            _warn_once(some_of(keys[reason]), reason)
         return {part: native.table_of(part, plan.tensors, plan.per_rank) for part, plan in sharded.items()}
 
     def _layout(self, plans: Plans) -> Layout:
@@ -88,5 +90,7 @@ class PartWriter:
 
 @cache
 def _warn_once(keys: str, reason: str) -> None:
-    remedy = "Check what makes them drift" if reason == REPLICAS_DIFFER else "Declare them with slices="
+    remedy = "Declare them with slices="
+    if reason == REPLICAS_DIFFER:
+        remedy = "Check what makes them drift, or declare them with slices= if they are shards or experts"
     _log.warning("%s can resume only at this parallel layout, since %s. %s.", keys, reason, remedy)

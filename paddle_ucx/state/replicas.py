@@ -16,8 +16,9 @@ from paddle_ucx._util.jsontext import Json
 from paddle_ucx.backend import ranks
 from paddle_ucx.backend.tensors import Memory
 from paddle_ucx.checkpoint.formats.detect import STATE_PART
+from paddle_ucx.checkpoint.formats.native import row_of, spec_of
 from paddle_ucx.checkpoint.io.digests import Digests
-from paddle_ucx.checkpoint.metadata import Box, ShardSpec
+from paddle_ucx.checkpoint.metadata import ShardSpec
 from paddle_ucx.checkpoint.planning.save import (
     RankPlan,
     Role,
@@ -116,7 +117,7 @@ class SavePlanner:
 
     def _identity(self, shard: LocalShard, sharding_position: int) -> str:
         """Tells undeclared shards apart whose moments start alike, as those of rare words are zero."""
-        if shard.request.specs:
+        if not shard.request.why_unknown:
             return ""
         return f"{self.digests.of_head(shard.weight)} {sharding_position if shard.is_flat else 0}"
 
@@ -163,20 +164,11 @@ def _encoded(requests: _Requests) -> tuple[Json, Json]:
         }
         for part, by_key in requests.items()
     }
-    return [
-        json.dumps(
-            [(spec.global_shape, spec.box.offset, spec.box.shape, spec.local_offset) for spec in specs]
-        )
-        for specs in numbers
-    ], rows
+    return [json.dumps([(spec.global_shape, row_of(spec)) for spec in specs]) for specs in numbers], rows
 
 
 def _decoded(sent: Mapping[int, Any]) -> dict[int, _Requests]:
     """Equal requests of different ranks become one object, which the planner looks at only once."""
-
-    def spec_of(shapes: list[list[int]]) -> ShardSpec:
-        global_shape, offset, shape, local_offset = map(tuple, shapes)
-        return ShardSpec(global_shape, Box(offset, shape), local_offset)
 
     @cache
     def request_of(specs: str, role: int, dtype: str, nbytes: int, *rest: Any) -> WriteRequest:
@@ -184,7 +176,7 @@ def _decoded(sent: Mapping[int, Any]) -> dict[int, _Requests]:
 
     @cache
     def specs_of(text: str) -> tuple[ShardSpec, ...]:
-        return tuple(map(spec_of, json.loads(text)))
+        return tuple(spec_of(tuple(shape), row) for shape, row in json.loads(text))
 
     return {
         rank: {

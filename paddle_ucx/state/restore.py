@@ -6,24 +6,24 @@ Everything is matched first, so that a checkpoint that does not fit changes noth
 import logging
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from paddle_ucx.backend import adapters, layers, optimizers, tensors
 from paddle_ucx.backend.protocols import Optimizer, Tensor
 from paddle_ucx.checkpoint import self_init
-from paddle_ucx.checkpoint.matching import Match, match, transposed_by_type
+from paddle_ucx.checkpoint.matching import transposed_by_type
 from paddle_ucx.checkpoint.metadata import CheckpointMetadata
-from paddle_ucx.checkpoint.planning.keys import Slice, slices_by_key
+from paddle_ucx.checkpoint.planning.keys import Slice, matching_any, slices_by_key
 from paddle_ucx.errors import CheckpointError, some_of
-from paddle_ucx.state import sharding, state_dict
+from paddle_ucx.state import sharding, state_dict, tied_weights
 from paddle_ucx.state.checkpoint_reader import CheckpointReader
 from paddle_ucx.state.exactness import Exactness
 from paddle_ucx.state.finetuning import FineTuning
 from paddle_ucx.state.frozen import RESIDUAL
 from paddle_ucx.state.optimizer_restore import OptimizerRestorer, StoredOptimizer
 from paddle_ucx.state.restore_plan import RestorePlan
+from paddle_ucx.state.shard_matching import ShardMatcher
 
 _log = logging.getLogger("paddle_ucx")
 
@@ -36,9 +36,10 @@ class Restorer:
         checkpoint: CheckpointReader,
         model: Any,
         exactness: Exactness,
+        ties: tied_weights.Groups,
         slices: Mapping[str, Slice] | None = None,
     ) -> None:
-        self._checkpoint, self._model, self._exactness = checkpoint, model, exactness
+        self._checkpoint, self._model, self._exactness, self._ties = checkpoint, model, exactness, ties
         stored = [part for part in ("model", "peft_model", "master_weights") if part in checkpoint.parts]
         if "peft_model" in stored and adapters.kind_of(layers.without_parallelism(model)):
             stored.insert(0, "peft_model")
@@ -57,15 +58,18 @@ class Restorer:
             } | self._weights
         for warning in self._stored.warnings:
             _log.warning("%s", warning)
-        self._given_slices = slices_by_key(
-            None if self._stored.is_local else slices, "model", self._stored.tensors
-        )
+        keys = {*self._stored.tensors, *self._weights}
+        if isinstance(slices, Mapping) and checkpoint.has_same_layout:  # it may lack other ranks' keys
+            slices = matching_any(slices, keys)
+        self._given_slices = slices_by_key(slices, "model", keys)
 
     def weights(self) -> RestorePlan:
-        part, inner, job = self._stored, layers.unwrapped(self._model), self._checkpoint.job
+        part, job = self._stored, self._checkpoint.job
+        # The saved job has kept its stages' copies equal, so at its layout none needs comparing.
+        weights, matcher = self._with_aliases(() if self._checkpoint.has_same_layout else part.tensors)
         targets = {
             key: tensor
-            for key, tensor in self._weights.items()
+            for key, tensor in weights.items()
             if key in part.tensors
             or not (key in self._left_out or (part.name == "peft_model" and tensor.stop_gradient))
         }
@@ -76,12 +80,12 @@ class Restorer:
                 gathered[0], "sharding stage 3 holds a gathered copy of it", "Resume before running the model"
             )
         present = [key for key in targets if key in part.tensors]
-        transposed = set(transposed_by_type(inner, targets, part, present))
-        local = {key: tensors.local_storage(tensor) for key, tensor in targets.items()}
-        matched = self._match(local, {key: key for key in present}, part, transposed)
+        matched = matcher.match(
+            targets, {key: key for key in present}, part, self._transposed(present, targets)
+        )
         return RestorePlan(
             [matched],
-            [key for key in part.tensors if key not in targets],
+            [key for key in (*part.tensors, *part.per_rank) if key not in targets],
             [
                 partial(
                     self_init.keep_loaded,
@@ -114,8 +118,15 @@ class Restorer:
             else checkpoint.rank_state and checkpoint.rank_state.optimizer
         )
         check_fresh = partial(self._check_fresh, optimizer=optimizer, part=part)
-        stored = StoredOptimizer(checkpoint.folder, kind or None, part, masters, self._stored, check_fresh)
-        restorer = OptimizerRestorer(stored, self._weights, self._match_state, self._exactness)
+        with_state = {key.rpartition("/")[0] for key in part.tensors} | set(
+            masters.tensors if masters else ()
+        )
+        weights, matcher = self._with_aliases(with_state)
+        transposed = partial(self._transposed, weights=weights)
+        stored = StoredOptimizer(
+            checkpoint.folder, kind or None, part, masters, self._stored, check_fresh, transposed
+        )
+        restorer = OptimizerRestorer(stored, matcher, self._exactness)
         return restorer.planned(optimizer, outside, weights_as_masters)
 
     def _check_fresh(
@@ -146,56 +157,20 @@ class Restorer:
             return
         self._exactness.check_missing_state(checkpoint.folder, fresh)
 
-    def _match_state(
-        self, targets: Mapping[str, Tensor], owners: Mapping[str, str], part: CheckpointMetadata
-    ) -> tuple[Match, CheckpointMetadata]:
-        if part is not self._stored:
-            return self._match(targets, owners, part)
-        transposed = transposed_by_type(layers.unwrapped(self._model), self._weights, part, list(targets))
-        return self._match(targets, owners, part, set(transposed))
+    def _with_aliases(self, stored: Collection[str]) -> tuple[dict[str, Tensor], ShardMatcher]:
+        """The weights, also under the keys that tied ones have among the `stored`."""
+        aliases = tied_weights.aliases(self._ties, self._weights, stored)
+        weights = self._weights | {alias: self._weights[key] for alias, key in aliases.items()}
+        given = self._given_slices
 
-    def _match(
-        self,
-        targets: Mapping[str, Tensor],
-        owners: Mapping[str, str],
-        part: CheckpointMetadata,
-        transposed: Collection[str] = (),
-    ) -> tuple[Match, CheckpointMetadata]:
-        """`owners` names, for each stored tensor that is shaped like a weight, that weight."""
-        needed = replace(part, tensors={key: part.tensors[key] for key in targets if key in part.tensors})
-        slices = {} if part.is_local else self._slices(targets, owners, part, transposed)
-        return match(targets, needed, True, None, slices, transposed.__contains__), needed
+        def slice_of(key: str) -> Slice | None:
+            return given.get(key) or given.get(own := aliases.get(key, key)) or self._known_slices.get(own)
 
-    def _slices(
-        self,
-        targets: Mapping[str, Tensor],
-        owners: Mapping[str, str],
-        part: CheckpointMetadata,
-        transposed: Collection[str],
-    ) -> dict[str, Slice]:
-        larger = {}
-        for key, owner in owners.items():
-            shape = part.tensors[key].shape[:: -1 if key in transposed else 1]
-            if not tensors.is_tensor(targets[key]):
-                continue
-            if shape != tuple(targets[key].shape):
-                larger[key] = owner
-            elif layers.is_tensor_parallel(self._weights[owner]):
-                raise CheckpointError(
-                    key,
-                    f"{part.path} holds only one tensor-parallel rank's shard of it",
-                    "Use a checkpoint of this model, saved with the tensor in its tensor-parallel mappings",
-                )
-        slices = self._given_slices
-        weights = {key: self._weights[key] for key in larger.values() if key not in slices}
-        if any(map(layers.is_sharded, weights.values())):
-            is_from_trainer = self._checkpoint.is_from_trainer
-            declared = sharding.declared_slices(self._model, weights, as_upstream=is_from_trainer)
-            # The layers alone may take a weight for a plain one that `slices=` declared fused at the save.
-            plain = {key for key, shard in declared.items() if shard.fused in (1, (1,))}
-            if fused := [key for key in larger if key in plain and part.tensors[key].is_fused]:
-                raise CheckpointError(
-                    part.path, f"{some_of(fused)} were saved as fused weights", "Declare them with slices="
-                )
-            slices = slices | declared
-        return {key: slices[owner] for key, owner in larger.items() if owner in slices}
+        return weights, ShardMatcher(weights, slice_of, given)
+
+    @cached_property
+    def _known_slices(self) -> dict[str, Slice]:
+        return sharding.known_slices(self._model, self._weights, self._checkpoint.is_joined_by_library)
+
+    def _transposed(self, keys: Collection[str], weights: Mapping[str, Tensor]) -> set[str]:
+        return set(transposed_by_type(layers.unwrapped(self._model), weights, self._stored, list(keys)))

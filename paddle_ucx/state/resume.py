@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from paddle_ucx import storage
-from paddle_ucx.checkpoint import failed_loads, history
+from paddle_ucx.checkpoint import failed_loads, geometry, history
 from paddle_ucx.checkpoint.io.threads import thread_count
 from paddle_ucx.checkpoint.load import gc_paused
 from paddle_ucx.checkpoint.planning.keys import Slice
@@ -66,6 +66,10 @@ def resume(
     with current_coordinator() as coordinator, ExitStack() as on_failure, ExitStack() as planned:
         exactness, named, location = coordinator.run(TASK, find)
         checkpoint = resume_steps.open_checkpoint(location)
+        slices = coordinator.run(
+            TASK, lambda: planned.enter_context(geometry.declared_experts(model, slices))
+        )
+        planned.enter_context(checkpoint.expert_names(model))
         _verify_side_files(checkpoint, optimizer is not None, coordinator)
         tuning = coordinator.run(TASK, lambda: _fine_tuning(checkpoint, model, exactness))
         tuning.check_frozen(checkpoint, exactness)

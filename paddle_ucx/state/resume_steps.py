@@ -18,7 +18,7 @@ from paddle_ucx.checkpoint.load import gc_paused
 from paddle_ucx.checkpoint.planning.keys import Slice
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import some_of
-from paddle_ucx.state import discovery
+from paddle_ucx.state import discovery, tied_weights
 from paddle_ucx.state.checkpoint_reader import CheckpointReader
 from paddle_ucx.state.discovery import Location
 from paddle_ucx.state.exactness import Exactness
@@ -64,7 +64,7 @@ class Planner:
 
     def weights(self, optimizer: Optimizer | None, *, may_round: bool = False) -> RestorePlan:
         """A weight is not rounded if `optimizer` keeps its master weight."""
-        folder = self.checkpoint.folder
+        folder, _ = self.checkpoint.folder, self._ties
 
         def plan_weights() -> RestorePlan:
             plan = self._restorer.weights()
@@ -82,6 +82,7 @@ class Planner:
         self, optimizer: Optimizer, weights_as_masters: bool = False, outside: Collection[str] = ()
     ) -> Iterator[RestorePlan]:
         """Read the plan within the block. If the block fails, the optimizer loses the state made for it."""
+        _ = self._ties
         with ExitStack() as stack:
             with gc_paused():
                 plan = current_coordinator().run(
@@ -94,8 +95,13 @@ class Planner:
             yield plan
 
     @cached_property
+    def _ties(self) -> tied_weights.Groups:
+        """Collective, so it is asked for before the steps that one rank may fail."""
+        return tied_weights.of_job(self.model, self.checkpoint.job.ties if self.checkpoint.job else ())
+
+    @cached_property
     def _restorer(self) -> Restorer:
-        return Restorer(self.checkpoint, self.model, self.exactness, self.slices)
+        return Restorer(self.checkpoint, self.model, self.exactness, self._ties, self.slices)
 
 
 def check_objects(

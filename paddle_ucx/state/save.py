@@ -10,7 +10,7 @@ from typing import Any
 from paddle_ucx import storage
 from paddle_ucx.backend import adapters, ranks
 from paddle_ucx.backend.protocols import Optimizer
-from paddle_ucx.checkpoint import audit
+from paddle_ucx.checkpoint import audit, geometry
 from paddle_ucx.checkpoint.commit import PendingCheckpoint
 from paddle_ucx.checkpoint.io import checksums
 from paddle_ucx.checkpoint.io.checksums import Checksums
@@ -79,11 +79,9 @@ def save(
     def describe() -> tuple[Path, Path, TrainingState]:
         streaming_threads(threads)
         named = storage.as_path(path)
-        return (
-            named,
-            storage.real_path(named),
-            training_state.describe(model, optimizer, extra, state, scaler, slices),
-        )
+        with geometry.declared_experts(model, slices) as of_tensors:
+            described = training_state.describe(model, optimizer, extra, state, scaler, of_tensors)
+        return named, storage.real_path(named), described
 
     with current_coordinator() as coordinator, ExitStack() as cleanup:
         with gc_paused():

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from paddle_ucx.backend import layers, ranks, tensor_parallel
+from paddle_ucx.backend import experts, layers, ranks, tensor_parallel
 from paddle_ucx.backend.protocols import Tensor
 from paddle_ucx.checkpoint.planning.keys import Slice, matching_any, slices_by_key
 from paddle_ucx.errors import CheckpointError, UnknownSplitError
@@ -20,35 +20,49 @@ _LORA_FACTOR = re.compile(r"\.lora_B$")
 SplitAction = Callable[..., Any]  # a library's function that takes a rank's shard out of a whole array
 
 
-def declared_slices(model: Any, weights: Mapping[str, Tensor], as_upstream: bool) -> dict[str, Slice]:
-    """Of those of the model's weights for which one is known. Raises UnknownSplitError.
-
-    `as_upstream` is for a checkpoint whose shards the library has joined, by its mappings as they are.
-    """
-    actions = _split_actions(model, weights, as_upstream)
-    return _slices_of_layers(model, weights) if actions is None else _at_this_rank(slices_of(actions))
-
-
 def slices_for(
     model: Any, weights: Mapping[str, Tensor], given: Mapping[str, Slice] | None
 ) -> dict[str, Slice]:
     """Those that the user has given, by key or pattern, and those that are known of the other weights."""
-    sharded = {key: weight for key, weight in weights.items() if layers.is_sharded(weight)}
     if isinstance(given, Mapping) and ranks.is_pipeline():
         given = matching_any(given, weights)
-    return (_known_slices(model, sharded) if sharded else {}) | slices_by_key(given, "model", weights)
+    return known_slices(model, weights) | slices_by_key(given, "model", weights)
 
 
-def _known_slices(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Slice]:
-    """For a save, which must not be lost over the model's own code. It leaves out what it cannot tell."""
-    slices: dict[str, Slice] = {}
+def known_slices(model: Any, weights: Mapping[str, Tensor], as_upstream: bool = False) -> dict[str, Slice]:
+    """It leaves out what it cannot tell, since a save must not be lost over the model's own code.
+
+    `as_upstream` is for a checkpoint whose shards the library has joined, by its mappings as they are.
+    """
+    marked = {
+        key: weight
+        for key, weight in weights.items()
+        if layers.is_distributed(weight) or layers.is_unsynchronized(weight)
+    }
+    if not marked:
+        return {}
+    numbered = experts.numbered_tensors(layers.without_parallelism(model))
+    slices = {
+        key: Slice(0, 0, 1)
+        for key, weight in marked.items()
+        if id(weight) in numbered and not layers.is_tensor_parallel(weight)
+    }
+    split = {
+        key: weight for key, weight in marked.items() if key not in slices and layers.is_distributed(weight)
+    }
+    # Of an expert that has no number, the slice says only half.
+    split = {
+        key: weight
+        for key, weight in split.items()
+        if id(weight) in numbered or not layers.is_unsynchronized(weight)
+    }
     with suppress(Exception):
-        if (actions := _split_actions(model, weights, as_upstream=False)) is None:
-            return _slices_of_layers(model, weights)
+        actions = (_split_actions(model, split, as_upstream) if split else None) or {}
+        slices |= _slices_of_layers(model, {key: split[key] for key in split if key not in actions})
         for key, action in actions.items():
             with suppress(UnknownSplitError):
-                slices |= slices_of({key: action})
-    return _at_this_rank(slices)
+                slices |= _at_this_rank(slices_of({key: action}))
+    return slices
 
 
 def slices_of(actions: Mapping[str, SplitAction]) -> dict[str, Slice]:
@@ -74,7 +88,7 @@ def _at_this_rank(slices: Mapping[str, Slice]) -> dict[str, Slice]:
 
 
 def _slices_of_layers(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Slice]:
-    splits = tensor_parallel.splits_of(model) if layers.is_layer(model) else {}
+    splits = tensor_parallel.splits_of(model) if weights and layers.is_layer(model) else {}
     return {key: Slice(*splits[id(weight)]) for key, weight in weights.items() if id(weight) in splits}
 
 
@@ -112,7 +126,9 @@ def _slice_of(action: Any) -> Slice:
     # The options only suggest what the function does, so try it on a small matrix.
     side = 2 * degree * sum(fused)
     probe = np.arange(side * side).reshape(side, side)
-    expected = np.concatenate([probe[spec.box.slices] for spec in shard.specs("", probe.shape)], axis)
+    expected = np.concatenate(
+        [probe[spec.box.slices] for spec in shard.geometry("", probe.shape).specs], axis
+    )
     if options.get("is_old_qkv") or not np.array_equal(action(probe), expected):
         raise ValueError(action)
     return shard

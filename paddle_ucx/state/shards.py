@@ -6,20 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from paddle_ucx.backend import layers, places, ranks, tensors
+from paddle_ucx.backend import places, ranks, tensors
+from paddle_ucx.backend.flat_shards import FlatRange
 from paddle_ucx.backend.protocols import Array, Tensor, internals
 from paddle_ucx.backend.tensors import Memory
 from paddle_ucx.checkpoint import failed_loads
+from paddle_ucx.checkpoint import geometry as geometries
 from paddle_ucx.checkpoint.dtypes import STORED_AS
 from paddle_ucx.checkpoint.io import staging, writer
-from paddle_ucx.checkpoint.metadata import MAX_PADDLE_DIMENSIONS, ShardSpec
-from paddle_ucx.checkpoint.planning.keys import Slice, is_step_count
-from paddle_ucx.checkpoint.planning.save import UNKNOWN_SPLIT, Role, WriteRequest
+from paddle_ucx.checkpoint.metadata import MAX_PADDLE_DIMENSIONS
+from paddle_ucx.checkpoint.planning.geometry import Geometry
+from paddle_ucx.checkpoint.planning.keys import Slice
+from paddle_ucx.checkpoint.planning.save import Role, WriteRequest
 from paddle_ucx.errors import CheckpointError
-
-_SPLIT_AMONG_REPLICAS = "they are experts, or flat shards of sharding stage 3"
-_SPLIT_PARAM = "sharding's split_param flattens them"
-_UNKNOWN_STATE = "they are optimizer state of sharded weights, with another shape than those"
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,8 +27,14 @@ class LocalShard:
 
     request: WriteRequest
     memory: Memory
+    geometry: Geometry | str  # or why it is unknown
     weight: Memory  # the weight that it is, or whose state it is
     is_flat: bool = False  # a stretch of the flattened weight's state, under sharding's split_param
+
+    @property
+    def is_absent(self) -> bool:
+        """Whether only other ranks hold any of it."""
+        return isinstance(self.geometry, Geometry) and not self.geometry.specs and not self.memory.nbytes
 
 
 Parts = Mapping[str, Mapping[str, LocalShard]]
@@ -37,44 +42,49 @@ Parts = Mapping[str, Mapping[str, LocalShard]]
 
 def of_weights(weights: Mapping[str, Tensor], slices: Mapping[str, Slice]) -> dict[str, LocalShard]:
     stage, position = ranks.pipeline_stage(), ranks.tensor_parallel_group().index(ranks.rank())
-    return {key: of_weight(key, weight, slices.get(key), stage, position) for key, weight in weights.items()}
+    shards = {
+        key: of_weight(key, weight, slices.get(key), stage, position) for key, weight in weights.items()
+    }
+    return {key: shard for key, shard in shards.items() if not shard.is_absent}
 
 
 def of_weight(key: str, weight: Any, shard: Slice | None, stage: int = 0, position: int = 0) -> LocalShard:
     """It may also be an array. `position` is the rank's among the tensor-parallel ones."""
-    memory, specs, why_unknown = memory_of(key, weight), list[ShardSpec](), ""
-    is_sharded = layers.is_sharded(weight)
-    if is_sharded and layers.is_split_among_replicas(weight):
-        why_unknown = _SPLIT_AMONG_REPLICAS
-    elif shard:
-        specs = shard.specs(key, shard.global_shape(memory.shape))
-        specs = specs if shard.ranks > 1 else [ShardSpec.whole(memory.shape)]
-    elif is_sharded:
-        why_unknown = UNKNOWN_SPLIT
-    else:
-        specs = [ShardSpec.whole(memory.shape)]
-    if isinstance(weight, np.ndarray) or weight.stop_gradient:
+    memory = memory_of(key, weight)
+    if isinstance(weight, np.ndarray):
+        weight, role = _as_stored(weight, memory), Role.FROZEN
+    elif weight.stop_gradient:
         role = Role.FROZEN
     else:
         role = Role.TRAINED if tensors.has_gradient(weight) else Role.IDLE
-    request = WriteRequest(tuple(specs), memory.dtype, memory.nbytes, role, stage, "", why_unknown, position)
-    return LocalShard(request, memory, memory)
+    geometry = geometries.of_weight(key, weight, shard)
+    if isinstance(geometry, Geometry) and geometry.local_shape != memory.shape:
+        raise CheckpointError(
+            key, f"its shape {list(memory.shape)} is not that of {shard}", "Correct slices="
+        )
+    return LocalShard(_request(geometry, memory, role, stage, position), memory, geometry, memory)
 
 
-def of_state(key: str, tensor: Tensor | Array, weight: LocalShard, is_flat: bool = False) -> LocalShard:
+def of_state(
+    key: str, tensor: Tensor | Array, weight: LocalShard, flat_range: FlatRange | None = None
+) -> LocalShard:
     """State of the weight's shape is sharded as the weight is."""
-    memory, like = memory_of(key, tensor), weight.request
-    specs, why_unknown = like.specs, like.why_unknown
-    if is_flat:
-        specs, why_unknown = (), _SPLIT_PARAM
-    elif like.is_whole or (specs and is_counter(key, memory.shape, weight.memory.shape)):
-        specs = (ShardSpec.whole(memory.shape),)
-    elif specs and memory.shape != weight.memory.shape:
-        specs, why_unknown = (), _UNKNOWN_STATE
-    request = WriteRequest(
-        specs, memory.dtype, memory.nbytes, Role.TRAINED, like.stage, why_unknown=why_unknown
-    )
-    return LocalShard(request, memory, weight.memory, is_flat)
+    memory = memory_of(key, tensor)
+    state = _as_stored(tensor, memory) if isinstance(tensor, np.ndarray) else tensor
+    geometry = geometries.of_state(key, state, weight.memory.tensor, weight.geometry, flat_range)
+    request = _request(geometry, memory, Role.TRAINED, weight.request.stage)
+    return LocalShard(request, memory, geometry, weight.memory, flat_range is not None)
+
+
+def _request(
+    geometry: Geometry | str, memory: Memory, role: Role, stage: int, position: int = 0
+) -> WriteRequest:
+    specs, why_unknown = ((), geometry) if isinstance(geometry, str) else (geometry.specs, "")
+    return WriteRequest(specs, memory.dtype, memory.nbytes, role, stage, "", why_unknown, position)
+
+
+def _as_stored(array: Array, memory: Memory) -> Array:
+    return array if array.shape == memory.shape else memory.array()
 
 
 def wait_until_readable(parts: Parts) -> None:
@@ -82,11 +92,6 @@ def wait_until_readable(parts: Parts) -> None:
     memories = [shard.memory for shards in parts.values() for shard in shards.values()]
     failed_loads.require_loaded(memory.tensor for memory in memories)
     staging.wait_for(memories)
-
-
-def is_counter(key: str, shape: tuple[int, ...], weight_shape: tuple[int, ...]) -> bool:
-    """Whether a weight's state is one number, which all of its shards have alike."""
-    return shape == (1,) and (weight_shape != shape or is_step_count(key))
 
 
 def stores_as_bytes(dtype: np.dtype[Any]) -> bool:
@@ -98,7 +103,7 @@ def memory_of(key: str, tensor: Tensor | Array) -> Memory:
     if isinstance(tensor, np.ndarray):
         return _memory_of_array(key, tensor)
     try:
-        if tensors.is_lazy(tensor):
+        if tensors.is_lazy(tensor) and not tensor.is_dist():
             raise ValueError("it has not been initialized")
         memory = tensors.memory_of(tensors.local_storage(tensor))
     except ValueError as error:

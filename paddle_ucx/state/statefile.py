@@ -34,6 +34,7 @@ class RankState:
     sharded_parts: list[str] = field(default_factory=list)
     rank_files: dict[str, dict[str, int]] = field(default_factory=dict)  # by part, as in `RankPlan`
     differing: list[str] = field(default_factory=list)
+    numbers_experts: bool = True  # among those of all ranks, and not from 0 on each
     # The fields of an `Agreement`, in rank 0's.
     sources: list[int] = field(default_factory=list)
     disagreements: dict[str, list[str]] = field(default_factory=dict)
@@ -62,6 +63,7 @@ def read(path: Path) -> RankState:
     stored = FORMAT.read(path)
     try:
         stored |= {} if "objects" in stored else _from_version_1(stored)
+        stored.setdefault("numbers_experts", False)
         values = {name: stored[_STORED_NAMES.get(name, name)] for name in RankState.__dataclass_fields__}
         values["topology"] = tuple(map(tuple, values["topology"]))
         return RankState(**values)

@@ -87,14 +87,16 @@ def _with_optimizer_state(
     state = {name: slots for name, slots in optimizers.state_of(optimizer).items() if name not in outside}
     trained = [name for name in optimizers.parameters(optimizer) if name not in outside]
     keys = state_dict.keys_by_parameter(weights, [*state, *trained])
-    is_flat = optimizers.splits_parameters(optimizer)
+    ranges = optimizers.flat_ranges(optimizer) or {}
     model, accumulators, masters = dict(weight_shards), {}, {}
     for name, slots in state.items():
         for tied in keys[name]:
             model[tied] = replace(model[tied], request=replace(model[tied].request, role=Role.TRAINED))
         key = keys[name][0]
         for slot, tensor in slots.accumulators.items():
-            accumulators[f"{key}/{slot}"] = shards.of_state(f"{key}/{slot}", tensor, model[key], is_flat)
+            accumulators[f"{key}/{slot}"] = shards.of_state(
+                f"{key}/{slot}", tensor, model[key], ranges.get(name)
+            )
         if slots.master is not None:
-            masters[key] = shards.of_state(key, slots.master, model[key], is_flat)
+            masters[key] = shards.of_state(key, slots.master, model[key], ranges.get(name))
     return {"model": model, "optimizer": accumulators, "master_weights": masters}

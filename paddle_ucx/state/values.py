@@ -162,12 +162,15 @@ class Encoder:
         node = {"type": "array" if is_array else "tensor", "key": key} | ({"like": like} if like else {})
         if is_array:
             return node | {"dtype": self._dtype(value, subject)}
-        is_offloaded = places.device_of(value.place) == places.HOST != places.current_device()
-        return node | {
-            name: True
-            for name, holds in (("on_host", is_offloaded), ("trainable", not value.stop_gradient))
-            if holds
+        is_offloaded = (
+            not value.is_dist() and places.device_of(value.place) == places.HOST != places.current_device()
+        )
+        marks = {
+            "on_host": is_offloaded,
+            "trainable": not value.stop_gradient,
+            "distributed": value.is_dist(),
         }
+        return node | {name: True for name, holds in marks.items() if holds}
 
     def _new_key(self, path: tuple[str, ...]) -> str:
         key = f"{self._name}/{'/'.join(path)}"

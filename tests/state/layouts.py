@@ -29,21 +29,22 @@ DEGREES = {
 }
 
 
-def start(layout, replicas):
+def start(layout, replicas, tensor=1):
     if paddle.get_device() == "cpu":
         gloo_support.enable_hybrid_parallel()
         groups.give_gloo_groups_own_stores()  # else fleet.init fails now and then on more than two ranks
     strategy = fleet.DistributedStrategy()
-    degree = paddle.distributed.get_world_size() // replicas
-    strategy.hybrid_configs = {"dp_degree": replicas, DEGREES[layout]: degree}
+    degree = paddle.distributed.get_world_size() // (replicas * tensor)
+    strategy.hybrid_configs = {"dp_degree": replicas, "mp_degree": tensor} | {DEGREES[layout]: degree}
     strategy.hybrid_configs["sharding_configs"].split_param = layout == "split_param"
     strategy.pipeline_configs = {"accumulate_steps": 2, "micro_batch_size": 3}
     fleet.init(is_collective=True, strategy=strategy)
 
 
-def job(layout, ranks=2, mlu=False, replicas=1):
+def job(layout, ranks=2, mlu=False, replicas=1, tensor=1):
     name = f"{layout}{ranks // replicas}{f'x{replicas}' * (replicas > 1)}{'-mlu' * mlu}"
-    return Job(ranks, start, {"layout": layout, "replicas": replicas}, mlu=mlu, name=name)
+    arguments = {"layout": layout, "replicas": replicas, "tensor": tensor}
+    return Job(ranks, start, arguments, mlu=mlu, name=name + f"-tensor{tensor}" * (tensor > 1))
 
 
 DATA_PARALLEL = job("data")

@@ -84,7 +84,7 @@ def test_an_upstream_checkpoint_needs_no_optimizer_only_if_its_arguments_say_so(
 def test_a_later_format_is_not_taken_for_damage(tmp_path):
     save(tmp_path / "checkpoint-1")
     path = save(tmp_path / "checkpoint-2") / "ucx_manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 3}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
     with pytest.raises(ucx.CheckpointError, match="Upgrade paddle-ucx"):
         ucx.latest(tmp_path)
 

@@ -103,17 +103,10 @@ def test_tensor_parallel_ranks_resume_exactly(tmp_path):
     assert files(assert_resumes_exactly("tensor", tmp_path))[:2] == ["model.rank00000", "model.rank00001"]
 
 
-def refuse_flat_state(folder):
-    model = layouts.network("split_param")
-    with pytest.raises(ucx.CheckpointError, match=r"on sharding 2, the optimizer tensors .* split_param"):
-        ucx.resume(folder, model, adamw(model))
-
-
 @runs_on(job("split_param"))
-def test_flat_optimizer_state_resumes_only_at_its_layout(tmp_path):
+def test_flat_optimizer_state_resumes_exactly(tmp_path):
     folder = assert_resumes_exactly("split_param", tmp_path)
     assert_same(ucx.load(folder), saved_weights(folder, 1))
-    in_one_process(refuse_flat_state, folder)
 
 
 @runs_on(job("sharding", mlu=True))

@@ -30,7 +30,32 @@ class Transfer(NamedTuple):
 
     @property
     def stored_bytes(self) -> int:
-        return self.tensor.nbytes and self.tensor.nbytes * prod(self.memory.shape) // prod(self.tensor.shape)
+        return self.tensor.nbytes and self.tensor.nbytes * self._filled // prod(self.tensor.shape)
+
+    @property
+    def _filled(self) -> int:
+        return sum(item.box.size for item in self.items)
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether the tensor is a flat range of its parameter. That may be padding alone."""
+        return not self.items or self.items[0].block is not None
+
+    def by_block(self) -> list["Transfer"]:
+        """With a flat tensor taken apart, so that each memory has the axes of the stored tensor."""
+        if not self.is_flat:
+            return [self]
+        items = defaultdict(list)
+        for item in self.items:
+            items[item.block].append(item)
+        return [
+            Transfer(self.tensor, items[block], self.memory.stretch(block.start, block.shape))
+            for block in filter(None, items)
+        ]
+
+    def padding(self) -> Memory:
+        filled = self._filled
+        return self.memory.stretch(filled, (prod(self.memory.shape) - filled,))
 
 
 class _Block(NamedTuple):
@@ -42,16 +67,27 @@ class _Block(NamedTuple):
 
 
 def fill(transfers: Iterable[Transfer], reader: Reader) -> None:
-    by_device = defaultdict(list)
+    by_device: dict[str, list[Transfer]] = defaultdict(list)
     for transfer in transfers:
         if transfer.memory.address:
-            by_device[transfer.memory.device].append(transfer)
+            by_device[transfer.memory.device] += transfer.by_block()
+            if transfer.is_flat:
+                _zero(transfer.padding())
     on_host = by_device.pop(places.HOST, [])
     reader.run(
         plan_reads(piece for _, items, memory in on_host for piece in pieces_of(items, memory.array()))
     )
     for device, on_device in by_device.items():
-        _fill_device(on_device, device, reader)
+        if on_device:
+            _fill_device(on_device, device, reader)
+
+
+def _zero(memory: Memory) -> None:
+    if memory.device == places.HOST:
+        memory.array().fill(0)
+    elif memory.nbytes:
+        places.synchronize(memory.device)
+        copies.upload(memory, (0,), np.zeros(memory.nbytes, np.uint8))
 
 
 def _fill_device(transfers: list[Transfer], device: str, reader: Reader) -> None:

@@ -10,7 +10,8 @@ from difflib import get_close_matches
 from itertools import islice
 from numbers import Integral
 
-from paddle_ucx.checkpoint.metadata import Box, Shape, ShardSpec
+from paddle_ucx.checkpoint.metadata import Shape
+from paddle_ucx.checkpoint.planning.geometry import Geometry
 from paddle_ucx.errors import CheckpointError, some_of
 
 KeyFilter = str | Iterable[str] | Callable[[str], bool]
@@ -28,12 +29,14 @@ class Slice:
 
     `fused` describes tensors that lie end to end on that axis and are each sharded on their own:
     their number if they are equally wide, else their widths or the ratio of their widths.
+    `sizes` has each rank's size along the axis, if they differ.
     """
 
     axis: int
     rank: int
     ranks: int
     fused: int | Sequence[int] = 1
+    sizes: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         widths = tuple(self.fused) if isinstance(self.fused, Iterable) else (self.fused,)
@@ -44,6 +47,12 @@ class Slice:
             raise CheckpointError(
                 self, "this is no slice", "Give integers, with 0 <= rank < ranks and fused above zero"
             )
+        if self.sizes is not None:
+            sizes = tuple(self.sizes) if isinstance(self.sizes, Iterable) else ()
+            are_sizes = all(isinstance(size, Integral) and int(size) >= 0 for size in sizes)
+            if not (are_sizes and len(sizes) == self.ranks and any(sizes)):
+                raise CheckpointError(self, "this is no slice", "Give sizes= one integer for each rank")
+            object.__setattr__(self, "sizes", tuple(map(int, sizes)))
         # NumPy's integers would reach the manifest, which is JSON.
         for name in "axis", "rank", "ranks":
             object.__setattr__(self, name, int(getattr(self, name)))
@@ -60,33 +69,41 @@ class Slice:
         """Along the last axis: column-parallel weights and their biases."""
         return cls(-1, rank, ranks, fused)
 
-    def specs(self, key: str, shape: Shape) -> list[ShardSpec]:
-        """This rank's boxes of a global tensor: one for each of the fused tensors."""
+    def geometry(self, key: str, shape: Shape) -> Geometry:
+        """Of this rank's shard of a global tensor. It has one box for each of the fused tensors."""
         if not -len(shape) <= self.axis < len(shape):
             raise CheckpointError(
                 key, f"its shape {list(shape)} has no axis {self.axis}", "Leave it out of slices="
             )
-        axis, zeros = self.axis % len(shape), (0,) * len(shape)
-        ratio = self.fused if isinstance(self.fused, Sequence) else (1,) * self.fused
-        specs, local_start = [], 0
-        for weight in ratio:
-            width, remainder = divmod(shape[axis] * weight, sum(ratio) * self.ranks)
+        axis, sizes = self.axis % len(shape), self.sizes or (1,) * self.ranks
+        before, total = sum(sizes[: self.rank]), sum(sizes)
+        ranges, start = [], 0
+        for weight in self.ratio:
+            unit, remainder = divmod(shape[axis] * weight, sum(self.ratio) * total)
             if remainder:
                 raise CheckpointError(
                     key,
                     f"its shape {list(shape)} does not divide evenly for {self}",
-                    "Correct the slice, or leave the key out of slices= if every rank holds all of it",
+                    "Correct the slice, give it sizes=, or leave the key out of slices= if every rank holds "
+                    "all of it",
                 )
-            start = local_start * self.ranks + self.rank * width
-            box = Box(_with_value(zeros, axis, start), _with_value(shape, axis, width))
-            specs.append(ShardSpec(shape, box, _with_value(zeros, axis, local_start)))
-            local_start += width
-        return specs
+            ranges.append((start + unit * before, unit * sizes[self.rank]))
+            start += unit * total
+        return Geometry.of_ranges(
+            shape, [ranges if index == axis else [(0, size)] for index, size in enumerate(shape)]
+        )
+
+    @property
+    def ratio(self) -> tuple[int, ...]:
+        """Of the fused tensors' widths."""
+        return tuple(self.fused) if isinstance(self.fused, Sequence) else (1,) * self.fused
 
     def global_shape(self, local: Shape) -> Shape:
         if not -len(local) <= self.axis < len(local):
-            return local  # which `specs` refuses
-        return _with_value(local, self.axis % len(local), local[self.axis] * self.ranks)
+            return local  # which `geometry` refuses
+        sizes = self.sizes or (1,) * self.ranks
+        size = local[self.axis] * sum(sizes) // sizes[self.rank] if sizes[self.rank] else sum(sizes)
+        return _with_value(local, self.axis % len(local), size)
 
 
 def _with_value(values: Shape, axis: int, value: int) -> Shape:

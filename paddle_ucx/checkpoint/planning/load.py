@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from paddle_ucx.checkpoint.metadata import Box, Shape, ShardSpec, StoredChunk
+from paddle_ucx.checkpoint.metadata import Box, FlatBlock, Shape, ShardSpec, StoredChunk
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +14,7 @@ class ReadItem:
     chunk: StoredChunk
     box: Box
     local_offset: Shape
+    block: FlatBlock | None = None  # as in `ShardSpec`
 
 
 def plan_load(key: str, spec: ShardSpec, chunks: Iterable[StoredChunk]) -> list[ReadItem]:
@@ -21,12 +22,8 @@ def plan_load(key: str, spec: ShardSpec, chunks: Iterable[StoredChunk]) -> list[
     items = []
     for chunk in chunks:
         if chunk.box.shape == spec.global_shape:  # the usual case, and a model may have 100,000 tensors
-            items.append(ReadItem(key, chunk, spec.box, spec.local_offset))
+            items.append(ReadItem(key, chunk, spec.box, spec.local_offset, spec.block))
         elif box := chunk.box.intersection(spec.box):
-            items.append(ReadItem(key, chunk, box, box.moved(spec.box.offset, spec.local_offset).offset))
+            offset = box.moved(spec.box.offset, spec.local_offset).offset
+            items.append(ReadItem(key, chunk, box, offset, spec.block))
     return items
-
-
-def local_shape(specs: list[ShardSpec]) -> Shape:
-    """The shape of the tensor that holds these shards. The last of them lies at its far corner."""
-    return Box(specs[-1].local_offset, specs[-1].box.shape).end

@@ -8,12 +8,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import lru_cache
+from typing import NamedTuple
 
 from paddle_ucx.checkpoint.metadata import Shape, ShardSpec, covers
 
 REPLICAS_DIFFER = "ranks that should be replicas had different values"
 UNKNOWN_SPLIT = "nothing declares how their tensor-parallel shards join"
+UNKNOWN_EXPERTS = "nothing declares which experts each rank holds"
 SHARDS_DO_NOT_FIT = "their shards have gaps or overlaps"
 
 
@@ -29,7 +30,7 @@ class Role(IntEnum):
 class WriteRequest:
     """What one rank holds under one key."""
 
-    specs: tuple[ShardSpec, ...]  # empty if it is a shard whose place in the global tensor is unknown
+    specs: tuple[ShardSpec, ...]  # empty if it is only padding, or if `why_unknown` is set
     dtype: str
     nbytes: int
     role: Role
@@ -45,7 +46,7 @@ class WriteRequest:
     @property
     def replica_group(self) -> str:
         """Equal on the ranks that are declared replicas."""
-        return "" if self.is_whole else str([spec.box.offset for spec in self.specs])
+        return "" if self.is_whole else f"{[spec.box.offset for spec in self.specs]} {self.nbytes}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +93,15 @@ class SavePlan:
     total_bytes: int
 
 
+class _Outcome(NamedTuple):
+    """The plan for one key."""
+
+    tensor: GlobalTensor | str  # or why there is none
+    writers: dict[int, int]
+    nbytes: int
+    replicas_differ: bool
+
+
 def plan_save(requests: Mapping[int, Mapping[str, WriteRequest]], may_index: bool = True) -> SavePlan:
     """Equal replicas are written once, by the lowest rank among them."""
     # By key, the lowest rank with each request object. Thousands of ranks may share a few of them.
@@ -101,24 +111,19 @@ def plan_save(requests: Mapping[int, Mapping[str, WriteRequest]], may_index: boo
             holders[key].setdefault(id(request), rank)
     tensors, per_rank, differing, total_bytes = {}, {}, [], 0
     writers: dict[str, Mapping[int, int]] = {}
+    outcomes: dict[tuple[tuple[int, int], ...], _Outcome] = {}  # most tensors are cut like some other
     for key, first_holders in holders.items():
-        by_rank = {rank: requests[rank][key] for rank in first_holders.values()}
-        rank, request = next(iter(by_rank.items()))
-        if len(by_rank) == 1 and request.is_whole:  # nothing to compare or to join
-            [spec], writers[key] = request.specs, {rank: rank}
-            tensors[key] = GlobalTensor(request.dtype, spec.global_shape, ((rank, spec),))
-            total_bytes += request.nbytes
-            continue
-        writers[key], chosen = _writers(by_rank), _representatives(by_rank)
-        shards = tuple((writers[key][rank], spec) for rank in chosen for spec in by_rank[rank].specs)
-        dtypes = {by_rank[rank].dtype for rank in chosen}
-        do_shards_fit = len(dtypes) == 1 and _cover_one_tensor(tuple(spec for _, spec in shards))
-        total_bytes += sum(by_rank[rank].nbytes for rank in chosen)
-        if reason := _why_per_rank(by_rank.values(), do_shards_fit):
-            per_rank[key] = reason
+        if (outcome := outcomes.get(signature := tuple(first_holders.items()))) is None:
+            outcome = outcomes[signature] = _join(
+                {rank: requests[rank][key] for rank in first_holders.values()}
+            )
+        writers[key] = outcome.writers
+        total_bytes += outcome.nbytes
+        if isinstance(outcome.tensor, str):
+            per_rank[key] = outcome.tensor
         else:
-            tensors[key] = GlobalTensor(dtypes.pop(), shards[0][1].global_shape, shards)
-            differing += [key] if len(set(writers[key].values())) > len(chosen) else []
+            tensors[key] = outcome.tensor
+            differing += [key] if outcome.replicas_differ else []
 
     is_indexed = (
         may_index and not per_rank and all(tensor.shards[0][1].is_whole for tensor in tensors.values())
@@ -146,6 +151,25 @@ def keys_with_replicas(groups_by_rank: Iterable[Mapping[str, str]]) -> list[str]
     return sorted({key for (key, _), count in counts.items() if count > 1})
 
 
+def _join(by_rank: Mapping[int, WriteRequest]) -> _Outcome:
+    rank, request = next(iter(by_rank.items()))
+    if len(by_rank) == 1 and request.is_whole:  # nothing to compare or to join
+        [spec] = request.specs
+        whole = GlobalTensor(request.dtype, spec.global_shape, ((rank, spec),))
+        return _Outcome(whole, {rank: rank}, request.nbytes, False)
+    writers, chosen = _writers(by_rank), _representatives(by_rank)
+    shards = tuple((writers[rank], spec) for rank in chosen for spec in by_rank[rank].specs)
+    dtypes = {by_rank[rank].dtype for rank in chosen}
+    do_shards_fit = len(dtypes) == 1 and _cover_one_tensor(tuple(spec for _, spec in shards))
+    return _Outcome(
+        _why_per_rank(by_rank.values(), do_shards_fit)
+        or GlobalTensor(dtypes.pop(), shards[0][1].global_shape, shards),
+        writers,
+        sum(by_rank[rank].nbytes for rank in chosen),
+        len(set(writers.values())) > len(chosen),
+    )
+
+
 def _writers(by_rank: Mapping[int, WriteRequest]) -> dict[int, int]:
     first: dict[tuple[str, str], int] = {}
     return {
@@ -163,7 +187,6 @@ def _representatives(by_rank: Mapping[int, WriteRequest]) -> list[int]:
     return list(chosen.values())
 
 
-@lru_cache(maxsize=64)  # most tensors are cut like some other
 def _cover_one_tensor(specs: tuple[ShardSpec, ...]) -> bool:
     shapes = {spec.global_shape for spec in specs}
     return len(shapes) == 1 and covers(shapes.pop(), (spec.box for spec in specs))
@@ -174,7 +197,7 @@ def _why_per_rank(requests: Iterable[WriteRequest], do_shards_fit: bool) -> str 
     digests: dict[tuple[str, int | None], str] = {}
     frozen: dict[tuple[str, int], dict[int, str]] = defaultdict(dict)
     for request in requests:
-        if not request.specs:
+        if request.why_unknown:
             return request.why_unknown
         group = request.replica_group, (None if request.role == Role.TRAINED else request.stage)
         if request.role == Role.FROZEN:

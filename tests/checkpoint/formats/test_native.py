@@ -91,7 +91,7 @@ def test_a_table_that_does_not_fit_its_files_is_refused(folder, change, cause):
 
 def test_the_table_grows_with_the_keys_plus_the_ranks():
     def table_bytes(keys, ranks):
-        shards = [tuple(Slice.row(rank, ranks).specs("", (4096, 8))) for rank in range(ranks)]
+        shards = [Slice.row(rank, ranks).geometry("", (4096, 8)).specs for rank in range(ranks)]
         requests = {
             rank: dict.fromkeys(map(str, range(keys)), WriteRequest(specs, "bfloat16", 1, Role.TRAINED, 0))
             for rank, specs in enumerate(shards)

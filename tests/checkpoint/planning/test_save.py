@@ -14,7 +14,7 @@ from paddle_ucx.checkpoint.planning.save import (
 )
 
 WHOLE, UNKNOWN = (ShardSpec.whole((4,)),), ()
-LEFT, RIGHT = (tuple(Slice.row(rank, 2).specs("", (4,))) for rank in (0, 1))
+LEFT, RIGHT = (Slice.row(rank, 2).geometry("", (4,)).specs for rank in (0, 1))
 
 
 def request(specs, digest="", role=Role.TRAINED, stage=0):

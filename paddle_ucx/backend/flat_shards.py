@@ -1,0 +1,54 @@
+"""The flat ranges into which sharding cuts a parameter: stage 3 the weight, and `split_param` its state.
+
+Both pad the flattened parameter at its end, so a range may reach past it.
+"""
+
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
+
+from paddle_ucx._util import patching
+from paddle_ucx.backend import tensors
+from paddle_ucx.backend.protocols import Tensor
+
+
+class FlatRange(NamedTuple):
+    """In elements."""
+
+    start: int
+    size: int
+
+
+def watch() -> None:
+    """Only the wrapper knows a rank's range, and a save may get the model inside it, or its state dict."""
+    patching.wrap(GroupShardedStage3, _param_storage=_note_range)
+
+
+def _note_range(shard: Any, parameter: Tensor, *more: object) -> None:
+    shard(parameter, *more)
+    wrapper = shard.__self__
+    start, stop = wrapper._param2buffer[parameter.name][wrapper._rank]
+    patching.replace(parameter, _ucx_flat_range=FlatRange(int(start), int(stop - start)))
+
+
+def is_stage_3(parameter: Tensor) -> bool:
+    return tensors.local_storage(parameter) is not parameter
+
+
+def of_stage_3(parameter: Tensor) -> FlatRange | None:
+    """None if it was sharded before this package was imported."""
+    flat_range: FlatRange | None = vars(parameter).get("_ucx_flat_range")
+    return flat_range
+
+
+def of_split_param(sharding: Any) -> dict[str, FlatRange]:
+    """By generated name, for the parameters of which this rank of a `DygraphShardingOptimizerV2` has some."""
+    with suppress(AssertionError):  # there are none yet
+        sharding._collect_comm_buffers()  # a pipeline that overlaps its communication makes them itself
+    return {
+        name: FlatRange(int(view._param_begin - view._index), int(view._param_end - view._param_begin))
+        for buffer in sharding._comm_buffer_list
+        for name, view in buffer._sharding_param_grad_view.items()
+        if view._param_begin < view._param_end
+    }
