@@ -63,7 +63,7 @@ def targets_of(state_dict: Mapping[str, Any], prefix: str = "") -> dict[str, Tar
 
     Raises TypeError, with the key, for any other value.
     """
-    targets = {}
+    targets: dict[str, Target] = {}
     for name, value in state_dict.items():
         key = f"{prefix}{name}"
         if isinstance(value, Mapping):
@@ -82,13 +82,6 @@ def targets_of(state_dict: Mapping[str, Any], prefix: str = "") -> dict[str, Tar
         else:
             raise TypeError(key)
     return targets
-
-
-def flat_view(tensor: Tensor, start: int, stop: int) -> Tensor:
-    """Some elements of a flat tensor, in its memory. `Tensor._slice` may copy them to another device."""
-    view: Tensor = paddle.Tensor()
-    internals(view).get_tensor()._share_data_with(internals(tensor).get_tensor()._slice(start, stop))
-    return view
 
 
 class Copy(NamedTuple):

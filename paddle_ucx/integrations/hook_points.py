@@ -221,15 +221,15 @@ HOOK_POINTS = {
     "transformers.model_utils": (
         HookPoint("load_state_dict", "in fast_loading", "Reads with our loader, also where it is imported"),
         HookPoint(
-            "_load_state_dict_into_model", "in fast_loading", "Reads PaddleNLP's converted weights in place"
+            "_load_state_dict_into_model", "in fast_loading", "Reads PaddleNLP's weights into the model"
         ),
     ),
     "transformers.model_utils.PretrainedModel": (
         HookPoint("from_pretrained", "in fast_loading", "Ties the hooks below to one call; all on the class"),
-        HookPoint("_resolve_model_file_path", "in fast_loading", "Notes the chosen file, or finds our own"),
+        HookPoint("_resolve_model_file_path", "in fast_loading", "Notes the file, and puts off its reading"),
         HookPoint("convert", "in fast_loading", "Works out PaddleNLP's conversion, and reads nothing yet"),
-        HookPoint("convert_fuse_and_split", "in fast_loading", "Leaves that conversion's result as it is"),
-        HookPoint("_load_pretrained_model", "in fast_loading", "Gets it, and refuses a load of no weights"),
+        HookPoint("convert_fuse_and_split", "in fast_loading", "Leaves weights alone that we have fused"),
+        HookPoint("_load_pretrained_model", "in fast_loading", "Gets our plan; refuses a load of nothing"),
     ),
     # The models of LoRA, VeRA, LoKr, prefix tuning and ReFT.
     "peft": (

@@ -17,10 +17,10 @@ from paddle_ucx.backend import adapters, flex, layers
 from paddle_ucx.checkpoint import filenames, self_init
 from paddle_ucx.checkpoint.formats.detect import index_name, locate
 from paddle_ucx.errors import CheckpointError, TrainerError, UnavailableError, some_of
-from paddle_ucx.integrations import pickled, pretrained_files, pretrained_flex, pretrained_torch
+from paddle_ucx.integrations import pickled, pretrained_files, pretrained_flex, pretrained_in_place
 from paddle_ucx.integrations.adapter import TrainerAdapter
 from paddle_ucx.integrations.hook_points import ADAPTERS, bind_arguments
-from paddle_ucx.integrations.pretrained_call import LoadLog, PretrainedCall, current_call
+from paddle_ucx.integrations.pretrained_call import LoadLog, PretrainedCall, Resolved, current_call
 from paddle_ucx.integrations.pretrained_files import PARAMETERS, FileReader
 
 _log = logging.getLogger("paddle_ucx")
@@ -57,15 +57,15 @@ def _patch_library(library: TrainerAdapter, reader: FileReader, log: LoadLog, pa
     model_utils = library.module("transformers.model_utils")
     has_flex = hasattr(model_utils, "FLEX_CKPT_AUTO_GENERATED_METADATA")
     on_class: dict[str, patching.Wrapper] = {
-        "from_pretrained": partial(_from_pretrained, has_flex),
-        "_resolve_model_file_path": _resolve_weights,
-        "_load_pretrained_model": _load_model,
+        "from_pretrained": _from_pretrained,
+        "_resolve_model_file_path": partial(_resolve_weights, has_flex),
+        "_load_pretrained_model": partial(_load_model, log),
     }
     if not has_flex:
-        on_class["convert"] = partial(pretrained_torch.convert, log)
-        on_class["convert_fuse_and_split"] = pretrained_torch.convert_fuse_and_split
+        on_class["convert"] = partial(pretrained_in_place.convert, log)
+        on_class["convert_fuse_and_split"] = pretrained_in_place.convert_fuse_and_split
         patches.enter_context(
-            patching.wrapped(model_utils, _load_state_dict_into_model=pretrained_torch.load_into_model)
+            patching.wrapped(model_utils, _load_state_dict_into_model=pretrained_in_place.load_into_model)
         )
     if moved := [name for name in on_class if not hasattr(model_utils.PretrainedModel, name)]:
         raise library.moved(f"PretrainedModel.{moved[0]}")
@@ -77,26 +77,32 @@ def _patch_library(library: TrainerAdapter, reader: FileReader, log: LoadLog, pa
         patches.enter_context(patching.wrapped(adapter_class, from_pretrained=load))
 
 
-def _from_pretrained(has_flex: bool, load: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-    uses_flex = has_flex and named.get("load_checkpoint_format", "flex_checkpoint") == "flex_checkpoint"
-    with PretrainedCall(uses_flex).running():
+def _from_pretrained(load: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    with PretrainedCall(named).running():
         return load(*arguments, **named)
 
 
-def _resolve_weights(resolve: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-    """Note the file that the library chooses. We also read folders in which it finds none."""
-    if (call := current_call()) is None:
+def _resolve_weights(has_flex: bool, resolve: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    """Note the file that the library chooses. We also read folders in which PaddleFormers finds none."""
+    if (call := current_call()) is None or call.weights:
         return resolve(*arguments, **named)
+    given = bind_arguments(resolve, arguments, named)
     try:
-        resolved = resolve(*arguments, **named)
+        resolved = Resolved(*resolve(*arguments, **named))
     except OSError:
-        given = bind_arguments(resolve, arguments, named)
         folder = Path(given["pretrained_model_name_or_path"], given["subfolder"] or "")
-        if not call.uses_flex or given["variant"] or not _has_model(folder):
+        uses_flex = call.options.get("load_checkpoint_format", "flex_checkpoint") == "flex_checkpoint"
+        if not (has_flex and uses_flex) or given["variant"] or not _has_model(folder):
             raise
-        resolved = str(folder / index_name("model")), None, None, False
-    call.weights = resolved[0] and Path(resolved[0])
-    return resolved
+        call.weights = folder / index_name("model")
+        return Resolved(str(call.weights), None, None, is_sharded=False)
+    if resolved.file is None:
+        return resolved
+    call.weights = Path(resolved.file)
+    is_named = call.weights == Path(given["pretrained_model_name_or_path"])
+    if not is_named and not given["variant"] and given["use_safetensors"] is None:
+        pretrained_files.require_one_format(call.weights.parent)
+    return resolved if has_flex else pretrained_in_place.put_off_reading(call, resolved, given)
 
 
 def _has_model(folder: Path) -> bool:
@@ -106,12 +112,12 @@ def _has_model(folder: Path) -> bool:
         return False
 
 
-def _load_model(load: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+def _load_model(log: LoadLog, load: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
     """The library only warns if the model keeps all of its random weights."""
     call, pretrained = bind_arguments(load, arguments, named), current_call()
-    if pretrained and pretrained.converted is not None:
-        call |= {"state_dict": pretrained.converted, "loaded_keys": list(pretrained.converted)}
-        arguments, named, pretrained.converted = (), call, None
+    if pretrained and pretrained.unread:
+        call |= pretrained_in_place.state_arguments(log, pretrained.unread, call["model"], call["config"])
+        arguments, named, pretrained.unread = (), call, None
     stored = list(call["loaded_keys"])
     model, missing, unexpected, mismatched = outcome = load(*arguments, **named)
     unused = {*unexpected, *(key for key, *_ in mismatched)}
@@ -137,13 +143,15 @@ def _load_adapter(adapter_class: type, load: Callable[..., Any], *arguments: Any
     folder = Path(list(bind_arguments(load, arguments, named).values())[1])
     weights = [name for name in storage.names_in(folder) if filenames.role_of(name) == "adapter"]
     pretrained_files.check_files(folder, [name for name in weights if ".pdparams" in name])
+    if weights:
+        pretrained_files.require_one_format(folder)
     shapes: pickled.Shapes = {}
 
     def note(set_state_dict: Callable[..., object], state_dict: pickled.State) -> object:
         shapes.update(pickled.shapes_of(state_dict))
         return set_state_dict(state_dict)
 
-    call = PretrainedCall(weights=folder / index_name("peft_model"))
+    call = PretrainedCall(named, folder / index_name("peft_model"))
     with call.running(), patching.wrapped(adapter_class, set_state_dict=note):
         adapter = load(*arguments, **named)
     if index_name("peft_model") not in weights:

@@ -6,6 +6,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
+
+from paddle_ucx.checkpoint.metadata import CheckpointMetadata
+from paddle_ucx.integrations.stored_views import StoredView
 
 _log = logging.getLogger("paddle_ucx")
 
@@ -23,13 +27,30 @@ class LoadLog:
             _log.warning("The library's own loader reads %s: %s.", path, reason)
 
 
+class Resolved(NamedTuple):
+    """What the libraries' `_resolve_model_file_path` returns."""
+
+    file: str  # the index, or the only file
+    files: list[str] | None
+    sharded_metadata: Mapping[str, object] | None
+    is_sharded: bool
+
+
+class Unread(NamedTuple):
+    """Weights that wait in their files until PaddleNLP has built the model."""
+
+    source: CheckpointMetadata
+    views: dict[str, StoredView]
+    is_converted: bool  # from PyTorch's layout, in which the library's loader of files cannot read them
+
+
 @dataclass
 class PretrainedCall:
     """One `from_pretrained` of a model or an adapter."""
 
-    uses_flex: bool = False  # whether PaddleFormers will call `paddle.distributed.load_state_dict`
+    options: Mapping[str, object]
     weights: Path | None = None  # the index or the file that the library has chosen
-    converted: Mapping[str, object] | None = None  # PaddleNLP's state dict, until there is a model
+    unread: Unread | None = None
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -1,5 +1,7 @@
 """The files that `from_pretrained` opens under `fast_loading`: read by our loader, or checked for its own."""
 
+import logging
+import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +12,7 @@ from paddle_ucx.backend import conventions, places, ranks
 from paddle_ucx.backend.protocols import Tensor
 from paddle_ucx.checkpoint import audit, filenames, manifest
 from paddle_ucx.checkpoint.formats.detect import index_name, is_index, locate, part_of
-from paddle_ucx.checkpoint.formats.dispatch import read_part
+from paddle_ucx.checkpoint.formats.dispatch import read_part, require_same_weights
 from paddle_ucx.checkpoint.formats.headers import read_headers
 from paddle_ucx.checkpoint.formats.safetensors import PADDLE_FORMATS
 from paddle_ucx.checkpoint.formats.unified import files_by_key, not_in_file
@@ -19,7 +21,7 @@ from paddle_ucx.checkpoint.load import load_part
 from paddle_ucx.checkpoint.matching import is_known_format, unknown_format
 from paddle_ucx.checkpoint.metadata import CheckpointMetadata
 from paddle_ucx.distributed.coordinator import current_coordinator
-from paddle_ucx.errors import CheckpointError, UnknownSplitError, some_of
+from paddle_ucx.errors import CheckpointError, UnavailableError, UnknownSplitError, some_of
 from paddle_ucx.integrations.hook_points import bind_arguments
 from paddle_ucx.integrations.pretrained_call import LoadLog
 from paddle_ucx.state.sharding import slices_of
@@ -27,6 +29,7 @@ from paddle_ucx.state.sharding import slices_of
 PARAMETERS = ["checkpoint_file", "tensor_parallel_split_mapping", "fliter_dict_keys", "device"]
 
 _UNDERSTOOD = {*PARAMETERS, "ckpt_quant_stage", "dtype", "convert_from_hf", "transpose_weight_keys"}
+_log = logging.getLogger("paddle_ucx")
 
 
 class FileReader:
@@ -82,13 +85,35 @@ class FileReader:
 def open_weights(weights: Path) -> CheckpointMetadata:
     """The tensors behind the index or the file that a library has chosen, as they are stored.
 
-    A standard name stands for its folder, which must then hold one version of the weights.
+    A file that does not exist stands for the model in its folder, in a format that the library cannot find.
     """
-    part = part_of(weights.name) or "model"
-    is_standard = weights.name in (index_name(part), f"{part}.safetensors")
-    return read_part(
-        locate(weights.parent if is_standard else weights, part), as_stored=storage.exists(weights)
-    )
+    if not storage.exists(weights):
+        return with_warnings_logged(read_part(locate(weights.parent, "model")))
+    location = locate(weights, "model")
+    if weights.name == index_name(location.part):
+        location = location._replace(path=weights.parent)  # so that a model.safetensors beside it is noticed
+    return with_warnings_logged(read_part(location, as_stored=True))
+
+
+def with_warnings_logged(part: CheckpointMetadata) -> CheckpointMetadata:
+    for warning in part.warnings:
+        _log.warning("%s", warning)
+    return part
+
+
+def require_one_format(folder: Path) -> None:
+    """The libraries prefer safetensors, also to a pickle that was saved later."""
+    try:
+        warnings = require_same_weights(folder)
+    except CheckpointError as error:
+        remedy = "Remove the stale one. For a model, use_safetensors=True or False also chooses"
+        raise type(error)(error.subject, error.cause, remedy) from None
+    for warning in warnings:
+        _log.warning("%s", warning)
+
+
+def is_of_one_rank(weights: Path) -> bool:
+    return bool(re.search(r"[._](tp|pp|moe)\d+[._-]", weights.name))
 
 
 def check_files(folder: Path, names: Collection[str]) -> None:
@@ -132,18 +157,32 @@ def _check_folder(folder: Path, assigned: slice) -> None:
 
 
 def _why_upstream(call: dict[str, Any]) -> str | None:
-    if Path(call["checkpoint_file"]).suffix != ".safetensors":
-        return "it is no safetensors file"
+    if Path(call["checkpoint_file"]).suffix not in (".safetensors", ".pdparams"):
+        return "it is no safetensors or .pdparams file"
     if call["device"] not in ("cpu", "expected"):
         return f"it is wanted on {call['device']}"
     return next((f"{name} is set" for name, value in call.items() if name not in _UNDERSTOOD and value), None)
 
 
+def _open_file(path: Path) -> CheckpointMetadata:
+    try:
+        part = read_part(locate(path, "model"), as_stored=True)
+    except UnavailableError as error:
+        if path.suffix == ".pdparams":
+            raise UnknownSplitError(path, error.cause, "") from None
+        raise
+    if part.files[0].other_keys:
+        raise UnknownSplitError(path, "it holds more than tensors", "")
+    return part
+
+
 def _read(call: dict[str, Any], index: dict[str, str]) -> dict[str, Tensor]:
-    part = read_part(locate(call["checkpoint_file"], "model"), as_stored=True)
+    part = _open_file(Path(call["checkpoint_file"]))
     # The libraries read U16 as bfloat16.
     part = replace(part, tensors={key: tensor.read_as("bfloat16") for key, tensor in part.tensors.items()})
     wanted, actions = call["fliter_dict_keys"], call["tensor_parallel_split_mapping"] or {}
+    if part.path.suffix == ".pdparams":  # the libraries load a pickle whole, and cut it afterwards
+        wanted, actions = None, {}
     keys = {key for key, name in index.items() if name == part.path.name} if index else set(part.tensors)
     if absent := sorted(keys - part.tensors.keys()):
         raise not_in_file(part.path, absent)

@@ -7,7 +7,7 @@ from pathlib import Path
 from paddle_ucx import storage
 from paddle_ucx.backend.flex import LoadCall
 from paddle_ucx.checkpoint import filenames
-from paddle_ucx.checkpoint.formats.detect import index_name, locate
+from paddle_ucx.checkpoint.formats.detect import FLEX_DATA, FLEX_METADATA, index_name, locate
 from paddle_ucx.checkpoint.formats.dispatch import read_part
 from paddle_ucx.checkpoint.formats.safetensors import PADDLE_FORMATS
 from paddle_ucx.checkpoint.matching import Match, is_known_format
@@ -43,6 +43,7 @@ def _plan(call: LoadCall) -> tuple[CheckpointMetadata, Match]:
     weights = pretrained.weights if pretrained else None
     coordinator.barrier(_TASK)  # another rank may still be saving
     if weights is None or weights.parent != call.folder:
+        _require_shared(call.folder)
         source = coordinator.run(_TASK, lambda: _open_folder(call))
         return source, plan_sharded(call.state_dict, source, call.aoa_config)
     source = coordinator.run(_TASK, lambda: _open_weights(weights))
@@ -81,13 +82,23 @@ def _open_weights(weights: Path) -> CheckpointMetadata:
     return source
 
 
+def _require_shared(folder: Path) -> None:
+    """Where each host has only the files that it wrote, Paddle's loader sends the tensors between them."""
+    coordinator = current_coordinator()
+    names = coordinator.run(_TASK, lambda: sorted(storage.names_in(folder)))
+    listings, _ = coordinator.gather_unique(_TASK, list(filter(FLEX_DATA.fullmatch, names)), len)
+    if listings > 1:
+        raise UnknownSplitError(folder, "the ranks see different files in it", "")
+
+
 def _open_folder(call: LoadCall) -> CheckpointMetadata:
     """For a program's own call, which may ask for a tensor of any file."""
     folder, names = call.folder, storage.names_in(call.folder)
-    if call.unique_id is not None:
-        raise UnknownSplitError(folder, "unique_id is set", "")
-    if any(name.endswith(".metadata") and name != filenames.LOADERS_CACHE for name in names):
-        raise UnknownSplitError(folder, "it is a flex_checkpoint", "")
+    if metadata := [name for name in names if name.endswith(".metadata") and name != filenames.LOADERS_CACHE]:
+        chosen = [name for name in metadata if call.unique_id is None or name == f"{call.unique_id}.metadata"]
+        if len(chosen) != 1 or not FLEX_METADATA.fullmatch(chosen[0]):
+            raise UnknownSplitError(folder, f"its metadata is {some_of(metadata)}", "")
+        return pretrained_files.with_warnings_logged(read_part(locate(folder / chosen[0], "model")))
     if not call.safetensors:
         raise UnknownSplitError(folder, "it has no .metadata file", "")
     indexes = [name for name in map(index_name, ("model", "peft_model")) if name in names]

@@ -15,7 +15,6 @@ from paddle_ucx.checkpoint.metadata import (
     Box,
     CheckpointMetadata,
     Shape,
-    StoredTensor,
     boxes_of_range,
     covers,
 )
@@ -46,12 +45,12 @@ def plan_sharded(
 ) -> Match:
     """The first half of `load_sharded`, which changes nothing."""
     coordinator = current_coordinator()
-    targets = coordinator.run(_TASK, lambda: _targets_of(state_dict))
+    targets = coordinator.run(_TASK, lambda: _targets_of(state_dict, source, aoa_config or {}))
     extents = None if aoa_config is None else _extents_on_all_ranks(coordinator, targets)
 
     def plan() -> Match:
         memories = {key: memory_of(key, target.tensor) for key, target in targets.items()}
-        if aoa_config is None or not extents:
+        if not (aoa_config and aoa_config.get("aoa_statements") and extents):
             views = _views_by_key(source, targets)
         else:
             views = _views_by_statements(source, targets, memories, aoa_config, extents)
@@ -68,13 +67,23 @@ def write_sharded(matched: Match, source: CheckpointMetadata) -> None:
     current_coordinator().run(_TASK, lambda: write_matched(matched, source, thread_count(None), None))
 
 
-def _targets_of(state_dict: Mapping[str, Any]) -> dict[str, Target]:
+def _targets_of(
+    state_dict: Mapping[str, Any], source: CheckpointMetadata, aoa_config: AoaConfig
+) -> dict[str, Target]:
+    """Without the second name of a tied weight, if the checkpoint has only the first."""
     try:
-        return flex.targets_of(state_dict)
+        targets = flex.targets_of(state_dict)
     except TypeError as error:
         raise CheckpointError(
             error.args[0], "its target is no tensor", "Pass only tensors, ShardedWeights and dicts of them"
         ) from None
+    stored = {id(target.tensor) for key, target in targets.items() if key in source.tensors}
+    statements = aoa_config.get("aoa_statements", ())
+    return {
+        key: target
+        for key, target in targets.items()
+        if key in source.tensors or id(target.tensor) not in stored or any(key in line for line in statements)
+    }
 
 
 def _extents_on_all_ranks(coordinator: Coordinator, targets: Mapping[str, Target]) -> dict[str, Extent]:
@@ -113,7 +122,7 @@ def _views_by_statements(
     aoa_config: AoaConfig,
     extents: Mapping[str, Extent],
 ) -> dict[str, StoredView]:
-    stored = {key: Extent(tensor.shape, _saved_shards(tensor)) for key, tensor in source.tensors.items()}
+    stored = {key: Extent(tensor.shape, tensor.shard_count) for key, tensor in source.tensors.items()}
     try:
         statements = Statements(aoa_config, stored, extents)
     except Statements.ERRORS as error:
@@ -142,11 +151,6 @@ def _views_by_statements(
         if blocks:  # or else they say to leave it alone
             views[key] = StoredView(target.shape, tuple(blocks))
     return views
-
-
-def _saved_shards(tensor: StoredTensor) -> int:
-    """A flex_checkpoint has a fused weight's shards side by side, each with a part of every projection."""
-    return getattr(tensor.chunks, "shard_count", 1)
 
 
 def _require_readable(
@@ -192,9 +196,8 @@ def _parts(
         raise UnknownSplitError(key, f"the tensor of {key!r} has not the shape that it declares", _BY_PADDLE)
     position = 0
     for box in boxes_of_range(view.shape, start, stop):
-        part = memory_of(key, flex.flat_view(target.tensor, position, position + box.size))
         name = f"{key}[{position}:]" if position else key
-        yield name, (view.cut(box), part._replace(shape=box.shape))
+        yield name, (view.cut(box), memory.stretch(position, box.shape))
         position += box.size
 
 

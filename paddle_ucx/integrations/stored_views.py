@@ -72,7 +72,7 @@ class StoredView:
         return StoredView(_ordered(self.shape, order), tuple(blocks))
 
     def __getitem__(self, index: object) -> StoredView:
-        cuts = list(index) if isinstance(index, tuple) else [index]
+        cuts: list[Any] = list(index) if isinstance(index, tuple) else [index]
         at = cuts.index(...) if ... in cuts else len(cuts)
         cuts[at : at + 1] = [slice(None)] * (self.ndim - len(cuts) + (... in cuts))
         if not all(isinstance(cut, slice) and cut.step in (None, 1) for cut in cuts):

@@ -2,13 +2,15 @@ import json
 import sys
 from importlib import import_module
 
+import paddle
 import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import paddle_ucx as ucx
-from tests.integrations.runs import FORMERS, LIBRARY, Job, build_model
-from tests.samples import INDEX, UPSTREAM, assert_same, reference, write_checkpoint
+from tests.integrations.hub_folders import only_our_reader
+from tests.integrations.runs import DEFAULT_FORMAT, FORMERS, LIBRARY, Job, assert_continues, build_model
+from tests.samples import INDEX, UPSTREAM, assert_same, reference, write_checkpoint, write_file
 from tests.state.jobs import flip_bit, weights
 
 OPTIONS = {"load_checkpoint_format": "unified_checkpoint"} if FORMERS else {}
@@ -107,6 +109,30 @@ def test_an_unknown_format_is_not_guessed(tmp_path):
         KIND.from_pretrained(str(tmp_path), **OPTIONS)
 
 
+def test_two_formats_must_hold_the_same_weights(tmp_path):
+    old, _ = sharded(tmp_path)
+    pickle = str(tmp_path / "model_state.pdparams")
+    paddle.save(old.state_dict(), pickle)
+    with only_our_reader():
+        assert_same(KIND.from_pretrained(str(tmp_path)).state_dict(), weights(old))
+    paddle.save((new := build_model(seed=8)).state_dict(), pickle)
+    with only_our_reader():
+        for options in OPTIONS, {}:
+            with pytest.raises(ucx.CheckpointError, match=r"two versions.*model_state\.pdparams"):
+                KIND.from_pretrained(str(tmp_path), **options)
+        for model, choice in (old, True), (new, False):
+            assert_same(
+                KIND.from_pretrained(str(tmp_path), use_safetensors=choice).state_dict(), weights(model)
+            )
+
+
+def test_a_single_file_beside_an_index_is_an_error(tmp_path):
+    sharded(tmp_path)
+    write_file(tmp_path / "model.safetensors", weights(build_model(seed=8)))
+    with ucx.fast_loading(), pytest.raises(ucx.CheckpointError, match="two versions"):
+        KIND.from_pretrained(str(tmp_path))
+
+
 def test_a_model_that_gets_no_tensor_is_an_error(tmp_path):
     model = build_model()
     write_checkpoint(tmp_path, {f"wrapper.{key}": values for key, values in weights(model).items()})
@@ -123,14 +149,28 @@ if FORMERS:
             model = KIND.from_pretrained(str(UPSTREAM / "pf-nohf"), **options)
         assert_same(model.state_dict(), reference(UPSTREAM / "pf-nohf"))
 
-    def test_a_pickle_that_is_taken_for_pytorchs_is_an_error_that_names_the_option(tmp_path):
-        saved = build_model()
+    @pytest.mark.parametrize("options", [OPTIONS, {}])
+    def test_a_pickle_is_not_taken_for_pytorchs(tmp_path, options):
+        saved = build_model(intermediate_size=16, vocab_size=16)  # every weight is square
         saved.save_pretrained(str(tmp_path), save_checkpoint_format="unified_checkpoint", save_to_hf=False)
-        with ucx.fast_loading():
-            with pytest.raises(ucx.CheckpointError, match="convert_from_hf=False"):
-                KIND.from_pretrained(str(tmp_path), **OPTIONS)
-            model = KIND.from_pretrained(str(tmp_path), convert_from_hf=False, **OPTIONS)
+        with only_our_reader():
+            assert_same(KIND.from_pretrained(str(tmp_path), **options).state_dict(), weights(saved))
+
+    def test_a_trainers_flex_checkpoint_loads_as_a_model(tmp_path):
+        saved = Job({"max_steps": 1} | DEFAULT_FORMAT).ours(tmp_path).model
+        with only_our_reader():
+            model = KIND.from_pretrained(str(tmp_path / "checkpoint-1"), config=saved.config)
         assert_same(model.state_dict(), weights(saved))
+        flip_bit(tmp_path / "checkpoint-1" / "model_state" / "0_0.distcp", 60_000)
+        with ucx.fast_loading(), pytest.raises(ucx.CheckpointError, match="checksum"):
+            KIND.from_pretrained(str(tmp_path / "checkpoint-1"), config=saved.config)
+
+    def test_a_trainer_resumes_within_the_block(tmp_path):
+        job = Job({"max_steps": 3} | DEFAULT_FORMAT)
+        uninterrupted = job.ours(tmp_path)
+        with ucx.fast_loading():
+            resumed = job.ours(tmp_path / "resumed", tmp_path / "checkpoint-1")
+        assert_continues(resumed, uninterrupted, 1)
 
     def test_the_default_loader_gets_an_unknown_format_with_one_line(tmp_path, caplog):
         saved, files = sharded(tmp_path)
@@ -143,9 +183,29 @@ if FORMERS:
 
 else:
 
-    def test_pickled_weights_are_left_to_the_library_with_one_line(tmp_path, caplog):
-        saved = build_model()
-        saved.save_pretrained(str(tmp_path), max_shard_size="5KB")
+    @pytest.mark.parametrize("size", ["5KB", "1GB"])
+    @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+    def test_pickled_weights_are_read_in_place(tmp_path, size, dtype):
+        """The library skips a file that holds only parts of a fused weight, so it gets a single one."""
+        (saved := build_model().to(dtype=dtype)).save_pretrained(str(tmp_path), max_shard_size=size)
+        saved.save_pretrained(str(tmp_path / "single"))
+        options = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}
+        with only_our_reader() as sizes:
+            model = KIND.from_pretrained(str(tmp_path), **options)
+        assert_same(model.state_dict(), weights(KIND.from_pretrained(str(tmp_path / "single"), **options)))
+        assert len(list(filter(None, sizes))) == 1
+
+    def test_a_pickle_with_more_than_tensors_is_left_to_the_library_with_one_line(tmp_path, caplog):
+        (saved := build_model()).save_pretrained(str(tmp_path), max_shard_size="5KB")
+        for path in map(str, tmp_path.glob("*.pdparams")):
+            paddle.save(paddle.load(path) | {"epoch": 3}, path)
         with ucx.fast_loading():
             assert_same(KIND.from_pretrained(str(tmp_path)).state_dict(), weights(saved))
         assert caplog.text.count("own loader") == 1
+
+    def test_a_state_dict_that_is_passed_is_the_one_that_is_loaded(tmp_path):
+        build_model().save_pretrained(str(tmp_path))
+        other = build_model(seed=8)
+        with ucx.fast_loading():
+            model = KIND.from_pretrained(str(tmp_path), state_dict=dict(other.state_dict()))
+        assert_same(model.state_dict(), weights(other))

@@ -122,7 +122,8 @@ def test_a_stage_reads_only_its_layers(tmp_path, monkeypatch, without_a_gpu, tie
         monkeypatch.setattr(models.LlamaForCausalLMPipe, "_get_name_mappings", mappings)
     with only_our_reader() as sizes:
         model = load(folder, kind)
-    assert sum(sizes) == held_bytes(model)
+    # PaddleNLP sends a tied head from the first stage.
+    assert sum(sizes) == held_bytes(model) or (tied and not FORMERS and sum(sizes) < held_bytes(model))
     whole = by_the_library(folder, "LlamaForCausalLM")
     assert_same(model.state_dict(), {key: whole[key] for key in model.state_dict()})
     assert len(model.state_dict()) < len(whole)
@@ -196,6 +197,12 @@ if FORMERS:
             assert_same(model.state_dict(), expected)
             assert held_bytes(model) < 0.6 * held_bytes(whole)
             assert sum(sizes) == held_bytes(model) or (name == "tied" and folder == own)
+        # Paddle describes a fused shard as one box, so the order in these files is that of two ranks.
+        paddle.distributed.save_state_dict(model.sharded_state_dict(), str(tmp_path / "flex"))
+        for original in model, whole:
+            with only_our_reader():
+                loaded = load(tmp_path / "flex", kind, config=original.config)
+            assert_same(loaded.state_dict(), weights(original))
 
 else:
 
@@ -219,6 +226,16 @@ else:
         expected = type(model).from_pretrained(str(converted), **options | at_this_rank())
         assert_same(model.state_dict(), weights(expected))
         assert held_bytes(model) < 0.6 * sum(array.nbytes for array in whole.values())
+
+    @runs_on(job("tensor"))
+    def test_a_rank_reads_only_its_slices_of_a_pickle(tmp_path):
+        whole = build("qwen2, fused")
+        current_coordinator().run_on_rank0("write", lambda: whole.save_pretrained(str(tmp_path)))
+        options = at_this_rank() | {"convert_from_torch": False}
+        with only_our_reader() as sizes:
+            model = load(tmp_path, **options)
+        assert sum(sizes) == held_bytes(model)
+        assert_same(model.state_dict(), weights(load(tmp_path, **options)))
 
     def test_mismatched_sizes_can_be_ignored(tmp_path):
         folder = write_hub_folder(tmp_path / "hub")

@@ -1,5 +1,7 @@
 """A program's own `dist.load_state_dict` under `fast_loading`, and the views that plan it."""
 
+import shutil
+
 import numpy as np
 import paddle
 import paddle.distributed as dist
@@ -116,6 +118,41 @@ def test_two_copies_are_an_error_unless_an_index_decides(folder):
     write_checkpoint(folder, {"a": -STORED["a"]})
     with only_our_reader():
         assert_same(load({"a": zeros(4, 6), "b": zeros(4, 6)}, folder), {"a": -STORED["a"], "b": STORED["b"]})
+
+
+def test_a_tied_weight_needs_only_one_of_its_keys(folder):
+    with only_our_reader():
+        assert_same(load(dict.fromkeys("xa", zeros(4, 6)), folder)["x"], STORED["a"])
+
+
+@pytest.mark.parametrize("safetensors", [False, True])
+def test_a_flex_checkpoint(tmp_path, safetensors):
+    saved = {key: paddle.to_tensor(array) for key, array in STORED.items()}
+    dist.save_state_dict(saved, str(tmp_path), safetensors=safetensors)
+    targets = {"a": zeros(4, 6), "c": zeros(2, 3, 4)}
+    with only_our_reader():
+        dist.load_state_dict(targets, str(tmp_path), unique_id=0)
+        fused = load({"x": shard("x", (8, 6))}, tmp_path, "a, b -> x, axis=0")
+    assert_same(
+        targets | fused, {"a": STORED["a"], "c": STORED["c"], "x": np.vstack([STORED["a"], STORED["b"]])}
+    )
+
+
+@runs_on(job("tensor"))
+def test_files_that_only_their_writers_see_are_left_to_paddle(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(paddle.Tensor, "cuda", lambda tensor: tensor)
+    rank = dist.get_rank()
+    saved = shard("a", (2, 6), (4, 6), (2 * rank, 0))
+    saved.local_tensor.set_value(STORED["a"][2 * rank : 2 * rank + 2])
+    dist.save_state_dict({"a": saved}, str(tmp_path / "all"))
+    current_coordinator().barrier("saved")
+    others = shutil.ignore_patterns(f"{1 - rank}_0.distcp")
+    shutil.copytree(tmp_path / "all", host := tmp_path / f"host{rank}", ignore=others)
+    target = shard("a", (4, 3), (4, 6), (0, 3 * rank))
+    with ucx.fast_loading():
+        dist.load_state_dict({"a": target}, str(host))
+    assert_same(target.local_tensor, STORED["a"][:, 3 * rank : 3 * rank + 3].copy())
+    assert "the ranks see different files" in caplog.text
 
 
 def test_tied_targets_must_get_equal_values(folder):

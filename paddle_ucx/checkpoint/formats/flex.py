@@ -48,6 +48,7 @@ def read_metadata(
             location.folder,
             "np",
             _ChunkIndex(key, tensor, files),
+            shard_count=tensor.sharding.shard_count,
         )
         for key, tensor in metadata.tensors.items()
     }

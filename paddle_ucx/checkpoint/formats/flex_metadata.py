@@ -56,6 +56,7 @@ class Sharding:
     def __init__(self, shape: Shape, pieces: tuple[Piece, ...]) -> None:
         self.shape = shape
         self.pieces = [piece for piece in dict.fromkeys(pieces) if piece.size]
+        self.shard_count = len({piece.offset for piece in pieces}) or 1
         self.boxes = [piece.boxes() for piece in self.pieces]
         self._overlaps: dict[Box, list[int]] = {}
 
