@@ -15,7 +15,8 @@ LIBRARY_TESTS := $(addprefix test-,$(LIBRARIES))
 SIDE_BY_SIDE := --no-print-directory --jobs $(JOBS) --keep-going --output-sync
 
 .PHONY: demo test test-full test-core test-libraries test-installed $(CORE_TESTS) $(LIBRARY_TESTS) emulator lint
-.PHONY: soak record-legacy bench bench-resume bench-data bench-device bench-pipeline bench-legacy bench-checker
+.PHONY: test-transformers bench-export bench-pretrained
+.PHONY: soak record-legacy bench bench-flex bench-resume bench-data bench-device bench-pipeline bench-legacy bench-checker
 
 # The tests start hundreds of processes, and each would compile the packages again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -26,7 +27,7 @@ demo: $(CORE)/ready
 test: $(CORE)/ready
 	$(MAKE) $(SIDE_BY_SIDE) emulator $(LIBRARY_TESTS) $(CORE_TESTS) lint
 
-test-full:
+test-full: .venv/transformers/ready
 	$(MAKE) test MARKS=
 	$(MAKE) soak
 
@@ -38,6 +39,9 @@ test-libraries:
 
 test-installed: $(CORE)/ready
 	$(CORE)/bin/pytest tests/test_installed.py
+
+test-transformers: .venv/transformers/ready $(LIBRARIES:%=.venv/%/ready)
+	for library in $(LIBRARIES); do .venv/$$library/bin/pytest tests/integrations/test_export_logits.py $(ARGS) || exit; done
 
 $(FOLDERS): $(CORE)/ready
 	$(CORE)/bin/pytest -m '$(MARKS)' $@ $(ARGS)
@@ -60,11 +64,20 @@ lint: $(CORE)/ready
 bench: $(NLP)/ready
 	$(NLP)/bin/python -m tests.benchmarks.loading $(ARGS)
 
+bench-flex: $(CORE)/ready
+	$(CORE)/bin/python -m tests.benchmarks.flex_loading $(ARGS)
+
 bench-resume: $(NLP)/ready
 	$(NLP)/bin/python -m tests.benchmarks.resuming $(ARGS)
 
+bench-pretrained: $(LIBRARIES:%=.venv/%/ready)
+	for library in $(LIBRARIES); do .venv/$$library/bin/python -m tests.benchmarks.pretrained $(ARGS) || exit; done
+
 bench-data: $(CORE)/ready
 	$(CORE)/bin/python -m tests.benchmarks.data_loading $(ARGS)
+
+bench-export: $(CORE)/ready
+	$(CORE)/bin/python -m tests.benchmarks.exporting $(ARGS)
 
 bench-device: $(CORE)/ready
 	$(CORE)/bin/python -m tests.benchmarks.device_saves $(ARGS)
@@ -87,6 +100,12 @@ record-legacy: .venv/paddle2/ready
 # uv links the packages from its cache and compiles none, so an environment takes seconds.
 $(UV):
 	$(PYTHON) -m pip install --quiet --target .venv/uv uv
+
+# By pip, whose configuration can name a CPU build of PyTorch. PyPI's brings gigabytes of CUDA.
+.venv/transformers/ready: tests/requirements/transformers.txt
+	$(PYTHON) -m venv --without-pip .venv/transformers
+	$(PYTHON) -m pip --python .venv/transformers install --quiet --no-compile -r $<
+	touch $@
 
 # PaddleNLP and PaddleFormers cannot share an environment.
 .venv/%/ready: setup.cfg tests/requirements/%.txt | $(UV)

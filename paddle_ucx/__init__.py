@@ -22,6 +22,7 @@ from paddle_ucx.errors import (
 
 if TYPE_CHECKING:
     from paddle_ucx import pipeline, rng
+    from paddle_ucx.checkpoint.export.run import export
     from paddle_ucx.checkpoint.load import LoadReport, load, load_into
     from paddle_ucx.checkpoint.planning.keys import Slice
     from paddle_ucx.data.data_loader import DataLoader
@@ -44,6 +45,7 @@ __all__ = [
     "TrainerError",
     "UcxError",
     "attach",
+    "export",
     "fast_loading",
     "latest",
     "load",
@@ -59,6 +61,7 @@ _LAZY_NAMES = {
     "LoadReport": "checkpoint.load",
     "Slice": "checkpoint.planning.keys",
     "attach": "integrations.attach",
+    "export": "checkpoint.export.run",
     "fast_loading": "integrations.pretrained",
     "latest": "state.discovery",
     "load": "checkpoint.load",

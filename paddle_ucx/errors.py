@@ -57,6 +57,10 @@ class OptimizerGoneError(CheckpointError):
         )
 
 
+class ModelOnlyError(CheckpointError):
+    """A folder holds a model, and no training state to resume from."""
+
+
 class RngError(ExplainedError):
     """Random state cannot be saved or restored exactly."""
 

@@ -41,6 +41,12 @@ def python(*arguments, env=None, status=0, timeout=240):
     return done
 
 
+def without_paddle(*arguments):
+    """The arguments for `python` that run paddle-ucx as if Paddle were not installed."""
+    script = "import sys; sys.modules['paddle'] = None; from paddle_ucx.cli import main; sys.exit(main())"
+    return "-c", script, *arguments
+
+
 def in_new_process(function, *arguments):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(function, *arguments).result()

@@ -20,7 +20,9 @@ from paddle_ucx.storage.transaction import Transaction
 class PendingCheckpoint:
     """One save of a checkpoint, from `stage` or `begin_in_place` to `commit`. `close` must follow."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, is_in_run: bool = True) -> None:
+        """Unless it `is_in_run`, it takes no place among its neighbors, and abandons none."""
+        self._is_in_run = is_in_run
         self.folder = storage.real_path(path.absolute())
         # A checkpoint-N that is a link to another disk is still ordered among its neighbors.
         self._ordered_as = path if STEP_FOLDER.fullmatch(path.name) else self.folder
@@ -48,7 +50,7 @@ class PendingCheckpoint:
         """`sums` are those of files that are synced. Any other file is synced and read here."""
         staging = self._transaction.staging
         self._transaction.require_lock()
-        record = history.next_commit(self._ordered_as, finite)
+        record = history.next_commit(self._ordered_as, finite) if self._is_in_run else None
         if record and record.abandoned:
             manifest.ROLLBACK_FORMAT.write(staging / manifest.ROLLBACK, record._asdict())
         files = audit.complete_checksums(staging, sums)
@@ -58,7 +60,8 @@ class PendingCheckpoint:
         folder = self._transaction.commit(
             lambda directory: manifest.encode(replace(new, directory=directory)), files
         )
-        history.note_commit(self._ordered_as)
+        if self._is_in_run:
+            history.note_commit(self._ordered_as)
         return replace(new, folder=folder)
 
     def abandon(self) -> None:

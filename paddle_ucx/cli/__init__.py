@@ -5,11 +5,14 @@ from collections.abc import Sequence
 
 from paddle_ucx import __version__
 from paddle_ucx._util.console import STATUSES, guarded
-from paddle_ucx.cli import accept, bench, doctor, inspect, plan, verify
+from paddle_ucx.cli import accept, bench, doctor, export, inspect, plan, verify
+from paddle_ucx.cli import list as list_command
 
 _COMMANDS = {
     "inspect": inspect,
     "verify": verify,
+    "list": list_command,
+    "export": export,
     "accept": accept,
     "bench": bench,
     "plan": plan,

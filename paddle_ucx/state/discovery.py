@@ -1,7 +1,7 @@
 """The first step of a resume: finding the checkpoint. Wherever that is in doubt, it is an error."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from paddle_ucx.checkpoint.manifest import Manifest
 from paddle_ucx.distributed.coordinator import Coordinator
 from paddle_ucx.errors import (
     CheckpointError,
+    ModelOnlyError,
     OptimizerGoneError,
     RankLostError,
     RngError,
@@ -27,6 +28,8 @@ from paddle_ucx.storage.names import STEP_FOLDER
 _TASK = "finding a checkpoint"
 _MAX_SEARCHES = 20
 _log = logging.getLogger("paddle_ucx")
+
+Failure = CheckpointError | RngError
 
 
 @dataclass(frozen=True)
@@ -75,9 +78,17 @@ def find(path: PathLike) -> Location:
 
 
 def find_latest(
-    output_dir: Path, coordinator: Coordinator, *, checksums: bool = True, weights_only: bool = False
+    output_dir: Path,
+    coordinator: Coordinator,
+    *,
+    checksums: bool = True,
+    weights_only: bool = False,
+    on_skip: Callable[[Path, Failure], None] | None = None,
 ) -> Location | None:
-    """A collective call. Rank 0 lists the checkpoints, and each rank verifies some of the files."""
+    """A collective call. Rank 0 lists the checkpoints, and each rank verifies some of the files.
+
+    `on_skip` takes the place of the warnings.
+    """
 
     def list_candidates() -> list[_Candidate]:
         listed = coordinator.run_on_rank0(_TASK, lambda: _candidates(output_dir))
@@ -89,7 +100,7 @@ def find_latest(
         for candidate in (candidate for candidate in candidates if not candidate.is_abandoned):
             path = output_dir / candidate.name
             try:
-                location = _verify(path, coordinator, checksums, weights_only)
+                location = verify(path, coordinator, checksums, weights_only)
             except RankLostError:
                 raise
             except (CheckpointError, RngError) as error:
@@ -100,10 +111,11 @@ def find_latest(
                 # To go back because this user or release cannot read it now would lose good work.
                 if isinstance(error, UnavailableError):
                     raise
-                _log.warning("Skipping %s. %s: %s.", path, error.subject, error.cause)
+                (on_skip or _warn_of_skip)(path, error)
                 failures += [] if candidate.is_unfinished else [error]
             else:
-                if abandoned := [other.name for other in candidates if other.is_abandoned]:
+                abandoned = [other.name for other in candidates if other.is_abandoned]
+                if abandoned and not on_skip:
                     _log.warning("Skipping %s, of a run that was rolled back.", some_of(abandoned))
                 return location
         else:
@@ -131,7 +143,7 @@ def require_complete(path: Path, weights_only: bool = False, needs_rng: bool = T
         upstream_validation.require_finished(folder, weights_only, needs_rng)
         return location
     if not weights_only and not listed.lists_training_state:
-        raise CheckpointError(folder, "it holds a model alone, from save_model", "Use an earlier checkpoint")
+        raise ModelOnlyError(folder, "it holds a model alone, from save_model", "Use an earlier checkpoint")
     names = needed_files(listed, weights_only)
     try:
         audit.check_sizes(listed, names)
@@ -160,7 +172,8 @@ def needed_files(listed: Manifest | None, weights_only: bool = False) -> list[st
     ]
 
 
-def _verify(path: Path, coordinator: Coordinator, checksums: bool, weights_only: bool) -> Location:
+def verify(path: Path, coordinator: Coordinator, checksums: bool, weights_only: bool = False) -> Location:
+    """A collective call, which raises unless the checkpoint is complete."""
     location = coordinator.run(
         _TASK,
         lambda: (
@@ -170,6 +183,10 @@ def _verify(path: Path, coordinator: Coordinator, checksums: bool, weights_only:
     names = needed_files(location.manifest, weights_only) if checksums else []
     verify_files(location.manifest, names, coordinator)
     return Location(path, location.folder, location.manifest, frozenset(names))
+
+
+def _warn_of_skip(path: Path, error: Failure) -> None:
+    _log.warning("Skipping %s. %s: %s.", path, error.subject, error.cause)
 
 
 def _with_manifest(path: Path) -> Location:
@@ -253,9 +270,7 @@ def _broken_link(path: Path) -> UnavailableError:
     return UnavailableError(path, cause, "Mount that storage, or remove the link")
 
 
-def _none_usable(
-    output_dir: Path, candidates: list[_Candidate], failures: list[CheckpointError | RngError]
-) -> CheckpointError:
+def _none_usable(output_dir: Path, candidates: list[_Candidate], failures: list[Failure]) -> CheckpointError:
     cause, remedy = f"none of its checkpoints {some_of([other.name for other in candidates])} is usable", ""
     if failures:
         cause += f". Of the newest, {failures[0].subject}: {failures[0].cause}"
