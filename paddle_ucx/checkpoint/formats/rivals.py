@@ -14,7 +14,6 @@ from typing import NamedTuple
 import numpy as np
 
 from paddle_ucx.checkpoint.dtypes import FLOATS
-from paddle_ucx.checkpoint.formats.tensor_file import TensorFile
 from paddle_ucx.checkpoint.io.reader import Reader
 from paddle_ucx.checkpoint.io.threads import thread_count
 from paddle_ucx.checkpoint.metadata import Box, CheckpointMetadata, Shape, ShardSpec, StoredTensor
@@ -23,9 +22,8 @@ from paddle_ucx.checkpoint.planning.load import plan_load
 from paddle_ucx.checkpoint.planning.strides import Array
 
 _WHOLE_ELEMENTS = 4096  # a tensor up to this size is compared in full
-_RUN_ELEMENTS = 256
-# Of a matrix that is transposed in one file, each column of a sample is a read there.
-_TRANSPOSED_RUN_ELEMENTS = 8
+_BLOCK = 1, 256
+_TRANSPOSED_BLOCK = 8, 8  # whose rows lie apart in one file, and whose columns do in the other
 _PRECISIONS = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2**-23, "float64": 0}
 _FLOAT16_MAX, _FLOAT16_STEP = 65504, 2**-24
 
@@ -44,10 +42,13 @@ def compare(first: CheckpointMetadata, second: CheckpointMetadata) -> Comparison
         for key, other in _matched_keys(first.tensors, second.tensors).items()
         if first.tensors[key].loaded_dtype and second.tensors[other].loaded_dtype
     }
+    # Both ways are tried. Starting with the likelier one saves reads.
+    for key, (ours, theirs) in pairs.items():
+        if len(ours.shape) == 2 and (ours.format == "pt") != (theirs.format == "pt") and "embed" not in key:
+            pairs[key] = ours, theirs.transposed()
     with Reader(thread_count(None)) as reader:
-        different = _different(pairs, reader, _RUN_ELEMENTS)
-        flipped = {key: (pairs[key][0], pairs[key][1].transposed()) for key in different}
-        return Comparison(list(pairs), _different(flipped, reader, _TRANSPOSED_RUN_ELEMENTS))
+        flipped = {key: (pairs[key][0], pairs[key][1].transposed()) for key in _different(pairs, reader)}
+        return Comparison(list(pairs), _different(flipped, reader))
 
 
 def _matched_keys(first: Collection[str], second: Collection[str]) -> dict[str, str]:
@@ -68,7 +69,7 @@ def _without_prefix(keys: list[str]) -> dict[str, str]:
     return {name: key for key, name in names.items() if counts[name] == 1}
 
 
-def _different(pairs: dict[str, tuple[StoredTensor, StoredTensor]], reader: Reader, run: int) -> list[str]:
+def _different(pairs: dict[str, tuple[StoredTensor, StoredTensor]], reader: Reader) -> list[str]:
     # A checksum covers a megabyte, which is far more than a sample. The load checks what it takes.
     unchecked = cache(lambda file: replace(file, checksums=None))
     pieces: list[Piece] = []
@@ -76,28 +77,27 @@ def _different(pairs: dict[str, tuple[StoredTensor, StoredTensor]], reader: Read
 
     def sample(tensor: StoredTensor, box: Box) -> Array:
         values = np.empty(box.shape, STORED_DTYPES[tensor.dtype])
-        chunks = [replace(chunk, file=file_of(chunk.file)) for chunk in tensor.chunks_in(box)]
+        chunks = [
+            replace(chunk, file=unchecked(chunk.file)) if chunk.file.checksums else chunk
+            for chunk in tensor.chunks_in(box)
+        ]
         spec = ShardSpec(tensor.shape, box, (0,) * len(box.shape))
         pieces.extend(pieces_of(plan_load(tensor.key, spec, chunks), values))
         return values.reshape(-1)
 
-    def file_of(file: TensorFile) -> TensorFile:
-        return unchecked(file) if file.checksums else file
-
     for key, pair in pairs.items():
         if pair[0].shape == pair[1].shape or prod(pair[0].shape) == prod(pair[1].shape) == 1:
-            samples[key] = [[sample(tensor, box) for box in _boxes(tensor.shape, run)] for tensor in pair]
+            block = _TRANSPOSED_BLOCK if pair[1].is_transposed else _BLOCK
+            samples[key] = [[sample(tensor, box) for box in _boxes(tensor.shape, block)] for tensor in pair]
     reader.run(plan_reads(pieces))
     return [key for key in pairs if key not in samples or not _agree(*map(np.concatenate, samples[key]))]
 
 
-def _boxes(shape: Shape, run: int) -> Iterator[Box]:
+def _boxes(shape: Shape, block: Shape) -> Iterator[Box]:
     if prod(shape) <= _WHOLE_ELEMENTS:
         yield Box.whole(shape)
         return
-    # Few columns are made up for by more rows, which are then one run in the transposed file.
-    rows = 1 if run == _RUN_ELEMENTS else run
-    sizes = tuple(map(min, shape, (*(1,) * len(shape), rows, run)[-len(shape) :]))
+    sizes = tuple(map(min, shape, ((1,) * len(shape) + block)[-len(shape) :]))
     for half in range(3):
         yield Box(tuple((limit - size) * half // 2 for limit, size in zip(shape, sizes, strict=True)), sizes)
 
