@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--from-master-weights", action="store_true", help="make the model of its master weights")
     add("--library", choices=LIBRARIES, help="give the model this library's names and fused weights")
     add("--max-file-size", default="5GB", metavar="SIZE", help="default: 5GB")
-    add("--overwrite", action="store_true", help="replace weights that paddle-ucx did not save")
+    add("--overwrite", action="store_true", help="replace weights that are not an earlier export")
     add("--threads", type=positive, help="a fixed number of threads")
     add("--progress", action=argparse.BooleanOptionalAction, help="draw a bar (default: on a terminal)")
 

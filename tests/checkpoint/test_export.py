@@ -74,6 +74,8 @@ def test_tensor_parallel_shards_with_fused_weights_are_joined(tmp_path):
 def test_shards_that_cannot_be_joined_are_refused(tmp_path):
     with pytest.raises(ucx.CheckpointError, match="each rank saved its own shard"):
         ucx.export(DATA / "training" / "tensor-parallel-v1", tmp_path / "e")
+    with pytest.raises(ucx.CheckpointError, match="one rank's shards"):
+        ucx.export(DATA / "training" / "tensor-parallel-v1" / "model.rank00000.safetensors", tmp_path / "e")
     assert not list(tmp_path.iterdir())
 
 
@@ -140,6 +142,12 @@ def test_fused_weights_are_split_by_head(tmp_path):
     }
     assert_same(reference(kept := ucx.export(source, tmp_path / "paddle")), fused)
     assert config_in(kept) == LLAMA | {"fuse_attention_qkv": True, "seq_length": 9, "dtype": "float32"}
+
+
+def test_fused_weights_are_split_under_a_config_from_hugging_face_too(tmp_path):
+    gate_up = np.vstack([HF[f"{LAYER}.mlp.{name}_proj.weight"] for name in ("gate", "up")])
+    fused = without(HF, "gate_proj", "up_proj") | {f"{LAYER}.mlp.up_gate_proj.weight": gate_up.T}
+    assert_same(reference(ucx.export(llama(tmp_path / "c", fused, "pt"), tmp_path / "e", "hf")), HF)
 
 
 @pytest.mark.parametrize("declared", [True, False])
@@ -216,6 +224,18 @@ def test_a_model_is_made_of_its_master_weights(tmp_path):
         ucx.export(source, tmp_path / "e", "hf", part="master_weights")
 
 
+def test_pickled_master_weights_are_found_by_their_parameters_names(tmp_path):
+    train(model := build(0), optimizer := adamw(model), 1)
+    full, state = weights(model), optimizer.state_dict()
+    state["master_weights"] = {parameter.name: parameter.clone() for parameter in model.parameters()}
+    paddle.save(state, str(tmp_path / "c" / "optimizer.pdopt"))
+    paddle.save(model.to(dtype="bfloat16").state_dict(), file := str(tmp_path / "c" / "model_state.pdparams"))
+    assert_same(ucx.load(ucx.export(tmp_path / "c", tmp_path / "e", from_master_weights=True)), full)
+    paddle.save(build(0).state_dict(), file)
+    with pytest.raises(ucx.CheckpointError, match="to which tensors of the model the master weights"):
+        ucx.export(tmp_path / "c", tmp_path / "e", from_master_weights=True)
+
+
 def test_a_cast_follows_the_rules_of_load(tmp_path):
     ucx.export(UPSTREAM / "nlp-base", tmp_path / "e", dtype="bfloat16", part="optimizer")
     assert_same(
@@ -238,6 +258,17 @@ def test_an_adapter_beside_the_model_is_not_dropped_in_silence(tmp_path, caplog)
     assert_same(reference(ucx.export(source, tmp_path / "e", part=["model", "peft_model"]), "peft"), adapter)
     assert_same(reference(ucx.export(source / "model.safetensors.index.json", tmp_path / "e", "hf")), HF)
     assert "is not a part of the export" in caplog.text
+
+
+def test_frozen_weights_that_the_checkpoint_lacks_are_mentioned(tmp_path, caplog):
+    class Head(paddle.nn.Linear):
+        def state_dict(self, *arguments, **named):
+            return without(super().state_dict(*arguments, **named), "weight")
+
+    (model := Head(2, 2)).weight.stop_gradient = True
+    ucx.save(tmp_path / "c", model)
+    assert list(ucx.load(ucx.export(tmp_path / "c", tmp_path / "e"))) == ["bias"]
+    assert "leaves out the model's frozen weights" in caplog.text
 
 
 def test_the_config_and_the_tokenizer_come_from_the_output_folder_or_the_base_model(tmp_path):
@@ -287,11 +318,35 @@ def test_no_checkpoint_is_replaced(tmp_path, run_folder, target, message):
     assert contents(tmp_path) == before
 
 
-def test_another_part_of_the_source_is_not_replaced(tmp_path):
-    source = shutil.copytree(DATA / "flex" / "pf2-sharding", tmp_path / "c")
-    with pytest.raises(ucx.CheckpointError, match="a part of the source"):
-        ucx.export(source, source / "optimizer_state", overwrite=True)
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        ("checkpoint-1/optimizer_state", "a part of the checkpoint"),
+        ("checkpoint-1/ema_state", "a part of the checkpoint"),
+        ("checkpoint-2/model_state", "a part of the checkpoint"),
+        ("checkpoint-3", "would look like a checkpoint"),
+    ],
+)
+def test_no_part_of_a_flex_checkpoint_is_replaced(tmp_path, target, message):
+    for step in 1, 2:
+        shutil.copytree(DATA / "flex" / "pf2-sharding", tmp_path / f"checkpoint-{step}")
+    (tmp_path / "checkpoint-2" / "trainer_state.json").write_text("{}")
+    before, source = contents(tmp_path), tmp_path / "checkpoint-1"
+    for path in source, source / "model_state":
+        with pytest.raises(ucx.CheckpointError, match=message):
+            ucx.export(path, tmp_path / target, overwrite=True)
+    assert contents(tmp_path) == before
     assert_same(ucx.load(ucx.export(source, source / "export")), weights(ucx.load(source)))
+
+
+def test_the_files_of_an_earlier_model_are_named(tmp_path, caplog):
+    (llama(tmp_path / "old") / "tokenizer.json").write_text("old")
+    for _ in range(2):
+        ucx.export(tmp_path / "old", tmp_path / "e", "hf")
+    assert not caplog.text
+    (llama(tmp_path / "new") / "tokenizer.model").write_text("new")
+    ucx.export(tmp_path / "new", tmp_path / "e", "hf")
+    assert "still has 'tokenizer.json' from before" in caplog.text
 
 
 def test_an_export_among_checkpoints_abandons_none(tmp_path, run_folder):

@@ -66,6 +66,15 @@ def test_a_trainers_own_checkpoint_is_listed_and_exported(tmp_path, form, capsys
     assert_same(type(trainer.model).from_pretrained(str(exported)).state_dict(), weights(trainer.model))
 
 
+def test_a_trainers_final_model_is_replaced_only_with_overwrite(tmp_path):
+    trainer = Job({"max_steps": 1}).ours(tmp_path / "output")
+    trainer.save_model(str(final := tmp_path / "final"))
+    source = save_as_held(model := build("llama"), tmp_path / "source")
+    with pytest.raises(ucx.CheckpointError, match="a model that a trainer saved"):
+        ucx.export(source, final)
+    assert_same(ucx.load(ucx.export(source, final, overwrite=True)), weights(model))
+
+
 def test_an_adapter_is_exported_for_its_loader_or_merged_and_never_dropped(tmp_path, caplog):
     model = build_model(lora=True)
     for key, tensor in model.state_dict().items():

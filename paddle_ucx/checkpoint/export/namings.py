@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from paddle_ucx.checkpoint.export import configs
 from paddle_ucx.checkpoint.export.configs import Config
-from paddle_ucx.checkpoint.export.families import EMBEDDING, HEAD, PADDLEFORMERS, PADDLENLP
+from paddle_ucx.checkpoint.export.families import EMBEDDING, FAMILIES, HEAD, PADDLEFORMERS, PADDLENLP
 from paddle_ucx.checkpoint.formats.converted import Block
 from paddle_ucx.checkpoint.metadata import Shape
 
@@ -79,6 +79,14 @@ class Weight(NamedTuple):
 def library_of(keys: Collection[str], model_type: str) -> str:
     """Hugging Face's own names count as PaddleFormers', which has no other prefix."""
     return PADDLENLP if any(key.startswith(f"{model_type}.") for key in keys) else PADDLEFORMERS
+
+
+def has_library_names(keys: Collection[str], model_type: str) -> bool:
+    """Whether some key is surely not one of transformers."""
+    layers = {name for key in keys for name in key.split(".")}
+    if _FLEET_EMBEDDING in keys or not layers.isdisjoint(_GATE_UP.values()):
+        return True
+    return model_type in FAMILIES and (_QKV in layers or library_of(keys, model_type) == PADDLENLP)
 
 
 def found_in(keys: Collection[str], portable: Config) -> Naming:

@@ -30,7 +30,12 @@ class PartPlan:
 def for_hugging_face(source: Source, stored: Tensors, streamer: Streamer) -> PartPlan:
     stored = _base_weights(source, stored)
     config = source.require_config("Hugging Face's layout")
-    is_from_paddle = config.is_from(PADDLENLP) or config.is_from(PADDLEFORMERS)
+    # Someone may have copied the base model's configuration into a checkpoint of PaddleFormers' trainer.
+    is_from_paddle = (
+        config.is_from(PADDLENLP)
+        or config.is_from(PADDLEFORMERS)
+        or namings.has_library_names(stored, config.model_type)
+    )
     if _formats_of(stored) == {"pt"} and source.has_own_config and not is_from_paddle:
         return PartPlan(stored, "pt", config)
     model = conversion.to_hugging_face(stored, config, streamer)

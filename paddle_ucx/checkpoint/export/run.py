@@ -1,5 +1,6 @@
 """`export`: check the arguments, plan the files, write them, and commit."""
 
+import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -17,7 +18,7 @@ from paddle_ucx.checkpoint.export.families import LIBRARIES
 from paddle_ucx.checkpoint.export.plan import PartPlan
 from paddle_ucx.checkpoint.export.source import LORA_CONFIG, Source
 from paddle_ucx.checkpoint.export.streaming import Streamer
-from paddle_ucx.checkpoint.export.target import require_replaceable
+from paddle_ucx.checkpoint.export.target import require_replaceable, warn_of_leftovers
 from paddle_ucx.checkpoint.formats.detect import PARTS
 from paddle_ucx.checkpoint.io.checksums import Checksums
 from paddle_ucx.checkpoint.io.progress import progress_bar
@@ -34,6 +35,7 @@ _UNITS = {"B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "KIB": 2**10, "MIB": 2*
 _WINDOWS_AHEAD = 6
 # PaddleNLP's name for a Llama tokenizer's vocabulary, and everyone else's.
 _SENTENCEPIECE_NAMES = "sentencepiece.bpe.model", "tokenizer.model"
+_log = logging.getLogger("paddle_ucx")
 
 
 def export(
@@ -64,7 +66,7 @@ def export(
         from_master_weights: Whether to make the model of its master weights, where it has them.
         library: "paddlenlp" or "paddleformers", to give the model that library's names and fused weights.
         max_file_size: In bytes, or as in "500MB". A larger tensor gets a file of its own.
-        overwrite: Whether to replace weights in that folder that this package did not save.
+        overwrite: Whether to replace weights in that folder that are not an earlier export.
         threads: A fixed number of threads.
         progress: Whether to draw a bar. By default, when standard error is a terminal.
     """
@@ -75,7 +77,7 @@ def export(
         plans = _plan(opened, parts, layout, library, from_master_weights, Streamer(reader))
     stored = [tensor for planned in plans.values() for tensor in planned.tensors.values()]
     files_read = {chunk.file.path for tensor in stored for chunk in tensor.chunks_in(Box.whole(tensor.shape))}
-    require_replaceable(folder, opened, files_read)
+    require_replaceable(folder, opened, files_read, overwrite)
 
     with Reader(count) as reader:
         streamer, small_files = Streamer(reader), _companions(opened, plans)
@@ -93,7 +95,8 @@ def export(
                 sums = _write(staging, tensor_files, streaming_threads(threads))
             for name, content in small_files.items():
                 storage.write_file(staging / name, content)
-            pending.commit(sums)
+            committed = pending.commit(sums)
+    warn_of_leftovers(committed.folder, committed.files)
     return folder
 
 
@@ -144,6 +147,8 @@ def _plan(
     plans = {name: plan.for_other_part(source.tensors_of(name)) for name in parts if name != "model"}
     if "model" not in parts:
         return plans
+    if source.lacks_frozen_weights:
+        _log.warning("%s leaves out the model's frozen weights, and so does the export.", source.path)
     stored = source.with_master_weights(streamer) if from_masters else source.tensors_of("model")
     if "peft_model" not in parts:
         source.refuse_dropping_adapter(stored)

@@ -3,13 +3,12 @@
 import logging
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from paddle_ucx import storage
 from paddle_ucx.checkpoint import filenames, manifest
-from paddle_ucx.checkpoint.export import configs
+from paddle_ucx.checkpoint.export import configs, master_weights
 from paddle_ucx.checkpoint.export.configs import Config
 from paddle_ucx.checkpoint.export.streaming import Streamer
 from paddle_ucx.checkpoint.formats import detect, flex
@@ -28,6 +27,7 @@ _TOKENIZER = re.compile(
 )
 _GENERATION_CONFIG = re.compile(r"generation_config\.json")
 _LORA_CONFIG = re.compile(re.escape(LORA_CONFIG))
+_FILE_OF_SHARDS = re.compile(r".*[._](tp|rank)\d+[._-].*")
 _log = logging.getLogger("paddle_ucx")
 
 
@@ -38,6 +38,12 @@ class Source:
         self.path = storage.as_path(path)
         self._found = detect.find(self.path)
         inner = self._found if storage.is_folder(self._found) else self._found.parent
+        if inner != self._found and _FILE_OF_SHARDS.fullmatch(self._found.name):
+            raise CheckpointError(
+                self.path,
+                "it holds one rank's shards, and an export has whole tensors",
+                "Name the checkpoint's folder. To read this file alone, use ucx.load",
+            )
         self.folder = inner.absolute().parent if inner.name in detect.FLEX_FOLDERS.values() else inner
         self._flex_parts: dict[Path, str] = {}
         self.names_config = config is not None
@@ -63,25 +69,15 @@ class Source:
         return detect.locate(self._found, "model").part
 
     def with_master_weights(self, streamer: Streamer) -> dict[str, StoredTensor]:
-        """The model, with a master weight in place of each tensor that has one."""
         masters = self.tensors_of("master_weights")
-        # Under skip_save_model_weight they are all that there is.
-        model = self.tensors_of("model") if "model" in detect.parts_at(self._found) else {}
-        # Tied weights have one master weight, under either key.
-        for head in (key for key in model if key.endswith("lm_head.weight")):
-            for key, tensor in model.items():
-                is_candidate = "embed" in key and (key in masters) != (head in masters)
-                if is_candidate and streamer.are_equal(tensor, model[head]):
-                    shared = masters.get(key) or masters[head]
-                    masters |= {name: replace(shared, key=name) for name in (key, head)}
-        return model | masters
+        if "model" not in detect.parts_at(self._found):
+            return masters  # under skip_save_model_weight they are all that there is
+        return master_weights.in_place_of(self.tensors_of("model"), masters, streamer)
 
     @cached_property
     def config(self) -> Config | None:
         paths = (
-            [self._config_path]
-            if self._config_path
-            else [folder / configs.FILE_NAME for folder in self._near]
+            [self._config_path] if self._config_path else [folder / configs.FILE_NAME for folder in self.near]
         )
         return next((Config.read(path) for path in paths if storage.exists(path)), None)
 
@@ -94,7 +90,7 @@ class Source:
             raise CheckpointError(
                 self.path,
                 f"{purpose} needs the model's {configs.FILE_NAME}, and there is none in "
-                f"{' or '.join(map(str, self._near))}",
+                f"{' or '.join(map(str, self.near))}",
                 "Name one with config=, such as that of the model from which the training began",
             )
         return self.config
@@ -134,7 +130,7 @@ class Source:
 
     def companions(self, has_model: bool, has_lora: bool) -> dict[str, Path]:
         """By name. The files of one kind all come from the first folder that has any."""
-        folders = [self.folder, *([self._config_path.parent] if self._config_path else []), *self._near[1:]]
+        folders = [self.folder, *([self._config_path.parent] if self._config_path else []), *self.near[1:]]
         listings = [(folder, storage.names_in(folder)) for folder in folders if storage.can_list(folder)]
         kinds = [_TOKENIZER, _GENERATION_CONFIG] if has_model else []
         files: dict[str, Path] = {}
@@ -146,11 +142,18 @@ class Source:
         return {name: path for name, path in files.items() if not storage.is_folder(path)}
 
     @property
-    def _near(self) -> list[Path]:
+    def near(self) -> list[Path]:
         """Its folder, and the trainer's output folder if it lies in one."""
         paths = self.path.absolute(), self.folder.absolute()
         step = next((path for path in paths if STEP_FOLDER.fullmatch(path.name)), None)
         return [self.folder, *([step.parent] if step else [])]
+
+
+def describes_model(name: str) -> bool:
+    """Whether a library reads a file of this name along with the weights."""
+    return filenames.is_model_config(name) or any(
+        kind.fullmatch(name) for kind in (_TOKENIZER, _GENERATION_CONFIG)
+    )
 
 
 def _config_file(config: PathLike) -> Path:
