@@ -58,7 +58,7 @@ def _patch_library(library: TrainerAdapter, reader: FileReader, log: LoadLog, pa
     has_flex = hasattr(model_utils, "FLEX_CKPT_AUTO_GENERATED_METADATA")
     on_class: dict[str, patching.Wrapper] = {
         "from_pretrained": _from_pretrained,
-        "_resolve_model_file_path": partial(_resolve_weights, has_flex),
+        "_resolve_model_file_path": partial(_resolve_weights, log, has_flex),
         "_load_pretrained_model": partial(_load_model, log),
     }
     if not has_flex:
@@ -82,7 +82,9 @@ def _from_pretrained(load: Callable[..., Any], *arguments: Any, **named: Any) ->
         return load(*arguments, **named)
 
 
-def _resolve_weights(has_flex: bool, resolve: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+def _resolve_weights(
+    log: LoadLog, has_flex: bool, resolve: Callable[..., Any], *arguments: Any, **named: Any
+) -> Any:
     """Note the file that the library chooses. We also read folders in which PaddleFormers finds none."""
     if (call := current_call()) is None or call.weights:
         return resolve(*arguments, **named)
@@ -102,7 +104,7 @@ def _resolve_weights(has_flex: bool, resolve: Callable[..., Any], *arguments: An
     is_named = call.weights == Path(given["pretrained_model_name_or_path"])
     if not is_named and not given["variant"] and given["use_safetensors"] is None:
         pretrained_files.require_one_format(call.weights.parent)
-    return resolved if has_flex else pretrained_in_place.put_off_reading(call, resolved, given)
+    return resolved if has_flex else pretrained_in_place.put_off_reading(log, call, resolved, given)
 
 
 def _has_model(folder: Path) -> bool:

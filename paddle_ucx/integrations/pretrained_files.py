@@ -27,6 +27,7 @@ from paddle_ucx.integrations.pretrained_call import LoadLog
 from paddle_ucx.state.sharding import slices_of
 
 PARAMETERS = ["checkpoint_file", "tensor_parallel_split_mapping", "fliter_dict_keys", "device"]
+NEEDS_CONVERSION = "it is in PyTorch's layout, and convert_from_torch is not set"
 
 _UNDERSTOOD = {*PARAMETERS, "ckpt_quant_stage", "dtype", "convert_from_hf", "transpose_weight_keys"}
 _log = logging.getLogger("paddle_ucx")
@@ -88,7 +89,9 @@ def open_weights(weights: Path) -> CheckpointMetadata:
     A file that does not exist stands for the model in its folder, in a format that the library cannot find.
     """
     if not storage.exists(weights):
-        return with_warnings_logged(read_part(locate(weights.parent, "model")))
+        location = locate(weights.parent, "model")
+        # The model's statements regroup the fused weights of a flex_checkpoint, so the reader must not.
+        return with_warnings_logged(read_part(location, as_stored=location.format == "flex"))
     location = locate(weights, "model")
     if weights.name == index_name(location.part):
         location = location._replace(path=weights.parent)  # so that a model.safetensors beside it is noticed
@@ -194,7 +197,7 @@ def _read(call: dict[str, Any], index: dict[str, str]) -> dict[str, Tensor]:
             part.tensors[matrices[0]], "Build the model, and use ucx.load_into with transpose="
         )
     if layout == "pt" and "convert_from_hf" not in call:
-        raise UnknownSplitError(part.path, "it is in PyTorch's layout, and convert_from_torch is not set", "")
+        raise UnknownSplitError(part.path, NEEDS_CONVERSION, "")
     # The file's metadata overrides `convert_from_hf`, whose default would transpose Paddle's layout too.
     from_torch = layout == "pt" or (layout not in PADDLE_FORMATS and call.get("convert_from_hf"))
     linears = (call.get("transpose_weight_keys") or ()) if from_torch else ()

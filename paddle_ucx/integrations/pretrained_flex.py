@@ -98,7 +98,8 @@ def _open_folder(call: LoadCall) -> CheckpointMetadata:
         chosen = [name for name in metadata if call.unique_id is None or name == f"{call.unique_id}.metadata"]
         if len(chosen) != 1 or not FLEX_METADATA.fullmatch(chosen[0]):
             raise UnknownSplitError(folder, f"its metadata is {some_of(metadata)}", "")
-        return pretrained_files.with_warnings_logged(read_part(locate(folder / chosen[0], "model")))
+        location = locate(folder / chosen[0], "model")
+        return pretrained_files.with_warnings_logged(read_part(location, as_stored=True))
     if not call.safetensors:
         raise UnknownSplitError(folder, "it has no .metadata file", "")
     indexes = [name for name in map(index_name, ("model", "peft_model")) if name in names]

@@ -40,7 +40,9 @@ class _UnreadState(dict[str, _Placeholder]):
         self.source = source
 
 
-def put_off_reading(call: PretrainedCall, resolved: Resolved, given: Mapping[str, Any]) -> Resolved:
+def put_off_reading(
+    log: LoadLog, call: PretrainedCall, resolved: Resolved, given: Mapping[str, Any]
+) -> Resolved:
     """For weights in Paddle's layout. What it passes over is read file by file, into new tensors."""
     weights = Path(resolved.file)
     files = list(map(Path, resolved.files or [resolved.file]))
@@ -57,6 +59,8 @@ def put_off_reading(call: PretrainedCall, resolved: Resolved, given: Mapping[str
         source = pretrained_files.open_weights(weights)
         if all(file.format in (None, *PADDLE_FORMATS) and not file.other_keys for file in source.files):
             call.unread = Unread(source, _whole(source), is_converted=False)
+        elif any(file.format == "pt" for file in source.files):  # which the library would call corrupted
+            log.left_to_library(weights, pretrained_files.NEEDS_CONVERSION)
     if call.unread is None or resolved.is_sharded:
         return resolved
     # The library reads a single file before it builds the model, and a list of files afterwards.

@@ -2,6 +2,7 @@
 
 import shutil
 from importlib import import_module
+from itertools import product
 
 import numpy as np
 import paddle
@@ -198,10 +199,11 @@ if FORMERS:
             assert held_bytes(model) < 0.6 * held_bytes(whole)
             assert sum(sizes) == held_bytes(model) or (name == "tied" and folder == own)
         # Paddle describes a fused shard as one box, so the order in these files is that of two ranks.
-        paddle.distributed.save_state_dict(model.sharded_state_dict(), str(tmp_path / "flex"))
-        for original in model, whole:
+        for saved in "flex", "trainers/model_state":
+            paddle.distributed.save_state_dict(model.sharded_state_dict(), str(tmp_path / saved))
+        for folder, original in product(("flex", "trainers"), (model, whole)):
             with only_our_reader():
-                loaded = load(tmp_path / "flex", kind, config=original.config)
+                loaded = load(tmp_path / folder, kind, config=original.config)
             assert_same(loaded.state_dict(), weights(original))
 
 else:
@@ -278,7 +280,8 @@ else:
             state = models.LlamaForCausalLM.convert(str(folder / "model.safetensors"), config, str(tmp_path))
         assert_same(np.asarray(state["lm_head.weight"]), reference(folder)["lm_head.weight"].T)
 
-    def test_without_the_option_the_log_names_it(tmp_path, caplog):
-        with ucx.fast_loading(), pytest.raises(OSError, match="valid metadata"):
-            load(write_hub_folder(tmp_path / "hub"), convert_from_torch=None)
-        assert "convert_from_torch is not set" in caplog.text
+    @pytest.mark.parametrize("files", [1, 3])
+    def test_without_the_option_the_log_names_it(tmp_path, caplog, files):
+        with ucx.fast_loading(), pytest.raises((OSError, ValueError), match=r"valid metadata|corrupted"):
+            load(write_hub_folder(tmp_path / "hub", files=files), convert_from_torch=None)
+        assert caplog.text.count("convert_from_torch is not set") == 1
