@@ -88,7 +88,7 @@ def test_a_flex_checkpoint_is_exported(tmp_path, name):
     }
 
 
-def test_a_trainers_flex_checkpoint_gets_unified_keys_and_says_where_it_looked_for_a_config(tmp_path):
+def test_a_trainers_flex_checkpoint_gets_unified_keys_and_says_where_it_looked_for_a_config(tmp_path, caplog):
     source = shutil.copytree(DATA / "flex" / "pf2-sharding", tmp_path / "output" / "checkpoint-2")
     state = weights(ucx.load(source, "optimizer"))
     exported = reference(ucx.export(source / "optimizer_state", tmp_path / "e"), "optimizer")
@@ -99,6 +99,8 @@ def test_a_trainers_flex_checkpoint_gets_unified_keys_and_says_where_it_looked_f
     for path in source, source / "model_state":
         with pytest.raises(ucx.CheckpointError, match=f"none in {source} or {source.parent}. .*config="):
             ucx.export(path, tmp_path / "hf", "hf")
+    assert not (ucx.export(source, tmp_path / "model") / "config.json").exists()
+    assert "export it with config=" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["nlp2-tp", "nlp-bf16h", "nlp2-O2", "nlp2-nomerge", "pf-nohf"])

@@ -51,6 +51,13 @@ def for_paddle(source: Source, stored: Tensors, library: str | None, streamer: S
         return _for_library(model, config, library or _default_library(model, config))
     unchanged = PartPlan(stored, None if None in formats else "np")
     if config is None:
+        if any(key.startswith("model.layers.") for key in stored):
+            _log.warning(
+                "No config.json was found for %s, so the export is only for ucx.load_into. For "
+                "from_pretrained, export it with config=. Do not copy one into the export: PaddleFormers "
+                "would then load its linear weights transposed.",
+                source.path,
+            )
         return unchanged
     if source.lacks_frozen_weights or (any(map(ADAPTER_KEY.search, stored)) and not source.is_merged):
         return _without_config(unchanged, "it has an adapter, or lacks the frozen weights")
