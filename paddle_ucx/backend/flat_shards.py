@@ -42,6 +42,17 @@ def of_stage_3(parameter: Tensor) -> FlatRange | None:
     return flat_range
 
 
+def finish_gathering(sharding: Any) -> None:
+    """With an overlapped all-gather, a rank gets the others' ranges only in its next forward pass."""
+    is_overlapped = getattr(sharding, "_all_gather_overlap_forward", False)
+    for buffer in sharding._comm_buffer_list if is_overlapped else ():
+        if buffer.status == buffer.Status.SHARDED:
+            buffer.sync_params()
+        elif buffer.status == buffer.Status.SYNCING and buffer.sync_param_task is not None:
+            buffer.sync_param_task.wait()
+        buffer.status = buffer.Status.READY
+
+
 def of_split_param(sharding: Any) -> dict[str, FlatRange]:
     """By generated name, for the parameters of which this rank of a `DygraphShardingOptimizerV2` has some."""
     with suppress(AssertionError):  # there are none yet

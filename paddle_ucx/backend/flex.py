@@ -16,6 +16,12 @@ from paddle_ucx.backend.protocols import Layer, Optimizer, Tensor, internals
 
 Shape = tuple[int, ...]
 
+_STAGE_3_STEPS = (
+    "init_slice_param",
+    "init_optimizer_for_slice_param",
+    "align_param_to_buffer_and_clear_slice_param",
+)
+
 
 @contextmanager
 def without_fleet(optimizer: Optimizer) -> Iterator[None]:
@@ -38,14 +44,22 @@ def load(model: Layer, folder: Path, aoa_config: object, offload: bool) -> None:
 
 
 @contextmanager
-def with_full_parameters(wrapped: Layer) -> Iterator[None]:
+def with_full_parameters(wrapped: Layer, with_optimizer: bool = False) -> Iterator[None]:
     """Under sharding stage 3, give the full parameters memory for a load, and then keep only the shards."""
-    is_stage_3 = hasattr(type(wrapped), "init_slice_param")
-    if is_stage_3:
-        internals(wrapped).init_slice_param()
+    allocate, prepare_optimizer, keep_shards = (
+        getattr(type(wrapped), name, lambda wrapped: None) for name in _STAGE_3_STEPS
+    )
+    allocate(wrapped)
+    if with_optimizer:
+        prepare_optimizer(wrapped)
     yield
-    if is_stage_3:
-        internals(wrapped).align_param_to_buffer_and_clear_slice_param()
+    keep_shards(wrapped)
+
+
+def keeping_shards(wrapped: Layer) -> AbstractContextManager[None]:
+    """Within the block stage 3 gives no memory to the full parameters, as PaddleFormers asks of it."""
+    names = _STAGE_3_STEPS if hasattr(type(wrapped), "init_slice_param") else ()
+    return patching.replaced(wrapped, **dict.fromkeys(names, lambda: None))
 
 
 class Target(NamedTuple):
@@ -56,6 +70,21 @@ class Target(NamedTuple):
     offset: Shape
     shape: Shape
     flat_range: tuple[int, int] | None  # if the tensor has only these elements of the flattened box
+
+    @property
+    def is_whole(self) -> bool:
+        return self.shape == self.global_shape
+
+
+def place(entry: Any, global_shape: Shape, offset: Shape) -> None:
+    """Make a ShardedWeight a box of a larger tensor."""
+    entry.global_shape, entry.global_offset = global_shape, offset
+
+
+def with_key(entry: Any, key: str) -> Any:
+    if hasattr(entry, "local_tensor"):
+        entry.key = key
+    return entry
 
 
 def targets_of(state_dict: Mapping[str, Any], prefix: str = "") -> dict[str, Target]:

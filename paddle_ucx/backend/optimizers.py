@@ -127,10 +127,18 @@ def _checked_innermost(optimizer: Optimizer) -> Any:
 
 def flat_ranges(optimizer: Optimizer) -> dict[str, FlatRange] | None:
     """Under sharding's split_param, what this rank updates of each parameter, by generated name."""
-    sharding = next(
-        (link for link in _chain(optimizer) if isinstance(link, DygraphShardingOptimizerV2)), None
-    )
+    sharding = _split_param_of(optimizer)
     return None if sharding is None else flat_shards.of_split_param(sharding)
+
+
+def finish_step(optimizer: object) -> None:
+    """A collective call, after which the weights have the values of the last step on every rank."""
+    if (sharding := _split_param_of(optimizer)) is not None:
+        flat_shards.finish_gathering(sharding)
+
+
+def _split_param_of(optimizer: object) -> Any:
+    return next((link for link in _chain(optimizer) if isinstance(link, DygraphShardingOptimizerV2)), None)
 
 
 def stage_2_of(optimizer: Optimizer) -> Any:

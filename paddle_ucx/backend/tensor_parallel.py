@@ -61,6 +61,19 @@ def splits_of(model: Layer) -> dict[int, Split]:
     return splits
 
 
+def ratios_of(model: Layer) -> dict[int, tuple[int, ...]]:
+    """The same for the projections in PaddleFormers' fused layers, which one process has too."""
+    declared, ratios = conventions.fused_projections(layers.unwrapped(model)), dict[int, tuple[int, ...]]()
+    for layer, parent, name, _ in _walk(_Place(model, None, "", [])):
+        attribute = name.rpartition(".")[2]
+        if conventions.is_formers_layer(parent) and (
+            fused := conventions.fusion_in(parent, attribute) or declared.get(attribute)
+        ):
+            own = dict(layer.named_parameters(include_sublayers=False))
+            ratios |= {id(own[kind]): fused for kind in ("weight", "bias", "lora_B") if kind in own}
+    return ratios
+
+
 def _fusion(place: _Place, declared: Mapping[str, tuple[int, ...]]) -> tuple[int, ...] | None:
     """A column-parallel layer may hold several projections, which the model cuts apart on each rank.
 

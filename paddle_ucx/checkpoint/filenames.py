@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from paddle_ucx.checkpoint.formats.detect import is_part_file
+from paddle_ucx.checkpoint.formats.detect import FLEX_FOLDERS, is_part_file, part_of
 
 TRAINER_STATES = ("trainer_state.json", "trainer_state.bin")
 TRAINING_ARGUMENTS = "training_args.bin"
@@ -67,6 +67,15 @@ def role_of(name: str) -> Literal["model", "adapter", "flex"] | None:
     if name.startswith("model_state/"):
         return "flex"
     return "model" if _is_of_parts(name, "model") else None
+
+
+def part_in(name: str) -> str | None:
+    """The part whose tensors or index the file holds, in any format."""
+    if "/" in name:
+        return next((part for part, folder in FLEX_FOLDERS.items() if name.startswith(f"{folder}/")), None)
+    if pickle := _STANDARD_PICKLE.fullmatch(name):
+        return "peft_model" if pickle["kind"] else "model"
+    return part_of(name)
 
 
 def is_optimizer_state(name: str) -> bool:

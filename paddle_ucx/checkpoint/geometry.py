@@ -4,10 +4,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from paddle_ucx.backend import auto_parallel, experts, flat_shards, layers, tensors
+from paddle_ucx.backend import auto_parallel, experts, flat_shards, layers, tensor_parallel, tensors
 from paddle_ucx.backend.flat_shards import FlatRange
 from paddle_ucx.backend.protocols import Array, Tensor
-from paddle_ucx.checkpoint.metadata import Shape
+from paddle_ucx.checkpoint.formats import fused
+from paddle_ucx.checkpoint.metadata import CheckpointMetadata, Shape
 from paddle_ucx.checkpoint.planning.geometry import Geometry
 from paddle_ucx.checkpoint.planning.keys import Slice, is_step_count, matching_any, slices_by_key
 from paddle_ucx.checkpoint.planning.save import UNKNOWN_EXPERTS, UNKNOWN_SPLIT
@@ -79,6 +80,20 @@ def declared_experts(model: Any, slices: Mapping[str, Slice] | None) -> Iterator
         [(lists[name], shard.rank) for name, shard in slices_by_key(named, "model", lists).items()]
     ):
         yield {pattern: shard for pattern, shard in slices.items() if pattern not in named}
+
+
+def with_fusion_declared(
+    part: CheckpointMetadata, model: Any, slices: Mapping[str, Slice]
+) -> CheckpointMetadata:
+    """Where a checkpoint does not say which weights are fused, the slices by key may, or else the model."""
+    if not part.undeclared:
+        return part
+    inner, ratios = layers.unwrapped(model), {}
+    if layers.is_layer(inner):
+        by_id = tensor_parallel.ratios_of(inner)
+        state = layers.with_stable_names(inner, layers.state_of(inner))
+        ratios = {key: by_id[id(weight)] for key, weight in state.items() if id(weight) in by_id}
+    return fused.as_declared(part, ratios | {key: shard.ratio for key, shard in slices.items()})
 
 
 def _of_slice(key: str, shape: Shape, shard: Slice | None) -> Geometry:

@@ -95,6 +95,7 @@ def load(
     count = thread_count(threads)
     device, cast = _device(device), _cast_dtype(dtype)
     source = _open(path, part)
+    source = _with_fusion_declared(source, None, slices)
     stored = [*source.tensors, *source.per_rank]
     wanted = set(stored) if keys is None else taken_keys(keys, stored)
     source.require_global(wanted)
@@ -159,6 +160,7 @@ def load_into(
     source = _open(path, part)
     source = source if rename is None else renamed(source, rename)
     with geometry.declared_experts(model, slices) as of_tensors:
+        source = _with_fusion_declared(source, model, of_tensors)
         matched = match(model, source, strict, keys, of_tensors, transpose)
     reader = write_matched(matched, source, count, progress, model)
     self_init.keep_loaded(model, matched.targets, matched.skipped)
@@ -196,6 +198,14 @@ def _open(path: PathLike, part: str) -> CheckpointMetadata:
     for warning in opened.warnings:
         _log.warning("%s", warning)
     return opened
+
+
+def _with_fusion_declared(
+    source: CheckpointMetadata, model: Any, slices: Mapping[str, Slice] | None
+) -> CheckpointMetadata:
+    keys = [*source.tensors, *source.per_rank]
+    by_key = slices_by_key(slices, source.name, keys) if source.undeclared else {}
+    return geometry.with_fusion_declared(source, model, by_key)
 
 
 def _device(device: Any) -> str:

@@ -69,6 +69,7 @@ def match(
     part.require_global(memories)
     groups = ties.tied_groups(memories)
     stored_groups = [stored for group in groups if (stored := [key for key in group if key in part.tensors])]
+    stored_groups = [[key for key in group if key in part.outranking] or group for group in stored_groups]
     missing = [key for group in groups if not any(key in part.tensors for key in group) for key in group]
     loaded = sorted(memories.keys() - missing)
     if part.name == "peft_model":

@@ -6,7 +6,7 @@ A global tensor is the tensor as one process would hold it. Ranks hold shards of
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import product
@@ -216,6 +216,7 @@ class StoredTensor:
     is_transposed: bool = False  # then `shape` is the reverse of the shape that `chunks` cover
     is_fused: bool = False  # whether each rank that saved it held several boxes of it
     shard_count: int = 1  # in a flex_checkpoint, whose fused weights lie in an order that depends on it
+    column_blocks: int = 1  # the equal blocks into which those shards cut its last axis
 
     @property
     def quantization(self) -> Quantization | None:
@@ -264,6 +265,15 @@ class StoredTensor:
             return [chunk.transposed() for chunk in self.transposed().chunks_in(box.transposed())]
         return self.chunks if isinstance(self.chunks, tuple) else self.chunks.overlapping(box)
 
+    def chunks_moved(self, box: Box, origin: Shape) -> Iterator[StoredChunk]:
+        """Those of exactly this box, as chunks of another tensor that has it at `origin`."""
+        for chunk in self.chunks_in(box):
+            if common := chunk.box.intersection(box):
+                encoding = chunk.encoding or Encoding.plain(chunk.box.shape)
+                skipped = encoding.in_stored_order(tuple(map(sub, common.offset, chunk.box.offset)))
+                encoding = replace(encoding, stored_offset=tuple(map(add, encoding.stored_offset, skipped)))
+                yield replace(chunk, box=common.moved(box.offset, origin), encoding=encoding)
+
 
 @dataclass(frozen=True, slots=True)
 class SavedShard:
@@ -287,14 +297,36 @@ class CheckpointMetadata:
     announces_master_weights: bool = False
     second_copies: tuple[str, ...] = ()  # keys that a file holds, and that the index places in another
     saved_shards: Mapping[str, SavedShard] = field(default_factory=dict)  # at the saved layout only
+    outranking: frozenset[str] = frozenset()  # keys whose values count over those of a tied weight's others
+    # As stored, the tensors that may be fused, and of which the reader may know better. See `formats.fused`.
+    undeclared: Mapping[str, StoredTensor] = field(default_factory=dict)
+
+    def with_keys(self, new_key: Callable[[str], str | None]) -> CheckpointMetadata:
+        """None leaves a tensor out."""
+
+        def renamed(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+            named = ((new_key(key), tensor) for key, tensor in tensors.items())
+            return {name: replace(tensor, key=name) for name, tensor in named if name is not None}
+
+        per_rank = {
+            name: reason for key, reason in self.per_rank.items() if (name := new_key(key)) is not None
+        }
+        return replace(
+            self, tensors=renamed(self.tensors), per_rank=per_rank, undeclared=renamed(self.undeclared)
+        )
 
     def require_global(self, keys: Iterable[str]) -> None:
         if names := sorted(self.per_rank.keys() & keys):
-            reason = self.per_rank[names[0]]
+            reason, is_declarable = self.per_rank[names[0]], self.undeclared.get(names[0])
+            remedy = (
+                "Declare them with slices=, as in ucx.Slice.column(0, 1, fused=2) for all of a fused weight"
+                if is_declarable and is_declarable.shard_count > 1
+                else "Resume at the saved parallel layout. If they are tensor-parallel shards or experts, "
+                "save them again from there with slices="
+            )
             raise UnmergeableError(
                 self.path,
                 f"the {self.name} tensors {some_of([key for key in names if self.per_rank[key] == reason])} "
                 f"were saved for each rank apart, since {reason}",
-                "Use ucx.resume at the saved parallel layout. If they are tensor-parallel shards or experts, "
-                "save them again from there with slices=",
+                remedy,
             )

@@ -46,7 +46,9 @@ def run(arguments: argparse.Namespace) -> int:
         for name in audit.files_in(folder)
         if name in old.files or filenames.is_state(name) or filenames.is_editable(name)
     ]
-    parts = {part: table for part, table in old.parts.items() if part in (STATE_PART, *parts_among(names))}
+    remaining = {STATE_PART, *map(filenames.part_in, names)}
+    remaining |= {"master_weights"} if any(name.endswith(".pdopt") for name in names) else set()
+    parts = {part: table for part, table in old.parts.items() if part in remaining}
     files = audit.sync_and_checksum(folder, names)
     new = replace(old, folder=folder, files=files, parts=parts, directory=None)
     _require_loadable(new)

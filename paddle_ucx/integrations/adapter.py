@@ -1,6 +1,7 @@
 """What the hooks need to know of a trainer's library."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -58,6 +59,12 @@ class TrainerAdapter(Protocol):
 
     def load_flex(self, trainer: Trainer, load: Callable[[str], None], folder: str) -> None:
         """Load a flex_checkpoint, with the trainer's `load` where that can."""
+
+    def as_unified(self, args: TrainingArguments) -> AbstractContextManager[None]:
+        """Within the block, the trainer asks its `unified_checkpoint_handler` for whatever it loads."""
+
+    def offload_optimizer(self, trainer: Trainer) -> None:
+        """Move the loaded state to where the trainer keeps it, unless the trainer does so afterwards."""
 
     def load_state(self, folder: Path) -> TrainerState:
         """Read a checkpoint's `TrainerState`, as the library's loop does at a resume."""
@@ -119,6 +126,22 @@ class TrainerAdapter(Protocol):
     def why_own_saves(self, args: TrainingArguments) -> str | None:
         """The first of `own_save_options` that is on."""
         return next((option for option in self.own_save_options if getattr(args, option)), None)
+
+    def why_own_loads(self, trainer: Trainer, is_unified: bool) -> str | None:
+        """The options under which the trainer converts what it loads."""
+        args = trainer.args
+        if (
+            args.should_load_sharding_stage1_model
+            and self.load_format(args) != "flex_checkpoint"
+            and not is_unified
+        ):
+            return "load_sharded_model is on"
+        if self.load_format(args) != "flex_checkpoint":
+            return None
+        if self.overrides(trainer, "_load_flex_checkpoint"):
+            return "the trainer has a _load_flex_checkpoint of its own"
+        options = "aoa_config", "aoa_config_master_weight", "load_from_hf", "sharded_model_from_ema"
+        return next((f"{option} is set" for option in options if getattr(args, option, None)), None)
 
     def moved(self, what: str) -> TrainerError:
         """The error for a part of the library that is not as we know it."""

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 from paddle_ucx import storage
 from paddle_ucx._util import patching
-from paddle_ucx.backend import adapters, layers, ranks, versions
+from paddle_ucx.backend import adapters, layers, optimizers, ranks, versions
 from paddle_ucx.checkpoint import history
+from paddle_ucx.checkpoint.planning.keys import Slice
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import TrainerError
 from paddle_ucx.integrations import best_model, finetuning, job_checks, save_hooks, select_checkpoint
@@ -24,6 +25,7 @@ from paddle_ucx.integrations.load_hooks import LoadHooks
 from paddle_ucx.integrations.pickled import PickledLoads
 from paddle_ucx.integrations.save_hooks import SaveHooks
 from paddle_ucx.integrations.state_hooks import StateHooks
+from paddle_ucx.integrations.trainer_geometry import TrainerGeometry
 from paddle_ucx.integrations.trainer_objects import TrainerObjects
 from paddle_ucx.integrations.training_loop import LoopArguments
 from paddle_ucx.rng.snapshot import require_seed
@@ -43,6 +45,7 @@ def attach(
     state: State | None = None,
     *,
     reseed: int | None = None,
+    slices: Mapping[str, Slice] | None = None,
     dualpipev: bool | Mapping[str, Any] = True,
     allow: Allowed = (),
 ) -> AnyTrainer:
@@ -54,6 +57,7 @@ def attach(
         state: Objects to save and resume by name, beside those that it finds by itself.
         reseed: A seed with which to continue if the RNG state is unusable, or the data does not repeat.
             False forbids reseeding, even on other ranks or devices.
+        slices: This rank's `Slice` of each sharded weight that its model or layer does not declare.
         dualpipev: Whether a model with `use_dualpipev` runs on our DualPipeV and not on fleet's, or the
             keyword arguments of `ucx.pipeline.distributed_model` with which it does.
         allow: The differences from the saved job that are meant, by the words that their errors give.
@@ -61,14 +65,16 @@ def attach(
     adapter = adapter_for(trainer)
     if reseed is not None:
         require_seed(reseed)
-    attachment = Attachment(trainer, adapter, Exactness(allow, "attach"))
-    others = TrainerObjects(trainer, adapter, objects.checked(state))
+    given = objects.checked(state)
+    geometry = TrainerGeometry(trainer, slices, given)
+    attachment = Attachment(trainer, adapter, Exactness(allow, "attach"), geometry)
+    others = TrainerObjects(trainer, adapter, given, geometry.of_all_objects)
     _choose_schedule(trainer, adapter, dualpipev)
 
     def train(upstream: Callable[..., object], /, *arguments: Any, **named: Any) -> object:
         return _Training(attachment, others, reseed).run(upstream, list(arguments), named)
 
-    final = FinalModel(trainer, adapter)
+    final = FinalModel(trainer, adapter, geometry)
     _wrap_permanently(
         trainer, train=train, save_model=final.save_model, _save_checkpoint=final.save_checkpoint
     )
@@ -99,12 +105,12 @@ class _Training:
 
     def __init__(self, attachment: Attachment, others: TrainerObjects, reseed: int | None) -> None:
         self._attachment, self._reseed = attachment, reseed
-        trainer, adapter, exactness = attachment
+        trainer, adapter, exactness, _ = attachment
         self._trainer, self._adapter = trainer, adapter
         self._others, self._state = others, StateHooks(attachment, others)
         self._pickled = PickledLoads(trainer, exactness)
         self._data = DataHooks(trainer, adapter, self._state.restore)
-        self._saves = SaveHooks(trainer, adapter, self._data, others)
+        self._saves = SaveHooks(attachment, self._data, others)
         self._loads = LoadHooks(attachment, self._saves.finish)
         self._resumed: Location | None = None
 
@@ -112,6 +118,7 @@ class _Training:
         trainer = self._trainer
         storage.as_path(trainer.args.output_dir)  # refuses a URL
         with current_coordinator(), ExitStack() as stack:
+            stack.enter_context(self._attachment.geometry.declared())
             if option := self._adapter.why_own_saves(trainer.args):
                 self._watch_library(stack, f"{option} is on")
             elif not save_hooks.is_shared(trainer.args.output_dir):
@@ -147,6 +154,7 @@ class _Training:
 
         def on_train_end() -> None:
             self._saves.finish()
+            optimizers.finish_step(self._trainer.optimizer)
             best.load()
 
         for hooks in self._data, self._loads, self._state, self._pickled, best, self._saves:

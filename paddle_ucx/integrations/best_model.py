@@ -15,7 +15,7 @@ from paddle_ucx.checkpoint import failed_loads, manifest
 from paddle_ucx.checkpoint.formats.detect import PARTS, index_name
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import CheckpointError, RankLostError, RngError, UnavailableError
-from paddle_ucx.integrations import finetuning
+from paddle_ucx.integrations import finetuning, unified_files
 from paddle_ucx.integrations.attachment import Attachment
 from paddle_ucx.integrations.hook_points import bind_arguments
 from paddle_ucx.integrations.load_hooks import LoadHooks
@@ -37,7 +37,7 @@ class BestModel:
     """
 
     def __init__(self, attachment: Attachment, pickled: PickledLoads, loads: LoadHooks | None) -> None:
-        self._trainer, self._adapter, self._exactness = attachment
+        self._trainer, self._adapter, self._exactness, _ = attachment
         self._pickled, self._loads = pickled, loads
         self._has_read_unified = False
 
@@ -64,27 +64,28 @@ class BestModel:
         return upstream(*arguments, **named)
 
     def _load_weights(self, folder: Path) -> None:
-        trainer = self._trainer
-        if self._pickled.has_loaded():  # no hook comes before that load, so it is checked afterwards
+        trainer, coordinator = self._trainer, current_coordinator()
+        names = _FLEX, *map(index_name, PARTS)
+        visible = coordinator.run(_TASK, lambda: [name for name in names if storage.exists(folder / name)])
+        markers = coordinator.union(_TASK, visible)
+        if markers - {_FLEX} and self._has_read_unified:
+            return
+        load, has_loaded = self._loads and self._loads.load_of(str(folder)), self._pickled.has_loaded()
+        if load and (load.is_unified or load.takes_weights()):
+            self._pickled.forget()  # the files that the library has found may be of another layout
+            with self._marking_on_failure(folder):
+                load.load_weights(unified_files.refuse, {"model": trainer.model})
+        elif has_loaded:  # no hook comes before that load, so it is checked afterwards
             with self._marking_on_failure(folder):
                 self._verify(folder)
                 self._pickled.check(folder)
-            return
-        coordinator, names = current_coordinator(), (_FLEX, *map(index_name, PARTS))
-        visible = coordinator.run(_TASK, lambda: [name for name in names if storage.exists(folder / name)])
-        markers = coordinator.union(_TASK, visible)
-        is_unified = bool(markers - {_FLEX})
-        if is_unified and self._has_read_unified:
-            return
-        if is_unified and self._loads:
-            self._loads.load_weights(_refuse_unified, trainer.model, str(folder))
-            return
-        self._verify(folder)
-        if _FLEX in markers:
+        elif _FLEX in markers:
             with (
                 flex.with_full_parameters(trainer.model_wrapped),
                 self._marking_on_failure(folder),
-                failed_loads.filling_all(folder, trained_weights(trainer.model)),
+                load.loading_flex_upstream()
+                if load
+                else failed_loads.filling_all(folder, trained_weights(trainer.model)),
             ):
                 flex.load(trainer.model, folder / _FLEX, None, trainer.args.load_via_cpu)
         else:
@@ -92,8 +93,8 @@ class BestModel:
                 trainer._load_from_checkpoint(str(folder))  # only the first replica reads
                 self._pickled.check(folder)
                 groups.broadcast_from_first_replica(trainer.model)
-        # The library's log has just said that it could not find the best model.
-        self._adapter.warn(f"paddle-ucx has loaded the best model from {folder}.")
+        if not has_loaded:  # the library's log has just said that it could not find the best model
+            self._adapter.warn(f"paddle-ucx has loaded the best model from {folder}.")
 
     def _verify(self, folder: Path) -> None:
         if self._loads:
@@ -113,7 +114,7 @@ def relocate(attachment: Attachment, resumed: Path) -> None:
 
     A collective call, after the state has been loaded and before the first step.
     """
-    trainer, adapter, exactness = attachment
+    trainer, adapter, exactness, _ = attachment
     args, state = trainer.args, trainer.state
     if not (recorded := state.best_model_checkpoint):
         return
@@ -148,12 +149,6 @@ def _open(path: storage.PathLike) -> CheckpointReader:
 def _verify_weights(path: Path) -> None:
     listed = _open(path).manifest
     discovery.verify_files(listed, discovery.needed_files(listed, weights_only=True), current_coordinator())
-
-
-def _refuse_unified(model: object, resume_from_checkpoint: str) -> None:
-    """Stands in for the library's loader in a trainer that is set to another format."""
-    cause = "it is a unified checkpoint, and the trainer loads another format"
-    raise CheckpointError(resume_from_checkpoint, cause, "Set it to that one")
 
 
 def _is_best(path: Path, state_file: str, metric: float | None) -> bool:

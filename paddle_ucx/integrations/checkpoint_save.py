@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from paddle_ucx import storage
+from paddle_ucx.backend import optimizers
 from paddle_ucx.checkpoint import audit
 from paddle_ucx.checkpoint.commit import PendingCheckpoint
 from paddle_ucx.checkpoint.io import checksums
@@ -19,11 +20,13 @@ from paddle_ucx.errors import UcxError
 from paddle_ucx.integrations import callback_files, finetuning, job_checks
 from paddle_ucx.integrations.adapter import Trainer
 from paddle_ucx.integrations.async_writes import AsyncWrites
+from paddle_ucx.integrations.attachment import Attachment
 from paddle_ucx.integrations.callback_files import Changes, Files, SavedFiles
 from paddle_ucx.integrations.data_hooks import DataHooks
 from paddle_ucx.integrations.pending_commit import PendingCommit
 from paddle_ucx.integrations.state_save import StateSave
 from paddle_ucx.integrations.trainer_objects import TrainerObjects
+from paddle_ucx.integrations.written_files import WrittenFiles
 from paddle_ucx.state import describe_job
 from paddle_ucx.state.finetuning import FineTuning
 from paddle_ucx.state.job import JobDescription
@@ -69,18 +72,26 @@ class _LibrarySave(NamedTuple):
 
 
 def save(
-    trainer: Trainer, data: DataHooks, objects: TrainerObjects, request: SaveRequest, early_files: EarlyNames
+    attachment: Attachment,
+    data: DataHooks,
+    objects: TrainerObjects,
+    request: SaveRequest,
+    early_files: EarlyNames,
 ) -> tuple[object, WrittenCheckpoint | None]:
     """A collective call. Returns what the library does, and the checkpoint unless the library wrote none."""
+    trainer, adapter, _, geometry = attachment
     coordinator, folder = current_coordinator(), storage.real_path(request.folder)
+    coordinator.run(TASK, lambda: optimizers.finish_step(trainer.optimizer), has_collectives=True)
+    by_ranks = WrittenFiles(trainer, adapter, folder)
     tuning, writes = finetuning.fine_tuning(trainer), AsyncWrites(trainer, folder)
     changed = finetuning.changed_on_any_rank(tuning, coordinator)
     state = StateSave(trainer, objects, data)
     with ExitStack() as cleanup:
         begun = _begin(trainer, request.folder, early_files, cleanup)
         try:
-            with writes.noted():
-                write = partial(_write, trainer, tuning, changed, state, request)
+            with writes.noted(), by_ranks.noted():
+                correcting = geometry.correcting(adapter.save_format(trainer.args))
+                write = partial(_write, attachment, correcting, tuning, changed, state, request)
                 library = coordinator.run(TASK, write, has_collectives=True)
             has_files, is_async, by_library = coordinator.reduce(
                 TASK, lambda: writes.names, lambda by_rank: _survey(begun.value.early_files, folder, by_rank)
@@ -92,6 +103,7 @@ def save(
             job = describe_job.gather(coordinator, library.job)
             is_finite = coordinator.all(TASK, library.is_finite)
             ours, parts = state.write(folder)
+            parts |= by_ranks.tables(geometry.slices).get() or {}
 
             def write_data() -> dict[str, Checksums]:
                 data.write(request.folder)
@@ -136,12 +148,20 @@ def _begin(trainer: Trainer, path: Path, early_files: EarlyNames, cleanup: ExitS
 
 
 def _write(
-    trainer: Trainer, tuning: FineTuning, changed: set[str], state: StateSave, request: SaveRequest
+    attachment: Attachment,
+    correcting: AbstractContextManager[None],
+    tuning: FineTuning,
+    changed: set[str],
+    state: StateSave,
+    request: SaveRequest,
 ) -> _LibrarySave:
+    trainer, adapter, _, geometry = attachment
     storage.wait_until_visible(storage.real_path(request.folder))
     with finetuning.with_frozen(trainer, tuning, changed), state.hiding():
-        returned = request.write()
+        with correcting:
+            returned = request.write()
         job = finetuning.describe(trainer, tuning, request.folder, trainer.optimizer)
+    job = job._replace(joined=geometry.joined(adapter.save_format(trainer.args)))
     return _LibrarySave(returned, job, describe_job.is_finite(tuning.weights, trainer.optimizer))
 
 

@@ -1,8 +1,8 @@
 """`save_model`: the library's own files, written in a hidden folder and committed with checksums."""
 
 from collections.abc import Callable, Collection
-from contextlib import ExitStack, closing, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from paddle_ucx.integrations import finetuning, job_checks
 from paddle_ucx.integrations.adapter import Trainer, TrainerAdapter
 from paddle_ucx.integrations.hook_points import bind_arguments
 from paddle_ucx.integrations.pending_commit import PendingCommit
+from paddle_ucx.integrations.trainer_geometry import TrainerGeometry
 from paddle_ucx.state import describe_job, standalone
 from paddle_ucx.state.adapter_files import AdapterFiles
 from paddle_ucx.state.finetuning import FineTuning
@@ -29,8 +30,8 @@ _TASK = "save_model"
 class FinalModel:
     """The hooks that commit what a trainer's `save_model` writes, unless that is part of a checkpoint."""
 
-    def __init__(self, trainer: Trainer, adapter: TrainerAdapter) -> None:
-        self._trainer, self._adapter = trainer, adapter
+    def __init__(self, trainer: Trainer, adapter: TrainerAdapter, geometry: TrainerGeometry) -> None:
+        self._trainer, self._adapter, self._geometry = trainer, adapter, geometry
         self._is_saving_checkpoint = False
 
     def save_checkpoint(self, upstream: Callable[..., object], *arguments: Any, **named: Any) -> object:
@@ -67,9 +68,15 @@ class FinalModel:
         if in_place:
             if adapter_files := writer.write(folder).adapter_files:
                 adapter_files.finish(folder, alone=True)
-        elif not _commit(folder, writer, coordinator):
-            return upstream(**call)
-        return None
+            return None
+        with self._geometry.declared():
+            # For Hugging Face's files, the model's own statements join the shards.
+            if not is_alone and (holds_base or not is_flex):
+                kind = self._adapter.save_format(args)
+                joined = coordinator.run(_TASK, lambda: self._geometry.joined(kind))
+                writer = replace(writer, correcting=self._geometry.correcting(kind), joined=joined)
+            is_committed = _commit(folder, writer, coordinator)
+        return None if is_committed else upstream(**call)
 
     def _has_several_writers(self, is_flex: bool) -> bool:
         """If not, scripts may call `save_model` on rank 0 alone, and no rank may wait for another."""
@@ -99,6 +106,8 @@ class _ModelWriter:
     changed: Collection[str]  # the frozen weights that have changed, on any rank that writes
     holds_base: bool  # whether the library's files hold an adapter's base model too
     is_alone: bool  # whether no other rank writes
+    correcting: AbstractContextManager[None] = field(default_factory=nullcontext)  # see `TrainerGeometry`
+    joined: dict[str, Any] | None = None
 
     def write(self, folder: Path) -> _WrittenModel:
         trainer, tuning, changed, files = self.trainer, self.tuning, self.changed, None
@@ -115,10 +124,12 @@ class _ModelWriter:
             with (
                 standalone.with_config(model) if files else nullcontext(),
                 storage.local_folder(folder) as local,
+                self.correcting,
             ):
                 self.save(output_dir=str(local))
             if not files:
-                return _WrittenModel(finetuning.describe(trainer, tuning, folder, None), None)
+                job = finetuning.describe(trainer, tuning, folder, None)
+                return _WrittenModel(job._replace(joined=self.joined), None)
         if self.is_alone or ranks.is_first_replica():
             files.write_weights(folder)
         return _WrittenModel(describe_job.describe_save(trainer.model, None, tuning, files.state), files)

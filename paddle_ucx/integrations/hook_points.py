@@ -55,7 +55,7 @@ HOOK_POINTS = {
         HookPoint(
             "_wrap_model",
             "for good",
-            "In a pipeline, chooses our DualPipeV",
+            "In a pipeline, chooses our DualPipeV. At a resume, keeps stage 3 from allocating whole weights",
             "model",
             "fleet distributed_model",
         ),
@@ -95,7 +95,7 @@ HOOK_POINTS = {
         HookPoint(
             "_load_from_checkpoint",
             "in train",
-            "Notices pickled weights that the library skips",
+            "Sends any format to our loader, or notices pickled weights that the library skips",
             "resume_from_checkpoint",
             "load_unified_checkpoint",
         ),
@@ -110,11 +110,13 @@ HOOK_POINTS = {
         HookPoint(
             "_load_optimizer_and_scheduler",
             "in train",
-            "Compares the job with the saved one, once the optimizer exists",
+            "Sends any format to our loader, and compares the job with the saved one",
             "checkpoint",
             "load_unified_optimizer set_state_dict",
         ),
-        HookPoint("_load_flex_checkpoint", "in train", "Notices tensors that Paddle's flex loader skips"),
+        HookPoint("_load_flex_checkpoint", "in train", "Reads with our loader, or checks the library's load"),
+        HookPoint("is_unified_checkpoint", "in a load", "Says yes, so that the library asks its handler"),
+        HookPoint("unified_checkpoint_handler", "in a load", "Is ours, for a checkpoint in another format"),
         HookPoint("_sorted_checkpoints", "in train", "Hides the folders that rotation must not delete"),
         HookPoint(
             "_rotate_checkpoints", "in a save", "Rotates only after the commit", "", "_sorted_checkpoints"
@@ -150,6 +152,15 @@ HOOK_POINTS = {
         ),
     ),
     "trainer.training_args.TrainingArguments": (
+        *(
+            HookPoint(name, "in a load", "Makes the library ask its handler for a checkpoint in any format")
+            for name in (
+                "unified_checkpoint",
+                "load_sharded_model",
+                "load_checkpoint_format",
+                "save_checkpoint_format",
+            )
+        ),
         HookPoint(
             "gradient_accumulation_steps",
             "in train",
@@ -180,7 +191,7 @@ HOOK_POINTS = {
         HookPoint(
             "_file_save_async_or_sync",
             "in a save",
-            "Notes which files other processes write",
+            "Notes what each file holds, and which files other processes write",
             "state_dict path signal_path is_sync state_dict_type",
             "_shared_save_model_flag _shared_save_optimizer_flag _shared_save_master_weight_flag "
             "_process_model_weight",
@@ -192,6 +203,14 @@ HOOK_POINTS = {
     ),
     "trainer.utils.async_save.AsyncSaver": (
         HookPoint("run", "in a save", "The same for a pickled optimizer"),
+    ),
+    "paddle.nn.Layer": (
+        HookPoint("state_dict", "in a save", "Numbers a model's experts globally, for the unified format"),
+        HookPoint("sharded_state_dict", "in a save", "The same, and corrects shards that it calls whole"),
+    ),
+    "paddle": (HookPoint("save", "in a save", "Notes which tensors each pickle holds"),),
+    "paddle.distributed": (
+        HookPoint("load_state_dict", "in a load", "Reads with our loader, also in fast_loading"),
     ),
     "paddle.optimizer.Optimizer": (
         HookPoint(

@@ -1,12 +1,16 @@
 """The hooks by which a trainer's loads reach a `CheckpointLoad`."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from paddle_ucx import storage
 from paddle_ucx._util import patching
+from paddle_ucx.backend import flex
+from paddle_ucx.checkpoint.filenames import part_in
+from paddle_ucx.integrations import unified_files
 from paddle_ucx.integrations.attachment import Attachment
 from paddle_ucx.integrations.checkpoint_load import CheckpointLoad
 from paddle_ucx.integrations.hook_points import bind_arguments
@@ -25,6 +29,7 @@ class LoadHooks:
     def __init__(self, attachment: Attachment, finish_saves: Callable[[], None]) -> None:
         self._attachment, self._trainer, self._finish_saves = attachment, attachment.trainer, finish_saves
         self._resume: CheckpointLoad | None = None  # from `begin_resume` to `finish_resume`
+        self._keeps_shards = False  # whether the library's steps for stage 3 are turned off
 
     def begin_resume(self, selection: Selection) -> None:
         continues = not self._trainer.args.ignore_load_lr_and_optim
@@ -41,10 +46,17 @@ class LoadHooks:
         trainer = self._trainer
         with ExitStack() as stack:
             stack.enter_context(
-                patching.wrapped(trainer, _load_optimizer_and_scheduler=self._load_optimizer_and_scheduler)
+                patching.wrapped(
+                    trainer,
+                    _load_from_checkpoint=self._load_from_checkpoint,
+                    _load_optimizer_and_scheduler=self._load_optimizer_and_scheduler,
+                )
             )
             if hasattr(trainer, "_load_flex_checkpoint"):
-                stack.enter_context(patching.wrapped(trainer, _load_flex_checkpoint=self._load_flex))
+                wrap_model = partial(self._wrap_model, stack)
+                stack.enter_context(
+                    patching.wrapped(trainer, _load_flex_checkpoint=self._load_flex, _wrap_model=wrap_model)
+                )
             if handler := getattr(trainer, "unified_checkpoint_handler", None):
                 stack.enter_context(
                     patching.wrapped(
@@ -66,8 +78,12 @@ class LoadHooks:
         """Stands in for `load_unified_checkpoint`."""
         call = bind_arguments(upstream, arguments, named)
         folder = call["resume_from_checkpoint"]
-        load = self._load_of(folder)
-        if not load.checkpoint.parts and folder == self._trainer.state.best_model_checkpoint:
+        load = self.load_of(folder)
+        if (
+            not load.is_unified
+            and load is not self._resume
+            and folder == self._trainer.state.best_model_checkpoint
+        ):
             return  # it is in another format, and `BestModel` loads it
         try:
             load.load_weights(upstream, call)
@@ -75,12 +91,23 @@ class LoadHooks:
             load.mark_failed()
             raise
 
+    def _load_from_checkpoint(self, upstream: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        load = self._resume_in(arguments, named)
+        with (
+            self._as_unified(load) if load and not load.is_unified and load.takes_weights() else nullcontext()
+        ):
+            return upstream(*arguments, **named)
+
     def _load_optimizer_and_scheduler(
         self, upstream: Callable[..., Any], *arguments: Any, **named: Any
     ) -> Any:
         if self._resume:
-            self._resume.check_optimizer()
+            self._resume.check_loss_scale()
         with ExitStack() as stack:
+            load = self._resume_in(arguments, named)
+            is_wanted = not self._trainer.args.ignore_load_lr_and_optim
+            if load and is_wanted and (load.is_unified or load.takes_optimizer()):
+                stack.enter_context(self._as_unified(load))
             if handler := getattr(self._trainer, "unified_checkpoint_handler", None):
                 load_in_place = partial(self._load_optimizer_in_place, stack)
                 stack.enter_context(patching.wrapped(handler, load_unified_optimizer=load_in_place))
@@ -88,6 +115,24 @@ class LoadHooks:
         if self._resume:
             self._resume.complete_optimizer(self._trainer.optimizer)
         return returned
+
+    @contextmanager
+    def _as_unified(self, load: CheckpointLoad) -> Iterator[None]:
+        """The library hands a unified checkpoint to its handler, so that is how any format reaches us."""
+        trainer = self._trainer
+        with ExitStack() as stack:
+            stack.enter_context(self._attachment.adapter.as_unified(trainer.args))
+            if not load.is_unified:
+                handler = SimpleNamespace(
+                    load_unified_checkpoint=patching.around(unified_files.refuse, self.load_weights),
+                    load_unified_optimizer=_refuse_optimizer,
+                )
+                stack.enter_context(
+                    patching.replaced(
+                        trainer, unified_checkpoint_handler=handler, is_unified_checkpoint=self._is_resumed
+                    )
+                )
+            yield
 
     def _load_optimizer_in_place(
         self, patches: ExitStack, fallback: Callable[..., object], *arguments: Any, **named: Any
@@ -98,30 +143,60 @@ class LoadHooks:
         rank has its state already, so the result is a placeholder and that one call is skipped.
         """
         call = bind_arguments(fallback, arguments, named)
-        if not self._load_of(call["resume_from_checkpoint"]).load_optimizer(call):
+        if not self.load_of(call["resume_from_checkpoint"]).load_optimizer(call):
             return fallback(**call)
         patches.enter_context(patching.replaced(call["optimizer"], set_state_dict=lambda state: None))
-        return {"master_weights": {}} if self._trainer.args.data_parallel_rank == 0 else None
+        args = self._trainer.args
+        return {"master_weights": {}} if args.data_parallel_rank == 0 or args.use_expert_parallel else None
 
     def _load_optimizer_upstream(
         self, upstream: Callable[..., object], *arguments: Any, **named: Any
     ) -> object:
         call = bind_arguments(upstream, arguments, named)
-        return self._load_of(call["resume_from_checkpoint"]).load_optimizer_upstream(upstream, call)
+        return self.load_of(call["resume_from_checkpoint"]).load_optimizer_upstream(upstream, call)
+
+    def _wrap_model(
+        self, patches: ExitStack, upstream: Callable[..., Any], *arguments: Any, **named: Any
+    ) -> Any:
+        wrapped = upstream(*arguments, **named)
+        if self._resume:
+            patches.enter_context(flex.keeping_shards(wrapped))
+            self._keeps_shards = True
+        return wrapped
 
     def _load_flex(self, upstream: Callable[[str], None], folder: str) -> None:
-        if self._resume:
-            self._resume.load_flex(upstream, folder)
-        else:
+        load = self._resume if self._is_resumed(folder) else None
+        if load and load.load_flex(folder):
+            return
+        with (
+            flex.with_full_parameters(self._trainer.model_wrapped, True)
+            if self._keeps_shards
+            else nullcontext(),
+            load.loading_flex_upstream() if load else nullcontext(),
+        ):
             self._attachment.adapter.load_flex(self._trainer, upstream, folder)
 
-    def _load_of(self, folder: str) -> CheckpointLoad:
+    def _resume_in(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> CheckpointLoad | None:
+        """The resume, if a call is for its folder."""
+        folders = (value for value in (*arguments, *named.values()) if isinstance(value, str))
+        return self._resume if any(map(self._is_resumed, folders)) else None
+
+    def _is_resumed(self, folder: str) -> bool:
+        resumed = self._resume and storage.real_path(self._resume.checkpoint.folder)
+        return storage.real_path(folder) == resumed
+
+    def load_of(self, folder: str) -> CheckpointLoad:
         """The resume, or else a load of its own: of the best checkpoint, or of one that a subclass chose."""
-        if self._resume and storage.real_path(folder) == storage.real_path(self._resume.checkpoint.folder):
+        if self._resume and self._is_resumed(folder):
             return self._resume
         self._finish_saves()
         checkpoint = resume_steps.open_checkpoint(resume_steps.find(folder))
-        names = [
-            name for name in discovery.needed_files(checkpoint.manifest) if name.endswith(".safetensors")
-        ]
+        needed = discovery.needed_files(checkpoint.manifest)
+        names = [name for name in needed if part_in(name) and storage.exists(checkpoint.folder / name)]
         return CheckpointLoad(self._attachment, checkpoint, names, continues=False)
+
+
+def _refuse_optimizer(
+    model: object, optimizer: object, resume_from_checkpoint: str, offload: bool = False
+) -> None:
+    unified_files.refuse(model, resume_from_checkpoint)

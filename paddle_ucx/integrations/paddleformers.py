@@ -1,9 +1,11 @@
 """What is particular to PaddleFormers."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from paddle_ucx import storage
+from paddle_ucx._util import patching
 from paddle_ucx.backend import flex, optimizers
 from paddle_ucx.backend.protocols import Layer
 from paddle_ucx.integrations.adapter import (
@@ -46,6 +48,16 @@ class PaddleFormers(TrainerAdapter):
             return
         with optimizers.listing_parameters(trainer.optimizer), flex.without_fleet(trainer.optimizer):
             load(folder)
+
+    def as_unified(self, args: TrainingArguments) -> AbstractContextManager[None]:
+        # It chooses the optimizer's loader by the format for saving.
+        formats = dict.fromkeys(["load_checkpoint_format", "save_checkpoint_format"], "unified_checkpoint")
+        return patching.replaced(args, load_sharded_model=False, **formats)
+
+    def offload_optimizer(self, trainer: Trainer) -> None:
+        if trainer.args.tensorwise_offload_optimizer:
+            for tensor in optimizers.tensors_of(trainer.optimizer):
+                self.module("trainer.trainer").offload(tensor)
 
     def load_state(self, folder: Path) -> TrainerState:
         state_class, path = self.module("trainer").TrainerState, str(folder / self.state_file)

@@ -1,6 +1,7 @@
 """What is particular to PaddleNLP."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
@@ -33,6 +34,12 @@ class PaddleNLP(TrainerAdapter):
 
     def load_flex(self, trainer: Trainer, load: Callable[[str], None], folder: str) -> None:
         load(folder)
+
+    def as_unified(self, args: TrainingArguments) -> AbstractContextManager[None]:
+        return patching.replaced(args, unified_checkpoint=True, load_sharded_model=False)
+
+    def offload_optimizer(self, trainer: Trainer) -> None:
+        """The trainer does this itself."""
 
     def load_state(self, folder: Path) -> TrainerState:
         state: TrainerState = self.module("trainer").TrainerState.load_from_json(folder / self.state_file)

@@ -54,6 +54,9 @@ class PickledLoads:
         current_coordinator().run(_TASK, lambda: self._compare(folder))
         self._shapes = None
 
+    def forget(self) -> None:
+        self._shapes, self._lacks_adapter = None, False
+
     def _compare(self, folder: Path) -> None:
         if self._lacks_adapter:
             raise CheckpointError(

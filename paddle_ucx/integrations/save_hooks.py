@@ -12,7 +12,7 @@ from paddle_ucx._util import patching
 from paddle_ucx.distributed.coordinator import Rank0Only, current_coordinator
 from paddle_ucx.errors import CheckpointError, UcxError
 from paddle_ucx.integrations import async_writes, checkpoint_save, finetuning
-from paddle_ucx.integrations.adapter import Trainer, TrainerAdapter
+from paddle_ucx.integrations.attachment import Attachment
 from paddle_ucx.integrations.callback_files import EarlyFiles, OnSaveFiles, Verdict
 from paddle_ucx.integrations.callback_states import listens
 from paddle_ucx.integrations.checkpoint_save import TASK, EarlyNames, SaveRequest, WrittenCheckpoint
@@ -46,9 +46,8 @@ def is_shared(output_dir: str) -> bool:
 class SaveHooks:
     """The hooks on a trainer's saves, for one call of `train`. All but `before_step` are collective."""
 
-    def __init__(
-        self, trainer: Trainer, adapter: TrainerAdapter, data: DataHooks, objects: TrainerObjects
-    ) -> None:
+    def __init__(self, attachment: Attachment, data: DataHooks, objects: TrainerObjects) -> None:
+        self._attachment, (trainer, adapter, *_) = attachment, attachment
         self.rotation = Rotation(trainer, adapter)
         self._trainer, self._adapter, self._data, self._objects = trainer, adapter, data, objects
         self._early_files: EarlyFiles | None = None  # on rank 0
@@ -127,7 +126,7 @@ class SaveHooks:
     def _save(self, request: SaveRequest, early_files: EarlyNames) -> object:
         with patching.wrapped(self._trainer, _rotate_checkpoints=self.rotation.defer):
             returned, self._written = checkpoint_save.save(
-                self._trainer, self._data, self._objects, request, early_files
+                self._attachment, self._data, self._objects, request, early_files
             )
         if self._written is None:
             current_coordinator().run(TASK, lambda: self.rotation.run(None))

@@ -38,7 +38,7 @@ class StateHooks:
     """For one call of `train`. `begin_resume` and `finish_loading` are collective."""
 
     def __init__(self, attachment: Attachment, objects: TrainerObjects) -> None:
-        self._trainer, self._adapter, self._exactness = attachment
+        self._trainer, self._adapter, self._exactness, _ = attachment
         self._objects = objects
         self._checkpoint: CheckpointReader | None = None  # until it is restored
         self._is_loaded = False

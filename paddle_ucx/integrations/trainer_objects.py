@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from paddle_ucx._util import patching
 from paddle_ucx._util.jsontext import checksum
 from paddle_ucx.backend import layers, optimizers
+from paddle_ucx.checkpoint.planning.keys import Slice
 from paddle_ucx.integrations import found_state
 from paddle_ucx.integrations.adapter import Trainer, TrainerAdapter
 from paddle_ucx.integrations.callback_names import CallbackNames
@@ -29,10 +30,16 @@ class Survey(NamedTuple):
 class TrainerObjects:
     """It lasts as long as the attachment."""
 
-    def __init__(self, trainer: Trainer, adapter: TrainerAdapter, given: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        adapter: TrainerAdapter,
+        given: Mapping[str, Any],
+        slices: Mapping[str, Slice] | None,
+    ) -> None:
         self.given, self.changes, self.names = given, ChangedModels(), CallbackNames()
         self.reported: set[str] = set()  # the state that a save has warned of
-        self._trainer, self._adapter = trainer, adapter
+        self._trainer, self._adapter, self._slices = trainer, adapter, slices
 
     def survey(self, saved: Mapping[str, Record], more: Mapping[str, object] | None = None) -> Survey:
         """`saved` has the records of the checkpoint that is to be resumed."""
@@ -40,7 +47,8 @@ class TrainerObjects:
         settings = values.decode(saved[CALLBACKS]["state"], dict) if CALLBACKS in saved else {}
         callbacks = self.names.of(trainer.callback_handler.callbacks, settings)
         named = {**self.given, **found_state.find(trainer, callbacks, self.given, saved), **(more or {})}
-        return Survey(Objects(trainer.model, state_dict.all_weights(trainer.model), named), callbacks)
+        live = Objects(trainer.model, state_dict.all_weights(trainer.model), named, self._slices)
+        return Survey(live, callbacks)
 
     def start(self) -> None:
         """Note how the callbacks and the other models are before training."""

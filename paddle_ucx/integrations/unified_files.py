@@ -1,16 +1,13 @@
-"""When a library's own loader has to read a unified checkpoint, and the checks before it does."""
+"""The checks before a library's own loader reads a unified checkpoint."""
 
-from typing import Any, TypedDict, cast
+from typing import Any, NoReturn, TypedDict, cast
 
 from paddle_ucx._util import jsontext
-from paddle_ucx.backend import layers, optimizers, ranks
-from paddle_ucx.backend.protocols import Layer
+from paddle_ucx.backend import ranks
 from paddle_ucx.checkpoint import manifest
 from paddle_ucx.checkpoint.formats.detect import index_name
 from paddle_ucx.checkpoint.matching import is_known_format, unknown_format
 from paddle_ucx.errors import CheckpointError, some_of
-from paddle_ucx.integrations.adapter import TrainerAdapter, TrainingArguments
-from paddle_ucx.state import state_dict
 from paddle_ucx.state.checkpoint_reader import CheckpointReader
 
 WEIGHT_PARTS = ("model", "peft_model")
@@ -37,39 +34,10 @@ def optimizer_index(checkpoint: CheckpointReader) -> OptimizerIndex:
         return {}
 
 
-def why_upstream(wrapped: Layer, args: TrainingArguments) -> str | None:
-    """Why our loader cannot fill this model, if it cannot."""
-    model = layers.without_parallelism(wrapped)
-    classes = {kind.__name__ for kind in type(model).__mro__}
-    if not classes & {"PretrainedModel", "LoRAModel"}:
-        return f"the model is a {type(model).__name__}"
-    if "LoRAModel" in classes and (model.lora_config.loraga or model.quantized):
-        return "LoRA-GA or quantized LoRA is on"
-    if args.use_expert_parallel:
-        return "use_expert_parallel is on"
-    if {option.value for option in args.sharding} - {"stage1"}:
-        return "sharding is past stage 1"
-    inner = layers.unwrapped(model)
-    return "the model's state_dict makes copies" if layers.copies_in(inner, layers.state_of(inner)) else None
-
-
-def why_upstream_optimizer(
-    call: dict[str, Any], index: OptimizerIndex, args: TrainingArguments, adapter: TrainerAdapter
-) -> str | None:
-    """`call` has the arguments of `load_unified_optimizer`."""
-    model, optimizer = call["model"], call["optimizer"]
-    if reason := why_upstream(model, args):
-        return reason
-    if adapter.splits_parameters(args):
-        return "split_param is on"
-    if call.get("offload") or index.get("optim_shard_num", 1) > 1:
-        return "tensorwise_offload_optimizer or optim_shard_num is set"
-    try:
-        state_dict.checked_optimizer(optimizer)
-        state_dict.keys_by_parameter(state_dict.weights_of(model), optimizers.parameters(optimizer))
-    except CheckpointError as error:
-        return f"of the optimizer, {error.cause}"
-    return None
+def refuse(model: object, resume_from_checkpoint: str = "", convert_from_hf: bool = False) -> NoReturn:
+    """Stands in for the library's unified loader in a trainer that is set to another format."""
+    cause = "only the library's unified loader can read it, and the trainer loads another format"
+    raise CheckpointError(resume_from_checkpoint, cause, "Set it to that one")
 
 
 def prepare_upstream(checkpoint: CheckpointReader, parts: tuple[str, ...], call: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """A checkpoint's folder, opened for this rank."""
 
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,8 @@ from paddle_ucx._util import pickles
 from paddle_ucx.backend import experts, layers, ranks
 from paddle_ucx.checkpoint import audit, filenames
 from paddle_ucx.checkpoint import manifest as manifests
-from paddle_ucx.checkpoint.formats import native
-from paddle_ucx.checkpoint.formats.detect import STATE_PART, locate, parts_among
+from paddle_ucx.checkpoint.formats import flex, native, pickled
+from paddle_ucx.checkpoint.formats.detect import PARTS, STATE_PART, locate, stored_parts
 from paddle_ucx.checkpoint.formats.dispatch import read_part_with
 from paddle_ucx.checkpoint.manifest import Manifest, read_small_file
 from paddle_ucx.checkpoint.metadata import CheckpointMetadata
@@ -36,7 +37,9 @@ class CheckpointReader:
         # A file that the manifest lists and that has gone must be missed, not taken for never saved.
         self.names = set(self.manifest.files if self.manifest else names_in(folder))
         self.job = JobDescription.of(self.manifest)
-        self.parts = parts_among(sorted(self.names))
+        self.formats = stored_parts(folder, sorted(self.names))
+        self.parts = [part for part in PARTS if part in self.formats or self._is_in_optimizers_pickle(part)]
+        self._opened: dict[str, CheckpointMetadata] = {}
         # A trainer's weights load without the state file, which people may delete with the optimizer's.
         self.is_from_trainer = (
             statefile.file_name(0) not in self.names or manifests.TRAINER_MARK in self.names
@@ -46,8 +49,12 @@ class CheckpointReader:
 
     @property
     def is_joined_by_library(self) -> bool:
-        """Whether a trainer has joined its tensor-parallel shards, by the model's mappings."""
-        return self.is_from_trainer
+        """Whether a trainer has joined its shards by the model's mappings, and left no note of it."""
+        has_note = self.job is not None and self.job.joined is not None
+        return self.is_from_trainer and not has_note and "flex" not in self.formats.values()
+
+    def has_table(self, part: str) -> bool:
+        return self.manifest is not None and part in self.manifest.parts
 
     @cached_property
     def has_same_layout(self) -> bool:
@@ -79,27 +86,34 @@ class CheckpointReader:
 
     def part(self, name: str) -> CheckpointMetadata:
         """Its global tensors, and at the saved layout also this rank's as they were."""
+        if name not in self._opened:
+            self._opened[name] = self._open(name)
+        return self._opened[name]
+
+    def _open(self, name: str) -> CheckpointMetadata:
         state = None if self.is_from_trainer and name != STATE_PART else self.rank_state
         if state and name in state.sharded_parts:
             metadata = self._global_tensors(name, state)
+        elif self.manifest and self.is_from_trainer and self.has_table(name):
+            metadata = native.read_metadata(self.manifest, name)
         else:
-            metadata = read_part_with(locate(self.folder, name, sorted(self.names)), self.manifest)
+            metadata = self._with_unified_keys(name)
         writers = state.rank_files.get(name) if state and self.has_same_layout else None
         return native.with_rank_files(metadata, writers, self.manifest) if writers else metadata
 
     def expert_names(self, model: object) -> AbstractContextManager[None]:
         """Within the block, a model's experts have the keys that they had in the saved job."""
-        is_local = self.manifest and not (self.rank_state and self.rank_state.numbers_experts)
-        may_have_groups = self.rank_state is None or self.has_same_layout
-        inner = layers.without_parallelism(model)
-        return experts.counted_locally(inner) if is_local and may_have_groups else nullcontext()
+        state = None if self.is_from_trainer else self.rank_state
+        is_local = state and not state.numbers_experts and self.has_same_layout
+        return experts.counted_locally(layers.without_parallelism(model)) if is_local else nullcontext()
 
     def side_files(self) -> list[str]:
         """The listed files that neither the loader nor the RNG's reader will check."""
         return [
             name
             for name in (audit.essential_files(self.manifest) if self.manifest else ())
-            if not name.endswith(".safetensors") and not fileformat.NAME_PATTERN.fullmatch(name)
+            if not name.endswith((".safetensors", ".distcp", ".pdopt"))
+            and not fileformat.NAME_PATTERN.fullmatch(name)
         ]
 
     def require_optimizer(self) -> None:
@@ -129,6 +143,42 @@ class CheckpointReader:
     @cached_property
     def _first_state(self) -> RankState | None:
         return self.state_of_rank(0) if statefile.file_name(0) in self.names else None
+
+    def _is_in_optimizers_pickle(self, part: str) -> bool:
+        if part != "master_weights" or self.has_table("optimizer"):
+            return self.has_table(part)
+        return self.formats.get("optimizer") == "pickle"
+
+    def _with_unified_keys(self, name: str) -> CheckpointMetadata:
+        location = locate(self.folder, name, sorted(self.names))
+        part = read_part_with(location, self.manifest)
+        if location.format == "flex":
+            return self._with_masters(part) if name == "model" else flex.with_unified_keys(part)
+        if location.format == "pickle" and name in ("optimizer", "master_weights"):
+            return pickled.with_unified_keys(
+                part, self.part("peft_model" if "peft_model" in self.parts else "model")
+            )
+        return part
+
+    def _with_masters(self, weights: CheckpointMetadata) -> CheckpointMetadata:
+        """PaddleFormers alone may leave weights out, or save them before the ranks have exchanged them."""
+        if self.job or "master_weights" not in self.parts or filenames.TRAINING_ARGUMENTS not in self.names:
+            return weights
+        try:
+            options, _ = pickles.scan(read_small_file(self.folder / filenames.TRAINING_ARGUMENTS, None))
+        except ValueError:
+            raise CheckpointError(
+                self.folder / filenames.TRAINING_ARGUMENTS, "it is damaged", COPY_AGAIN
+            ) from None
+        if not (options.get("stage1_allgather_overlap") or options.get("enable_zero_cost_checkpoint")):
+            return weights
+        masters = self.part("master_weights")
+        return replace(
+            weights,
+            tensors={**weights.tensors, **masters.tensors},
+            undeclared={**weights.undeclared, **masters.undeclared},
+            outranking=frozenset(masters.tensors),
+        )
 
     def _global_tensors(self, part: str, state: RankState) -> CheckpointMetadata:
         if not self.manifest or part not in self.manifest.parts:

@@ -20,6 +20,7 @@ class JobDescription(NamedTuple):
     frozen: Mapping[str, Any] = {}  # the digests of the weights that the checkpoint leaves out
     flags: dict[str, Any] | None = None  # see `self_init.flags_of`
     ties: Sequence[Sequence[str]] = ()  # for each tied weight, all of its names
+    joined: dict[str, Any] | None = None  # of a trainer: see `formats.fused`
 
     @classmethod
     def of(cls, manifest: Manifest | None) -> "JobDescription | None":
@@ -42,4 +43,7 @@ class JobDescription(NamedTuple):
             frozen=frozen.merged(job.frozen for job in jobs),
             flags={name: flags for job in reversed(jobs) for name, flags in (job.flags or {}).items()},
             ties=tied_weights.joined(group for job in jobs for group in job.ties),
+            joined=None
+            if jobs[0].joined is None
+            else {key: record for job in jobs for key, record in (job.joined or {}).items()},
         )

@@ -4,12 +4,13 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from paddle_ucx import storage
 from paddle_ucx.checkpoint.formats import native
+from paddle_ucx.checkpoint.formats.detect import rank_file_name
 from paddle_ucx.checkpoint.io.checksums import Checksums
 from paddle_ucx.checkpoint.planning.save import REPLICAS_DIFFER
 from paddle_ucx.distributed.coordinator import Coordinator
@@ -74,18 +75,24 @@ class PartWriter:
         """The manifest's `parts`, on rank 0."""
         plans = self.layout.plans
         sharded = {part: plan for part, plan in plans.overall.items() if plans.local[part].index is None}
-        keys = defaultdict(list)
-        for plan in sharded.values():
-            for key, reason in plan.per_rank.items():
-                keys[reason].append(key)
-        for reason in keys:
-            _warn_once(some_of(keys[reason]), reason)
-        return {part: native.table_of(part, plan.tensors, plan.per_rank) for part, plan in sharded.items()}
+        warn_of_per_rank({key: reason for plan in sharded.values() for key, reason in plan.per_rank.items()})
+        return {
+            part: native.table_of(plan.tensors, plan.per_rank, partial(rank_file_name, part))
+            for part, plan in sharded.items()
+        }
 
     def _layout(self, plans: Plans) -> Layout:
         conversion = self._conversion_for(plans)
         files = tensor_files.planned_files(self._coordinator.rank, self._parts, plans, conversion)
         return Layout(plans, conversion, files)
+
+
+def warn_of_per_rank(reasons: Mapping[str, str]) -> None:
+    keys = defaultdict(list)
+    for key, reason in reasons.items():
+        keys[reason].append(key)
+    for reason in keys:
+        _warn_once(some_of(keys[reason]), reason)
 
 
 @cache

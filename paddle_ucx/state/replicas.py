@@ -33,7 +33,7 @@ from paddle_ucx.state.shards import LocalShard, Parts
 _TASK = "save"
 _plain_fields = attrgetter("dtype", "nbytes", "stage", "digest", "why_unknown", "tensor_parallel_rank")
 
-_Requests = dict[str, dict[str, WriteRequest]]  # by part and key
+Requests = dict[str, dict[str, WriteRequest]]  # by part and key
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class SavePlanner:
         holds, _ = self._coordinator.gather_unique(_TASK, pairs, are_one_to_one)
         return None if holds else self._plans(self.digests.of_all)
 
-    def _requests(self, digest_of: Callable[[Memory], str]) -> _Requests:
+    def _requests(self, digest_of: Callable[[Memory], str]) -> Requests:
         position = ranks.sharding_position()
         return {
             part: {
@@ -122,7 +122,7 @@ class SavePlanner:
         return f"{self.digests.of_head(shard.weight)} {sharding_position if shard.is_flat else 0}"
 
     def _plans(self, digest_of: Callable[[Memory], str]) -> Plans:
-        def plan(requests: Mapping[int, _Requests]) -> dict[str, SavePlan]:
+        def plan(requests: Mapping[int, Requests]) -> dict[str, SavePlan]:
             return {
                 part: plan_save(
                     {rank: held.get(part, {}) for rank, held in requests.items()}, part != STATE_PART
@@ -133,14 +133,14 @@ class SavePlanner:
             }
 
         def plan_for_all(sent: dict[int, Any]) -> tuple[Any, Rank0Only[dict[str, SavePlan]]]:
-            plans = plan(_decoded(sent))
+            plans = plan(decoded(sent))
             return {part: _for_ranks(plan) for part, plan in plans.items()}, Rank0Only(plans)
 
         requests = self._coordinator.run(_TASK, lambda: self._requests(digest_of))
         if self._coordinator.world_size == 1:
             plans = plan({0: requests})
             return Plans({part: plans[part].by_rank[0] for part in plans}, plans)
-        (answer, overall), first = self._coordinator.gather_unique(_TASK, _encoded(requests), plan_for_all)
+        (answer, overall), first = self._coordinator.gather_unique(_TASK, encoded(requests), plan_for_all)
         local = {
             part: RankPlan(index, files[str(first)], differing)
             for part, (index, files, differing) in answer.items()
@@ -154,7 +154,7 @@ def _for_ranks(plan: SavePlan) -> Json:
     return plan.by_rank[0].index, rank_files, plan.by_rank[0].differing
 
 
-def _encoded(requests: _Requests) -> tuple[Json, Json]:
+def encoded(requests: Requests) -> tuple[Json, Json]:
     """Each distinct list of specs is sent once, as text, and the requests give its number."""
     numbers: dict[tuple[ShardSpec, ...], int] = {}
     rows = {
@@ -167,7 +167,7 @@ def _encoded(requests: _Requests) -> tuple[Json, Json]:
     return [json.dumps([(spec.global_shape, row_of(spec)) for spec in specs]) for specs in numbers], rows
 
 
-def _decoded(sent: Mapping[int, Any]) -> dict[int, _Requests]:
+def decoded(sent: Mapping[int, Any]) -> dict[int, Requests]:
     """Equal requests of different ranks become one object, which the planner looks at only once."""
 
     @cache

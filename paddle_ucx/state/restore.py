@@ -11,7 +11,7 @@ from typing import Any
 
 from paddle_ucx.backend import adapters, layers, optimizers, tensors
 from paddle_ucx.backend.protocols import Optimizer, Tensor
-from paddle_ucx.checkpoint import self_init
+from paddle_ucx.checkpoint import geometry, self_init
 from paddle_ucx.checkpoint.matching import transposed_by_type
 from paddle_ucx.checkpoint.metadata import CheckpointMetadata
 from paddle_ucx.checkpoint.planning.keys import Slice, matching_any, slices_by_key
@@ -62,6 +62,7 @@ class Restorer:
         if isinstance(slices, Mapping) and checkpoint.has_same_layout:  # it may lack other ranks' keys
             slices = matching_any(slices, keys)
         self._given_slices = slices_by_key(slices, "model", keys)
+        self._stored = self._with_fusion_declared(self._stored)
 
     def weights(self) -> RestorePlan:
         part, job = self._stored, self._checkpoint.job
@@ -110,8 +111,9 @@ class Restorer:
         """See `OptimizerRestorer.planned`."""
         checkpoint = self._checkpoint
         state_dict.checked_optimizer(optimizer)
-        part = checkpoint.part("optimizer")
-        masters = checkpoint.part("master_weights") if "master_weights" in checkpoint.parts else None
+        part, masters = self._with_fusion_declared(checkpoint.part("optimizer")), None
+        if "master_weights" in checkpoint.parts:
+            masters = self._with_fusion_declared(checkpoint.part("master_weights"))
         kind = (
             checkpoint.job.optimizer
             if checkpoint.job
@@ -156,6 +158,9 @@ class Restorer:
                 )
             return
         self._exactness.check_missing_state(checkpoint.folder, fresh)
+
+    def _with_fusion_declared(self, part: CheckpointMetadata) -> CheckpointMetadata:
+        return geometry.with_fusion_declared(part, self._model, self._given_slices)
 
     def _with_aliases(self, stored: Collection[str]) -> tuple[dict[str, Tensor], ShardMatcher]:
         """The weights, also under the keys that tied ones have among the `stored`."""

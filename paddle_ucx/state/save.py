@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from paddle_ucx import storage
-from paddle_ucx.backend import adapters, ranks
+from paddle_ucx.backend import adapters, optimizers, ranks
 from paddle_ucx.backend.protocols import Optimizer
 from paddle_ucx.checkpoint import audit, geometry
 from paddle_ucx.checkpoint.commit import PendingCheckpoint
@@ -85,6 +85,7 @@ def save(
 
     with current_coordinator() as coordinator, ExitStack() as cleanup:
         with gc_paused():
+            coordinator.run(_TASK, lambda: optimizers.finish_step(optimizer), has_collectives=True)
             named, folder, described = coordinator.run(_TASK, describe)
             job = describe_job.gather(coordinator, described.job)
             agreement = merging.compare(coordinator, described.rank_state.objects)

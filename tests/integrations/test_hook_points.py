@@ -32,7 +32,7 @@ def is_listed(owner, name):
     def owns(path):
         if path == "peft":
             return module_of(owner).startswith(f"{LIBRARY}.peft")
-        listed = pkgutil.resolve_name(path if path.startswith("paddle.") else f"{LIBRARY}.{path}")
+        listed = pkgutil.resolve_name(path if path.partition(".")[0] == "paddle" else f"{LIBRARY}.{path}")
         return (
             issubclass(kind_of(owner), listed) if isinstance(listed, type) else isinstance(owner, ModuleType)
         )

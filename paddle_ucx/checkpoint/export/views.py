@@ -1,10 +1,9 @@
 """Tensors that are made of the rows of others. Only their chunks are cut and moved, and nothing is read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from operator import add, sub
 
-from paddle_ucx.checkpoint.metadata import Box, Encoding, StoredChunk, StoredTensor
+from paddle_ucx.checkpoint.metadata import Box, StoredChunk, StoredTensor
 from paddle_ucx.errors import CheckpointError
 
 
@@ -18,18 +17,6 @@ def stacked(key: str, parts: Sequence[tuple[StoredTensor, int, int]]) -> StoredT
         if tensor.dtype != first.dtype:
             cause = f"it would join {first.key!r} and {tensor.key!r}, whose dtypes differ"
             raise CheckpointError(key, cause, "Export it with a dtype first, in the layout that it has")
-        chunks += _moved(tensor, Box((start, *zeros), (length, *row_shape)), (position, *zeros))
+        chunks += tensor.chunks_moved(Box((start, *zeros), (length, *row_shape)), (position, *zeros))
         position += length
     return replace(first, key=key, shape=(position, *row_shape), chunks=tuple(chunks), is_transposed=False)
-
-
-def _moved(tensor: StoredTensor, box: Box, origin: tuple[int, ...]) -> Iterator[StoredChunk]:
-    for chunk in tensor.chunks_in(box):
-        if common := chunk.box.intersection(box):
-            encoding = chunk.encoding or Encoding.plain(chunk.box.shape)
-            skipped = encoding.in_stored_order(tuple(map(sub, common.offset, chunk.box.offset)))
-            yield replace(
-                chunk,
-                box=common.moved(box.offset, origin),
-                encoding=replace(encoding, stored_offset=tuple(map(add, encoding.stored_offset, skipped))),
-            )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from paddle_ucx import storage
 from paddle_ucx.checkpoint import manifest as manifests
-from paddle_ucx.checkpoint.formats import converted, flex, native, pickled, unified
+from paddle_ucx.checkpoint.formats import converted, flex, fused, native, pickled, unified
 from paddle_ucx.checkpoint.formats.detect import (
     FLEX_FOLDERS,
     Location,
@@ -22,10 +22,12 @@ _WEIGHTS = "model", "peft_model"
 
 
 def read_part(location: Location, as_stored: bool = False, every_file: bool = False) -> CheckpointMetadata:
-    """`as_stored` leaves the tensors that `save` converted for a library as they are in the files."""
+    """`as_stored` leaves converted and fused tensors as they are in the files, for a library's loader."""
     manifest = manifest_of(location)
     if as_stored and location.format == "safetensors":
         return unified.read_metadata(location, manifest)
+    if as_stored and location.format == "flex":
+        return flex.read_metadata(location, manifest, every_file)
     return read_part_with(location, manifest, every_file)
 
 
@@ -75,15 +77,25 @@ def flex_manifest(folder: Path) -> Manifest | None:
 
 def _read(location: Location, manifest: Manifest | None, every_file: bool = False) -> CheckpointMetadata:
     if location.format == "flex":
-        return flex.read_metadata(location, manifest, every_file)
-    if location.format == "pickle":
-        return pickled.as_part(unified.read_metadata(location, manifest))
-    if manifest and location.part in manifest.parts and location.path == location.folder:
+        part = flex.read_metadata(location, manifest, every_file)
+        is_trainers = location.folder.name in FLEX_FOLDERS.values()
+        return fused.as_recorded(part, manifest) or fused.by_names(part, is_trainers)
+    is_one_pickle = location.format == "pickle" and len(location.files) == 1  # which keeps its own keys
+    if (
+        manifest
+        and location.part in manifest.parts
+        and location.path == location.folder
+        and not is_one_pickle
+    ):
         # Raises for whole weights that were saved beside the shards later.
         manifests.checksums_of(location.index_file or location.files[0], manifest)
         return native.read_metadata(manifest, location.part, every_file)
     part = unified.read_metadata(location, manifest)
-    return replace(part, tensors=converted.as_in_model(part.files, part.tensors))
+    if location.format == "pickle":
+        part = pickled.as_part(part)
+    else:
+        part = replace(part, tensors=converted.as_in_model(part.files, part.tensors))
+    return fused.as_recorded(part, manifest) or part
 
 
 def _compare_formats(

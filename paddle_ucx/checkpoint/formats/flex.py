@@ -49,6 +49,7 @@ def read_metadata(
             "np",
             _ChunkIndex(key, tensor, files),
             shard_count=tensor.sharding.shard_count,
+            column_blocks=tensor.sharding.column_blocks,
         )
         for key, tensor in metadata.tensors.items()
     }
@@ -59,18 +60,17 @@ def read_metadata(
 
 def with_unified_keys(part: CheckpointMetadata) -> CheckpointMetadata:
     """`<key>.moment1_0` becomes `<key>/moment1_0`, and a master weight's `<key>.w_0` becomes `<key>`."""
-    tensors: dict[str, StoredTensor] = {}
-    for key, tensor in part.tensors.items():
+    stored: dict[str, str] = {}
+    for key in (*part.tensors, *part.per_rank):
         unified = key
         if part.name == "master_weights":
             unified = key.removesuffix(MASTER_SUFFIX)
         elif part.name == "optimizer" and key.startswith(f"{(parameter := parameter_of(key))}."):
             unified = f"{parameter}/{key[len(parameter) + 1 :]}"
-        if unified in tensors:
+        if stored.setdefault(unified, key) != key:
             cause = f"two of its {part.name} tensors stand for {unified!r}"
             raise CheckpointError(part.path, cause, "Read them by their stored keys, with ucx.load")
-        tensors[unified] = replace(tensor, key=unified)
-    return replace(part, tensors=tensors)
+    return part.with_keys({key: unified for unified, key in stored.items()}.get)
 
 
 def _rank_order(name: str) -> tuple[int, str]:
@@ -113,7 +113,7 @@ def _compare_replicas(files: "_Files", present: list[str], every_file: bool) -> 
 
 
 def _first_bytes(header: Header, keys: list[str]) -> dict[str, bytes]:
-    with header.file.open() as file:
+    with header.file.opened() as file:
         return {
             tensor.key: file.read(tensor.only_chunk.byte_offset, min(tensor.nbytes, _COMPARED_BYTES))
             for tensor in map(header.tensors.__getitem__, keys)

@@ -57,6 +57,8 @@ class Sharding:
         self.shape = shape
         self.pieces = [piece for piece in dict.fromkeys(pieces) if piece.size]
         self.shard_count = len({piece.offset for piece in pieces}) or 1
+        widths = {piece.shape[-1:] for piece in self.pieces}
+        self.column_blocks = len({piece.offset[-1:] for piece in self.pieces}) if len(widths) == 1 else 1
         self.boxes = [piece.boxes() for piece in self.pieces]
         self._overlaps: dict[Box, list[int]] = {}
 

@@ -1,9 +1,9 @@
-"""The sharded parts that `save` writes: one file for each rank, and a table in the manifest that joins them.
+"""Sharded parts: files of ranks, and a table in the manifest that joins them.
 
-docs/formats.md describes the table.
+The files are those of `save`, or a trainer's own. docs/formats.md describes the table.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from math import prod
@@ -49,7 +49,10 @@ def spec_of(global_shape: Shape, row: Sequence[Any]) -> ShardSpec:
     return ShardSpec(global_shape, Box(tuple(offset), tuple(shape)), tuple(stored_offset), block)
 
 
-def table_of(part: str, tensors: Mapping[str, GlobalTensor], per_rank: Mapping[str, str]) -> Json:
+def table_of(
+    tensors: Mapping[str, GlobalTensor], per_rank: Mapping[str, str], file_of: Callable[[int], str]
+) -> dict[str, Json]:
+    """`file_of` names the file of a shard's writer."""
     # By identity first: to hash the shards of thousands of ranks for each key would take minutes.
     distinct = {id(tensor.shards): tensor.shards for tensor in tensors.values()}
     numbers = {shards: number for number, shards in enumerate(dict.fromkeys(distinct.values()))}
@@ -58,7 +61,7 @@ def table_of(part: str, tensors: Mapping[str, GlobalTensor], per_rank: Mapping[s
     file_numbers = {rank: number for number, rank in enumerate(writers)}
     return {
         "linear_layout": _LINEAR_LAYOUT,
-        "files": [rank_file_name(part, rank) for rank in writers],
+        "files": list(map(file_of, writers)),
         "shardings": [[[file_numbers[rank], *row_of(spec)] for rank, spec in shards] for shards in numbers],
         "tensors": {
             key: [
@@ -81,13 +84,13 @@ def read_metadata(manifest: Manifest, part: str, every_file: bool = False) -> Ch
             cause = f"its linear weights have the layout {table['linear_layout']!r}"
             raise UnavailableError(manifest.folder, cause, "Upgrade paddle-ucx")
         shardings = [_Sharding(chunks, table["files"]) for chunks in table["shardings"]]
-        tensors = {}
+        tensors, stored_keys = {}, table.get("stored_keys", {})
         for key, (dtype, sizes, number) in table["tensors"].items():
             shape = tuple(sizes)
             if dtype not in ELEMENT_TYPES or not Box.whole(shape).is_inside(shape):
                 raise ValueError
             stored_dtype = "U16" if dtype == "BF16" else dtype
-            index = _ChunkIndex(key, dtype, shape, shardings[number], files)
+            index = _ChunkIndex(str(stored_keys.get(key, key)), dtype, shape, shardings[number], files)
             tensors[key] = StoredTensor(
                 key,
                 shape,
@@ -221,7 +224,8 @@ class _ChunkIndex:
         chunk, block = stored.only_chunk, spec.block or FlatBlock(0, stored.shape)
         encoding = Encoding(block.shape, spec.local_offset, entry.axes)
         if (
-            stored.dtype != self._dtype
+            chunk.encoding
+            or stored.dtype != self._dtype
             or not encoding.fits(spec.box.shape)
             or not Box((block.start,), (prod(block.shape),)).is_inside((prod(stored.shape),))
         ):

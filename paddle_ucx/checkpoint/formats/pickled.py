@@ -3,6 +3,7 @@
 A pickle has no header. Its opcodes, which lie between the arrays' bytes, say all that one would.
 """
 
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -21,13 +22,14 @@ from paddle_ucx.checkpoint.formats.tensor_file import Header, TensorFile, chunks
 from paddle_ucx.checkpoint.io.checksums import Checksums
 from paddle_ucx.checkpoint.io.files import OpenFile
 from paddle_ucx.checkpoint.metadata import Box, CheckpointMetadata, Encoding, Shape, StoredChunk, StoredTensor
-from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
+from paddle_ucx.checkpoint.planning.keys import parameter_of
+from paddle_ucx.errors import CheckpointError, UnavailableError, UnmergeableError, some_of
 from paddle_ucx.storage.failures import COPY_AGAIN
 
 _NAME_TABLE = "StructuredToParameterName@@"
 _CUT_ARRAYS = "UnpackBigParamInfor@@"
 _SCHEDULER = "LR_Scheduler"
-_MASTER_WEIGHTS = "master_weights."
+MASTER_WEIGHTS = "master_weights."
 _MAX_ENTRIES = 1_000_000
 _NUMPY_CODES = {"b1": "BOOL", "c8": "C64"} | {
     f"{kind}{size}": f"{kind.upper()}{size * 8}"
@@ -117,11 +119,11 @@ def as_part(part: CheckpointMetadata) -> CheckpointMetadata:
     """An optimizer's file holds the master weights too, which are a part of their own."""
     tensors = dict(part.tensors)
     if part.name in ("optimizer", "master_weights"):
-        nested = {key: tensors.pop(key) for key in part.tensors if key.startswith(_MASTER_WEIGHTS)}
+        nested = {key: tensors.pop(key) for key in part.tensors if key.startswith(MASTER_WEIGHTS)}
         if part.name == "master_weights" and (
             nested or any(file.path.suffix == ".pdopt" for file in part.files)
         ):
-            names = {key.removeprefix(_MASTER_WEIGHTS): tensor for key, tensor in nested.items()}
+            names = {key.removeprefix(MASTER_WEIGHTS): tensor for key, tensor in nested.items()}
             tensors = {key: replace(tensor, key=key) for key, tensor in names.items()}
     warnings = [
         f"{file.path}: {some_of(file.other_keys)} are no tensors, so they are left out"
@@ -129,6 +131,21 @@ def as_part(part: CheckpointMetadata) -> CheckpointMetadata:
         if file.other_keys
     ]
     return replace(part, tensors=tensors, warnings=[*part.warnings, *warnings])
+
+
+def with_unified_keys(part: CheckpointMetadata, weights: CheckpointMetadata) -> CheckpointMetadata:
+    """For an optimizer, whose keys start with Paddle's own names. Only the weights' file has those."""
+    key_of = {name: key for file in weights.files for key, name in reversed([*file.parameter_names.items()])}
+
+    def unified(key: str) -> str:
+        name = key if part.name == "master_weights" else parameter_of(key)
+        if len(weights.files) > 1 or name not in key_of:  # each stage of a pipeline has the same names
+            cause = f"nothing tells which weight its {key!r} belongs to"
+            raise UnmergeableError(part.path, cause, "Resume with the trainer, at the saved parallel layout")
+        slot = re.sub(r"^(_fp32_master_\d+)?_", "/", key.removeprefix(name))
+        return key_of[name] + slot
+
+    return part.with_keys(unified)
 
 
 def _header(state: dict[Any, Any], file: TensorFile) -> Header:

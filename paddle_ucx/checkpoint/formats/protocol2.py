@@ -37,7 +37,7 @@ class Protocol2File(TensorFile):
 
     arrays: tuple[EncodedArray, ...] = ()  # in the file's order
 
-    def open(self) -> OpenFile:
+    def opened(self) -> OpenFile:
         return _DecodingFile(self)
 
 

@@ -32,7 +32,7 @@ class TensorFile:
         """The framework whose conventions the file says that it follows."""
         return self.metadata.get("format")
 
-    def open(self) -> OpenFile:
+    def opened(self) -> OpenFile:
         """For reads at the byte offsets of its chunks."""
         return OpenFile(self.path, self.fingerprint, self.checksums)
 

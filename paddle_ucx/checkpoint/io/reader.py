@@ -84,7 +84,7 @@ class Reader:
     def _work(self, queue: deque[Read]) -> None:
         for stored, reads in groupby(self._drain(queue), attrgetter("file")):
             # A descriptor for each thread, since the kernel tracks readahead by descriptor.
-            with stored.open() as file:
+            with stored.opened() as file:
                 for read in reads:
                     self._perform(read, file)
                     with self._lock:

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import replace
 from itertools import islice
 
 from paddle_ucx.checkpoint.metadata import CheckpointMetadata
@@ -28,13 +27,7 @@ def renamed(part: CheckpointMetadata, rename: Rename) -> CheckpointMetadata:
             raise CheckpointError(
                 "rename", f"it gives {name!r} for both {keys[name]!r} and {key!r}", "Keep them apart"
             )
-    return replace(
-        part,
-        tensors={
-            name: replace(part.tensors[key], key=name) for name, key in keys.items() if key in part.tensors
-        },
-        per_rank={name: part.per_rank[key] for name, key in keys.items() if key in part.per_rank},
-    )
+    return part.with_keys({key: name for name, key in keys.items()}.get)
 
 
 def fitting(stored: Collection[str], wanted: Collection[str]) -> dict[str, str]:
@@ -96,7 +89,7 @@ def _commonest(unexpected: list[str], missing: Collection[str]) -> tuple[str, st
         for end in islice(filter(by_end.__contains__, _ends(key)), 1):
             votes.update((key.removesuffix(end), other.removesuffix(end)) for other in by_end[end][:8])
     # Numbers tell layers apart, and to exchange those is no matter of a prefix.
-    named = [pair for pair, _ in votes.most_common() if not any(map(_ends_in_number, pair))]
+    named = [pair for pair, _ in votes.most_common() if _numbers_in(pair[0]) == _numbers_in(pair[1])]
     return named[0] if named else None
 
 
@@ -105,8 +98,8 @@ def _ends(key: str) -> list[str]:
     return [".".join(pieces[start:]) for start in range(len(pieces))]
 
 
-def _ends_in_number(prefix: str) -> bool:
-    return prefix.rstrip(".").rpartition(".")[2].isdecimal()
+def _numbers_in(prefix: str) -> list[str]:
+    return list(filter(str.isdecimal, prefix.split(".")))
 
 
 def _one_level_below(prefix: str, key: str) -> str:

@@ -158,15 +158,20 @@ def _join(by_rank: Mapping[int, WriteRequest]) -> _Outcome:
         whole = GlobalTensor(request.dtype, spec.global_shape, ((rank, spec),))
         return _Outcome(whole, {rank: rank}, request.nbytes, False)
     writers, chosen = _writers(by_rank), _representatives(by_rank)
+    replicas_differ = len(set(writers.values())) > len(chosen)
+    do_shards_fit = _cover_one_tensor([by_rank[rank] for rank in chosen])
+    if not do_shards_fit and len({request.stage for request in by_rank.values()}) > 1:
+        # Each stage cuts the state of a tied weight into flat ranges of its own.
+        stage = by_rank[chosen[0]].stage
+        chosen = _representatives({rank: held for rank, held in by_rank.items() if held.stage == stage})
+        do_shards_fit = _cover_one_tensor([by_rank[rank] for rank in chosen])
     shards = tuple((writers[rank], spec) for rank in chosen for spec in by_rank[rank].specs)
-    dtypes = {by_rank[rank].dtype for rank in chosen}
-    do_shards_fit = len(dtypes) == 1 and _cover_one_tensor(tuple(spec for _, spec in shards))
     return _Outcome(
         _why_per_rank(by_rank.values(), do_shards_fit)
-        or GlobalTensor(dtypes.pop(), shards[0][1].global_shape, shards),
+        or GlobalTensor(by_rank[chosen[0]].dtype, shards[0][1].global_shape, shards),
         writers,
         sum(by_rank[rank].nbytes for rank in chosen),
-        len(set(writers.values())) > len(chosen),
+        replicas_differ,
     )
 
 
@@ -187,9 +192,10 @@ def _representatives(by_rank: Mapping[int, WriteRequest]) -> list[int]:
     return list(chosen.values())
 
 
-def _cover_one_tensor(specs: tuple[ShardSpec, ...]) -> bool:
-    shapes = {spec.global_shape for spec in specs}
-    return len(shapes) == 1 and covers(shapes.pop(), (spec.box for spec in specs))
+def _cover_one_tensor(requests: list[WriteRequest]) -> bool:
+    specs = [spec for request in requests for spec in request.specs]
+    shapes, dtypes = {spec.global_shape for spec in specs}, {request.dtype for request in requests}
+    return len(shapes) == len(dtypes) == 1 and covers(shapes.pop(), (spec.box for spec in specs))
 
 
 def _why_per_rank(requests: Iterable[WriteRequest], do_shards_fit: bool) -> str | None:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import paddle
@@ -10,6 +11,7 @@ import pytest
 import paddle_ucx as ucx
 from paddle_ucx.checkpoint import manifest
 from paddle_ucx.checkpoint.formats import native
+from paddle_ucx.checkpoint.formats.detect import rank_file_name
 from paddle_ucx.checkpoint.planning.keys import Slice
 from paddle_ucx.checkpoint.planning.save import Role, WriteRequest, plan_save
 from paddle_ucx.cli import main
@@ -96,6 +98,8 @@ def test_the_table_grows_with_the_keys_plus_the_ranks():
             rank: dict.fromkeys(map(str, range(keys)), WriteRequest(specs, "bfloat16", 1, Role.TRAINED, 0))
             for rank, specs in enumerate(shards)
         }
-        return len(json.dumps(native.table_of("model", plan_save(requests).tensors, {})))
+        return len(
+            json.dumps(native.table_of(plan_save(requests).tensors, {}, partial(rank_file_name, "model")))
+        )
 
     assert table_bytes(64, 64) < 1.1 * (table_bytes(64, 2) + table_bytes(1, 64))

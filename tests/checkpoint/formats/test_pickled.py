@@ -211,7 +211,7 @@ def test_an_array_above_4_gb_is_passed_over(tmp_path):
         file.write(b"\x05" + tail)
     assert_same(ucx.load(path, keys="next"), {"next": noise(2)})
     header = read_header(path)
-    with header.file.open() as file:
+    with header.file.opened() as file:
         assert file.read(header.tensors["big"].only_chunk.byte_offset + size - 2, 2) == b"\0\5"
 
 
