@@ -11,7 +11,7 @@ from paddle_ucx.backend import experts, layers, ranks
 from paddle_ucx.checkpoint import audit, filenames
 from paddle_ucx.checkpoint import manifest as manifests
 from paddle_ucx.checkpoint.formats import flex, native, pickled
-from paddle_ucx.checkpoint.formats.detect import PARTS, STATE_PART, locate, stored_parts
+from paddle_ucx.checkpoint.formats.detect import PARTS, STATE_PART, locate, parts_to_resume
 from paddle_ucx.checkpoint.formats.dispatch import read_part_with
 from paddle_ucx.checkpoint.manifest import Manifest, read_small_file
 from paddle_ucx.checkpoint.metadata import CheckpointMetadata
@@ -37,7 +37,7 @@ class CheckpointReader:
         # A file that the manifest lists and that has gone must be missed, not taken for never saved.
         self.names = set(self.manifest.files if self.manifest else names_in(folder))
         self.job = JobDescription.of(self.manifest)
-        self.formats = stored_parts(folder, sorted(self.names))
+        self.formats = parts_to_resume(folder, sorted(self.names))
         self.parts = [part for part in PARTS if part in self.formats or self._is_in_optimizers_pickle(part)]
         self._opened: dict[str, CheckpointMetadata] = {}
         # A trainer's weights load without the state file, which people may delete with the optimizer's.
@@ -109,11 +109,16 @@ class CheckpointReader:
 
     def side_files(self) -> list[str]:
         """The listed files that neither the loader nor the RNG's reader will check."""
+
+        def is_read_by_loader(name: str) -> bool:
+            is_pickled_part = self.formats.get(filenames.part_in(name) or "") == "pickle"
+            return name.endswith((".safetensors", ".distcp")) or (is_pickled_part and ".json" not in name)
+
+        listed = audit.essential_files(self.manifest) if self.manifest else ()
         return [
             name
-            for name in (audit.essential_files(self.manifest) if self.manifest else ())
-            if not name.endswith((".safetensors", ".distcp", ".pdopt"))
-            and not fileformat.NAME_PATTERN.fullmatch(name)
+            for name in listed
+            if not (is_read_by_loader(name) or fileformat.NAME_PATTERN.fullmatch(name))
         ]
 
     def require_optimizer(self) -> None:

@@ -2,6 +2,7 @@
 
 import tempfile
 from dataclasses import dataclass
+from importlib import import_module
 
 import numpy as np
 import paddle
@@ -59,7 +60,21 @@ class Experts(nn.Layer):
         return sum(expert.weight.square().mean() for expert in self.experts)
 
 
-def build(args, seed, layout, with_experts=False, lora=False):
+class OwnLayer(nn.Layer):
+    """A layer that is cut in a way of its own: of two pairs, each rank has one number each."""
+
+    def __init__(self):
+        super().__init__()
+        values = np.arange(1, 5, dtype="float32").reshape(2, 2)
+        values = values[:, get_rank()] if get_world_size() > 1 else values.ravel()
+        self.weight = self.create_parameter(values.shape, default_initializer=nn.initializer.Assign(values))
+        self.weight.is_distributed = get_world_size() > 1
+
+    def forward(self):
+        return self.weight.square().sum()
+
+
+def build(args, seed, layout, with_experts=False, with_own_layer=False, lora_base=None):
     name = "Ernie4_5" if FORMERS else "Llama"
     config = getattr(models, f"{name}Config")(**SHAPE | {"num_attention_heads": 4, "initializer_range": 0.2})
     config.fuse_attention_qkv = config.fuse_attention_ffn = True
@@ -71,6 +86,17 @@ def build(args, seed, layout, with_experts=False, lora=False):
     model = getattr(models, f"{name}ForCausalLM")(config)
     if with_experts:
         model.moe = Experts()
+    if with_own_layer:
+        model.scale = OwnLayer()
+    return with_lora(model, lora_base, layout) if lora_base else model
+
+
+def with_lora(model, base, layout):
+    ucx.resume(base, model)
+    peft, options = import_module(f"{runs.LIBRARY}.peft"), {DEGREE: 2 if layout == "tensor" else -1}
+    targets = [".*gate.*proj", ".*down_proj"]
+    model = peft.LoRAModel(model, peft.LoRAConfig(target_modules=targets, r=2, dtype="float32", **options))
+    model.mark_only_lora_as_trainable()
     return model
 
 
@@ -86,8 +112,11 @@ class Cut(runs.Recording):
         )
 
     def compute_loss(self, model, inputs, return_outputs=False):
+        if return_outputs:
+            return super().compute_loss(model, inputs, return_outputs)
         loss = super().compute_loss(model, inputs)
-        return loss + self.model.moe() if hasattr(self.model, "moe") else loss
+        extras = (layer for layer in self.model.children() if isinstance(layer, Experts | OwnLayer))
+        return sum((layer() for layer in extras), loss)
 
 
 @dataclass

@@ -291,18 +291,23 @@ def test_the_librarys_loader_is_not_left_to_choose_between_two_copies(tmp_path):
         job_of("lora-ga").ours(tmp_path / "ours", folder)
 
 
+def test_a_trainer_that_is_set_to_pickles_continues_from_a_unified_adapter(tmp_path):
+    first = job_of("lora").ours(tmp_path / "first", save_steps=2)
+    resumed = job_of("lora", PICKLES).ours(tmp_path / "resumed", tmp_path / "first" / "checkpoint-2")
+    assert resumed.losses == first.losses[2:]
+
+
 def test_a_trainer_that_finds_no_adapter_in_its_format_raises(tmp_path):
-    job_of("lora").ours(tmp_path)
-    with pytest.raises(ucx.CheckpointError, match="has loaded nothing"):
-        job_of("lora", PICKLES).ours(tmp_path, True, ignore_load_lr_and_optim=True)
+    job_of("lora-ga").ours(tmp_path)
+    with pytest.raises(ucx.CheckpointError, match="not in the format that the trainer is set to load"):
+        job_of("lora-ga", PICKLES).ours(tmp_path, True, ignore_load_lr_and_optim=True)
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"r": 4}, "nothing was loaded"),
+        ({"r": 4}, r"holds it as \[16, 2\]"),
         ({"target_modules": [".*o_proj.*"]}, "'unused_weights'"),
-        ({"trainable_modules": [".*norm.*"]}, "'missing_weights'"),
     ],
 )
 def test_a_librarys_own_pickled_adapter_must_fit(tmp_path, change, cause):

@@ -1,15 +1,22 @@
 """A trainer resumes at another parallel layout, in each of its library's formats."""
 
-import logging
+import shutil
+from functools import wraps
+from types import SimpleNamespace
 
 import numpy as np
+import paddle
 import pytest
+from paddle.distributed import get_rank
 
 import paddle_ucx as ucx
+from paddle_ucx.backend import optimizers
 from tests.integrations.cut_trainers import EXPERTS, CutJob, job, outputs
 from tests.integrations.matrices import slow_except
-from tests.integrations.runs import DEFAULT_FORMAT, FORMERS
+from tests.integrations.runs import BEST, DEFAULT_FORMAT, FORMERS, FirstIsBest
 from tests.launching import runs_on
+from tests.samples import assert_same
+from tests.state.jobs import weights
 from tests.state.layouts import in_one_process
 
 pytestmark = [pytest.mark.also_paddleformers, pytest.mark.filterwarnings("ignore:.*world size changed")]
@@ -36,7 +43,7 @@ def assert_round_trip(layout, name, folder, caplog, **model):
     cut = CutJob(layout, FORMATS[name], **model)
     first = cut.ours(folder / "first")
     expected = outputs(first)
-    with caplog.at_level(logging.WARNING, "paddle_ucx"):
+    with caplog.at_level("WARNING", "paddle_ucx"):
         again = cut.ours(folder / "again", folder / "first/checkpoint-2")
         assert again.losses == first.losses[2:]
         np.testing.assert_array_equal(outputs(again), expected)
@@ -68,3 +75,119 @@ def test_experts_that_each_rank_counts_from_0_are_all_kept(name, tmp_path, caplo
     assert len({tensor.numpy().tobytes() for tensor in first.values()}) == EXPERTS
     for key, tensor in first.items():
         np.testing.assert_allclose(alone[key].numpy(), tensor.numpy(), atol=1e-4)
+
+
+@runs_on(job("tensor"))
+@pytest.mark.parametrize("name", slow_except(WITH_TENSOR_PARALLEL, "default" if FORMERS else "unified"))
+def test_lora_on_a_fused_weight_continues_in_one_process(name, tmp_path, caplog):
+    """Its base is the one that the ranks have saved."""
+    ucx.save(tmp_path / "base", CutJob("tensor").trainer(tmp_path).model)
+    assert_round_trip("tensor", name, tmp_path, caplog, lora_base=str(tmp_path / "base"))
+
+
+def refuse_alone(folder, name):
+    with pytest.raises(ucx.CheckpointError, match=r"'scale\.weight'.*each rank apart"):
+        continue_alone(folder, name, {"with_own_layer": True})
+
+
+@runs_on(job("tensor"))
+def test_shards_that_nothing_declares_resume_only_at_their_layout(tmp_path):
+    cut = CutJob("tensor", DEFAULT_FORMAT, with_own_layer=True)
+    first = cut.ours(tmp_path / "first")
+    again = cut.ours(tmp_path / "again", tmp_path / "first/checkpoint-2")
+    assert again.losses == first.losses[2:]
+    assert_same(again.model.state_dict(), weights(first.model))
+    in_one_process(refuse_alone, tmp_path, "default")
+
+
+@runs_on(slow=[job("tensor")])
+def test_shards_that_attach_is_told_of_resume_at_any_layout(tmp_path):
+    cut, slices = (
+        CutJob("tensor", DEFAULT_FORMAT, with_own_layer=True),
+        {"scale.weight": ucx.Slice.row(get_rank(), 2, 2)},
+    )
+    first = cut.run(lambda trainer: ucx.attach(trainer, slices=slices), tmp_path / "first")
+    in_one_process(continue_alone, tmp_path, "default", {"with_own_layer": True})
+    for run in "first", "alone":
+        stored = ucx.load(tmp_path / run / "checkpoint-4", keys="scale.weight")["scale.weight"]
+        np.testing.assert_allclose(
+            stored.numpy().reshape(2, 2)[:, get_rank()], first.model.scale.weight.numpy(), atol=1e-5
+        )
+
+
+def load_best_alone(folder):
+    best = FirstIsBest()
+    trainer = CutJob("alone", DEFAULT_FORMAT).ours(
+        folder / "alone", folder / "first/checkpoint-2", callbacks=[best], save_steps=2, **BEST
+    )
+    assert_same(trainer.model.state_dict(), weights(ucx.load(folder / "first/checkpoint-2")))
+
+
+@runs_on(slow=[job("tensor")])
+def test_the_best_checkpoint_may_be_of_another_layout(tmp_path):
+    CutJob("tensor", DEFAULT_FORMAT).ours(tmp_path / "first", callbacks=[FirstIsBest()], save_steps=2, **BEST)
+    in_one_process(load_best_alone, tmp_path)
+
+
+@pytest.mark.parametrize(("saved", "loading"), [("default", "unified"), ("unified", "default")])
+def test_a_trainer_loads_a_format_that_it_is_not_set_to(tmp_path, saved, loading):
+    first = CutJob("alone", FORMATS[saved]).upstream(tmp_path / "first")
+    resumed = CutJob("alone", FORMATS[loading]).ours(tmp_path / "resumed", tmp_path / "first/checkpoint-2")
+    assert resumed.losses == first.losses[2:]
+    assert_same(resumed.model.state_dict(), weights(first.model))
+
+
+@pytest.mark.parametrize("run", [CutJob.upstream, CutJob.ours])
+def test_a_loop_of_ones_own_resumes_the_librarys_default_format(tmp_path, run):
+    cut = CutJob("alone", DEFAULT_FORMAT)
+    first, fresh = run(cut, tmp_path), cut.trainer(tmp_path / "fresh", seed=8)
+    fresh.create_optimizer_and_scheduler(4)
+    ucx.resume(tmp_path / "checkpoint-4", fresh.model, fresh.optimizer)
+    assert_same(fresh.model.state_dict(), weights(first.model))
+    assert_same(moments(fresh), {key: tensor.numpy() for key, tensor in moments(first).items()})
+
+
+def moments(trainer):
+    state = optimizers.state_of(trainer.optimizer)
+    return {
+        f"{key}/{slot}": tensor
+        for key, weight in trainer.model.state_dict().items()
+        for slot, tensor in state[weight.name].accumulators.items()
+    }
+
+
+if FORMERS:
+
+    def use_alone(folder):
+        continue_alone(folder, "default", {})
+        model = CutJob("alone").trainer(folder).model
+        shutil.copytree(folder / "first/checkpoint-4/model_state", folder / "bare")
+        for source in "first/checkpoint-4", ucx.export(folder / "first/checkpoint-4", folder / "e"), "bare":
+            ucx.load_into(model, folder / source)
+            assert_same(model.state_dict(), weights(ucx.load(folder / "first/checkpoint-4")))
+        np.save(
+            folder / "loaded.npy", outputs(SimpleNamespace(model=model, args=SimpleNamespace(sharding=[])))
+        )
+        with pytest.raises(ucx.CheckpointError, match=r"up_gate_proj\.weight.*another parallel layout"):
+            CutJob("alone", DEFAULT_FORMAT).ours(
+                folder / "ema", folder / "first/checkpoint-2", sharded_model_from_ema=True
+            )
+
+    @runs_on(job("tensor"))
+    def test_fused_weights_that_the_library_alone_has_saved_are_put_in_order(tmp_path):
+        expected = outputs(CutJob("tensor", DEFAULT_FORMAT).upstream(tmp_path / "first"))
+        in_one_process(use_alone, tmp_path)
+        for name in "alone", "loaded":
+            np.testing.assert_allclose(np.load(tmp_path / f"{name}.npy"), expected, atol=1e-4)
+
+    def test_statements_of_the_users_are_applied_by_our_reader(tmp_path, monkeypatch):
+        cut = CutJob("alone", DEFAULT_FORMAT)
+        first = cut.ours(tmp_path / "first")
+        monkeypatch.setattr(
+            paddle.distributed,
+            "load_state_dict",
+            wraps(paddle.distributed.load_state_dict)(lambda *_, **__: 1 / 0),
+        )
+        statements = {"aoa_statements": ["lm_head.weight -> lm_head.weight"]}
+        resumed = cut.ours(tmp_path / "resumed", tmp_path / "first/checkpoint-2", aoa_config=statements)
+        assert resumed.losses == first.losses[2:]

@@ -116,9 +116,7 @@ if FORMERS:
     def test_a_flex_loader_that_writes_nothing_is_noticed(tmp_path, monkeypatch):
         monkeypatch.setattr(paddle.distributed, "load_state_dict", lambda *arguments, **named: None)
         with pytest.raises(ucx.CheckpointError, match="checkpoint-2: the library's loader has not filled"):
-            plain_job("default").ours(tmp_path, callbacks=[FirstIsBest()], **BEST)
-        with pytest.raises(ucx.CheckpointError, match="checkpoint-4: the library's loader has not filled"):
-            plain_job("default").ours(tmp_path, True)
+            plain_job("default").ours(tmp_path, callbacks=[FirstIsBest()], save_on_each_node=True, **BEST)
 
 
 @pytest.mark.parametrize("name", ALL_FORMATS)

@@ -110,6 +110,15 @@ def stored_parts(folder: Path, names: list[str] | None = None) -> dict[str, Form
     return {part: formats[0] for part in PARTS if (formats := _formats_of(folder, part, names))}
 
 
+def parts_to_resume(folder: Path, names: list[str]) -> dict[str, Format]:
+    """Without those in another format than the training state's, which are someone's export."""
+    parts = stored_parts(folder, names)
+    kind = trainers_format(_with_flex_files(folder, names)) or next(iter(parts.values()), None)
+    own = {part: stored for part, stored in parts.items() if stored == kind}
+    # Beside a pickled optimizer, PaddleFormers writes the weights as safetensors.
+    return parts if kind == "pickle" and not own.keys() & {"model", "peft_model"} else own
+
+
 def trainers_format(names: list[str]) -> Format | None:
     """That of a checkpoint's training state. Weights in another are someone's export."""
     flex = {name.partition("/")[0] for name in names if "/" in name}
