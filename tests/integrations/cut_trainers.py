@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 from paddle import nn
 from paddle.distributed import fleet, get_rank, get_world_size
+from paddle.distributed.fleet.utils import tensor_fusion_helper
 
 import paddle_ucx as ucx
 from paddle_ucx.backend import groups
@@ -17,6 +18,14 @@ from tests.integrations.runs import FORMERS, SHAPE, library, models
 
 DEGREE = "tensor_model_parallel_size" if FORMERS else "tensor_parallel_degree"
 SHARDING = "sharding_parallel_size" if FORMERS else "sharding_parallel_degree"
+STAGES = "pipeline_model_parallel_size" if FORMERS else "pipeline_parallel_degree"
+AMP = {"device": "mlu", "fp16": True, "fp16_opt_level": "O2", "amp_master_grad": True, "scale_loss": 1.0}
+AMP |= {"amp_custom_black_list": ["repeat_interleave", "tile"]}  # the emulator lacks them in float16
+OVERLAPPED = (
+    {"split_param": True, "stage1_allgather_overlap": True}
+    if FORMERS
+    else {"sharding_parallel_config": "split_param enable_stage1_allgather_overlap"}
+)
 LAYOUTS = {
     "alone": {},
     "tensor": {DEGREE: 2},
@@ -24,6 +33,10 @@ LAYOUTS = {
     "stage2": {"sharding": "stage2", SHARDING: 2, "device": "mlu"},
     "stage3": {"sharding": "stage3", SHARDING: 2, "device": "mlu"},
     "experts": {"use_expert_parallel": True},
+    "pipeline": {STAGES: 2, "gradient_accumulation_steps": 2},
+    # PaddleFormers' defaults on accelerators, with the all-gather left to the next forward pass.
+    "amp": AMP | {"sharding": "stage1", SHARDING: 2} | OVERLAPPED,
+    "amp alone": AMP,
 }
 # With the usual epsilon, Adam turns a gradient that is only rounding error into a whole step.
 TRAINING = {"max_steps": 4, "adam_epsilon": 1e-3, "max_grad_norm": 0}
@@ -31,11 +44,13 @@ EXPERTS = 4
 
 
 def start(layout):
-    if layout in ("tensor", "split_param"):
+    if layout in ("tensor", "split_param", "pipeline"):
         gloo_support.enable_hybrid_parallel()
         groups.give_gloo_groups_own_stores()
+    if layout == "amp":  # Paddle offers split_param on GPUs, for which the emulator stands here
+        tensor_fusion_helper.get_current_device_type = lambda: "gpu"
     with tempfile.TemporaryDirectory() as folder:
-        CutJob(layout).trainer(folder)
+        CutJob(layout, family="Llama", num_hidden_layers=2).trainer(folder)
     runs.FRESH_STATE.append(ucx.rng.capture())
 
 
@@ -74,16 +89,16 @@ class OwnLayer(nn.Layer):
         return self.weight.square().sum()
 
 
-def build(args, seed, layout, with_experts=False, with_own_layer=False, lora_base=None):
-    name = "Ernie4_5" if FORMERS else "Llama"
-    config = getattr(models, f"{name}Config")(**SHAPE | {"num_attention_heads": 4, "initializer_range": 0.2})
+def build(args, seed, layout, with_experts=False, with_own_layer=False, lora_base=None, family=None, **shape):
+    name = family or ("Ernie4_5" if FORMERS else "Llama")
+    config = getattr(models, f"{name}Config")(**SHAPE | {"num_attention_heads": 4, "initializer_range": 0.2} | shape)
     config.fuse_attention_qkv = config.fuse_attention_ffn = True
     config.tensor_parallel_output, config.use_cache = False, False
     if layout == "tensor":
         setattr(config, DEGREE, 2)
         config.tensor_parallel_rank = args.tensor_parallel_rank
     library.set_seed(seed)
-    model = getattr(models, f"{name}ForCausalLM")(config)
+    model = getattr(models, f"{name}ForCausalLM{'Pipe' * (layout == 'pipeline')}")(config)
     if with_experts:
         model.moe = Experts()
     if with_own_layer:
@@ -130,7 +145,7 @@ class CutJob(runs.Job):
         self.layout = layout
 
     def trainer(self, output, seed=7, **arguments):
-        size = {"per_device_train_batch_size": 4 if self.layout in ("alone", "tensor") else 2}
+        size = {"per_device_train_batch_size": 4 if self.layout in ("alone", "amp alone", "tensor") else 2}
         args = library.TrainingArguments(str(output), **runs.ARGUMENTS | size | self.arguments | arguments)
         if self.layout == "split_param":  # the arguments take it only with AMP, which the CPU lacks
             fleet.fleet._user_defined_strategy.hybrid_configs["sharding_configs"].split_param = True
@@ -138,7 +153,7 @@ class CutJob(runs.Job):
         return self.kind(
             model=build(args, seed, self.layout, **self.model),
             args=args,
-            train_dataset=runs.Samples(16),
+            train_dataset=(runs.Causal if FORMERS and self.model.get("family") == "Llama" else runs.Samples)(16),
             eval_dataset=runs.Samples(4),
             data_collator=runs.collate,
         )

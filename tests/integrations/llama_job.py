@@ -15,16 +15,9 @@ import paddle_ucx as ucx
 from paddle_ucx.pipeline.runtime.model import DualPipeV
 from tests.integrations import pipelines
 from tests.integrations.pipelines import InOrder, train
-from tests.integrations.runs import SHAPE, Samples
+from tests.integrations.runs import SHAPE, Causal
 
 PIPELINE = {"pipeline_model_parallel_size": 2, "use_dualpipev": True}
-
-
-class Causal(Samples):
-    """Samples with a causal mask, which the plain model makes itself and the pipeline model does not."""
-
-    def __getitem__(self, index):
-        return super().__getitem__(index) | {"attention_mask": np.tri(8, dtype="float32")[None]}
 
 
 # An epoch has a step and three more micro-batches, which carry over to the next.

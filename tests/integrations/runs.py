@@ -59,6 +59,13 @@ class Samples(paddle.io.Dataset):
         return {"input_ids": tokens[:-1], "labels": tokens[1:]}
 
 
+class Causal(Samples):
+    """Samples with a causal mask, which the plain model makes itself and the pipeline model does not."""
+
+    def __getitem__(self, index):
+        return super().__getitem__(index) | {"attention_mask": np.tri(8, dtype="float32")[None]}
+
+
 class Stream(paddle.io.IterableDataset):
     """An iterable dataset with a shuffle buffer, whose order depends on the epochs before."""
 

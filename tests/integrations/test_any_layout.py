@@ -85,6 +85,44 @@ def test_lora_on_a_fused_weight_continues_in_one_process(name, tmp_path, caplog)
     assert_round_trip("tensor", name, tmp_path, caplog, lora_base=str(tmp_path / "base"))
 
 
+def assert_ends_alike(folder, run, part, tolerance):
+    first, other = (weights(ucx.load(folder / name / "checkpoint-4", part)) for name in ("first", run))
+    assert first.keys() & other.keys()
+    for key in first.keys() & other.keys():
+        np.testing.assert_allclose(other[key], first[key], atol=tolerance, err_msg=key)
+
+
+@runs_on(slow=[job("pipeline")])
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+def test_a_pipeline_continues_in_one_process_and_comes_back(tmp_path, tied):
+    model = {"family": "Llama", "num_hidden_layers": 2, "tie_word_embeddings": tied}
+    cut = CutJob("pipeline", DEFAULT_FORMAT, **model)
+    cut.ours(tmp_path / "first")
+    assert "own loader" not in (in_one_process(continue_alone, tmp_path, "default", model) or "")
+    cut.ours(tmp_path / "again", tmp_path / "first/checkpoint-2")
+    cut.ours(tmp_path / "back", tmp_path / "alone/checkpoint-3")
+    for run, tolerance in ("again", 0), ("alone", 1e-4), ("back", 1e-4):
+        assert_ends_alike(tmp_path, run, "model", tolerance)
+
+
+def continue_with_amp(folder):
+    CutJob("amp alone", DEFAULT_FORMAT).ours(folder / "alone", folder / "first/checkpoint-2")
+
+
+@runs_on(slow=[job("amp")])
+@pytest.mark.parametrize("run", [CutJob.ours, CutJob.upstream][: 1 + FORMERS])
+def test_master_weights_continue_though_the_all_gather_is_overlapped(tmp_path, run):
+    cut = CutJob("amp", DEFAULT_FORMAT)
+    first = run(cut, tmp_path / "first")
+    assert cut.ours(tmp_path / "again", tmp_path / "first/checkpoint-2").losses == first.losses[2:]
+    assert_ends_alike(tmp_path, "again", "master_weights", 0)
+    in_one_process(continue_with_amp, tmp_path)
+    if FORMERS:  # PaddleNLP's single pickle has Paddle's own names
+        assert_ends_alike(tmp_path, "alone", "master_weights", 1e-3)
+    if run is CutJob.ours:
+        assert_ends_alike(tmp_path, "alone", "model", 2e-3)
+
+
 def refuse_alone(folder, name):
     with pytest.raises(ucx.CheckpointError, match=r"'scale\.weight'.*each rank apart"):
         continue_alone(folder, name, {"with_own_layer": True})
