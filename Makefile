@@ -15,7 +15,7 @@ LIBRARY_TESTS := $(addprefix test-,$(LIBRARIES))
 SIDE_BY_SIDE := --no-print-directory --jobs $(JOBS) --keep-going --output-sync
 
 .PHONY: demo test test-full test-core test-libraries test-installed $(CORE_TESTS) $(LIBRARY_TESTS) emulator lint
-.PHONY: test-transformers bench-export bench-pretrained
+.PHONY: test-transformers bench-export bench-pretrained bench-reshard bench-resume-flex
 .PHONY: soak record-legacy bench bench-flex bench-resume bench-data bench-device bench-pipeline bench-legacy bench-checker
 
 # The tests start hundreds of processes, and each would compile the packages again.
@@ -67,8 +67,14 @@ bench: $(NLP)/ready
 bench-flex: $(CORE)/ready
 	$(CORE)/bin/python -m tests.benchmarks.flex_loading $(ARGS)
 
+bench-reshard: $(CORE)/ready
+	$(CORE)/bin/python -m tests.benchmarks.resharding $(ARGS)
+
 bench-resume: $(NLP)/ready
 	$(NLP)/bin/python -m tests.benchmarks.resuming $(ARGS)
+
+bench-resume-flex: .venv/paddleformers/ready
+	.venv/paddleformers/bin/python -m tests.benchmarks.resuming --only warm $(ARGS)
 
 bench-pretrained: $(LIBRARIES:%=.venv/%/ready)
 	for library in $(LIBRARIES); do .venv/$$library/bin/python -m tests.benchmarks.pretrained $(ARGS) || exit; done

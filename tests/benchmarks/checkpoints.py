@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from paddle_ucx import Slice
 from tests.samples import INDEX, write_file
 
 HIDDEN, INTERMEDIATE, VOCABULARY = 2048, 5632, 32000
@@ -36,6 +37,17 @@ def small_shapes(count):
 def contents(key, shape):
     start = zlib.crc32(key.encode()) % (len(_PATTERN) // 2)
     return np.resize(_PATTERN[start : start + prod(shape)], shape)
+
+
+def slices_of(rank, ranks):
+    slices = {f"*{name}.weight": Slice.column(rank, ranks) for name in COLUMN_PARALLEL}
+    return slices | {f"*{name}.weight": Slice.row(rank, ranks) for name in ROW_PARALLEL}
+
+
+def shard_of(key, array, rank, ranks):
+    if any(name in key for name in COLUMN_PARALLEL + ROW_PARALLEL):
+        return np.split(array, ranks, axis=int(any(name in key for name in COLUMN_PARALLEL)))[rank]
+    return array
 
 
 @dataclass

@@ -11,9 +11,9 @@ import numpy as np
 import paddle
 import safetensors.paddle
 
-from paddle_ucx import Slice, load, load_into
+from paddle_ucx import load, load_into
 from paddle_ucx.checkpoint.formats.headers import read_header
-from tests.benchmarks.checkpoints import COLUMN_PARALLEL, ROW_PARALLEL, contents
+from tests.benchmarks.checkpoints import contents, shard_of, slices_of
 from tests.processes import memory_mb, reset_peak_memory
 
 
@@ -26,10 +26,10 @@ def ucx(checkpoint, target, threads=None, latency=0):
     return lambda: load_into(target, checkpoint.folder, threads=threads)
 
 
-def ucx_rank(checkpoint, target):
-    slices = {f"*{name}.weight": Slice.column(1, 4) for name in COLUMN_PARALLEL}
-    slices |= {f"*{name}.weight": Slice.row(1, 4) for name in ROW_PARALLEL}
-    return lambda: load_into(target, checkpoint.folder, slices=slices)
+def ucx_rank(checkpoint, target, ranks=4, subfolder=""):
+    """The last tensor-parallel rank."""
+    slices = slices_of(ranks - 1, ranks)
+    return lambda: load_into(target, checkpoint.folder / subfolder, slices=slices)
 
 
 def bare_preadv(checkpoint, target, threads, chunk_mb):
@@ -120,19 +120,18 @@ def paddle_load(checkpoint, target, name, return_numpy):
     return lambda: model.set_state_dict(paddle.load(str(checkpoint.folder / name), return_numpy=return_numpy))
 
 
-def _shard(key, array):
-    if any(name in key for name in COLUMN_PARALLEL + ROW_PARALLEL):
-        return np.split(array, 4, axis=int(any(name in key for name in COLUMN_PARALLEL)))[1]
-    return array
-
-
 def measure(name, options, checkpoint, into, cold, check):
     """Seconds and extra resident MB of one load. To be called in a new process."""
     contender, target = globals()[name], None
+    ranks = options.get("ranks", 4) if contender is ucx_rank else 1
+
+    def shard(key, array):
+        return shard_of(key, array, ranks - 1, ranks)
+
     if into:
-        shapes = checkpoint.shapes
-        if contender is ucx_rank:
-            shapes = {key: _shard(key, np.broadcast_to(0, shape)).shape for key, shape in shapes.items()}
+        shapes = {
+            key: shard(key, np.broadcast_to(0, shape)).shape for key, shape in checkpoint.shapes.items()
+        }
         target = {key: paddle.ones(shape, "float16") for key, shape in shapes.items()}
     run = contender(checkpoint, target, **options)
     if cold:
@@ -143,6 +142,6 @@ def measure(name, options, checkpoint, into, cold, check):
     seconds = time.perf_counter() - started
     extra = memory_mb("VmHWM") - before
     for key, shape in checkpoint.shapes.items() if check else ():
-        expected = _shard(key, contents(key, shape)) if contender is ucx_rank else contents(key, shape)
+        expected = shard(key, contents(key, shape))
         assert np.array_equal((target or loaded)[key].numpy().view("u2"), expected.view("u2")), (name, key)
     return seconds, extra

@@ -104,7 +104,7 @@ class Bench:
             self.compare(f"load, new tensors, warm, {size}", self.llama(size), peers, into=False)
 
     def rank(self):
-        peers = {"full load": UCX, "rank 1 of 4": ("ucx_rank", [{}])}
+        peers = {"full load": UCX, "one rank of 4": ("ucx_rank", [{}])}
         for size in "2 GB", "1 GB":
             self.compare(f"tensor parallel, warm, {size}", self.llama(size), peers)
 

@@ -7,6 +7,8 @@ import shutil
 import tempfile
 import time
 import warnings
+from contextlib import nullcontext
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
@@ -15,13 +17,19 @@ from tests.processes import in_new_process, memory_mb, reset_peak_memory
 SHAPE = {"vocab_size": 8000, "hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 8}
 SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 8}
 STEP = "checkpoint-1"
+IS_FORMERS = find_spec("paddleformers") is not None
 
 
 def _job():
     warnings.simplefilter("ignore")
-    from tests.integrations.runs import Job, library
+    from tests.integrations.runs import DEFAULT_FORMAT, FORMERS, Job, library
 
-    return Job({"max_steps": 3}, model=SHAPE, kind=library.Trainer)
+    # PaddleNLP's best is its unified format.
+    return Job({"max_steps": 3} | (DEFAULT_FORMAT if FORMERS else {}), model=SHAPE, kind=library.Trainer)
+
+
+def _files(output):
+    return [path for path in (output / STEP).rglob("*") if path.is_file()]
 
 
 def _clock():
@@ -56,22 +64,26 @@ def resume(output, cold, threads=None, newest=False):
     The upstream trainer only stores the moments, and moves them into the optimizer during that update.
     """
     import paddle_ucx as ucx
+    from paddle_ucx.backend import flex
     from tests.state.jobs import weights
 
     trainer = _job().trainer(output, seed=8, save_strategy="no")
     trainer.add_callback(clock := _clock())
+    trainer.create_optimizer_and_scheduler(trainer.args.max_steps)
     if threads:
         os.environ["LOAD_STATE_DICT_THREAD_NUM"] = str(threads)
     else:
         ucx.attach(trainer)
-    for path in (output / STEP).iterdir():
+    for path in _files(output):
         with path.open("rb") as file:
             if cold:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             while not cold and file.read(1 << 20):
                 pass
     before, started = reset_peak_memory(), time.perf_counter()
-    trainer.train(resume_from_checkpoint=newest or str(output / STEP))
+    # PaddleFormers alone cannot resume on one device, unless it finds fleet's groups.
+    with flex.without_fleet(trainer.optimizer) if threads and IS_FORMERS else nullcontext():
+        trainer.train(resume_from_checkpoint=newest or str(output / STEP))
     result = [array.tobytes()[:4096] for array in weights(trainer.model).values()]
     ready = clock.steps_begun[0] - started
     return ready, ready + clock.updates[0] - clock.updates[1], [peak - before for peak in clock.peaks], result
@@ -172,7 +184,7 @@ def main():
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         output = Path(folder)
         in_new_process(write_checkpoint, output)
-        size = f"{sum(path.stat().st_size for path in (output / STEP).iterdir()) / 1e9:.2f} GB"
+        size = f"{sum(path.stat().st_size for path in _files(output)) / 1e9:.2f} GB"
         for case in arguments.only:
             if case == "save":
                 contenders = {"ucx.save": (output, False), "safetensors + fsync": (output, True)}
@@ -180,7 +192,8 @@ def main():
                 continue
             common = output, case == "cold"
             contenders = {"attached, by path": common, "attached, by True": (*common, None, True)}
-            contenders |= {f"upstream, {count} threads": (*common, count) for count in (1, 2, 4)}
+            counts = [1] if IS_FORMERS else [1, 2, 4]  # Paddle's flex loader has no such setting
+            contenders |= {f"upstream, {count} threads": (*common, count) for count in counts}
             compare(f"resume, {case}, {size}", resume, contenders, arguments.repeats)
 
 

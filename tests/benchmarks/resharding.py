@@ -1,0 +1,51 @@
+"""Loads at another layout than the saved one, beside those at the same. Run with `make bench-reshard`."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from tests.benchmarks import resharding_rank
+from tests.benchmarks.checkpoints import Checkpoint, llama_shapes
+from tests.benchmarks.loading import LLAMAS, Bench
+from tests.processes import launch
+
+# By label, how the ranks cut the weights, and their number.
+LAYOUTS = {
+    "whole": ("tensor", 1),
+    "tensor parallel 2": ("tensor", 2),
+    "tensor parallel 4": ("tensor", 4),
+    "flat ranges of 3": ("flat", 3),
+}
+
+
+class RankFiles(Checkpoint):
+    """The files of all layouts, each in a subfolder."""
+
+    @property
+    def files(self):
+        return sorted(
+            str(path) for path in self.folder.glob("*/*") if path.suffix in (".safetensors", ".distcp")
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", choices=LLAMAS, default="2 GB")
+    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--folder", help="where to write four checkpoints of that size; it must be on a disk")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
+        folder, layers = Path(name), LLAMAS[arguments.size][0]
+        for label, (cut, ranks) in LAYOUTS.items():
+            launch(resharding_rank.__file__, folder / label, cut, layers, logs=folder / "logs", ranks=ranks)
+        bench, checkpoint = Bench(folder, arguments.repeats), RankFiles(folder, llama_shapes(layers))
+        for same, (_, ranks) in list(LAYOUTS.items())[:3]:
+            peers = {
+                f"from {label}": ("ucx_rank", [{"subfolder": label, "ranks": ranks}])
+                for label in sorted(LAYOUTS, key=lambda label: label != same)
+            }
+            bench.compare(f"load_into, warm, the last rank of {ranks}", checkpoint, peers)
+
+
+if __name__ == "__main__":
+    main()
