@@ -184,7 +184,7 @@ def read_small_file(path: Path, manifest: Manifest | None, limit: int = jsontext
             may_be_laid_out_again(path, size, listed) and listed.values == values_checksum(raw)
         ):
             file.expect(listed)
-            file.check([raw], 0)
+            raw = file.read(0, size)
     return raw
 
 

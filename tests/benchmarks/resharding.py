@@ -7,6 +7,7 @@ from pathlib import Path
 from tests.benchmarks import resharding_rank
 from tests.benchmarks.checkpoints import Checkpoint, llama_shapes
 from tests.benchmarks.loading import LLAMAS, Bench
+from tests.plugin_device import with_devices
 from tests.processes import launch
 
 # By label, how the ranks cut the weights, and their number.
@@ -14,7 +15,7 @@ LAYOUTS = {
     "whole": ("tensor", 1),
     "tensor parallel 2": ("tensor", 2),
     "tensor parallel 4": ("tensor", 4),
-    "flat ranges of 3": ("flat", 3),
+    "stage 3 on 3": ("stage3", 3),
 }
 
 
@@ -23,9 +24,7 @@ class RankFiles(Checkpoint):
 
     @property
     def files(self):
-        return sorted(
-            str(path) for path in self.folder.glob("*/*") if path.suffix in (".safetensors", ".distcp")
-        )
+        return sorted(map(str, self.folder.glob("*/*.safetensors")))
 
 
 def main():
@@ -37,7 +36,9 @@ def main():
     with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
         folder, layers = Path(name), LLAMAS[arguments.size][0]
         for label, (cut, ranks) in LAYOUTS.items():
-            launch(resharding_rank.__file__, folder / label, cut, layers, logs=folder / "logs", ranks=ranks)
+            # Stage 3 needs a device.
+            where = {"devices": "0,1,2", "env": with_devices(3)} if cut == "stage3" else {"ranks": ranks}
+            launch(resharding_rank.__file__, folder / label, cut, layers, logs=folder / "logs", **where)
         bench, checkpoint = Bench(folder, arguments.repeats), RankFiles(folder, llama_shapes(layers))
         for same, (_, ranks) in list(LAYOUTS.items())[:3]:
             peers = {

@@ -1,12 +1,14 @@
 """One of the ranks that save a checkpoint for the resharding benchmark.
 
-Usage: resharding_rank.py FOLDER tensor|flat LAYERS
+Usage: resharding_rank.py FOLDER tensor|stage3 LAYERS
 """
 
 import sys
 
 import paddle
 import paddle.distributed as dist
+from paddle.distributed.sharding import group_sharded_parallel
+from paddle.nn.initializer import Constant
 
 import paddle_ucx as ucx
 from tests.benchmarks.checkpoints import contents, llama_shapes, shard_of, slices_of
@@ -21,13 +23,15 @@ def save(folder, cut, shapes):
         }
         ucx.save(folder, state, slices=slices_of(rank, ranks))
         return
-    state = {}
+    model = paddle.nn.Layer()
     for key, shape in shapes.items():
-        values = contents(key, shape).ravel()
-        part = slice(values.size * rank // ranks, values.size * (rank + 1) // ranks)
-        origin = (0,) * len(shape)
-        state[key] = dist.ShardedWeight(key, paddle.to_tensor(values[part]), shape, shape, origin, True, part)
-    dist.save_state_dict(state, folder)
+        layer = model
+        for name in key.split(".")[:-1]:
+            layer = layer._sub_layers.setdefault(name, paddle.nn.Layer())
+        layer.weight = layer.create_parameter(shape, dtype="float16", default_initializer=Constant())
+        layer.weight.set_value(contents(key, shape))
+    optimizer = paddle.optimizer.AdamW(parameters=model.parameters(), multi_precision=True)
+    ucx.save(folder, group_sharded_parallel(model, optimizer, "p_g_os")[0])
 
 
 if __name__ == "__main__":

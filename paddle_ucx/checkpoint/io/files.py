@@ -1,8 +1,9 @@
 """Reading a checkpoint's files, checked against their checksums and against changes during the read."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from itertools import groupby
 from pathlib import Path, PurePosixPath
 
 from paddle_ucx import storage
@@ -10,7 +11,7 @@ from paddle_ucx.checkpoint.io import checksums
 from paddle_ucx.checkpoint.io.checksums import CHUNK_BYTES, Checksums
 from paddle_ucx.errors import CheckpointError, UnavailableError
 from paddle_ucx.storage import Status
-from paddle_ucx.storage.base import Buffer, ByteArray, WritableBuffer, skip_bytes
+from paddle_ucx.storage.base import ByteArray, WritableBuffer, skip_bytes
 from paddle_ucx.storage.failures import ALTERED, COPY_AGAIN
 from paddle_ucx.storage.operations import reading
 
@@ -22,7 +23,7 @@ class OpenFile:
         """`expected` is the file's `fingerprint` when it was opened before."""
         self.path = path
         self._listed: Checksums | None = None
-        self._cached_number, self._cached_chunk = -1, bytearray()
+        self._cached_number, self._cached_chunk = -1, memoryview(b"")
         self._open = partial(storage.storage_for(path).open, path)
         self._reader = reading(path, self._open)
         try:
@@ -52,12 +53,25 @@ class OpenFile:
 
     def read_into(self, buffers: Sequence[WritableBuffer], offset: int, size: int) -> None:
         """Fill flat byte buffers, `size` bytes in all."""
-        self._fill(buffers, offset, size)
-        self.check(buffers, offset)
+        if (listed := self._listed) is None:
+            self._fill(buffers, offset, size)
+            return
+        if offset + size > listed.size:
+            raise CheckpointError(self.path, f"the file was cut short at byte {listed.size:,}", COPY_AGAIN)
+        runs = checksums.by_chunk(buffers, offset)
+        for is_whole, group in groupby(runs, lambda run: sum(map(len, run[1])) == _length(run[0], listed)):
+            if is_whole:
+                self._read_chunks(list(group), listed)
+            else:
+                for start, views in group:
+                    self._copy_from_chunk(views, start, listed)
 
     def mapped(self, offset: int, size: int) -> AbstractContextManager["ByteArray | None"]:
-        """The range as it lies in the page cache, if it does. The caller must `check` it."""
-        return self._reader.mapped(offset, size)
+        """The range as it lies in the page cache, if it does.
+
+        Not with checksums: they cover the gaps too, and then a copy costs less than the page faults.
+        """
+        return nullcontext() if self._listed else self._reader.mapped(offset, size)
 
     def drop_cache(self) -> None:
         self._reader.drop_cache()
@@ -74,31 +88,25 @@ class OpenFile:
             )
         self._listed = listed
 
-    def check(self, buffers: Sequence[Buffer], offset: int) -> None:
-        """Compare the bytes that came from `offset` with the checksums, if there are any."""
-        if self._listed is None:
-            return
-        for start, views in checksums.by_chunk(buffers, offset):
-            number, within = divmod(start, CHUNK_BYTES)
-            length = min(CHUNK_BYTES, self._listed.size - number * CHUNK_BYTES)
-            if sum(map(len, views)) == length:
-                intact = checksums.digest(views) == self._listed.of_chunk(number)
-            else:
-                intact = self._full_chunk(number, length, self._listed).startswith(b"".join(views), within)
-            if not intact:
-                raise mismatch(self.path, number)
+    def _read_chunks(self, runs: list[tuple[int, list[memoryview]]], listed: Checksums) -> None:
+        buffers = [view for _, views in runs for view in views]
+        self._fill(buffers, runs[0][0], sum(map(len, buffers)))
+        for start, views in runs:
+            if checksums.digest(views) != listed.of_chunk(start // CHUNK_BYTES):
+                raise mismatch(self.path, start // CHUNK_BYTES)
 
-    def _full_chunk(self, number: int, length: int, listed: Checksums) -> bytearray:
-        """A chunk that a read covers in part. It is cached, since the next read usually needs it too."""
+    def _copy_from_chunk(self, views: list[memoryview], offset: int, listed: Checksums) -> None:
+        """For a part of a chunk. The chunk is cached, since the next read usually needs the rest."""
+        number, position = divmod(offset, CHUNK_BYTES)
         if number != self._cached_number:
             self._cached_number = -1
-            if len(self._cached_chunk) != length:
-                self._cached_chunk = bytearray(length)
-            self._fill([self._cached_chunk], number * CHUNK_BYTES, length)
-            if checksums.digest([self._cached_chunk]) != listed.of_chunk(number):
-                raise mismatch(self.path, number)
+            if len(self._cached_chunk) != (length := _length(offset, listed)):
+                self._cached_chunk = memoryview(bytearray(length))
+            self._read_chunks([(offset - position, [self._cached_chunk])], listed)
             self._cached_number = number
-        return self._cached_chunk
+        for view in views:
+            view[:] = self._cached_chunk[position : position + len(view)]
+            position += len(view)
 
     def _fill(self, buffers: Sequence[WritableBuffer], offset: int, size: int) -> None:
         while size:
@@ -131,6 +139,11 @@ class OpenFile:
         return UnavailableError(
             self.path, "the file changed while it was being loaded", "Wait for its writer to finish"
         )
+
+
+def _length(offset: int, listed: Checksums) -> int:
+    """Of the chunk in which that byte lies."""
+    return min(CHUNK_BYTES, listed.size - offset + offset % CHUNK_BYTES)
 
 
 def mismatch(path: Path, chunk: int) -> CheckpointError:

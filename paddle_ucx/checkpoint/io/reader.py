@@ -117,7 +117,6 @@ class Reader:
         with self._windows, file.mapped(read.offset, read.size) as window:
             is_mapped = window is not None
             if window is not None and not self._workers.stopped:
-                file.check([window], read.offset)
                 deliver(read, window, file)
             del window  # unmaps it
         return is_mapped

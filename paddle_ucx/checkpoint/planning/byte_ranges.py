@@ -90,13 +90,17 @@ def plan_reads(
 ) -> list[Read]:
     """Reads in file order: large pieces are cut, and small neighbours merged.
 
-    A read spans at most `limit` bytes, or `sparse_limit` if only some of them are wanted.
+    A read spans at most `limit` bytes, or `sparse_limit` if only some are wanted and they may be mapped.
     """
+
+    def sparse_in(file: TensorFile) -> int:
+        return limit if file.checksums else sparse_limit
+
     by_file: dict[TensorFile, list[Read]] = defaultdict(list)
     for piece in pieces:
         if piece.target.size:
-            by_file[piece.chunk.file].extend(_reads_for(piece, limit, sparse_limit))
-    return [read for reads in by_file.values() for read in _merged(reads, limit, sparse_limit)]
+            by_file[piece.chunk.file].extend(_reads_for(piece, limit, sparse_in(piece.chunk.file)))
+    return [read for file, reads in by_file.items() for read in _merged(reads, limit, sparse_in(file))]
 
 
 def _reads_for(piece: Piece, limit: int, sparse_limit: int) -> Iterable[Read]:
