@@ -2,7 +2,8 @@
 
 Importing the package loads neither Paddle nor NumPy. Once Paddle is there, it wraps the few random operators
 that no saved state reaches (`backend.random_kernels`), notes the first rates of optimizers and schedulers
-(`backend.rates`), and counts backward passes (`backend.gradients`).
+(`backend.rates`), counts backward passes (`backend.gradients`), and notes the ranges of sharding stage 3
+(`backend.flat_shards`).
 """
 
 from contextlib import suppress

@@ -127,17 +127,11 @@ class TrainerAdapter(Protocol):
         """The first of `own_save_options` that is on."""
         return next((option for option in self.own_save_options if getattr(args, option)), None)
 
-    def why_own_loads(self, trainer: Trainer, is_unified: bool) -> str | None:
+    def why_own_loads(self, trainer: Trainer) -> str | None:
         """The options under which the trainer converts what it loads."""
         args = trainer.args
-        if (
-            args.should_load_sharding_stage1_model
-            and self.load_format(args) != "flex_checkpoint"
-            and not is_unified
-        ):
-            return "load_sharded_model is on"
         if self.load_format(args) != "flex_checkpoint":
-            return None
+            return "load_sharded_model is on" if args.should_load_sharding_stage1_model else None
         if self.overrides(trainer, "_load_flex_checkpoint"):
             return "the trainer has a _load_flex_checkpoint of its own"
         options = "aoa_config", "aoa_config_master_weight", "load_from_hf", "sharded_model_from_ema"

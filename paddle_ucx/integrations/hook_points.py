@@ -156,7 +156,6 @@ HOOK_POINTS = {
             HookPoint(name, "in a load", "Makes the library ask its handler for a checkpoint in any format")
             for name in (
                 "unified_checkpoint",
-                "load_sharded_model",
                 "load_checkpoint_format",
                 "save_checkpoint_format",
             )

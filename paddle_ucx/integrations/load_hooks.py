@@ -105,9 +105,11 @@ class LoadHooks:
             self._resume.check_loss_scale()
         with ExitStack() as stack:
             load = self._resume_in(arguments, named)
-            is_wanted = not self._trainer.args.ignore_load_lr_and_optim
-            if load and is_wanted and (load.is_unified or load.takes_optimizer()):
-                stack.enter_context(self._as_unified(load))
+            args = self._trainer.args
+            if load and not args.ignore_load_lr_and_optim:
+                asks_handler = load.is_unified and not args.should_load_sharding_stage1_model
+                if asks_handler or load.takes_optimizer():
+                    stack.enter_context(self._as_unified(load))
             if handler := getattr(self._trainer, "unified_checkpoint_handler", None):
                 load_in_place = partial(self._load_optimizer_in_place, stack)
                 stack.enter_context(patching.wrapped(handler, load_unified_optimizer=load_in_place))

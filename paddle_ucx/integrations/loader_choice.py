@@ -18,7 +18,7 @@ def why_upstream(attachment: Attachment, checkpoint: CheckpointReader) -> str | 
         return f"the model is a {type(model).__name__}"
     if adapters.kind_of(model) and (model.lora_config.loraga or model.quantized):
         return "LoRA-GA or quantized LoRA is on"
-    if reason := adapter.why_own_loads(trainer, _is_unified(checkpoint)):
+    if reason := adapter.why_own_loads(trainer):
         return reason
     inner = layers.unwrapped(model)
     state = layers.state_of(inner)
@@ -80,6 +80,7 @@ def _why_not_global(
             if checkpoint.rank_state and not checkpoint.has_same_layout:
                 raise
             return error.cause
-        if part.per_rank and checkpoint.has_same_layout and not attachment.geometry.of_model:
-            return f"{some_of(list(part.per_rank), 3)} were saved for each rank apart"
+        declarable = part.undeclared if attachment.geometry.of_model else ()
+        if checkpoint.has_same_layout and (apart := [key for key in part.per_rank if key not in declarable]):
+            return f"{some_of(apart, 3)} were saved for each rank apart"
     return None

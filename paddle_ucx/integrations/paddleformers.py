@@ -52,7 +52,7 @@ class PaddleFormers(TrainerAdapter):
     def as_unified(self, args: TrainingArguments) -> AbstractContextManager[None]:
         # It chooses the optimizer's loader by the format for saving.
         formats = dict.fromkeys(["load_checkpoint_format", "save_checkpoint_format"], "unified_checkpoint")
-        return patching.replaced(args, load_sharded_model=False, **formats)
+        return patching.replaced(args, **formats)
 
     def offload_optimizer(self, trainer: Trainer) -> None:
         if trainer.args.tensorwise_offload_optimizer:

@@ -36,7 +36,7 @@ class PaddleNLP(TrainerAdapter):
         load(folder)
 
     def as_unified(self, args: TrainingArguments) -> AbstractContextManager[None]:
-        return patching.replaced(args, unified_checkpoint=True, load_sharded_model=False)
+        return patching.replaced(args, unified_checkpoint=True)
 
     def offload_optimizer(self, trainer: Trainer) -> None:
         """The trainer does this itself."""

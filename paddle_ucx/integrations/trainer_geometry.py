@@ -153,9 +153,8 @@ class TrainerGeometry:
         return corrected
 
     def _described(self) -> dict[str, Target]:
-        """As the model's class does, with global numbers for its experts."""
-        model = self._trainer.model
-        targets = flex.targets_of(type(model).sharded_state_dict(model))
+        """As the model does, with global numbers for its experts."""
+        targets = flex.targets_of(self._trainer.model.sharded_state_dict())
         names = self._numbered(targets)
         return {names[key]: target for key, target in targets.items()}
 

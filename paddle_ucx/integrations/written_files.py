@@ -25,7 +25,6 @@ from paddle_ucx.checkpoint.metadata import Shape
 from paddle_ucx.checkpoint.planning.keys import Slice
 from paddle_ucx.checkpoint.planning.save import REPLICAS_DIFFER, WriteRequest, plan_save
 from paddle_ucx.distributed.coordinator import Rank0Only, current_coordinator
-from paddle_ucx.errors import CheckpointError
 from paddle_ucx.integrations.adapter import Trainer, TrainerAdapter
 from paddle_ucx.integrations.hook_points import bind_arguments
 from paddle_ucx.state import replicas, shards, state_dict
@@ -90,7 +89,7 @@ class WrittenFiles:
             path = Path(storage.real_path(os.fspath(target)))
             if path.parent == self._folder and self._is_of_one_rank(path.name):
                 nested = {
-                    MASTER_WEIGHTS + name: held for name, held in state.get("master_weights", {}).items()
+                    MASTER_WEIGHTS + name: held for name, held in (state.get("master_weights") or {}).items()
                 }
                 self._files[path.name] = {
                     key: (tuple(value.shape), tensors.dtype_name(value.dtype))
@@ -115,7 +114,7 @@ class WrittenFiles:
         stored_keys: dict[str, dict[str, str]] = defaultdict(dict)
         try:
             live = self._live_tensors(slices()) if self._files else {}
-        except CheckpointError:  # the library's writer takes more than ours
+        except Exception:  # the library's writer takes more than ours, and its save must not be lost
             live = {}
         failed, digests = set(), Digests()
         for name, contents in self._files.items():

@@ -13,9 +13,9 @@ import paddle_ucx as ucx
 from paddle_ucx.backend import optimizers
 from tests.integrations.cut_trainers import EXPERTS, CutJob, job, outputs
 from tests.integrations.matrices import slow_except
-from tests.integrations.runs import BEST, DEFAULT_FORMAT, FORMERS, FirstIsBest
+from tests.integrations.runs import BEST, DEFAULT_FORMAT, FORMERS, LIBRARY, FirstIsBest
 from tests.launching import runs_on
-from tests.samples import assert_same
+from tests.samples import DATA, assert_same
 from tests.state.jobs import weights
 from tests.state.layouts import in_one_process
 
@@ -151,6 +151,12 @@ def test_shards_that_attach_is_told_of_resume_at_any_layout(tmp_path):
         np.testing.assert_allclose(
             stored.numpy().reshape(2, 2)[:, get_rank()], first.model.scale.weight.numpy(), atol=1e-5
         )
+
+
+def test_the_sample_of_a_tensor_parallel_trainer_continues_in_one_process(tmp_path):
+    sample = DATA / "trainers" / f"tensor-parallel-v3-{LIBRARY}"
+    trainer = CutJob("alone", DEFAULT_FORMAT).ours(tmp_path, sample / "checkpoint-2")
+    np.testing.assert_allclose(outputs(trainer), np.load(sample / "logits.npy"), atol=1e-4)
 
 
 def load_best_alone(folder):

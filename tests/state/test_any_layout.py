@@ -301,3 +301,16 @@ def test_undeclared_experts_are_never_guessed(tmp_path):
 
 def weights_as_tensors(model):
     return {key: paddle.to_tensor(array) for key, array in weights(model).items()}
+
+
+@runs_on(SPLIT_PARAM)
+def test_a_save_finishes_an_overlapped_all_gather(tmp_path):
+    twin, plain = build("whole")
+    model, optimizer = build("fleet")
+    optimizer._set_all_gather_overlap_forward(True, model)
+    train(twin, plain, 2)
+    train(model, optimizer, 2)
+    ucx.save(tmp_path / "c", model, optimizer)
+    for key, stored_weight in ucx.load(tmp_path / "c").items():
+        np.testing.assert_allclose(stored_weight.numpy(), twin.state_dict()[key].numpy(), atol=1e-6)
+    np.testing.assert_allclose(train(model, optimizer, 2), train(twin, plain, 2), 1e-5)

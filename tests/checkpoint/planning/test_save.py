@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paddle_ucx.checkpoint.metadata import ShardSpec
+from paddle_ucx.checkpoint.planning.geometry import Geometry
 from paddle_ucx.checkpoint.planning.keys import Slice
 from paddle_ucx.checkpoint.planning.save import (
     REPLICAS_DIFFER,
@@ -73,3 +74,14 @@ def test_only_the_tensors_that_do_not_join_are_kept_for_each_rank():
     plan = plan_save({rank: {key: sent[rank] for key, sent in columns.items()} for rank in range(4)})
     assert plan.per_rank == {"drifted": REPLICAS_DIFFER, "half": SHARDS_DO_NOT_FIT, "undeclared": "unknown"}
     assert plan.tensors["sound"].shards == ((0, *LEFT), (1, *RIGHT))
+
+
+def test_stages_that_cut_a_tied_weights_state_at_other_places_still_give_one_tensor():
+    ranges = [(0, 0, 1), (0, 1, 3), (1, 0, 2), (1, 2, 2)]
+    held = [
+        request(Geometry.whole((4,)).flattened(start, size).specs, stage=stage)
+        for stage, start, size in ranges
+    ]
+    plan = plan_save({rank: {"w": sent} for rank, sent in enumerate(held)})
+    assert [rank for rank, _ in plan.tensors["w"].shards] == [0, 1]
+    assert [plan.by_rank[rank].rank_files for rank in range(4)] == [{"w": rank} for rank in range(4)]
