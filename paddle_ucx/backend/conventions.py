@@ -22,6 +22,15 @@ def unregistered_parameters(layer: Layer) -> dict[str, Tensor]:
     return {key: tensor for key, tensor in layer.named_parameters() if not key.startswith("model.")}
 
 
+def overrides(model: object, *methods: str) -> bool:
+    """Such a model may rearrange its tensors as it gives or takes them. A pipeline only renames them."""
+    return any(
+        kind.__name__ not in ("Layer", "PipelineLayer", "PipelinePretrainedModel")
+        for kind in type(model).__mro__
+        if vars(kind).keys() & methods
+    )
+
+
 def is_whole_expert(tensor: Tensor) -> bool:
     """Whether it is an expert's that one tensor-parallel rank has, marked as distributed but not split."""
     return bool(getattr(tensor, "mp_moe", False))

@@ -1,7 +1,8 @@
 """An optimizer's state, by parameter. Paddle makes it at the first step, under generated names."""
 
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeGuard
 
@@ -22,6 +23,8 @@ from paddle_ucx.backend.tensors import Memory
 
 Shape = tuple[int, ...]
 Allocate = Callable[[Shape, str, str], Memory]
+
+_built = weakref.WeakValueDictionary[int, Optimizer]()
 
 
 class ParameterState(NamedTuple):
@@ -408,6 +411,30 @@ def refresh_master(parameter: Tensor, master: Tensor, flat_range: FlatRange | No
                 values, internals(master).process_mesh, internals(master).placements
             )
         auto_parallel.local_value(master).copy_(auto_parallel.local_value(values), True)
+
+
+def note_built(optimizer: Optimizer) -> None:
+    _built[id(optimizer)] = optimizer
+
+
+def refresh_early_masters(loaded: Iterable[Tensor]) -> None:
+    """Sharding stages 2 and 3 copy the weights as they wrap them, and the first step would put those back.
+
+    Once an optimizer has other state, its master weights are its own.
+    """
+    weights = set(map(id, loaded))
+    for optimizer in list(_built.values()):
+        fields = vars(optimizer)
+        masters = fields.get("_master_weights")
+        if masters and not (fields.get("_accumulators_holder") or _has_stepped(optimizer)):
+            for name, parameter in all_parameters(optimizer).items():
+                if name in masters and id(local := tensors.local_storage(parameter)) in weights:
+                    refresh_master(local, masters[name])
+
+
+def _has_stepped(optimizer: Optimizer) -> bool:
+    fields = vars(optimizer)
+    return any(fields.get("_accumulators", {}).values()) or bool(fields.get("_already_create_accumulator"))
 
 
 def scheduler_of(optimizer: Optimizer) -> LRScheduler | None:

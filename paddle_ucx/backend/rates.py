@@ -178,6 +178,7 @@ def _note_built(build: Any, /, *arguments: Any, **named: Any) -> None:
     # Every optimizer of the process comes here, also one that is never saved. A wrapper has no rates.
     with suppress(Exception):
         if paddle.in_dynamic_mode() and optimizers.unwrapped(build.__self__) is build.__self__:
+            optimizers.note_built(build.__self__)
             history = history_of(build.__self__)
             history.built, history.steps = current(build.__self__), 0
 

@@ -8,7 +8,7 @@ from paddle_ucx import storage
 from paddle_ucx.backend import adapters, conventions, experts, layers, tensors
 from paddle_ucx.backend.protocols import Tensor
 from paddle_ucx.backend.tensors import Memory
-from paddle_ucx.checkpoint import geometry, ties
+from paddle_ucx.checkpoint import geometry, tied_keys, ties
 from paddle_ucx.checkpoint.casts import require_castable
 from paddle_ucx.checkpoint.formats.safetensors import PADDLE_FORMATS
 from paddle_ucx.checkpoint.io.transfer import Transfer
@@ -63,6 +63,8 @@ def match(
     """
     model = adapters.holder_of(model) if part.name == "peft_model" else layers.unwrapped(model)
     state = _named_as_stored(model, part)
+    if part.name == "model" and layers.is_layer(model):
+        part = tied_keys.under_own_keys(part, model, state)
     known = {*state, *part.tensors, *part.per_rank}
     wanted = known if keys is None else taken_keys(keys, known)
     memories = {key: _memory_of(key, value) for key, value in state.items() if key in wanted}

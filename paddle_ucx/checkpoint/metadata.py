@@ -297,6 +297,7 @@ class CheckpointMetadata:
     announces_master_weights: bool = False
     second_copies: tuple[str, ...] = ()  # keys that a file holds, and that the index places in another
     saved_shards: Mapping[str, SavedShard] = field(default_factory=dict)  # at the saved layout only
+    ties: Sequence[Sequence[str]] = ()  # for each tied weight of the saved job, all of its names
     outranking: frozenset[str] = frozenset()  # keys whose values count over those of a tied weight's others
     # As stored, the tensors that may be fused, and of which the reader may know better. See `formats.fused`.
     undeclared: Mapping[str, StoredTensor] = field(default_factory=dict)

@@ -23,7 +23,12 @@ class PendingModel:
         self._transaction = LinkedFiles(self._folder, partial(OldFiles, overwrite=True))
         self.staging = self._transaction.staging
 
-    def commit(self, sums: Mapping[str, Checksums], job: Mapping[str, Json] | None) -> None:
+    def commit(
+        self,
+        sums: Mapping[str, Checksums],
+        job: Mapping[str, Json] | None,
+        parts: Mapping[str, Json] | None = None,
+    ) -> None:
         """`sums` are those of files that are synced. Any other file is synced and read here."""
         folder = self._folder
         if not (written := audit.complete_checksums(self.staging, sums)):
@@ -40,15 +45,21 @@ class PendingModel:
         kept = [name for name in present if name not in stale]
         files = audit.compute_checksums(folder, [name for name in kept if name not in old.files])
         files |= {name: old.files[name] for name in kept if name in old.files}
+        kept_parts = set(map(filenames.part_in, kept))
+        tables = {part: table for part, table in old.parts.items() if part in kept_parts}
         new = Manifest(
-            self.staging, written, job=dict(job) if job else None, save_id=self._transaction.save_id
+            self.staging,
+            written,
+            job=dict(job) if job else None,
+            parts=dict(parts or {}),
+            save_id=self._transaction.save_id,
         )
         # The libraries do not know the unfinished mark, but they raise while the configuration is absent.
         in_order = sorted(written, key=lambda name: (filenames.is_model_config(name), ".index." in name))
         self._transaction.replace(
             [*filter(filenames.is_model_config, written), *stale, *written, filenames.LOADERS_CACHE],
             self._access_templates(written, stale),
-            manifest.encode(replace(new, files=files | written)),
+            manifest.encode(replace(new, files=files | written, parts=tables | new.parts)),
         )
         self._transaction.commit(
             lambda directory: manifest.encode(replace(new, directory=directory)), in_order

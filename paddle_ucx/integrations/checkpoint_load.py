@@ -51,7 +51,8 @@ class CheckpointLoad:
         self._trainer, self._adapter, self._exactness, self._geometry = attachment
         self._unverified = set(unverified)
         self._written: list[Tensor] = []  # what a failure from now on leaves partly written
-        self._has_checked_weights = self._has_read_weights = self._has_read_optimizer = False
+        self._has_checked_weights = self._has_read_weights = False
+        self._has_taken_optimizer = self._has_read_optimizer = False
         # A trainer that is set to the unified format reads pickles if there is no index.
         has_index = any(index_name(part) in checkpoint.names for part in checkpoint.parts)
         self.is_unified = has_index and self._adapter.load_format(self._trainer.args) == "unified_checkpoint"
@@ -78,6 +79,7 @@ class CheckpointLoad:
         if reason := self._why_upstream_optimizer:
             self._leave_to_library("the optimizer state", reason, OPTIMIZER_PARTS)
             job_checks.check_optimizer(self._trainer, self.checkpoint, self._exactness)
+        self._has_taken_optimizer = not reason
         return not reason
 
     def load_weights(self, upstream: Callable[..., object], call: Call) -> None:
@@ -178,6 +180,10 @@ class CheckpointLoad:
         if not (self.is_unified or self._has_read_weights):
             self._written = saved_weights
             self._check_weights()
+        if (
+            self._has_taken_optimizer and not self._has_read_optimizer
+        ):  # a subclass has loaded it without the library
+            job_checks.check_optimizer(self._trainer, checkpoint, self._exactness)
         self._verify(lambda name: self._continues or part_in(name) in WEIGHT_PARTS)
         pickled.check(checkpoint.folder)
         tuning = finetuning.fine_tuning(self._trainer)

@@ -82,14 +82,14 @@ def save(
     trainer, adapter, _, geometry = attachment
     coordinator, folder = current_coordinator(), storage.real_path(request.folder)
     coordinator.run(TASK, lambda: optimizers.finish_step(trainer.optimizer), has_collectives=True)
-    by_ranks = WrittenFiles(trainer, adapter, folder)
+    by_ranks = WrittenFiles(trainer, adapter, geometry.slices)
     tuning, writes = finetuning.fine_tuning(trainer), AsyncWrites(trainer, folder)
     changed = finetuning.changed_on_any_rank(tuning, coordinator)
     state = StateSave(trainer, objects, data)
     with ExitStack() as cleanup:
         begun = _begin(trainer, request.folder, early_files, cleanup)
         try:
-            with writes.noted(), by_ranks.noted():
+            with writes.noted(), by_ranks.noted(folder):
                 correcting = geometry.correcting(adapter.save_format(trainer.args))
                 write = partial(_write, attachment, correcting, tuning, changed, state, request)
                 library = coordinator.run(TASK, write, has_collectives=True)
@@ -103,7 +103,7 @@ def save(
             job = describe_job.gather(coordinator, library.job)
             is_finite = coordinator.all(TASK, library.is_finite)
             ours, parts = state.write(folder)
-            parts |= by_ranks.tables(geometry.slices).get() or {}
+            parts |= by_ranks.tables().get() or {}
 
             def write_data() -> dict[str, Checksums]:
                 data.write(request.folder)

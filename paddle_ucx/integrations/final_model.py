@@ -18,6 +18,7 @@ from paddle_ucx.integrations.adapter import Trainer, TrainerAdapter
 from paddle_ucx.integrations.hook_points import bind_arguments
 from paddle_ucx.integrations.pending_commit import PendingCommit
 from paddle_ucx.integrations.trainer_geometry import TrainerGeometry
+from paddle_ucx.integrations.written_files import WrittenFiles
 from paddle_ucx.state import describe_job, standalone
 from paddle_ucx.state.adapter_files import AdapterFiles
 from paddle_ucx.state.finetuning import FineTuning
@@ -75,7 +76,8 @@ class FinalModel:
                 kind = self._adapter.save_format(args)
                 joined = coordinator.run(_TASK, lambda: self._geometry.joined(kind))
                 writer = replace(writer, correcting=self._geometry.correcting(kind), joined=joined)
-            is_committed = _commit(folder, writer, coordinator)
+            by_ranks = None if is_alone else WrittenFiles(trainer, self._adapter, self._geometry.slices)
+            is_committed = _commit(folder, replace(writer, by_ranks=by_ranks), coordinator)
         return None if is_committed else upstream(**call)
 
     def _has_several_writers(self, is_flex: bool) -> bool:
@@ -108,6 +110,7 @@ class _ModelWriter:
     is_alone: bool  # whether no other rank writes
     correcting: AbstractContextManager[None] = field(default_factory=nullcontext)  # see `TrainerGeometry`
     joined: dict[str, Any] | None = None
+    by_ranks: WrittenFiles | None = None
 
     def write(self, folder: Path) -> _WrittenModel:
         trainer, tuning, changed, files = self.trainer, self.tuning, self.changed, None
@@ -125,6 +128,7 @@ class _ModelWriter:
                 standalone.with_config(model) if files else nullcontext(),
                 storage.local_folder(folder) as local,
                 self.correcting,
+                self.by_ranks.noted(local) if self.by_ranks and not files else nullcontext(),
             ):
                 self.save(output_dir=str(local))
             if not files:
@@ -156,9 +160,13 @@ def _commit(folder: Path, writer: _ModelWriter, coordinator: Coordinator) -> boo
             return False
         written = coordinator.run(_TASK, lambda: writer.write(staging), has_collectives=True)
         job = describe_job.gather(coordinator, written.job)
+        parts = writer.by_ranks.tables().get() if writer.by_ranks else None
         names = coordinator.run_on_rank0(_TASK, assign)[coordinator.rank]
         pending = PendingCommit(
-            coordinator, staging, names, lambda sums: transaction.value.commit(sums, job and job._asdict())
+            coordinator,
+            staging,
+            names,
+            lambda sums: transaction.value.commit(sums, job and job._asdict(), parts),
         )
         with closing(pending):
             pending.commit()

@@ -93,23 +93,21 @@ class LoadHooks:
 
     def _load_from_checkpoint(self, upstream: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         load = self._resume_in(arguments, named)
-        with (
-            self._as_unified(load) if load and not load.is_unified and load.takes_weights() else nullcontext()
-        ):
-            return upstream(*arguments, **named)
+        if load and not load.is_unified and load.takes_weights():
+            upstream = partial(self._as_unified, "_load_from_checkpoint", load, upstream)
+        return upstream(*arguments, **named)
 
     def _load_optimizer_and_scheduler(
         self, upstream: Callable[..., Any], *arguments: Any, **named: Any
     ) -> Any:
         if self._resume:
             self._resume.check_loss_scale()
+        load, args = self._resume_in(arguments, named), self._trainer.args
+        if load and not args.ignore_load_lr_and_optim:
+            asks_handler = load.is_unified and not args.should_load_sharding_stage1_model
+            if asks_handler or load.takes_optimizer():
+                upstream = partial(self._as_unified, "_load_optimizer_and_scheduler", load, upstream)
         with ExitStack() as stack:
-            load = self._resume_in(arguments, named)
-            args = self._trainer.args
-            if load and not args.ignore_load_lr_and_optim:
-                asks_handler = load.is_unified and not args.should_load_sharding_stage1_model
-                if asks_handler or load.takes_optimizer():
-                    stack.enter_context(self._as_unified(load))
             if handler := getattr(self._trainer, "unified_checkpoint_handler", None):
                 load_in_place = partial(self._load_optimizer_in_place, stack)
                 stack.enter_context(patching.wrapped(handler, load_unified_optimizer=load_in_place))
@@ -118,23 +116,34 @@ class LoadHooks:
             self._resume.complete_optimizer(self._trainer.optimizer)
         return returned
 
-    @contextmanager
-    def _as_unified(self, load: CheckpointLoad) -> Iterator[None]:
+    def _as_unified(
+        self, name: str, load: CheckpointLoad, upstream: Callable[..., Any], *arguments: Any, **named: Any
+    ) -> Any:
         """The library hands a unified checkpoint to its handler, so that is how any format reaches us."""
-        trainer = self._trainer
-        with ExitStack() as stack:
-            stack.enter_context(self._attachment.adapter.as_unified(trainer.args))
-            if not load.is_unified:
-                handler = SimpleNamespace(
-                    load_unified_checkpoint=patching.around(unified_files.refuse, self.load_weights),
-                    load_unified_optimizer=_refuse_optimizer,
-                )
-                stack.enter_context(
-                    patching.replaced(
-                        trainer, unified_checkpoint_handler=handler, is_unified_checkpoint=self._is_resumed
+        trainer, adapter = self._trainer, self._attachment.adapter
+
+        def run(method: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+            with ExitStack() as stack:
+                stack.enter_context(adapter.as_unified(trainer.args))
+                if not load.is_unified:
+                    load_in_place = partial(self._load_optimizer_in_place, stack)
+                    handler = SimpleNamespace(
+                        load_unified_checkpoint=patching.around(unified_files.refuse, self.load_weights),
+                        load_unified_optimizer=patching.around(_refuse_optimizer, load_in_place),
                     )
-                )
-            yield
+                    stack.enter_context(
+                        patching.replaced(
+                            trainer,
+                            unified_checkpoint_handler=handler,
+                            is_unified_checkpoint=self._is_resumed,
+                        )
+                    )
+                return method(*arguments, **named)
+
+        if not adapter.overrides(trainer, name):
+            return run(upstream, *arguments, **named)
+        with patching.wrapped(adapter.base, **{name: run}):  # a subclass sees its arguments as they are
+            return upstream(*arguments, **named)
 
     def _load_optimizer_in_place(
         self, patches: ExitStack, fallback: Callable[..., object], *arguments: Any, **named: Any

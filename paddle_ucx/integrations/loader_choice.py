@@ -1,6 +1,8 @@
 """When a library's own loader has to read a trainer's checkpoint. Each function gives one rank's reason."""
 
-from paddle_ucx.backend import adapters, layers, optimizers, tensors
+import re
+
+from paddle_ucx.backend import adapters, conventions, layers, optimizers, ranks, tensors
 from paddle_ucx.checkpoint.formats.detect import index_name
 from paddle_ucx.errors import CheckpointError, UnmergeableError, some_of
 from paddle_ucx.integrations import unified_files
@@ -8,6 +10,8 @@ from paddle_ucx.integrations.attachment import Attachment
 from paddle_ucx.integrations.unified_files import OPTIMIZER_PARTS, WEIGHT_PARTS
 from paddle_ucx.state import state_dict
 from paddle_ucx.state.checkpoint_reader import CheckpointReader
+
+_STAGES_PICKLE = re.compile(r".*[._]pp\d+.*\.pdparams")
 
 
 def why_upstream(attachment: Attachment, checkpoint: CheckpointReader) -> str | None:
@@ -21,6 +25,14 @@ def why_upstream(attachment: Attachment, checkpoint: CheckpointReader) -> str | 
     if reason := adapter.why_own_loads(trainer):
         return reason
     inner = layers.unwrapped(model)
+    # Of the library's loaders, only that of pickles calls it.
+    is_pickled = checkpoint.formats.get("model") == "pickle"
+    if is_pickled and conventions.overrides(inner, "set_state_dict"):
+        return "the model has a set_state_dict of its own"
+    if trainer.model_wrapped is not trainer.model and any(
+        option.value == "offload" for option in trainer.args.sharding
+    ):
+        return "sharding has offloaded the master weights"
     state = layers.state_of(inner)
     if layers.copies_in(inner, state):
         return "the model's state_dict makes copies"
@@ -57,6 +69,10 @@ def library_can_read(attachment: Attachment, checkpoint: CheckpointReader) -> bo
     )
 
 
+def _cuts(topology: ranks.Topology) -> dict[str, int]:
+    return {axis: size for axis, size in topology if axis != "data"}
+
+
 def _is_unified(checkpoint: CheckpointReader) -> bool:
     return any(index_name(part) in checkpoint.names for part in checkpoint.parts)
 
@@ -77,9 +93,11 @@ def _why_not_global(
         try:
             part = checkpoint.part(name)
         except UnmergeableError as error:
-            if checkpoint.rank_state and not checkpoint.has_same_layout:
+            if checkpoint.rank_state and _cuts(checkpoint.rank_state.topology) != _cuts(ranks.topology()):
                 raise
             return error.cause
+        if ranks.is_pipeline() and any(_STAGES_PICKLE.fullmatch(file.path.name) for file in part.files):
+            return "each stage has saved its tensors under keys of its own"
         declarable = part.undeclared if attachment.geometry.of_model else ()
         if checkpoint.has_same_layout and (apart := [key for key in part.per_rank if key not in declarable]):
             return f"{some_of(apart, 3)} were saved for each rank apart"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from paddle_ucx import storage
-from paddle_ucx.backend import places
+from paddle_ucx.backend import conventions, places
 from paddle_ucx.backend.protocols import Layer, Tensor
 from paddle_ucx.backend.tensors import Memory
 from paddle_ucx.checkpoint import casts
@@ -92,7 +92,8 @@ def convert(log: LoadLog, upstream: Any, weight_file: str, config: Any, cache_di
 def state_arguments(log: LoadLog, unread: Unread, model: Any, config: Any) -> dict[str, object]:
     """Those of `_load_pretrained_model` that bring it the weights. With none, it opens the files itself."""
     state: Mapping[str, object] | None = None
-    if not any(map(_has_own_loader, (model, getattr(model, model.base_model_prefix, model)))):
+    models = model, getattr(model, model.base_model_prefix, model)
+    if not any(conventions.overrides(layer, "set_state_dict", "state_dict") for layer in models):
         with suppress(UnknownSplitError):
             views = _on_views(unread.source, _as_held, type(model), config, dict(unread.views))
             state = _UnreadState(unread.source, views)
@@ -161,15 +162,6 @@ def _as_held(model_class: Any, config: Any, stored: Views) -> Views:
         raise ValueError("the library reorders such a weight after it has cut it")
     actions = model_class.get_tensor_parallel_convert_actions(config, list(views), ignore_error=True)
     return views | {key: actions[key](views[key]) for key in views.keys() & actions.keys()}
-
-
-def _has_own_loader(model: object) -> bool:
-    """A model for inference rearranges the tensors in its `set_state_dict`. A pipeline only renames them."""
-    return any(
-        kind.__name__ not in ("Layer", "PipelineLayer", "PipelinePretrainedModel")
-        for kind in type(model).__mro__
-        if vars(kind).keys() & {"set_state_dict", "state_dict"}
-    )
 
 
 def _as_new_tensors(unread: Unread) -> dict[str, Tensor]:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -58,36 +59,34 @@ class _Live(NamedTuple):
 class WrittenFiles:
     """What one rank writes in one save."""
 
-    def __init__(self, trainer: Trainer, adapter: TrainerAdapter, folder: Path) -> None:
-        self._trainer, self._adapter, self._folder = trainer, adapter, folder
+    def __init__(
+        self, trainer: Trainer, adapter: TrainerAdapter, slices: Callable[[], Mapping[str, Slice]]
+    ) -> None:
+        self._trainer, self._adapter, self._slices = trainer, adapter, slices
         self._files: dict[str, Contents] = {}
 
     @contextmanager
-    def noted(self) -> Iterator[None]:
-        trainer = self._trainer
+    def noted(self, folder: Path) -> Iterator[None]:
+        trainer, note = self._trainer, partial(self._note, storage.real_path(folder))
         with ExitStack() as stack:
-            stack.enter_context(
-                patching.wrapped(self._adapter.module("trainer.trainer").paddle, save=self._note)
-            )
+            stack.enter_context(patching.wrapped(self._adapter.module("trainer.trainer").paddle, save=note))
             if handler := getattr(trainer, "unified_checkpoint_handler", None):
-                stack.enter_context(
-                    patching.wrapped(handler.async_handler, _file_save_async_or_sync=self._note)
-                )
+                stack.enter_context(patching.wrapped(handler.async_handler, _file_save_async_or_sync=note))
             if saver := getattr(trainer, "_async_optimizer_saver", None):
-                stack.enter_context(patching.wrapped(saver, run=self._note))
+                stack.enter_context(patching.wrapped(saver, run=note))
             yield
 
-    def tables(self, slices: Callable[[], Mapping[str, Slice]]) -> Rank0Only[dict[str, Json]]:
+    def tables(self) -> Rank0Only[dict[str, Json]]:
         """A collective call. A part has none if a file holds anything but its rank's live tensors."""
         coordinator = current_coordinator()
-        described = coordinator.run(_TASK, lambda: self._describe(slices))
+        described = coordinator.run(_TASK, self._describe)
         return coordinator.gather_unique(_TASK, described, lambda by_rank: Rank0Only(_tables(by_rank)))[0]
 
-    def _note(self, write: Callable[..., object], *arguments: Any, **named: Any) -> object:
+    def _note(self, folder: Path, write: Callable[..., object], *arguments: Any, **named: Any) -> object:
         state, target, *_ = bind_arguments(write, arguments, named).values()
         if isinstance(state, Mapping) and isinstance(target, str | os.PathLike):
             path = Path(storage.real_path(os.fspath(target)))
-            if path.parent == self._folder and self._is_of_one_rank(path.name):
+            if path.parent == folder and self._is_of_one_rank(path.name):
                 nested = {
                     MASTER_WEIGHTS + name: held for name, held in (state.get("master_weights") or {}).items()
                 }
@@ -108,12 +107,12 @@ class WrittenFiles:
             return name.endswith(".pdopt")
         return args.ckpt_quant_stage == "O0" and ("-of-" not in name or self._adapter.splits_parameters(args))
 
-    def _describe(self, slices: Callable[[], Mapping[str, Slice]]) -> Any:
+    def _describe(self) -> Any:
         """The requests and the stored keys, both by `<part>/<file>`, and the parts that can have no table."""
         requests: replicas.Requests = defaultdict(dict)
         stored_keys: dict[str, dict[str, str]] = defaultdict(dict)
         try:
-            live = self._live_tensors(slices()) if self._files else {}
+            live = self._live_tensors(self._slices()) if self._files else {}
         except Exception:  # the library's writer takes more than ours, and its save must not be lost
             live = {}
         failed, digests = set(), Digests()
@@ -144,6 +143,8 @@ class WrittenFiles:
             ("model", next(unpaired[id(weight)])): _Live("model", key, of_weights[key], of_weights[key])
             for key, weight in weights.items()
         }
+        if not any(filenames.is_optimizer_state(name) for name in self._files):
+            return live
         state_dict.checked_optimizer(optimizer)
         keys, ranges = state_dict.keys_by_parameter(weights, ()), optimizers.flat_ranges(optimizer) or {}
 

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from paddle_ucx.checkpoint import tied_keys
 from paddle_ucx.checkpoint.manifest import Manifest
-from paddle_ucx.state import frozen, tied_weights
+from paddle_ucx.state import frozen
 
 
 class JobDescription(NamedTuple):
@@ -42,7 +43,7 @@ class JobDescription(NamedTuple):
             without_state=sorted({key for job in jobs for key in job.without_state} - with_state),
             frozen=frozen.merged(job.frozen for job in jobs),
             flags={name: flags for job in reversed(jobs) for name, flags in (job.flags or {}).items()},
-            ties=tied_weights.joined(group for job in jobs for group in job.ties),
+            ties=tied_keys.joined(group for job in jobs for group in job.ties),
             joined=None
             if jobs[0].joined is None
             else {key: record for job in jobs for key, record in (job.joined or {}).items()},

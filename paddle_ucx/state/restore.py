@@ -9,12 +9,13 @@ from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from typing import Any
 
-from paddle_ucx.backend import adapters, layers, optimizers, tensors
+from paddle_ucx.backend import adapters, layers, optimizers, ranks, tensors
 from paddle_ucx.backend.protocols import Optimizer, Tensor
 from paddle_ucx.checkpoint import geometry, self_init
 from paddle_ucx.checkpoint.matching import transposed_by_type
 from paddle_ucx.checkpoint.metadata import CheckpointMetadata
 from paddle_ucx.checkpoint.planning.keys import Slice, matching_any, slices_by_key
+from paddle_ucx.checkpoint.tied_keys import Groups
 from paddle_ucx.errors import CheckpointError, some_of
 from paddle_ucx.state import sharding, state_dict, tied_weights
 from paddle_ucx.state.checkpoint_reader import CheckpointReader
@@ -36,7 +37,7 @@ class Restorer:
         checkpoint: CheckpointReader,
         model: Any,
         exactness: Exactness,
-        ties: tied_weights.Groups,
+        ties: Groups,
         slices: Mapping[str, Slice] | None = None,
     ) -> None:
         self._checkpoint, self._model, self._exactness, self._ties = checkpoint, model, exactness, ties
@@ -141,7 +142,13 @@ class Restorer:
         fresh = [keys[0] for keys in parameters if idle.isdisjoint(keys)]
         if not fresh or (not part.tensors and optimizers.kind_of(optimizer) == "SGD"):
             return
-        is_unmerged = not checkpoint.manifest and any("-of-" not in file.path.name for file in part.files)
+        names = [file.path.name for file in part.files]
+        kind = checkpoint.formats.get("optimizer")
+        # Flex metadata names every file, and the library reads as many pickles as the job has shards.
+        is_whole = kind == "flex" or (
+            kind == "pickle" and len(names) == dict(ranks.topology()).get("sharding", 1)
+        )
+        is_unmerged = not (checkpoint.manifest or is_whole) and any("-of-" not in name for name in names)
         if is_unmerged and not self._exactness.allows("missing_optimizer_state"):
             # Nothing else tells that the last ranks' files are absent.
             raise CheckpointError(
@@ -150,8 +157,8 @@ class Restorer:
                 "Gather the files of all ranks in this folder. If they are here, "
                 "allow=['missing_optimizer_state'] starts that state anew",
             )
-        if checkpoint.manifest and not checkpoint.job:
-            # Its manifest shows that nothing is lost, and does not say which parameters were idle.
+        if (checkpoint.manifest or is_whole) and not checkpoint.job:
+            # Nothing is lost, and nothing says which parameters were idle.
             if part.tensors:
                 _log.warning(
                     "%s has no optimizer state for %s, which start anew.", checkpoint.folder, some_of(fresh)

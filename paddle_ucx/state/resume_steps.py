@@ -16,6 +16,7 @@ from paddle_ucx.backend.protocols import Optimizer
 from paddle_ucx.checkpoint.io.threads import thread_count
 from paddle_ucx.checkpoint.load import gc_paused
 from paddle_ucx.checkpoint.planning.keys import Slice
+from paddle_ucx.checkpoint.tied_keys import Groups
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import some_of
 from paddle_ucx.state import discovery, tied_weights
@@ -95,7 +96,7 @@ class Planner:
             yield plan
 
     @cached_property
-    def _ties(self) -> tied_weights.Groups:
+    def _ties(self) -> Groups:
         """Collective, so it is asked for before the steps that one rank may fail."""
         return tied_weights.of_job(self.model, self.checkpoint.job.ties if self.checkpoint.job else ())
 

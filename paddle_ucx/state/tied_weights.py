@@ -4,25 +4,15 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from paddle_ucx.backend import layers, ranks, shared_layers
+from paddle_ucx.checkpoint.tied_keys import Groups, joined
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.state import state_dict
 
 _TASK = "matching keys"
 
-Groups = list[list[str]]  # for each tied weight, all of its names
-
 
 def on_this_rank(model: Any) -> Groups:
     return shared_layers.names_of_shared(layers.unwrapped(model), state_dict.all_weights(model))
-
-
-def joined(groups: Iterable[Iterable[str]]) -> Groups:
-    """With those that have a name in common made one."""
-    group_of: dict[str, frozenset[str]] = {}
-    for group in map(frozenset, groups):
-        union = group.union(*(group_of.get(name, ()) for name in group))
-        group_of |= dict.fromkeys(union, union)
-    return sorted(map(sorted, set(group_of.values())))
 
 
 def of_job(model: Any, saved: Iterable[Collection[str]]) -> Groups:

@@ -37,6 +37,7 @@ LAYOUTS = {
     # PaddleFormers' defaults on accelerators, with the all-gather left to the next forward pass.
     "amp": AMP | {"sharding": "stage1", SHARDING: 2} | OVERLAPPED,
     "amp alone": AMP,
+    "stage3 amp": AMP | {"sharding": "stage3", SHARDING: 2},
 }
 # With the usual epsilon, Adam turns a gradient that is only rounding error into a whole step.
 TRAINING = {"max_steps": 4, "adam_epsilon": 1e-3, "max_grad_norm": 0}
@@ -91,7 +92,9 @@ class OwnLayer(nn.Layer):
 
 def build(args, seed, layout, with_experts=False, with_own_layer=False, lora_base=None, family=None, **shape):
     name = family or ("Ernie4_5" if FORMERS else "Llama")
-    config = getattr(models, f"{name}Config")(**SHAPE | {"num_attention_heads": 4, "initializer_range": 0.2} | shape)
+    config = getattr(models, f"{name}Config")(
+        **SHAPE | {"num_attention_heads": 4, "initializer_range": 0.2} | shape
+    )
     config.fuse_attention_qkv = config.fuse_attention_ffn = True
     config.tensor_parallel_output, config.use_cache = False, False
     if layout == "tensor":
@@ -153,7 +156,9 @@ class CutJob(runs.Job):
         return self.kind(
             model=build(args, seed, self.layout, **self.model),
             args=args,
-            train_dataset=(runs.Causal if FORMERS and self.model.get("family") == "Llama" else runs.Samples)(16),
+            train_dataset=(runs.Causal if FORMERS and self.model.get("family") == "Llama" else runs.Samples)(
+                16
+            ),
             eval_dataset=runs.Samples(4),
             data_collator=runs.collate,
         )

@@ -11,7 +11,7 @@ from paddle.distributed import get_rank
 
 import paddle_ucx as ucx
 from paddle_ucx.backend import optimizers
-from tests.integrations.cut_trainers import EXPERTS, CutJob, job, outputs
+from tests.integrations.cut_trainers import EXPERTS, Cut, CutJob, job, outputs
 from tests.integrations.matrices import slow_except
 from tests.integrations.runs import BEST, DEFAULT_FORMAT, FORMERS, LIBRARY, FirstIsBest
 from tests.launching import runs_on
@@ -105,6 +105,21 @@ def test_a_pipeline_continues_in_one_process_and_comes_back(tmp_path, tied):
         assert_ends_alike(tmp_path, run, "model", tolerance)
 
 
+@runs_on(slow=[job("pipeline"), job("tensor"), job("split_param"), job("stage3")])
+def test_what_the_library_alone_has_saved_continues_at_its_layout_and_the_other_way_round(
+    current_job, tmp_path
+):
+    cut = CutJob(current_job.arguments["layout"], DEFAULT_FORMAT, family="Llama", num_hidden_layers=2)
+    cut.ours(tmp_path / "first")
+    cut.upstream(tmp_path / "library")
+    cut.ours(tmp_path / "attached", tmp_path / "library/checkpoint-2")
+    assert_ends_alike(tmp_path, "attached", "model", 0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(paddle.Tensor, "cuda", lambda tensor: tensor)  # Paddle's flex loader wants a GPU
+        ends = cut.upstream(tmp_path / "detached", tmp_path / "first/checkpoint-2")
+    assert ends.losses == cut.upstream(tmp_path / "twin").losses[2:]
+
+
 def continue_with_amp(folder):
     CutJob("amp alone", DEFAULT_FORMAT).ours(folder / "alone", folder / "first/checkpoint-2")
 
@@ -121,6 +136,63 @@ def test_master_weights_continue_though_the_all_gather_is_overlapped(tmp_path, r
         assert_ends_alike(tmp_path, "alone", "master_weights", 1e-3)
     if run is CutJob.ours:
         assert_ends_alike(tmp_path, "alone", "model", 2e-3)
+
+
+@runs_on(slow=[job("stage3 amp")])
+def test_a_run_from_the_weights_alone_keeps_them_at_its_first_step(tmp_path):
+    cut = CutJob("stage3 amp", DEFAULT_FORMAT)
+    cut.ours(tmp_path / "first")
+    cut.ours(
+        tmp_path / "new", tmp_path / "first/checkpoint-4", ignore_load_lr_and_optim=True, learning_rate=1e-7
+    )
+    assert_ends_alike(tmp_path, "new", "model", 1e-3)
+
+
+@runs_on(job("tensor"))
+def test_the_final_model_of_several_ranks_loads_whole(tmp_path):
+    CutJob("tensor", DEFAULT_FORMAT).ours(tmp_path).save_model(str(tmp_path / "final"))
+    assert_same(ucx.load(tmp_path / "final"), weights(ucx.load(tmp_path / "checkpoint-4")))
+
+
+def with_idle_layer(trainer):
+    trainer.model.idle = paddle.nn.Linear(2, 2)
+
+
+def test_a_parameter_that_never_had_a_gradient_does_not_stop_a_resume_from_the_librarys_save(tmp_path):
+    cut = CutJob("alone", DEFAULT_FORMAT)
+    first = cut.run(with_idle_layer, tmp_path)
+    resumed = cut.run(
+        lambda trainer: (with_idle_layer(trainer), ucx.attach(trainer)),
+        tmp_path / "again",
+        tmp_path / "checkpoint-2",
+    )
+    assert resumed.losses == first.losses[2:]
+
+
+@pytest.mark.skipif(FORMERS, reason="its default loader calls neither")
+def test_overrides_of_a_model_and_a_trainer_run_as_without_us(tmp_path):
+    seen = []
+
+    def override(trainer):
+        class Model(type(trainer.model)):
+            def set_state_dict(self, state):
+                seen.append("set_state_dict")
+                return super().set_state_dict(state)
+
+        trainer.model.__class__ = Model
+        ucx.attach(trainer)
+
+    class Looking(Cut):
+        def _load_optimizer_and_scheduler(self, checkpoint):
+            seen.append(self.args.unified_checkpoint)
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    cut = CutJob("alone", DEFAULT_FORMAT)
+    first = cut.ours(tmp_path)
+    assert cut.run(override, tmp_path / "model", tmp_path / "checkpoint-2").losses == first.losses[2:]
+    cut.kind = Looking
+    assert cut.ours(tmp_path / "trainer", tmp_path / "checkpoint-2").losses == first.losses[2:]
+    assert seen == ["set_state_dict", False]
 
 
 def refuse_alone(folder, name):

@@ -32,9 +32,9 @@ MODELS = {
     "head_of_another_class": eight_layers({7: models.tied(models.Head)}),
     "tie_that_moves_to_another_rank": eight_layers({6: MIXER}),
     "tied_across_ranks": eight_layers({2: MIXER}),
+    # Paddle names such a head's tensors after the embedding once it is on a rank of its own.
+    "moving_head": eight_layers({6: models.tied(models.Head), 7: LayerDesc(paddle.nn.Identity)}),
 }
-# Paddle names such a head's tensors after the embedding once it is on a rank of its own.
-MOVING_HEAD = eight_layers({6: models.tied(models.Head), 7: LayerDesc(paddle.nn.Identity)})
 
 
 def adamw(model):
@@ -144,12 +144,6 @@ def main(folder, action, only=None):
         return
     for name in MODELS:
         run(folder, action, name)
-    training = Training(folder, "moving_head", MOVING_HEAD)
-    if paddle.distributed.get_world_size() == 4:
-        with pytest.raises(ucx.CheckpointError, match=r"lacks 'shared_layers\.words\.weight'"):
-            ucx.resume(training.checkpoint, training.model, training.optimizer)
-    else:
-        getattr(training, action)()
 
 
 if __name__ == "__main__":

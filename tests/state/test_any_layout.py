@@ -7,6 +7,7 @@ import pytest
 from paddle import nn
 
 import paddle_ucx as ucx
+from paddle_ucx.backend import optimizers
 from paddle_ucx.cli import main
 from paddle_ucx.distributed.coordinator import current_coordinator
 from tests.launching import runs_on
@@ -314,3 +315,16 @@ def test_a_save_finishes_an_overlapped_all_gather(tmp_path):
     for key, stored_weight in ucx.load(tmp_path / "c").items():
         np.testing.assert_allclose(stored_weight.numpy(), twin.state_dict()[key].numpy(), atol=1e-6)
     np.testing.assert_allclose(train(model, optimizer, 2), train(twin, plain, 2), 1e-5)
+
+
+@runs_on(ON_MLUS)
+@pytest.mark.parametrize("kind", ["os_g", "p_g_os"])
+def test_master_weights_follow_a_load_before_the_first_step_and_not_after(tmp_path, kind):
+    ucx.save(tmp_path / "base", build("whole", dtype="float16")[0])
+    model, optimizer = build(kind, seed=5, dtype="float16")
+    ucx.load_into(model, tmp_path / "base")
+    np.testing.assert_allclose(train(model, optimizer, 3), train(*build("whole", dtype="float16"), 3), 1e-2)
+    masters = optimizers.unwrapped(optimizer)._master_weights
+    trained = weights(masters)
+    ucx.load_into(model, tmp_path / "base")
+    assert_same(masters, trained)

@@ -69,8 +69,10 @@ def train(model, optimizer, steps):
 
 
 def continue_alone(folder, expected):
-    model, optimizer = plain()
+    (model, optimizer), (loaded, _) = plain(), plain()
     ucx.resume(folder, model, optimizer)
+    ucx.load_into(loaded, folder)
+    assert_same(loaded.state_dict(), {key: values(weight) for key, weight in model.state_dict().items()})
     moment = optimizer._accumulators["moment1"][model[0].table.name]
     assert_same(moment, values(ucx.load(folder, "optimizer")["shared_layers.tie.table/moment1_0"]))
     np.testing.assert_allclose(train(model, optimizer, 3), expected, 1e-5)

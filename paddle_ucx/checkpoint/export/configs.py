@@ -52,7 +52,7 @@ class Config:
                 self.path,
                 f"the layouts of the model_type {self.model_type!r} are not known, only those of "
                 f"{some_of(sorted(FAMILIES), len(FAMILIES))}",
-                "Export it in the layout that it has, or let its library load and save it",
+                "Export it without config=, library= or another layout, or let its library load and save it",
             )
         return FAMILIES[self.model_type]
 
@@ -231,5 +231,5 @@ def _no_counterpart(config: Config, name: str, value: object, where: str) -> Che
     return CheckpointError(
         config.path,
         f"its {name} is {value!r}, which has no counterpart in {where}",
-        "Export it in the layout that it has",
+        "Export it as Paddle holds it: without config=, library= or another layout",
     )

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from paddle_ucx import storage
 from paddle_ucx.checkpoint import manifest as manifests
@@ -37,7 +38,8 @@ def read_part_with(
     """For a caller that has the folder's manifest already."""
     part = _read(location, manifest, every_file)
     warnings = _compare_formats(location, manifest, part)
-    return replace(part, warnings=[*part.warnings, *warnings]) if warnings else part
+    ties: Any = manifest.job.get("ties", ()) if manifest and manifest.job else ()
+    return replace(part, warnings=[*part.warnings, *warnings], ties=ties)
 
 
 def require_same_weights(folder: Path) -> list[str]:
