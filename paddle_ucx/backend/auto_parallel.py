@@ -1,5 +1,6 @@
 """Auto-parallel tensors: which part of one this rank holds, and new ones that hold only that part."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -71,8 +72,9 @@ def _ranges(shape: Shape, mesh: Any, placements: list[Any]) -> Ranges | None:
     cuts = [(index, placement) for index, placement in enumerate(placements) if placement.is_shard()]
     ranges = [[(0, size)] for size in shape]
     # Where several axes of the mesh cut one of the tensor, each cuts what the one before has left.
-    for index, placement in sorted(cuts, key=lambda cut: _option(cut[1], "get_co_shard_order", 0)):
-        held, factor = ranges[placement.get_dim()], _option(placement, "get_split_factor", 1)
+    for index, placement in sorted(cuts, key=lambda cut: _shard_order(cut[1])):
+        held = ranges[next(filter(placement.is_shard, range(len(shape))))]
+        factor = int(placement.get_split_factor()) if hasattr(placement, "get_split_factor") else 1
         [(start, size), *others], count = held, mesh.shape[index]
         if others or (factor > 1 and size % (factor * count)):
             return None
@@ -84,6 +86,7 @@ def _ranges(shape: Shape, mesh: Any, placements: list[Any]) -> Ranges | None:
     return ranges
 
 
-def _option(placement: Any, getter: str, default: int) -> int:
-    """Paddle 3.0 has neither."""
-    return int(getattr(placement, getter)()) if hasattr(placement, getter) else default
+def _shard_order(placement: Any) -> int:
+    """A tensor gives such a placement back as the base class, and only its text has the order."""
+    match = re.search(r"shard_order=(\d+)", str(placement))
+    return int(match[1]) if match else 0

@@ -5,7 +5,6 @@ Usage: llama_job.py FOLDER CASE...
 
 from functools import partial, partialmethod
 
-import numpy as np
 import pytest
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 from paddleformers.trainer import Trainer, set_seed

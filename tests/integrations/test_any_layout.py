@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 import pytest
 from paddle.distributed import get_rank
+from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
 import paddle_ucx as ucx
 from paddle_ucx.backend import optimizers
@@ -31,6 +32,15 @@ if FORMERS:
     FORMATS["offloaded"] = DEFAULT_FORMAT | {"tensorwise_offload_optimizer": True}
 # PaddleFormers' models have none of the mappings that its unified writer needs.
 WITH_TENSOR_PARALLEL = ["default"] if FORMERS else list(FORMATS)
+
+
+@pytest.fixture(autouse=True)
+def own_tracker(monkeypatch, current_job):
+    """These models add streams to it, which the later tests in pytest's process must not find."""
+    if current_job.ranks == 1:
+        tracker = get_rng_state_tracker()
+        monkeypatch.setattr(tracker, "states_", dict(tracker.states_))
+        monkeypatch.setattr(tracker, "seeds_", set(tracker.seeds_))
 
 
 def continue_alone(folder, name, model):
@@ -68,7 +78,7 @@ def test_sharded_state_continues_in_one_process_and_comes_back(current_job, name
 
 
 @runs_on(slow=[job("experts")])
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "offloaded"])  # which needs sharding
 def test_experts_that_each_rank_counts_from_0_are_all_kept(name, tmp_path, caplog):
     assert_round_trip("experts", name, tmp_path, caplog, with_experts=True)
     first, alone = (ucx.load(tmp_path / run / "checkpoint-4", keys="moe.*") for run in ("first", "alone"))

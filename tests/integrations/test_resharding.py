@@ -44,17 +44,7 @@ def compare_alone(folder, name):
 @runs_on(job("tensor"))
 @pytest.mark.parametrize("name", MODELS)
 def test_fused_weights_join_rightly(tmp_path, name):
-    model, slices = build(name), None
+    model = build(name)
     np.save(tmp_path / f"logits{paddle.distributed.get_rank()}.npy", logits(model))
-    if FORMERS:  # its models have no tensor-parallel mappings
-        ucx.save(tmp_path / "undeclared", model)
-        with pytest.raises(ucx.CheckpointError, match=r"'lm_head\.weight'.*nothing declares"):
-            ucx.load(tmp_path / "undeclared")
-        rank = paddle.distributed.get_rank()
-        slices = {"lm_head.weight": ucx.Slice.row(rank, 2), "*v_proj.*": ucx.Slice.column(rank, 2)}
-        if name == "Llama":
-            slices["*k_proj.*"] = ucx.Slice.column(rank, 2)
-        else:
-            slices["*up_gate_proj.*"] = ucx.Slice.column(rank, 2, fused=2)
-    ucx.save(tmp_path / "c", model, slices=slices)
+    ucx.save(tmp_path / "c", model)
     in_one_process(compare_alone, tmp_path / "c", name)

@@ -160,7 +160,7 @@ def _join(by_rank: Mapping[int, WriteRequest]) -> _Outcome:
     writers, chosen = _writers(by_rank), _representatives(by_rank)
     replicas_differ = len(set(writers.values())) > len(chosen)
     do_shards_fit = _cover_one_tensor([by_rank[rank] for rank in chosen])
-    if not do_shards_fit and len({request.stage for request in by_rank.values()}) > 1:
+    if not do_shards_fit and all(spec.block for held in by_rank.values() for spec in held.specs):
         # Each stage cuts the state of a tied weight into flat ranges of its own.
         stage = by_rank[chosen[0]].stage
         chosen = _representatives({rank: held for rank, held in by_rank.items() if held.stage == stage})

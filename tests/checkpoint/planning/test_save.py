@@ -79,7 +79,7 @@ def test_only_the_tensors_that_do_not_join_are_kept_for_each_rank():
 def test_stages_that_cut_a_tied_weights_state_at_other_places_still_give_one_tensor():
     ranges = [(0, 0, 1), (0, 1, 3), (1, 0, 2), (1, 2, 2)]
     held = [
-        request(Geometry.whole((4,)).flattened(start, size).specs, stage=stage)
+        WriteRequest(Geometry.whole((4,)).flattened(start, size).specs, "int8", size, Role.TRAINED, stage)
         for stage, start, size in ranges
     ]
     plan = plan_save({rank: {"w": sent} for rank, sent in enumerate(held)})
