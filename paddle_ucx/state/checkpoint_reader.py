@@ -64,6 +64,13 @@ class CheckpointReader:
             ranks.topology(),
         )
 
+    @property
+    def cuts_tensors_alike(self) -> bool:
+        """Whether the layouts differ at most in their replicas and pipeline stages."""
+        saved = self._first_state
+        changed = set(saved.topology) ^ set(ranks.topology()) if saved else set()
+        return all(axis in ("data", "pipe") for axis, _ in changed)
+
     @cached_property
     def rank_state(self) -> RankState | None:
         """At another layout, rank 0's stands for all."""

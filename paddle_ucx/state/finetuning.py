@@ -104,11 +104,12 @@ class FineTuning:
         """A collective call, after the job's `start`."""
         if not (job := checkpoint.job) or not job.frozen:
             return
+        is_cut_alike = checkpoint.cuts_tensors_alike
 
         def compare(by_rank: Mapping[int, StoredDigests]) -> None:
             present = frozen.merged(by_rank.values())
             saved_keys = {key for keys in job.dtypes.values() for key in keys}
-            if keys := frozen.differing(job.frozen, present, saved_keys):
+            if keys := frozen.differing(job.frozen, present, saved_keys, is_cut_alike):
                 cause = f"it was trained on other frozen weights: {some_of(keys, 3)} differ"
                 if keys[0] in job.frozen and keys[0] in present:
                     saved, dtype = TensorDigest(*job.frozen[keys[0]]).dtype, present[keys[0]].dtype
@@ -126,9 +127,9 @@ class FineTuning:
         if self.adapter is None and not parameters:
             return {}
         state = self.weights if self._layer is self._model else all_weights(self._layer)
-        omitted = (
-            layers.omitted_parameters(layers.unwrapped(self._layer)) if _without(parameters, state) else {}
-        )
+        inner = layers.unwrapped(self._layer)
+        omitted = layers.omitted_parameters(inner) if _without(parameters, state) else {}
+        omitted = layers.with_stable_names(inner, omitted)
         weights = omitted if self.adapter is None else omitted | state
         return {key: tensor for key, tensor in weights.items() if tensor.stop_gradient}
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -44,7 +44,7 @@ class TensorDigest(NamedTuple):
 
     @classmethod
     def of(cls, shards: Iterable[ShardDigest]) -> "TensorDigest":
-        distinct = sorted(set(shards))  # replicas count once
+        distinct = sorted(set(shards))  # replicas with one position count once
         return cls(
             distinct[0].dtype,
             len(distinct),
@@ -52,10 +52,16 @@ class TensorDigest(NamedTuple):
             f"{sum(shard.total for shard in distinct) % 2**64:016x}",
         )
 
-    def matches(self, other: "TensorDigest") -> bool:
-        is_sharded_alike = self.shards == other.shards
-        return (self.dtype, self.total) == (other.dtype, other.total) and (
-            self.digest == other.digest or not is_sharded_alike
+    def matches(self, other: "TensorDigest", is_cut_alike: bool) -> bool:
+        if self.dtype != other.dtype:
+            return False
+        if self.shards == other.shards and (is_cut_alike or self.shards == 1):
+            return (self.digest, self.total) == (other.digest, other.total)
+        # Shards that are told apart by rank count once for each replica, and so does their sum.
+        return any(
+            (int(self.total, 16) * theirs - int(other.total, 16) * ours) % 2**64 == 0
+            for ours in _divisors(self.shards)
+            for theirs in _divisors(other.shards)
         )
 
 
@@ -164,9 +170,15 @@ def merged(by_rank: Iterable[StoredDigests]) -> dict[str, TensorDigest]:
 
 
 def differing(
-    saved: StoredDigests, present: Mapping[str, TensorDigest], saved_keys: Collection[str]
+    saved: StoredDigests,
+    present: Mapping[str, TensorDigest],
+    saved_keys: Collection[str],
+    is_cut_alike: bool = True,
 ) -> list[str]:
-    """The keys whose weights are not the saved job's. `saved_keys` are all the keys that it had."""
+    """The keys whose weights are not the saved job's. `saved_keys` are all the keys that it had.
+
+    `is_cut_alike` says whether a tensor with as many shards as before has the same ones.
+    """
     before = {key: TensorDigest(*fields) for key, fields in saved.items()}
     # A pipeline and a plain model give a tied weight different keys.
     shared_totals = {digest.total for digest in before.values()} & {
@@ -177,7 +189,7 @@ def differing(
         # Another device's SVD rounds differently, so a residual counts only if the weight itself is unknown.
         for name in key, key + RESIDUAL:
             if name in before and name in present:
-                return not before[name].matches(present[name])
+                return not before[name].matches(present[name], is_cut_alike)
         was_left_out = key in before or key + RESIDUAL in before
         if not was_left_out and key in saved_keys:
             return False
@@ -185,6 +197,11 @@ def differing(
         return (side.get(key) or side[key + RESIDUAL]).total not in shared_totals
 
     return sorted(filter(differs, {name.removesuffix(RESIDUAL) for name in (*before, *present)}))
+
+
+@cache
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 
 
 def _position(weight: Tensor) -> int:

@@ -260,6 +260,35 @@ def test_uneven_slices_are_declared_by_their_sizes(tmp_path):
     assert_same(other["w"], np.split(whole, [1], 1)[rank].copy())
 
 
+class HeadOnExperts(nn.Layer):
+    """Its state dict leaves out the frozen experts."""
+
+    def __init__(self, kind, factor=1):
+        super().__init__()
+        self.mixture, self.head = build(kind)[0]
+        first = dist.get_rank() * len(self.mixture.experts)
+        for number, expert in enumerate(self.mixture.experts, first):
+            expert[0].weight.set_value(noise(4, 4, seed=number) * (factor if number == 3 else 1))
+        for parameter in self.mixture.parameters():
+            parameter.stop_gradient = True
+        self.mixture.gate.gate.weight.set_value(noise(4, 4))
+
+    def state_dict(self, *arguments, **named):
+        return self.head.state_dict(structured_name_prefix="head.")
+
+
+def frozen_experts_alone(folder):
+    ucx.resume(folder, HeadOnExperts("all experts"))
+    with pytest.raises(ucx.CheckpointError, match=r"frozen weights: 'mixture.experts.3.0.weight' differ"):
+        ucx.resume(folder, HeadOnExperts("all experts", factor=2))
+
+
+@runs_on(DATA_PARALLEL)
+def test_frozen_experts_are_recognized_at_another_layout(tmp_path):
+    ucx.save(tmp_path / "c", HeadOnExperts("experts"))
+    in_one_process(frozen_experts_alone, tmp_path / "c")
+
+
 def own_experts(numbers, gaps=False):
     experts = nn.LayerList()
     for number in range(4):

@@ -86,6 +86,22 @@ def test_a_tensor_is_recognized_however_it_is_sharded(tensor, axis):
         assert frozen.differing(saved, sharded(other, count), ["w"]) == ["w"]
 
 
+@runs_on(CPU)
+def test_another_cut_and_replicas_with_their_own_positions_are_recognized():
+    def cut(array, axis, replicas=1):
+        shards = np.split(array, 2, axis) * replicas
+        return frozen.merged(digests(shard.copy(), rank) for rank, shard in enumerate(shards))
+
+    tensor = noise(12, 6)
+    other = tensor.copy()
+    other[5, 3] *= 2
+    for saved in cut(tensor, 0), cut(tensor, 0, replicas=3):
+        for replicas in 1, 2, 3:
+            assert not frozen.differing(saved, cut(tensor, 1, replicas), ["w"], is_cut_alike=False)
+            assert frozen.differing(saved, cut(other, 1, replicas), ["w"], is_cut_alike=False) == ["w"]
+    assert frozen.differing(cut(tensor, 0), cut(tensor[::-1], 0), ["w"]) == ["w"]
+
+
 def test_the_digests_are_those_that_the_format_describes():
     array = np.arange(1_200_000, dtype="int32").reshape(1200, 1000)
     windows = (xxh3_64_hexdigest(array.tobytes()[start : start + 2**22]) for start in (0, 2**22))
