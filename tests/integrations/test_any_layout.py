@@ -121,13 +121,14 @@ def test_what_the_library_alone_has_saved_continues_at_its_layout_and_the_other_
 ):
     cut = CutJob(current_job.arguments["layout"], DEFAULT_FORMAT, family="Llama", num_hidden_layers=2)
     cut.ours(tmp_path / "first")
-    cut.upstream(tmp_path / "library")
+    uninterrupted = cut.upstream(tmp_path / "library")
     cut.ours(tmp_path / "attached", tmp_path / "library/checkpoint-2")
     assert_ends_alike(tmp_path, "attached", "model", 0)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(paddle.Tensor, "cuda", lambda tensor: tensor)  # Paddle's flex loader wants a GPU
+        # Paddle's flex loader wants a GPU.
+        patch.setattr(paddle.Tensor, "cuda", lambda tensor: tensor.to(paddle.get_device()))
         ends = cut.upstream(tmp_path / "detached", tmp_path / "first/checkpoint-2")
-    assert ends.losses == cut.upstream(tmp_path / "twin").losses[2:]
+    assert ends.losses == [(step, loss) for step, loss in uninterrupted.losses if step >= 2]
 
 
 def continue_with_amp(folder):
