@@ -127,9 +127,10 @@ class FineTuning:
         if self.adapter is None and not parameters:
             return {}
         state = self.weights if self._layer is self._model else all_weights(self._layer)
-        inner = layers.unwrapped(self._layer)
-        omitted = layers.omitted_parameters(inner) if _without(parameters, state) else {}
-        omitted = layers.with_stable_names(inner, omitted)
+        omitted = {}
+        if _without(parameters, state):
+            inner = layers.unwrapped(self._layer)
+            omitted = layers.with_stable_names(inner, layers.omitted_parameters(inner))
         weights = omitted if self.adapter is None else omitted | state
         return {key: tensor for key, tensor in weights.items() if tensor.stop_gradient}
 

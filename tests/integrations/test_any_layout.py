@@ -14,7 +14,7 @@ import paddle_ucx as ucx
 from paddle_ucx.backend import optimizers
 from tests.integrations.cut_trainers import EXPERTS, Cut, CutJob, job, outputs
 from tests.integrations.matrices import slow_except
-from tests.integrations.runs import BEST, DEFAULT_FORMAT, FORMERS, LIBRARY, FirstIsBest
+from tests.integrations.runs import BEST, DEFAULT_FORMAT, FORMERS, LIBRARY, FirstIsBest, continues
 from tests.launching import runs_on
 from tests.samples import DATA, assert_same
 from tests.state.jobs import weights
@@ -128,7 +128,7 @@ def test_what_the_library_alone_has_saved_continues_at_its_layout_and_the_other_
         # Paddle's flex loader wants a GPU.
         patch.setattr(paddle.Tensor, "cuda", lambda tensor: tensor.to(paddle.get_device()))
         ends = cut.upstream(tmp_path / "detached", tmp_path / "first/checkpoint-2")
-    assert ends.losses == [(step, loss) for step, loss in uninterrupted.losses if step >= 2]
+    assert continues(ends, uninterrupted, 2)
 
 
 def continue_with_amp(folder):
