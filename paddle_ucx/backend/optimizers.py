@@ -1,13 +1,11 @@
 """An optimizer's state, by parameter. Paddle makes it at the first step, under generated names."""
 
-import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeGuard
 
 import paddle
-from paddle.base import unique_name
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer import (
     DygraphShardingOptimizerV2,
 )
@@ -16,15 +14,9 @@ from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_sta
 )
 
 from paddle_ucx._util import patching
-from paddle_ucx.backend import auto_parallel, flat_shards, places, tensors
+from paddle_ucx.backend import auto_parallel, flat_shards, tensors
 from paddle_ucx.backend.flat_shards import FlatRange
 from paddle_ucx.backend.protocols import LRScheduler, Optimizer, Tensor, internals
-from paddle_ucx.backend.tensors import Memory
-
-Shape = tuple[int, ...]
-Allocate = Callable[[Shape, str, str], Memory]
-
-_built = weakref.WeakValueDictionary[int, Optimizer]()
 
 
 class ParameterState(NamedTuple):
@@ -50,7 +42,7 @@ def _wrappers_with_state(optimizer: object) -> list[Any]:
     return [link for link in _chain(optimizer)[:-1] if "inner_optimizer" in vars(link)]
 
 
-def _holders(optimizer: object) -> dict[str, Any]:
+def state_holders(optimizer: object) -> dict[str, Any]:
     """The optimizers that keep accumulators, by the prefix of those in a checkpoint."""
     wrappers = enumerate(reversed(_wrappers_with_state(optimizer)), 1)
     return {"": unwrapped(optimizer)} | {f"wrapper{number}_": link for number, link in wrappers}
@@ -84,7 +76,7 @@ def is_plain_optimizer(value: object) -> bool:
 
 
 def kind_of(optimizer: Optimizer) -> str:
-    return " of ".join(type(holder).__name__ for holder in reversed(_holders(optimizer).values()))
+    return " of ".join(type(holder).__name__ for holder in reversed(state_holders(optimizer).values()))
 
 
 def is_wrapped_with_state(optimizer: Optimizer) -> bool:
@@ -100,7 +92,7 @@ def tensors_of(optimizer: Optimizer | None) -> list[Tensor]:
     """Its accumulators and master weights, as far as it has made them."""
     return [
         tensor
-        for fields in (getattr(holder, "__dict__", {}) for holder in _holders(optimizer).values())
+        for fields in (getattr(holder, "__dict__", {}) for holder in state_holders(optimizer).values())
         for table in (*fields.get("_accumulators", {}).values(), fields.get("_master_weights", {}))
         for tensor in table.values()
     ]
@@ -116,7 +108,7 @@ def _checked_innermost(optimizer: Optimizer) -> Any:
     inner = _chain(optimizer)[-1]
     if not isinstance(inner, paddle.optimizer.Optimizer):
         raise ValueError(f"a {type(inner).__name__} is not a Paddle optimizer")
-    for holder in _holders(optimizer).values():
+    for holder in state_holders(optimizer).values():
         if type(holder).state_dict is not paddle.optimizer.Optimizer.state_dict and not is_lbfgs(holder):
             raise ValueError(f"{type(holder).__name__} has a state_dict of its own")
     if any(vars(link).get("offload") for link in _chain(optimizer)):
@@ -152,7 +144,9 @@ def stage_2_of(optimizer: Optimizer) -> Any:
 def parameters(optimizer: Optimizer, frozen_too: bool = False) -> dict[str, Tensor]:
     """The parameters, or shards of them, that this rank updates, by their generated names."""
     held = (
-        parameter for parameter, _ in _with_groups(optimizer) if frozen_too or not parameter.stop_gradient
+        parameter
+        for parameter, _ in parameters_with_groups(optimizer)
+        if frozen_too or not parameter.stop_gradient
     )
     return {local.name: local for local in map(tensors.local_storage, held)}
 
@@ -197,7 +191,7 @@ def hiding(optimizer: Optimizer, names: Collection[str]) -> Iterator[None]:
             stack.enter_context(
                 patching.replaced(link, **{name: visible(vars(link)[name]) for name in lists})
             )
-        for holder in _holders(optimizer).values() if names else ():
+        for holder in state_holders(optimizer).values() if names else ():
             masters = {
                 name: holder._master_weights.pop(name) for name in names if name in holder._master_weights
             }
@@ -236,7 +230,7 @@ def set_shared_state(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
         link._global_step_var = paddle.full([1], steps, "int32") if steps else None
 
 
-def _with_groups(optimizer: Optimizer) -> Iterator[tuple[Tensor, dict[str, Any] | None]]:
+def parameters_with_groups(optimizer: Optimizer) -> Iterator[tuple[Tensor, dict[str, Any] | None]]:
     inner, stage2 = _chain(optimizer)[-1], stage_2_of(optimizer)
     for entry in inner._param_groups or inner._parameter_list or ():
         group = entry if isinstance(entry, dict) else None
@@ -253,7 +247,7 @@ def state_of(optimizer: Optimizer) -> dict[str, ParameterState]:
     masters = inner._master_weights
     owners = {master.name: name for name, master in masters.items()}
     accumulators: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for prefix, holder in _holders(optimizer).items():
+    for prefix, holder in state_holders(optimizer).items():
         for kind, by_target in holder._accumulators.items():
             for target, tensor in by_target.items():
                 accumulators[owners.get(target, target)][prefix + _slot_name(holder, kind)] = tensor
@@ -271,11 +265,11 @@ def _adopt_pending(optimizer: Optimizer) -> None:
     prefixes = {
         key[:end] for key in inner._accumulators_holder for end, char in enumerate(key) if char == "_"
     }
-    for full, group in _with_groups(optimizer) if prefixes else ():
+    for full, group in parameters_with_groups(optimizer) if prefixes else ():
         parameter = tensors.local_storage(full)
         master = inner._master_weights.get(parameter.name, parameter)
         if master.name in prefixes:
-            _create(inner, parameter, group)
+            create_accumulators(inner, parameter, group)
 
 
 def allow_missing_state(optimizer: Optimizer) -> None:
@@ -288,153 +282,10 @@ def _slot_name(inner: Any, kind: str) -> str:
     return kind.removeprefix(f"{inner._name}_") + "_0"
 
 
-def _create(inner: Any, parameter: Tensor, group: dict[str, Any] | None) -> None:
+def create_accumulators(inner: Any, parameter: Tensor, group: dict[str, Any] | None) -> None:
     block = paddle.static.default_main_program().global_block()
     with paddle.no_grad():
         inner._create_accumulators(block, group | {"params": [parameter]} if group else [parameter])
-
-
-@contextmanager
-def allocated_state(
-    optimizer: Optimizer, shapes: Mapping[str, Shape], allocate: Allocate
-) -> Iterator[dict[str, ParameterState]]:
-    """The state of the named parameters, made where it is absent, for the block to fill.
-
-    New tensors are not initialized, so the optimizer loses them again if the block fails.
-    """
-    _checked_innermost(optimizer)
-    slots: dict[str, ParameterState] = {}
-    with ExitStack() as stack:
-        for prefix, holder in _holders(optimizer).items():
-            for name, made in stack.enter_context(_allocated_in(holder, optimizer, shapes, allocate)).items():
-                before = slots.get(name, ParameterState({}, made.master))
-                slots[name] = ParameterState(
-                    before.accumulators | {prefix + slot: value for slot, value in made.accumulators.items()},
-                    before.master,
-                    {
-                        **before.initial_values,
-                        **{prefix + slot: value for slot, value in made.initial_values.items()},
-                    },
-                )
-        yield slots
-
-
-@contextmanager
-def _allocated_in(
-    inner: Any, optimizer: Optimizer, shapes: Mapping[str, Shape], allocate: Allocate
-) -> Iterator[dict[str, ParameterState]]:
-    created: set[str] = getattr(inner, "_already_create_accumulator", set())
-    before = dict(inner._master_weights), set(created), inner._accumulators_holder
-    accumulators = {kind: dict(by_target) for kind, by_target in inner._accumulators.items()}
-    name_counts = dict(unique_name.generator.ids)
-    inner._accumulators_holder = {}
-    try:
-        slots = {}
-        for full, group in _with_groups(optimizer):
-            parameter = tensors.local_storage(full)
-            if parameter.name in shapes:
-                created.discard(parameter.name)
-                slots[parameter.name] = _allocate_slots(
-                    inner, parameter, group, shapes[parameter.name], allocate
-                )
-        yield slots
-    except BaseException:
-        inner._master_weights, inner._already_create_accumulator, inner._accumulators_holder = before
-        inner._accumulators = defaultdict(dict, accumulators)
-        # The trainers expect accumulators' names to end in _0, which a second attempt would count past.
-        unique_name.generator.ids = defaultdict(int, name_counts)
-        raise
-
-
-def _allocate_slots(
-    inner: Any, parameter: Tensor, group: dict[str, Any] | None, full_shape: Shape, allocate: Allocate
-) -> ParameterState:
-    """Let the optimizer say what it keeps, without letting it fill gigabytes on one thread."""
-    accumulators, initial_values, add = {}, {}, inner._add_accumulator
-    masters: dict[str, Tensor] = inner._master_weights
-
-    def new_state(dtype: str, device: str) -> Tensor:
-        if not parameter.is_dist():
-            return allocate(full_shape, dtype, device).tensor
-        placements = auto_parallel.state_placements(parameter, inner)
-        return auto_parallel.allocate_like(
-            parameter, placements, lambda shape: allocate(shape, dtype, device).tensor
-        )
-
-    def add_accumulator(
-        name: str, param: Tensor, dtype: Any = None, fill_value: float = 0.0, shape: Any = None, **rest: Any
-    ) -> Tensor:
-        count = sum(map(len, inner._accumulators.values()))
-        tensor: Tensor = add(name, param, dtype, fill_value, [1] if shape is None else shape, **rest)
-        if shape is None and count < sum(map(len, inner._accumulators.values())):
-            full = new_state(tensors.dtype_name(tensor.dtype), places.device_of(tensor.place))
-            if full.is_dist():
-                full.name = tensor.name
-                table = next(
-                    table for table in inner._accumulators.values() if table.get(param.name) is tensor
-                )
-                table[param.name] = tensor = full
-            else:
-                internals(tensor).get_tensor()._share_data_with(internals(full).get_tensor())
-        accumulators[name + "_0"], initial_values[name + "_0"] = tensor, fill_value
-        return tensor
-
-    def create_master_weight(param: Tensor) -> Tensor:
-        if param.name not in masters:
-            device = places.device_of(param.place) if tensors.has_memory(param) else places.current_device()
-            master = new_state("float32", device)
-            master.name = inner._gen_master_weight_var_name(param)
-            masters[param.name] = master
-        return masters[param.name]
-
-    with patching.replaced(
-        inner, _add_accumulator=add_accumulator, _create_master_weight=create_master_weight
-    ):
-        _create(inner, parameter, group)
-    return ParameterState(accumulators, masters.get(parameter.name), initial_values)
-
-
-def reset(slots: ParameterState) -> None:
-    for name, tensor in slots.accumulators.items():
-        auto_parallel.local_value(tensor).fill_(float(slots.initial_values[name]))
-
-
-def refresh_master(parameter: Tensor, master: Tensor, flat_range: FlatRange | None = None) -> None:
-    with paddle.no_grad():
-        values = parameter.astype("float32")
-        if flat_range:
-            start, stop = (min(index, values.size) for index in (flat_range.start, sum(flat_range)))
-            padding = paddle.zeros([flat_range.size - (stop - start)], "float32")
-            values = paddle.concat([values.reshape([-1])[start:stop], padding])
-        elif master.is_dist():
-            values = paddle.distributed.reshard(
-                values, internals(master).process_mesh, internals(master).placements
-            )
-        auto_parallel.local_value(master).copy_(auto_parallel.local_value(values), True)
-
-
-def note_built(optimizer: Optimizer) -> None:
-    _built[id(optimizer)] = optimizer
-
-
-def refresh_early_masters(loaded: Iterable[Tensor]) -> None:
-    """Sharding stages 2 and 3 copy the weights as they wrap them, and the first step would put those back.
-
-    Once an optimizer has other state, its master weights are its own.
-    """
-    weights = set(map(id, loaded))
-    for optimizer in list(_built.values()):
-        fields = vars(optimizer)
-        masters = fields.get("_master_weights")
-        if masters and not (fields.get("_accumulators_holder") or _has_stepped(optimizer)):
-            for name, parameter in all_parameters(optimizer).items():
-                if name in masters and id(local := tensors.local_storage(parameter)) in weights:
-                    refresh_master(local, masters[name])
-
-
-def _has_stepped(optimizer: Optimizer) -> bool:
-    fields = vars(optimizer)
-    return any(fields.get("_accumulators", {}).values()) or bool(fields.get("_already_create_accumulator"))
 
 
 def scheduler_of(optimizer: Optimizer) -> LRScheduler | None:

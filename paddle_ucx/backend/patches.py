@@ -55,11 +55,12 @@ PATCHES = [
          "After restoring a file without the tracker, a draw from its streams must be refused.")),
 
     # Saving and loading
-    *_in("paddle_ucx.backend.optimizers",
+    *_in("paddle_ucx.backend.optimizer_allocation",
         ("an optimizer", "_add_accumulator _create_master_weight", "in a load",
          "Paddle would fill gigabytes of state on one thread, only for the load to overwrite it."),
         ("unique_name.generator", "ids", "in a load",
-         "A failed load gives back the names that it used, since the trainers expect them to end in _0."),
+         "A failed load gives back the names that it used, since the trainers expect them to end in _0.")),
+    *_in("paddle_ucx.backend.optimizers",
         ("an optimizer and its wrappers", "_parameter_list _param_groups _rank2params", "in a save",
          "The trainers' writers and loaders fail at groups, and at a parameter that the model lacks.")),
     *_in("paddle_ucx.backend.rates",

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import paddle
 
 from paddle_ucx._util import patching
-from paddle_ucx.backend import gradients, optimizers, schedulers, tensors
+from paddle_ucx.backend import gradients, master_weights, optimizers, schedulers, tensors
 from paddle_ucx.backend.protocols import LRScheduler, Optimizer, Tensor, internals
 from paddle_ucx.backend.schedulers import CLASS, Fields, Fingerprints
 
@@ -178,7 +178,7 @@ def _note_built(build: Any, /, *arguments: Any, **named: Any) -> None:
     # Every optimizer of the process comes here, also one that is never saved. A wrapper has no rates.
     with suppress(Exception):
         if paddle.in_dynamic_mode() and optimizers.unwrapped(build.__self__) is build.__self__:
-            optimizers.note_built(build.__self__)
+            master_weights.note_built(build.__self__)
             history = history_of(build.__self__)
             history.built, history.steps = current(build.__self__), 0
 

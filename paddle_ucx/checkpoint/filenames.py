@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from paddle_ucx.checkpoint.formats.detect import FLEX_FOLDERS, is_part_file, part_of
+from paddle_ucx.checkpoint.formats.part_names import FLEX_FOLDERS, is_part_file, part_of
 
 TRAINER_STATES = ("trainer_state.json", "trainer_state.bin")
 TRAINING_ARGUMENTS = "training_args.bin"

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from paddle_ucx.backend import optimizers, places, tensors
+from paddle_ucx.backend import master_weights, places, tensors
 from paddle_ucx.backend.protocols import Tensor
 from paddle_ucx.backend.tensors import Memory
 from paddle_ucx.checkpoint import casts, failed_loads, geometry, self_init, ties
@@ -190,7 +190,7 @@ def write_matched(
         failed_loads.clear(target.memory.tensor)
         if filled is not target:
             tensors.materialize(target.memory.tensor, filled.memory.tensor)
-    optimizers.refresh_early_masters(matched.targets)
+    master_weights.refresh_early_masters(matched.targets)
     return reader
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from paddle_ucx import storage
 from paddle_ucx.checkpoint import audit, filenames, manifest
-from paddle_ucx.checkpoint.formats.detect import is_part_file
+from paddle_ucx.checkpoint.formats.part_names import is_part_file
 from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
 from paddle_ucx.storage.names import UNFINISHED
 

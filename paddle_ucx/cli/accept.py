@@ -8,16 +8,10 @@ from pathlib import Path
 from paddle_ucx import storage
 from paddle_ucx._util.console import FINE, counted, print_json, print_line
 from paddle_ucx.checkpoint import audit, filenames, manifest
-from paddle_ucx.checkpoint.formats.detect import (
-    PARTS,
-    STATE_PART,
-    locate,
-    parts_among,
-    rank_file_name,
-    refuse_two_versions,
-)
+from paddle_ucx.checkpoint.formats.detect import locate, refuse_two_versions
 from paddle_ucx.checkpoint.formats.dispatch import read_part_with
 from paddle_ucx.checkpoint.formats.headers import read_header
+from paddle_ucx.checkpoint.formats.part_names import PARTS, STATE_PART, parts_among, rank_file_name
 from paddle_ucx.checkpoint.manifest import Manifest
 from paddle_ucx.errors import CheckpointError, UnavailableError, UnmergeableError
 from paddle_ucx.storage import access, lookup

@@ -4,8 +4,9 @@ import argparse
 from statistics import median
 
 from paddle_ucx._util.console import FINE, positive, print_json, print_line, print_table, size_text
-from paddle_ucx.checkpoint.formats.detect import PARTS, find, locate, parts_at
+from paddle_ucx.checkpoint.formats.detect import find, locate, parts_at
 from paddle_ucx.checkpoint.formats.dispatch import read_part
+from paddle_ucx.checkpoint.formats.part_names import PARTS
 from paddle_ucx.checkpoint.io.threads import (
     MAX_THREADS,
     THREADS_VARIABLE,

@@ -6,7 +6,8 @@ from paddle_ucx._util.console import FINE, counted, positive, print_json, print_
 from paddle_ucx.checkpoint import manifest
 from paddle_ucx.checkpoint.dtypes import FLOATS
 from paddle_ucx.checkpoint.export.families import LIBRARIES
-from paddle_ucx.checkpoint.formats.detect import PARTS, find
+from paddle_ucx.checkpoint.formats.detect import find
+from paddle_ucx.checkpoint.formats.part_names import PARTS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from paddle_ucx import storage
 from paddle_ucx._util.console import FINE, FOUND, counted, size_text
-from paddle_ucx.checkpoint.formats.detect import FLEX_FOLDERS, PARTS, find, locate, named_folder, parts_at
+from paddle_ucx.checkpoint.formats.detect import find, locate, named_folder, parts_at
 from paddle_ucx.checkpoint.formats.dispatch import read_part
+from paddle_ucx.checkpoint.formats.part_names import FLEX_FOLDERS, PARTS
 from paddle_ucx.checkpoint.formats.unified import misses_master_weights
 from paddle_ucx.checkpoint.metadata import CheckpointMetadata
 from paddle_ucx.errors import CheckpointError, UnavailableError, UnmergeableError

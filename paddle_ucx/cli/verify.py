@@ -7,8 +7,9 @@ from typing import Any
 from paddle_ucx import storage
 from paddle_ucx._util.console import FINE, FOUND, counted, error_fields, print_json, print_line
 from paddle_ucx.checkpoint import audit, filenames, manifest
-from paddle_ucx.checkpoint.formats.detect import FLEX_METADATA, find, named_folder, parts_among
+from paddle_ucx.checkpoint.formats.detect import find, named_folder
 from paddle_ucx.checkpoint.formats.dispatch import flex_manifest
+from paddle_ucx.checkpoint.formats.part_names import FLEX_METADATA, parts_among
 from paddle_ucx.checkpoint.metadata import CheckpointMetadata
 from paddle_ucx.cli import survey
 from paddle_ucx.errors import CheckpointError, UnavailableError

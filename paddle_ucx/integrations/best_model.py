@@ -12,7 +12,7 @@ from paddle_ucx import storage
 from paddle_ucx._util import jsontext, patching, pickles
 from paddle_ucx.backend import flex, groups
 from paddle_ucx.checkpoint import failed_loads, manifest
-from paddle_ucx.checkpoint.formats.detect import PARTS, index_name
+from paddle_ucx.checkpoint.formats.part_names import PARTS, index_name
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import CheckpointError, RankLostError, RngError, UnavailableError
 from paddle_ucx.integrations import finetuning, unified_files

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from paddle_ucx import storage
 from paddle_ucx.checkpoint import audit, commit, filenames, history, manifest
-from paddle_ucx.checkpoint.formats.detect import is_part_file
+from paddle_ucx.checkpoint.formats.part_names import is_part_file
 from paddle_ucx.checkpoint.manifest import Manifest
 
 Files = Mapping[str, storage.Status]

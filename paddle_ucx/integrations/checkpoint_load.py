@@ -10,7 +10,7 @@ from paddle_ucx.backend import adapters, flex, layers, optimizers, ranks
 from paddle_ucx.backend.protocols import Layer, Optimizer, Tensor
 from paddle_ucx.checkpoint import failed_loads, self_init
 from paddle_ucx.checkpoint.filenames import part_in
-from paddle_ucx.checkpoint.formats.detect import index_name
+from paddle_ucx.checkpoint.formats.part_names import index_name
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import CheckpointError, UnknownSplitError, UnmergeableError
 from paddle_ucx.integrations import finetuning, job_checks, loader_choice, pretrained_flex, unified_files

@@ -3,7 +3,7 @@
 import re
 
 from paddle_ucx.backend import adapters, conventions, layers, optimizers, ranks, tensors
-from paddle_ucx.checkpoint.formats.detect import index_name
+from paddle_ucx.checkpoint.formats.part_names import index_name
 from paddle_ucx.errors import CheckpointError, UnmergeableError, some_of
 from paddle_ucx.integrations import unified_files
 from paddle_ucx.integrations.attachment import Attachment

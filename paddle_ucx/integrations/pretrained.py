@@ -15,7 +15,8 @@ from paddle_ucx import storage
 from paddle_ucx._util import patching
 from paddle_ucx.backend import adapters, flex, layers
 from paddle_ucx.checkpoint import filenames, self_init
-from paddle_ucx.checkpoint.formats.detect import index_name, locate
+from paddle_ucx.checkpoint.formats.detect import locate
+from paddle_ucx.checkpoint.formats.part_names import index_name
 from paddle_ucx.errors import CheckpointError, TrainerError, UnavailableError, some_of
 from paddle_ucx.integrations import pickled, pretrained_files, pretrained_flex, pretrained_in_place
 from paddle_ucx.integrations.adapter import TrainerAdapter

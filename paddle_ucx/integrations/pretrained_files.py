@@ -11,9 +11,10 @@ from paddle_ucx import storage
 from paddle_ucx.backend import conventions, places, ranks
 from paddle_ucx.backend.protocols import Tensor
 from paddle_ucx.checkpoint import audit, filenames, manifest
-from paddle_ucx.checkpoint.formats.detect import index_name, is_index, locate, part_of
+from paddle_ucx.checkpoint.formats.detect import locate
 from paddle_ucx.checkpoint.formats.dispatch import read_part, require_same_weights
 from paddle_ucx.checkpoint.formats.headers import read_headers
+from paddle_ucx.checkpoint.formats.part_names import index_name, is_index, part_of
 from paddle_ucx.checkpoint.formats.safetensors import PADDLE_FORMATS
 from paddle_ucx.checkpoint.formats.unified import files_by_key, not_in_file
 from paddle_ucx.checkpoint.io.threads import thread_count

@@ -7,8 +7,9 @@ from pathlib import Path
 from paddle_ucx import storage
 from paddle_ucx.backend.flex import LoadCall
 from paddle_ucx.checkpoint import filenames
-from paddle_ucx.checkpoint.formats.detect import FLEX_DATA, FLEX_METADATA, index_name, locate
+from paddle_ucx.checkpoint.formats.detect import locate
 from paddle_ucx.checkpoint.formats.dispatch import read_part
+from paddle_ucx.checkpoint.formats.part_names import FLEX_DATA, FLEX_METADATA, index_name
 from paddle_ucx.checkpoint.formats.safetensors import PADDLE_FORMATS
 from paddle_ucx.checkpoint.matching import Match, is_known_format
 from paddle_ucx.checkpoint.metadata import CheckpointMetadata, StoredTensor

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from paddle_ucx import storage
 from paddle_ucx.checkpoint import audit, filenames, history, manifest
-from paddle_ucx.checkpoint.formats.detect import is_part_file
+from paddle_ucx.checkpoint.formats.part_names import is_part_file
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import CheckpointError, OptimizerGoneError, RngError, UnavailableError
 from paddle_ucx.integrations.adapter import CheckpointFormat, TrainerAdapter, TrainingArguments

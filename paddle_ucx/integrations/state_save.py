@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from paddle_ucx.backend import optimizers, ranks
 from paddle_ucx.checkpoint import audit
-from paddle_ucx.checkpoint.formats.detect import STATE_PART
+from paddle_ucx.checkpoint.formats.part_names import STATE_PART
 from paddle_ucx.checkpoint.io.checksums import Checksums
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.integrations import found_state

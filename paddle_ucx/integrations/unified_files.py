@@ -5,7 +5,7 @@ from typing import Any, NoReturn, TypedDict, cast
 from paddle_ucx._util import jsontext
 from paddle_ucx.backend import ranks
 from paddle_ucx.checkpoint import manifest
-from paddle_ucx.checkpoint.formats.detect import index_name
+from paddle_ucx.checkpoint.formats.part_names import index_name
 from paddle_ucx.checkpoint.matching import is_known_format, unknown_format
 from paddle_ucx.errors import CheckpointError, some_of
 from paddle_ucx.state.checkpoint_reader import CheckpointReader

@@ -11,8 +11,9 @@ from paddle_ucx.backend import experts, layers, ranks
 from paddle_ucx.checkpoint import audit, filenames
 from paddle_ucx.checkpoint import manifest as manifests
 from paddle_ucx.checkpoint.formats import flex, native, pickled
-from paddle_ucx.checkpoint.formats.detect import PARTS, STATE_PART, locate, parts_to_resume
+from paddle_ucx.checkpoint.formats.detect import locate, parts_to_resume
 from paddle_ucx.checkpoint.formats.dispatch import read_part_with
+from paddle_ucx.checkpoint.formats.part_names import PARTS, STATE_PART
 from paddle_ucx.checkpoint.manifest import Manifest, read_small_file
 from paddle_ucx.checkpoint.metadata import CheckpointMetadata
 from paddle_ucx.errors import CheckpointError, OptimizerGoneError, UnavailableError, some_of

@@ -10,7 +10,7 @@ from paddle_ucx.backend.gradients import Gradient, Parameters
 from paddle_ucx.backend.protocols import Optimizer
 from paddle_ucx.backend.ranks import Topology
 from paddle_ucx.checkpoint.formats import native
-from paddle_ucx.checkpoint.formats.detect import STATE_PART
+from paddle_ucx.checkpoint.formats.part_names import STATE_PART
 from paddle_ucx.checkpoint.io.threads import ThreadCount
 from paddle_ucx.checkpoint.load import load_part
 from paddle_ucx.checkpoint.metadata import CheckpointMetadata

@@ -8,7 +8,7 @@ from typing import Any
 
 from paddle_ucx.backend import auto_parallel, places, tensors
 from paddle_ucx.backend.protocols import Tensor
-from paddle_ucx.checkpoint.formats.detect import STATE_PART
+from paddle_ucx.checkpoint.formats.part_names import STATE_PART
 from paddle_ucx.checkpoint.io.threads import ThreadCount
 from paddle_ucx.checkpoint.load import load_part
 from paddle_ucx.checkpoint.metadata import CheckpointMetadata

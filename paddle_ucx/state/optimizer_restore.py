@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from paddle_ucx.backend import optimizers, tensors
+from paddle_ucx.backend import master_weights, optimizer_allocation, optimizers, tensors
 from paddle_ucx.backend.flat_shards import FlatRange
 from paddle_ucx.backend.optimizers import ParameterState
 from paddle_ucx.backend.protocols import Optimizer, Tensor
@@ -80,7 +80,7 @@ class OptimizerRestorer:
             self.matcher, flat_ranges={key: ranges[name] for name in ranges for key in keys[name]}
         )
         self.stored.check_fresh([keys[name] for name in trained if name not in key_of])
-        with optimizers.allocated_state(optimizer, shapes, allocate) as slots:
+        with optimizer_allocation.allocated_state(optimizer, shapes, allocate) as slots:
             afterwards: list[Callable[[], None]] = [
                 partial(_reset, matcher.weights[keys[name][0]], state, ranges.get(name))
                 for name, state in slots.items()
@@ -173,11 +173,11 @@ class OptimizerRestorer:
 
 
 def _refresh(weight: Tensor, master: Tensor, flat_range: FlatRange | None) -> None:
-    optimizers.refresh_master(tensors.local_storage(weight), master, flat_range)
+    master_weights.refresh_master(tensors.local_storage(weight), master, flat_range)
 
 
 def _reset(weight: Tensor, slots: ParameterState, flat_range: FlatRange | None) -> None:
     """For state that a running optimizer has gained since the checkpoint."""
-    optimizers.reset(slots)
+    optimizer_allocation.reset(slots)
     if slots.master is not None:
         _refresh(weight, slots.master, flat_range)

@@ -10,7 +10,7 @@ from typing import Any
 
 from paddle_ucx import storage
 from paddle_ucx.checkpoint.formats import native
-from paddle_ucx.checkpoint.formats.detect import rank_file_name
+from paddle_ucx.checkpoint.formats.part_names import rank_file_name
 from paddle_ucx.checkpoint.io.checksums import Checksums
 from paddle_ucx.checkpoint.planning.save import REPLICAS_DIFFER
 from paddle_ucx.distributed.coordinator import Coordinator

@@ -15,8 +15,8 @@ from typing import Any
 from paddle_ucx._util.jsontext import Json
 from paddle_ucx.backend import ranks
 from paddle_ucx.backend.tensors import Memory
-from paddle_ucx.checkpoint.formats.detect import STATE_PART
 from paddle_ucx.checkpoint.formats.native import row_of, spec_of
+from paddle_ucx.checkpoint.formats.part_names import STATE_PART
 from paddle_ucx.checkpoint.io.digests import Digests
 from paddle_ucx.checkpoint.metadata import ShardSpec
 from paddle_ucx.checkpoint.planning.save import (

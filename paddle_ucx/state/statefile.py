@@ -8,7 +8,7 @@ from typing import Any
 from paddle_ucx._util import jsontext
 from paddle_ucx._util.jsontext import Json
 from paddle_ucx.backend.ranks import Topology
-from paddle_ucx.checkpoint.formats.detect import STATE_PART
+from paddle_ucx.checkpoint.formats.part_names import STATE_PART
 from paddle_ucx.checkpoint.planning.save import RankPlan
 from paddle_ucx.errors import CheckpointError
 from paddle_ucx.state.merging import Agreement, Record

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from paddle_ucx.checkpoint.formats import unified
-from paddle_ucx.checkpoint.formats.detect import index_name, rank_file_name
+from paddle_ucx.checkpoint.formats.part_names import index_name, rank_file_name
 from paddle_ucx.checkpoint.io import writer
 from paddle_ucx.checkpoint.io.checksums import Checksums
 from paddle_ucx.checkpoint.io.staging import Read

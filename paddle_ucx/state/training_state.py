@@ -8,7 +8,7 @@ from paddle_ucx import rng
 from paddle_ucx._util.jsontext import to_json
 from paddle_ucx.backend import optimizers, ranks, tensors
 from paddle_ucx.backend.protocols import Optimizer, Tensor
-from paddle_ucx.checkpoint.formats.detect import STATE_PART
+from paddle_ucx.checkpoint.formats.part_names import STATE_PART
 from paddle_ucx.checkpoint.planning.keys import Slice
 from paddle_ucx.checkpoint.planning.save import Role
 from paddle_ucx.errors import CheckpointError

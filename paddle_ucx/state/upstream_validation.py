@@ -9,9 +9,10 @@ from paddle_ucx._util import jsontext, pickles, rng_pickles
 from paddle_ucx._util.jsontext import Json
 from paddle_ucx.checkpoint import audit, filenames, manifest
 from paddle_ucx.checkpoint.filenames import TRAINER_STATES, TRAINING_ARGUMENTS
-from paddle_ucx.checkpoint.formats.detect import index_name, locate, parts_among
+from paddle_ucx.checkpoint.formats.detect import locate
 from paddle_ucx.checkpoint.formats.dispatch import read_part
 from paddle_ucx.checkpoint.formats.headers import read_header
+from paddle_ucx.checkpoint.formats.part_names import index_name, parts_among
 from paddle_ucx.checkpoint.formats.unified import misses_master_weights
 from paddle_ucx.checkpoint.io.files import OpenFile
 from paddle_ucx.checkpoint.metadata import CheckpointMetadata

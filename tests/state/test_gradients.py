@@ -12,7 +12,7 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer, MixPrecisionOptimizer
 
 import paddle_ucx as ucx
-from paddle_ucx.checkpoint.formats.detect import STATE_PART
+from paddle_ucx.checkpoint.formats.part_names import STATE_PART
 from tests.launching import MLU, runs_on
 from tests.samples import assert_same
 from tests.state import layouts

@@ -10,7 +10,7 @@ from paddle_ucx.checkpoint.dtypes import ELEMENT_TYPES, FLOATS, STORED_AS
 from paddle_ucx.checkpoint.export.plan import PartPlan
 from paddle_ucx.checkpoint.export.streaming import Streamer
 from paddle_ucx.checkpoint.formats import converted, unified
-from paddle_ucx.checkpoint.formats.detect import index_name
+from paddle_ucx.checkpoint.formats.part_names import index_name
 from paddle_ucx.checkpoint.io.stream_writer import METADATA, FileStream, TensorStream
 from paddle_ucx.checkpoint.metadata import StoredTensor
 from paddle_ucx.errors import CheckpointError

@@ -19,7 +19,7 @@ from paddle_ucx.checkpoint.export.plan import PartPlan
 from paddle_ucx.checkpoint.export.source import LORA_CONFIG, Source
 from paddle_ucx.checkpoint.export.streaming import Streamer
 from paddle_ucx.checkpoint.export.target import require_replaceable, warn_of_leftovers
-from paddle_ucx.checkpoint.formats.detect import PARTS
+from paddle_ucx.checkpoint.formats.part_names import PARTS
 from paddle_ucx.checkpoint.io.checksums import Checksums
 from paddle_ucx.checkpoint.io.progress import progress_bar
 from paddle_ucx.checkpoint.io.reader import Reader

@@ -13,6 +13,7 @@ from paddle_ucx.checkpoint.export.configs import Config
 from paddle_ucx.checkpoint.export.streaming import Streamer
 from paddle_ucx.checkpoint.formats import detect, flex
 from paddle_ucx.checkpoint.formats.dispatch import read_part
+from paddle_ucx.checkpoint.formats.part_names import FLEX_FOLDERS
 from paddle_ucx.checkpoint.metadata import StoredTensor
 from paddle_ucx.errors import CheckpointError, some_of
 from paddle_ucx.storage import PathLike
@@ -44,7 +45,7 @@ class Source:
                 "it holds one rank's shards, and an export has whole tensors",
                 "Name the checkpoint's folder. To read this file alone, use ucx.load",
             )
-        self.folder = inner.absolute().parent if inner.name in detect.FLEX_FOLDERS.values() else inner
+        self.folder = inner.absolute().parent if inner.name in FLEX_FOLDERS.values() else inner
         self._flex_parts: dict[Path, str] = {}
         self.names_config = config is not None
         self._config_path = None if config is None else _config_file(config)

@@ -5,43 +5,37 @@ from collections import defaultdict
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
-from typing import Literal, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 from paddle_ucx import storage
 from paddle_ucx.checkpoint import manifest
 from paddle_ucx.checkpoint.formats import unsupported
+from paddle_ucx.checkpoint.formats.part_names import (
+    FLEX_DATA,
+    FLEX_FOLDERS,
+    FLEX_METADATA,
+    PARTS,
+    PICKLE,
+    PICKLE_PART,
+    RANK,
+    STANDARD_PICKLE,
+    Format,
+    flex_files,
+    flex_id,
+    has_safetensors,
+    index_name,
+    is_index,
+    is_rank_file,
+    is_unindexed_file,
+    part_of,
+    parts_among,
+    pickled_part,
+    trainers_format,
+)
 from paddle_ucx.errors import CheckpointError, UnavailableError, UnmergeableError, some_of
 from paddle_ucx.storage import PathLike, as_path, existing_path, is_folder, names_in
 from paddle_ucx.storage.failures import COPY_AGAIN
 from paddle_ucx.storage.names import STEP_FOLDER, UNCOMMITTED
-
-PARTS = ("model", "optimizer", "master_weights", "peft_model")
-# The tensors of other objects. They lie in a subfolder, since PaddleFormers opens every file beside a model.
-STATE_PART = "ucx_state"
-# The subfolders of a trainer's flex_checkpoint.
-FLEX_FOLDERS = {"model": "model_state", "optimizer": "optimizer_state", "master_weights": "master_weight"}
-FLEX_DATA = re.compile(r"\d{1,9}_(?P<id>\d{1,20})\.(distcp|safetensors)")
-FLEX_METADATA = re.compile(r"(?P<id>\d{1,20})\.metadata")
-
-Format = Literal["safetensors", "flex", "pickle"]
-
-_PART = re.compile(rf"({'|'.join(PARTS)})[.-]")
-_RANK = re.compile(r"(tp|pp|shard|moe_sharding|moe)(\d+)")
-_UNMERGED = re.compile(rf"\w+\.(?:{_RANK.pattern}_?)+\.safetensors")
-_NUMBERED = re.compile(r"\w+-\d+-of-\d+\.safetensors")
-_PICKLE_STEMS = {
-    "model": "model_state",
-    "optimizer": "optimizer",
-    "master_weights": "master_weights",
-    "peft_model": "peft_model|(?:lora|prefix|vera|lokr)_model_state",
-}
-_PICKLE = re.compile(r".*\.(pdparams|pdopt)(?P<index>\.(.+\.)?index\.(.+\.)?json)?")
-_PICKLE_PART = re.compile(
-    "(?:" + "|".join(f"(?P<{part}>{stem})" for part, stem in _PICKLE_STEMS.items()) + ")[.-]"
-)
-_STANDARD_PICKLE = re.compile(
-    rf"\w+(\.({_RANK.pattern}_?)+)?(?P<number>-\d+-of-\d+)?\.(pdparams|pdopt)(?P<index>\.index\.json)?"
-)
 
 
 class Location(NamedTuple):
@@ -88,11 +82,6 @@ def refuse_two_versions(path: Path, folder: Path) -> None:
             )
 
 
-def part_of(name: str) -> str | None:
-    match = _PART.match(name)
-    return match[1] if match else None
-
-
 def parts_at(path: Path) -> list[str]:
     """The parts that the path holds, complete or not; at least one."""
     if not is_folder(path):
@@ -119,19 +108,6 @@ def parts_to_resume(folder: Path, names: list[str]) -> dict[str, Format]:
     return parts if kind == "pickle" and not own.keys() & {"model", "peft_model"} else own
 
 
-def trainers_format(names: list[str]) -> Format | None:
-    """That of a checkpoint's training state. Weights in another are someone's export."""
-    flex = {name.partition("/")[0] for name in names if "/" in name}
-    is_trainers = any(name.startswith("trainer_state.") for name in names)
-    if FLEX_FOLDERS["optimizer"] in flex or (is_trainers and FLEX_FOLDERS["model"] in flex):
-        return "flex"
-    if "optimizer" in parts_among(names):
-        return "safetensors"
-    if any(_pickled_part(name) == "optimizer" for name in names):
-        return "pickle"
-    return "safetensors" if is_trainers and index_name("model") in names else None
-
-
 def locate(path: PathLike, part: str, names: list[str] | None = None) -> Location:
     """`names` are those of a folder's files that count, for a caller that has found the folder already.
 
@@ -146,7 +122,7 @@ def locate(path: PathLike, part: str, names: list[str] | None = None) -> Locatio
         return _locate_file(path, part)
     names = _with_flex_files(path, names_in(path) if names is None else names)
     formats = _formats_of(path, part, names)
-    if not formats and set(stored_parts(path, names).values()) == {"flex"} and _flex_files(names):
+    if not formats and set(stored_parts(path, names).values()) == {"flex"} and flex_files(names):
         formats = ["flex"]  # the folder of one part, which the caller names
     if not formats and part == "master_weights" and "pickle" in _formats_of(path, "optimizer", names):
         return _locate_pickles(path, "optimizer", names)._replace(part=part)
@@ -161,47 +137,37 @@ def locate(path: PathLike, part: str, names: list[str] | None = None) -> Locatio
 
 def _formats_of(folder: Path, part: str, names: list[str]) -> list[Format]:
     """The one to read comes first."""
-    is_flex = _flex_files(names, FLEX_FOLDERS.get(part, "?")) or (
-        _flex_files(names) and (_flex_part(folder) or "model") == part
+    is_flex = flex_files(names, FLEX_FOLDERS.get(part, "?")) or (
+        flex_files(names) and (_flex_part(folder) or "model") == part
     )
     present: dict[Format, object] = {
         "safetensors": part in parts_among(names),
         "flex": is_flex,
-        "pickle": any(_pickled_part(name) == part for name in names),
+        "pickle": any(pickled_part(name) == part for name in names),
     }
     formats = [name for name, is_there in present.items() if is_there]
     if len(formats) > 1:
         # A download of one format may bring the other's index, or some of its files.
         preferred = trainers_format(names)
         formats.sort(
-            key=lambda name: (name == "safetensors" and not _has_safetensors(part, names), name != preferred)
+            key=lambda name: (name == "safetensors" and not has_safetensors(part, names), name != preferred)
         )
     return formats
 
 
-def _has_safetensors(part: str, names: list[str]) -> bool:
-    return any(part_of(name) == part and name.endswith(".safetensors") for name in names)
-
-
 def _locate_safetensors(folder: Path, part: str, names: list[str]) -> Location:
     index = folder / index_name(part) if index_name(part) in names else None
-    files = [folder / name for name in names if _is_unindexed_file(name, part)]
+    files = [folder / name for name in names if is_unindexed_file(name, part)]
     if not index and not files:
-        files = [folder / name for name in names if _is_rank_file(name, part)]
+        files = [folder / name for name in names if is_rank_file(name, part)]
     if not index and not files:
         _explain_absence(folder, part, names)
     return Location(folder, part, index, files)
 
 
-def _pickled_part(name: str) -> str | None:
-    """For the names that a library's loader opens."""
-    match = _PICKLE_PART.match(name)
-    return match.lastgroup if match and _STANDARD_PICKLE.fullmatch(name) else None
-
-
 def _locate_pickles(folder: Path, part: str, names: list[str]) -> Location:
     matches = [
-        match for name in names if _pickled_part(name) == part and (match := _STANDARD_PICKLE.fullmatch(name))
+        match for name in names if pickled_part(name) == part and (match := STANDARD_PICKLE.fullmatch(name))
     ]
     indexes = [folder / match[0] for match in matches if match["index"]]
     files = [folder / match[0] for match in matches if not match["index"] and not match["number"]]
@@ -211,7 +177,7 @@ def _locate_pickles(folder: Path, part: str, names: list[str]) -> Location:
             folder, f"it has several pickles of its {part}", f"Name one of {some_of(several)}"
         )
     if not indexes and not files:
-        if variants := [name for name in names if _PICKLE.fullmatch(name) and name.endswith(".json")]:
+        if variants := [name for name in names if PICKLE.fullmatch(name) and name.endswith(".json")]:
             raise _only_variants(folder, part, variants)
         raise _index_missing(folder / f"{re.sub(r'-[0-9]+-of-[0-9]+', '', matches[0][0])}.index.json")
     return Location(folder, part, indexes[0] if indexes else None, files, "pickle")
@@ -220,14 +186,6 @@ def _locate_pickles(folder: Path, part: str, names: list[str]) -> Location:
 def _with_flex_files(folder: Path, names: list[str]) -> list[str]:
     inner = [name for name in FLEX_FOLDERS.values() if name in names and is_folder(folder / name)]
     return [*names, *(f"{subfolder}/{name}" for subfolder in inner for name in names_in(folder / subfolder))]
-
-
-def _flex_files(names: list[str], subfolder: str = "") -> list[str]:
-    prefix = subfolder and f"{subfolder}/"
-    inner = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
-    flex = [name for name in inner if FLEX_DATA.fullmatch(name) or FLEX_METADATA.fullmatch(name)]
-    # Without metadata, a file such as 2024_01.safetensors is anybody's.
-    return flex if subfolder or not all(name.endswith(".safetensors") for name in flex) else []
 
 
 def named_folder(folder: Path) -> Path:
@@ -241,17 +199,17 @@ def _flex_part(folder: Path) -> str | None:
 
 
 def _locate_flex(path: Path, part: str, names: list[str]) -> Location:
-    if inner := _flex_files(names, FLEX_FOLDERS.get(part, "?")):
+    if inner := flex_files(names, FLEX_FOLDERS.get(part, "?")):
         folder = path / FLEX_FOLDERS[part]
     else:
-        folder, inner = named_folder(path), _flex_files(names)
+        folder, inner = named_folder(path), flex_files(names)
         part = _agreed_part(path, _flex_part(folder), part)
     metadata = list(filter(FLEX_METADATA.fullmatch, inner))
     if not metadata:
         manifest.read(path)  # which raises if a save there has not finished
         cause = "the file is missing though its data files are there, so the save or the copy did not finish"
-        raise CheckpointError(folder / f"{_flex_id(inner[0])}.metadata", cause, COPY_AGAIN)
-    if len(ids := sorted(set(map(_flex_id, inner)))) > 1:
+        raise CheckpointError(folder / f"{flex_id(inner[0])}.metadata", cause, COPY_AGAIN)
+    if len(ids := sorted(set(map(flex_id, inner)))) > 1:
         raise UnavailableError(
             folder,
             f"it holds the files of several saves, with the ids {some_of(ids)}",
@@ -262,22 +220,18 @@ def _locate_flex(path: Path, part: str, names: list[str]) -> Location:
     )
 
 
-def _flex_id(name: str) -> str:
-    return name.partition(".")[0].rpartition("_")[2]
-
-
 _LOCATORS = {"safetensors": _locate_safetensors, "flex": _locate_flex, "pickle": _locate_pickles}
 
 
 def require_every_rank(location: Location) -> None:
     """Hold the names of an unmerged part's files against the grid of ranks that must have written them."""
-    if _is_rank_file(location.files[0].name, location.part):
+    if is_rank_file(location.files[0].name, location.part):
         raise UnmergeableError(
             location.path,
             f"each rank saved its own shard of the {location.part} tensors",
             f"Use ucx.resume at the saved layout, or name one file, such as {location.files[0].name!r}",
         )
-    ranks = [{axis: int(number) for axis, number in _RANK.findall(file.name)} for file in location.files]
+    ranks = [{axis: int(number) for axis, number in RANK.findall(file.name)} for file in location.files]
     if len({tuple(rank) for rank in ranks}) > 1:
         raise CheckpointError(
             location.path,
@@ -314,9 +268,9 @@ def unmergeable(location: Location, reason: str) -> UnmergeableError:
 def _part_by_name(file: Path) -> str | None:
     if file.suffix == ".metadata":
         return _flex_part(file.parent)
-    if not _PICKLE.fullmatch(file.name):
+    if not PICKLE.fullmatch(file.name):
         return part_of(file.name)
-    match = _PICKLE_PART.match(file.name)
+    match = PICKLE_PART.match(file.name)
     return "optimizer" if ".pdopt" in file.suffixes else match.lastgroup if match else None
 
 
@@ -337,13 +291,13 @@ def _locate_file(path: Path, part: str) -> Location:
     if path.suffix == ".distcp":
         cause = "it holds one rank's pieces of a flex_checkpoint, which mean nothing without the metadata"
         raise UnavailableError(path, cause, "Name its folder instead")
-    named, is_pickle = _part_by_name(path), bool(_PICKLE.fullmatch(path.name))
+    named, is_pickle = _part_by_name(path), bool(PICKLE.fullmatch(path.name))
     if not (is_pickle and (named, part) == ("optimizer", "master_weights")):
         part = _agreed_part(path, named, part)
     if path.suffix == ".metadata":
         folder = named_folder(path.parent)
         siblings = filter(FLEX_DATA.fullmatch, names_in(folder) if storage.can_list(folder) else ())
-        files = [folder / name for name in siblings if _flex_id(name) == path.stem]
+        files = [folder / name for name in siblings if flex_id(name) == path.stem]
         return Location(path, part, folder / path.name, files, "flex")
     is_index_file = path.suffix.lower() == ".json"
     if is_pickle:
@@ -353,55 +307,7 @@ def _locate_file(path: Path, part: str) -> Location:
     if not is_index_file:
         return Location(path, part, None, [path])
     names = names_in(path.parent) if named and storage.can_list(path.parent) else []
-    return Location(
-        path, part, path, [path.parent / name for name in names if _is_unindexed_file(name, part)]
-    )
-
-
-def index_name(part: str) -> str:
-    return f"{part}.safetensors.index.json"
-
-
-def is_index(name: str) -> bool:
-    """Under any name. The libraries put a variant, such as fp16, before or after `.safetensors.index`."""
-    return bool(re.fullmatch(r"[^.].*\.safetensors\.(.+\.)?index\.(.+\.)?json", name))
-
-
-def rank_file_name(part: str, rank: int) -> str:
-    """For shards, and for tensors that differ between ranks. No index lists such a file."""
-    return f"{part}{'/' if part == STATE_PART else '.'}rank{rank:05}.safetensors"
-
-
-def _is_rank_file(name: str, part: str) -> bool:
-    return bool(re.fullmatch(rf"{part}\.rank\d+\.safetensors", name))
-
-
-def _is_unindexed_file(name: str, part: str) -> bool:
-    return name == f"{part}.safetensors" or (name.startswith(f"{part}.") and bool(_UNMERGED.fullmatch(name)))
-
-
-def _is_numbered_file(name: str, part: str) -> bool:
-    return name.startswith(f"{part}-") and bool(_NUMBERED.fullmatch(name))
-
-
-def is_part_file(name: str) -> bool:
-    """Whether the name is one that a checkpoint's index or tensor file has."""
-    part, name = part_of(name), re.sub(r"_shard_\d+$", "", name)
-    return part is not None and part in parts_among([name])
-
-
-def parts_among(names: list[str]) -> list[str]:
-    """Those in safetensors. `stored_parts` knows every format."""
-    return [
-        part
-        for part in PARTS
-        if index_name(part) in names
-        or any(
-            test(name, part)
-            for name in names
-            for test in (_is_unindexed_file, _is_numbered_file, _is_rank_file)
-        )
-    ]
+    return Location(path, part, path, [path.parent / name for name in names if is_unindexed_file(name, part)])
 
 
 def _only_variants(folder: Path, part: str, indexes: list[str]) -> UnavailableError:
@@ -426,7 +332,7 @@ def _explain_absence(folder: Path, part: str, names: list[str]) -> NoReturn:
         raise UnavailableError(folder, f"it has no part {part!r}", f"Set part= to one of {some_of(present)}")
     # The trainers keep small state in scheduler.pdparams and scaler.pdparams.
     pickles = [
-        name for name in names if _PICKLE.fullmatch(name) and not name.startswith(("scheduler.", "scaler."))
+        name for name in names if PICKLE.fullmatch(name) and not name.startswith(("scheduler.", "scaler."))
     ]
     if (
         loose := list(filter(is_index, names))

@@ -8,13 +8,8 @@ from typing import Any
 from paddle_ucx import storage
 from paddle_ucx.checkpoint import manifest as manifests
 from paddle_ucx.checkpoint.formats import converted, flex, fused, native, pickled, unified
-from paddle_ucx.checkpoint.formats.detect import (
-    FLEX_FOLDERS,
-    Location,
-    locate,
-    stored_parts,
-    trainers_format,
-)
+from paddle_ucx.checkpoint.formats.detect import Location, locate, stored_parts
+from paddle_ucx.checkpoint.formats.part_names import FLEX_FOLDERS, trainers_format
 from paddle_ucx.checkpoint.manifest import Manifest
 from paddle_ucx.checkpoint.metadata import CheckpointMetadata
 from paddle_ucx.errors import CheckpointError, some_of

@@ -11,7 +11,7 @@ from paddle_ucx._util.pickle_walker import Admitted
 from paddle_ucx._util.pickles import NUMPY_NAMES, Inert, InertScalar
 from paddle_ucx.checkpoint.dtypes import ELEMENT_TYPES
 from paddle_ucx.checkpoint.formats import pickled, unsupported
-from paddle_ucx.checkpoint.formats.detect import FLEX_DATA
+from paddle_ucx.checkpoint.formats.part_names import FLEX_DATA
 from paddle_ucx.checkpoint.io.files import OpenFile
 from paddle_ucx.checkpoint.manifest import Manifest, checksums_of
 from paddle_ucx.checkpoint.metadata import MAX_PADDLE_DIMENSIONS, Box, Shape, boxes_of_range, covers

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from paddle_ucx._util.jsontext import Json
 from paddle_ucx.checkpoint import manifest as manifests
 from paddle_ucx.checkpoint.dtypes import ELEMENT_TYPES, STORED_AS
-from paddle_ucx.checkpoint.formats.detect import rank_file_name
 from paddle_ucx.checkpoint.formats.headers import read_headers
+from paddle_ucx.checkpoint.formats.part_names import rank_file_name
 from paddle_ucx.checkpoint.formats.tensor_file import Header
 from paddle_ucx.checkpoint.manifest import Manifest
 from paddle_ucx.checkpoint.metadata import (

@@ -11,7 +11,7 @@ import pytest
 import paddle_ucx as ucx
 from paddle_ucx.checkpoint import manifest
 from paddle_ucx.checkpoint.formats import native
-from paddle_ucx.checkpoint.formats.detect import rank_file_name
+from paddle_ucx.checkpoint.formats.part_names import rank_file_name
 from paddle_ucx.checkpoint.planning.keys import Slice
 from paddle_ucx.checkpoint.planning.save import Role, WriteRequest, plan_save
 from paddle_ucx.cli import main

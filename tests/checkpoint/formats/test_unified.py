@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import paddle_ucx as ucx
-from paddle_ucx.checkpoint.formats.detect import PARTS
+from paddle_ucx.checkpoint.formats.part_names import PARTS
 from tests.samples import UPSTREAM, assert_same, reference, values, write_file
 
 ALL_PARTS = [

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from paddle_ucx.backend.tensors import Memory
 from paddle_ucx.checkpoint.formats import native
-from paddle_ucx.checkpoint.formats.detect import rank_file_name
+from paddle_ucx.checkpoint.formats.part_names import rank_file_name
 from paddle_ucx.checkpoint.io.convert import deliver
 from paddle_ucx.checkpoint.io.transfer import Transfer, fill
 from paddle_ucx.checkpoint.matching import plan_tensor
