@@ -1,21 +1,17 @@
 """Process groups."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import NamedTuple, Protocol
 
 import paddle
-from paddle.base import core
 from paddle.distributed import collective, fleet
 from paddle.distributed.parallel import sync_params_buffers
 
 from paddle_ucx._util import patching
-from paddle_ucx.backend import network, places, ranks, store, tensors
+from paddle_ucx.backend import places, ranks, store, tensors
 from paddle_ucx.backend.protocols import Layer, internals
-
-_STORE_SECONDS = 900
-_PORT_TRIES = 5
 
 
 class Group(Protocol):
@@ -119,31 +115,9 @@ def _with_own_store(
         return create(backend, group_store, rank, size, name, *more, **named)
 
 
-@contextmanager
-def own_store(name: str, rank: int, size: int) -> Iterator[object]:
-    """A TCPStore for the members of one group, served by its first rank until all have connected."""
-    key, server, shared = f"paddle_ucx/store/{name}", None, store.shared().client
-    if rank == 0:
-        server, port = _serve()
-        shared.set(key, f"{network.local_host()}:{port}")
-    host, _, port_text = shared.get(key).decode().rpartition(":")
-    client = core.TCPStore(host, int(port_text), False, 0, _STORE_SECONDS)
-    network.send_without_delay(int(port_text))
-    yield client
-    if shared.add(f"{key}/met", 1) == size:
-        shared.set(f"{key}/all", "met")
-    if server:
-        # A server that lived on could abort its process at exit: see `store._ServerShutdown`.
-        shared.wait(f"{key}/all")
-
-
-def _serve(tries: int = _PORT_TRIES) -> tuple[object, int]:
-    """The store cannot tell which port it got, so it is given one that was free a moment ago."""
-    with network.listen() as probe:
-        port = probe.getsockname()[1]
-    try:
-        return core.TCPStore("127.0.0.1", port, True, 0, _STORE_SECONDS), port
-    except (OSError, RuntimeError, ValueError):
-        if tries == 1:
-            raise
-        return _serve(tries - 1)
+def own_store(name: str, rank: int, size: int) -> AbstractContextManager[object]:
+    """A TCPStore in which the members of one group meet, and no others. It is a part of the job's store."""
+    group = f"groups/{name}/{size}"
+    # A name comes again after destroy_process_group, and keys cannot be deleted.
+    meeting = store.shared().add(f"{group}/meetings/{rank}", 1)
+    return store.prefixed(f"{group}/{meeting}")

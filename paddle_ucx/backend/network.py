@@ -3,6 +3,8 @@
 import ctypes
 import os
 import socket
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from ipaddress import ip_address
 from typing import NamedTuple
 
@@ -12,6 +14,21 @@ _libc = ctypes.PyDLL(None)
 
 
 Address = tuple[str, int]
+
+LOOPBACK = "127.0.0.1"
+_ALL_ADDRESSES = "0.0.0.0"
+
+
+class Route(NamedTuple):
+    """Both ends of a host's way to the master. Every rank can reach the source, unless `is_loopback`."""
+
+    source: str
+    master: str
+
+    @property
+    def is_loopback(self) -> bool:
+        """On the master's own host, its name may stand for the loopback, and elsewhere for a real address."""
+        return ip_address(self.source).is_loopback
 
 
 class Connection(NamedTuple):
@@ -43,22 +60,50 @@ def master() -> Address:
     return host, int(port)
 
 
-def local_host() -> str:
-    """This host's address on its way to the master, which every rank can reach."""
+def route_to_master() -> Route:
+    return Route(*_ends_of_route(master()[0]))
+
+
+def listening_host(local: Route, callers: Iterable[Route]) -> str:
+    """The address at which ranks with those routes reach this host."""
+    remote = [caller for caller in callers if caller.source != local.source]
+    if not remote:
+        return LOOPBACK
+    if not local.is_loopback:
+        return local.source
+    hosts = set(map(_master_address_for, remote))
+    return hosts.pop() if len(hosts) == 1 else _ALL_ADDRESSES
+
+
+def calling_host(local: Route, listener: Route, host: str) -> str:
+    """Where this host reaches a rank that listens at `host`. A NAT may stand in front of the master."""
+    if listener.is_loopback and not local.is_loopback:
+        return local.master
+    return LOOPBACK if host == _ALL_ADDRESSES else host
+
+
+def _master_address_for(caller: Route) -> str:
+    """On the master's host: the address at which that caller's packets arrive."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe, suppress(OSError):
+        probe.bind((caller.master, 0))
+        return caller.master
+    with suppress(OSError):
+        return _ends_of_route(caller.source)[0]
+    return _ALL_ADDRESSES
+
+
+def _ends_of_route(host: str) -> tuple[str, str]:
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect(master())  # picks the route and sends nothing
-        address: str = probe.getsockname()[0]
-    # On the master's own host, its name may stand for the loopback.
-    return master()[0] if ip_address(address).is_loopback else address
+        probe.connect((host, master()[1]))  # picks the route and sends nothing
+        return probe.getsockname()[0], probe.getpeername()[0]
 
 
-def listen() -> socket.socket:
-    """A server socket on a free port. If this host goes by a name, it listens on all of its addresses."""
-    try:
-        address = str(ip_address(local_host()))
-    except ValueError:
-        address = ""
-    return socket.create_server((address, 0))
+def listen(host: str = LOOPBACK, ports: Sequence[int] = (0,)) -> socket.socket:
+    """A server socket on the first of these ports that is free. One in TIME_WAIT is, and 0 stands for any."""
+    for port in ports[:-1]:
+        with suppress(OSError):
+            return socket.create_server((host, port), backlog=socket.SOMAXCONN)
+    return socket.create_server((host, ports[-1]), backlog=socket.SOMAXCONN)
 
 
 def connections() -> list[Connection]:

@@ -3,12 +3,13 @@
 import atexit
 import os
 import socket
+import struct
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any
+from typing import Any, BinaryIO
 
 from paddle.base import core
 
@@ -20,6 +21,12 @@ FROZEN_SECONDS = 60
 _PREFIX = "paddle_ucx/"
 _UNREACHABLE = "rank 0 has ended, or cannot be reached"
 _EXIT_SECONDS = 2
+_TIMEOUT_SECONDS = 900
+
+# The part of the store's protocol that gloo uses, from tcp_store.h. Keys and values follow their lengths.
+_CODE, _LENGTH = struct.Struct("i"), struct.Struct("N")
+_GET, _SET, _WAIT = 1, 3, 4
+_STOP_WAIT = 1
 
 # Paddle does not say which socket a client has, so clients are made one by one, and each takes the new one.
 _connecting = threading.RLock()
@@ -106,6 +113,58 @@ def connect() -> Store:
         return _registered(_new_connection(), is_extra=True)
 
 
+@contextmanager
+def prefixed(prefix: str) -> Iterator[object]:
+    """A TCPStore for Paddle's C++ code, whose keys lie under a prefix in the job's store.
+
+    Paddle has no prefix store, and calls no method of a subclass. A further server would listen on every
+    address, for anyone. So this client talks to a thread, which passes its requests on.
+    """
+    with network.listen() as server:
+        port = server.getsockname()[1]
+        client = core.TCPStore(network.LOOPBACK, port, False, 0, _TIMEOUT_SECONDS)
+        ours = {connection.local_address for connection in network.send_without_delay(port)}
+        connection, address = server.accept()
+        while address not in ours:
+            connection.close()
+            connection, address = server.accept()
+    relay = threading.Thread(
+        target=_relay, args=(connection, shared(), prefix), name="ucx-store", daemon=True
+    )
+    with connection:
+        relay.start()
+        try:
+            yield client
+        finally:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RD)
+        relay.join()  # not after an error, when it may still wait for a key
+
+
+def _relay(connection: socket.socket, store: Store, prefix: str) -> None:
+    """If the store is lost or a request is unknown, the client reads the end of the stream and raises."""
+    get = cache(store.get)  # the client waits for a key twice before it gets it
+    with suppress(OSError, struct.error), connection.makefile("rb") as requests:
+        while (command := _read_number(requests, _CODE)) in (_GET, _SET, _WAIT):
+            key = prefix + _read_bytes(requests).decode()
+            if command == _SET:
+                store.set(key, _read_bytes(requests).hex())
+            else:
+                value = bytes.fromhex(get(key))
+                reply = _LENGTH.pack(len(value)) + value if command == _GET else _CODE.pack(_STOP_WAIT)
+                connection.sendall(reply)
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+
+
+def _read_number(stream: BinaryIO, kind: struct.Struct) -> int:
+    return int(kind.unpack(stream.read(kind.size))[0])
+
+
+def _read_bytes(stream: BinaryIO) -> bytes:
+    return stream.read(_read_number(stream, _LENGTH))
+
+
 @cache
 def _paddle_connection() -> Store:
     store = Store(core.create_or_get_global_tcp_store())
@@ -115,7 +174,7 @@ def _paddle_connection() -> Store:
 
 
 def _new_connection() -> Store:
-    return Store(core.TCPStore(*network.master(), False, 0, 900))
+    return Store(core.TCPStore(*network.master(), False, 0, _TIMEOUT_SECONDS))
 
 
 def _registered(store: Store, is_extra: bool) -> Store:

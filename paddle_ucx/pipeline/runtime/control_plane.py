@@ -5,7 +5,6 @@ a dead peer forever. These TCP connections form a tree. Each pipeline is a chain
 first ranks are joined among themselves. A failure spreads through the entire tree.
 """
 
-import hmac
 import json
 import logging
 import os
@@ -29,8 +28,6 @@ BLAME_SECONDS = 2
 
 _PROGRESS_SECONDS = 0.5
 _MAX_SILENCE_MS = 2**31 - 1
-_CONNECT_SECONDS = 300
-_HANDSHAKE_SECONDS = 10
 _log = logging.getLogger("paddle_ucx")
 
 
@@ -66,14 +63,6 @@ class Overdue(NamedTuple):
     seconds: float
 
 
-class Peer(NamedTuple):
-    """A rank, and the address at which it listens."""
-
-    rank: int
-    host: str
-    port: int
-
-
 STEP_START = Topic[StepStart]("step start", lambda fields: StepStart(Timeouts(*fields[0]), fields[1]))
 STEP_END = Topic[None]("step end")
 PROGRESS = Topic[None]("progress")
@@ -86,34 +75,6 @@ def neighbors(rank: int, pipelines: Sequence[Sequence[int]]) -> tuple[int | None
     parents = {later: earlier for ranks in pipelines for earlier, later in pairwise(ranks)}
     parents |= {ranks[0]: pipelines[(index - 1) // 2][0] for index, ranks in enumerate(pipelines) if index}
     return parents.get(rank), [child for child, parent in parents.items() if parent == rank]
-
-
-def connect(
-    rank: int, listener: socket.socket, parent: Peer | None, children: list[int], secret: str
-) -> dict[int, socket.socket]:
-    """Call the parent and accept the children. Clients that lack the job's secret are disconnected."""
-    connections = {}
-    if parent:
-        connections[parent.rank] = socket.create_connection((parent.host, parent.port), _CONNECT_SECONDS)
-        connections[parent.rank].sendall(_handshake(secret, rank))
-    listener.settimeout(_CONNECT_SECONDS)
-    while missing := [child for child in children if child not in connections]:
-        client, _ = listener.accept()
-        client.settimeout(_HANDSHAKE_SECONDS)
-        received = b""
-        with suppress(OSError):
-            while (lacking := len(_handshake(secret, 0)) - len(received)) and (part := client.recv(lacking)):
-                received += part
-        matches = [child for child in missing if hmac.compare_digest(received, _handshake(secret, child))]
-        if matches:
-            connections[matches[0]] = client
-        else:
-            client.close()
-    return connections
-
-
-def _handshake(secret: str, rank: int) -> bytes:
-    return f"{secret}{rank:08x}".encode()
 
 
 class ControlPlane:

@@ -4,25 +4,36 @@ import atexit
 import secrets
 import socket
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from paddle_ucx.backend import fleet_pipeline, groups, network, ranks
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import CheckpointError, PipelineError
 from paddle_ucx.pipeline.runtime import watchdog
-from paddle_ucx.pipeline.runtime.control_plane import ControlPlane, Peer, Topic, Value, connect, neighbors
+from paddle_ucx.pipeline.runtime.connections import Caller, Listener, call
+from paddle_ucx.pipeline.runtime.control_plane import ControlPlane, Topic, Value, neighbors
 
 _VOTES, _VERDICT = Topic[list[bool]]("votes"), Topic[bool]("verdict")
 _ARRIVED, _RELEASED = Topic[None]("arrived"), Topic[None]("released")
 
 
-class _Listener(NamedTuple):
-    """What a rank publishes so that its neighbors can connect."""
+class _Job(NamedTuple):
+    """What all ranks must know before they listen."""
 
-    pipeline: list[int]
-    host: str
-    ports: list[int]  # for the rank, and for its watchdog if it has one
+    secret: str
+    pipelines: list[list[int]]
+    routes: list[tuple[str, str]]  # one for each host
+    hosts: list[int]  # for each rank, an index of those
+
+    @classmethod
+    def of(cls, by_rank: list[tuple[list[int], list[str]]]) -> "_Job":
+        pipelines = [members for rank, (members, _) in enumerate(by_rank) if members[0] == rank]
+        routes: dict[tuple[str, str], int] = {}
+        hosts = [routes.setdefault((source, master), len(routes)) for _, (source, master) in by_rank]
+        return cls(secrets.token_hex(32), pipelines, list(routes), hosts)
+
+    def route(self, rank: int) -> network.Route:
+        return network.Route(*self.routes[self.hosts[rank]])
 
 
 def reduce_over_job(task: str, work: Callable[[], Any], combine: Callable[[list[Any]], Any]) -> Any:
@@ -44,42 +55,52 @@ class PipelineGroup:
         self._children: list[int] = []
         self._next = self.ranks[self.position + 1 : self.position + 2]  # empty on the last rank
         has_watchdog = ranks.world_size() > 1 and not groups.is_gloo()  # gloo's calls time out
-        connections, *for_watchdog = self._connect(1 + has_watchdog) if ranks.world_size() > 1 else [{}]
+        connections, *for_watchdog = self._connect(has_watchdog) if ranks.world_size() > 1 else [{}]
         if has_watchdog:
             connections[ranks.rank()] = watchdog.start(ranks.rank(), self.ranks, *for_watchdog)
         self.control = ControlPlane(ranks.rank(), connections)
         if has_watchdog:
             atexit.register(watchdog.announce_exit, self.control, ranks.rank())
 
-    def _connect(self, count: int) -> list[dict[int, socket.socket]]:
-        """Connect with the parent and the children `count` times: for the rank, and for its watchdog."""
-        with ExitStack() as stack:
-            servers = [stack.enter_context(network.listen()) for _ in range(count)]
-            local = _Listener(
-                self.ranks, network.local_host(), [server.getsockname()[1] for server in servers]
-            )
-            secret, published = reduce_over_job(
-                "connecting", lambda: local, lambda by_rank: [secrets.token_hex(16), by_rank]
-            )
-            listeners = list(map(_Listener._make, published))
-            self.pipelines = [members for rank, (members, _, _) in enumerate(listeners) if members[0] == rank]
-            self._parent, self._children = neighbors(ranks.rank(), self.pipelines)
-            parents: list[Peer | None] = [None] * count
-            if self._parent is not None:
-                _, host, ports = listeners[self._parent]
-                parents = [Peer(self._parent, host, port) for port in ports]
-            try:
-                return [
-                    connect(ranks.rank(), server, parent, self._children, secret)
-                    for server, parent in zip(servers, parents, strict=True)
-                ]
-            except OSError as error:
-                peers = [peer for peer in (self._parent, *self._children) if peer is not None]
-                raise PipelineError(
-                    f"rank {ranks.rank()}",
-                    f"it cannot connect with the ranks {peers} ({error})",
-                    "The hosts must be able to open TCP connections to each other, on any port",
-                ) from error
+    def _connect(self, has_watchdog: bool) -> list[dict[int, socket.socket]]:
+        """The connections with the parent and the children: the rank's, and its watchdog's if it has one.
+
+        Each step is a round of the coordinator, so that all ranks raise what goes wrong on one.
+        """
+        rank = ranks.rank()
+        job = _Job(*reduce_over_job("connecting", lambda: (self.ranks, network.route_to_master()), _Job.of))
+        self.pipelines, secret = job.pipelines, job.secret.encode()
+        self._parent, self._children = neighbors(rank, self.pipelines)
+        users = [False, True] if has_watchdog else [False]
+        connections: list[dict[int, socket.socket]] = [{} for _ in users]
+        listeners: list[Listener] = []
+
+        def listen() -> network.Address | None:
+            if not self._children:
+                return None
+            host = network.listening_host(job.route(rank), map(job.route, self._children))
+            callers = [Caller(child, for_watchdog) for child in self._children for for_watchdog in users]
+            listeners.append(Listener(rank, host, callers, secret))
+            return listeners[0].address
+
+        def call_parent() -> None:
+            if (parent := self._parent) is not None:
+                host, port = addresses[parent]
+                address = network.calling_host(job.route(rank), job.route(parent), host), port
+                for for_watchdog in users:
+                    connections[for_watchdog][parent] = call(
+                        Caller(rank, for_watchdog), parent, address, secret
+                    )
+
+        try:
+            addresses = reduce_over_job("connecting", listen, list)
+            reduce_over_job("connecting", call_parent, lambda _: None)
+        finally:
+            for listener in listeners:
+                listener.close()
+                for (child, for_watchdog), connection in sorted(listener.connections.items()):
+                    connections[for_watchdog][child] = connection
+        return connections
 
     def broadcast(self, topic: Topic[Value], value: Value) -> Value:
         """The value of the pipeline's first rank, which does not wait."""

@@ -16,6 +16,7 @@ from paddle_ucx.backend.layers import is_sequence_parallel, uses_dualpipev
 from paddle_ucx.backend.protocols import Layer
 from paddle_ucx.distributed.coordinator import require_same
 from paddle_ucx.errors import PipelineError, some_of
+from paddle_ucx.pipeline.runtime.connections import Ports, use_ports
 from paddle_ucx.pipeline.runtime.control_plane import SILENCE_SECONDS, Timeouts
 from paddle_ucx.pipeline.runtime.executor import shared_executor
 from paddle_ucx.pipeline.runtime.group import reduce_over_job
@@ -28,16 +29,24 @@ Settings = Mapping[str, Json]
 _DEGREES = ("dp_degree", "pp_degree", "mp_degree", "sharding_degree", "sep_degree")
 
 
-def prepare() -> None:
+def prepare(*, ports: Ports | None = None) -> None:
     """Make `init`'s patches of Paddle, for a job in which something else calls `fleet.init` afterwards."""
+    if ports is not None:  # else the variable is checked later, on all ranks at once
+        use_ports(ports)
     groups.give_gloo_groups_own_stores()
     v_layers.patch_pipeline_layer()
 
 
-def init(strategy: fleet.DistributedStrategy, *, log_level: int | str = "INFO") -> None:
-    """In place of `fleet.init`, and before the PipelineLayer is built. Every rank must call it."""
+def init(
+    strategy: fleet.DistributedStrategy, *, log_level: int | str = "INFO", ports: Ports | None = None
+) -> None:
+    """In place of `fleet.init`, and before the PipelineLayer is built. Every rank must call it.
+
+    `ports` are the first and the last on which the pipeline may listen, or a range.
+    """
 
     def topology() -> Settings:
+        use_ports(ports)
         requested, earlier = _topology(strategy), fleet_pipeline.strategy()
         if earlier is not None and _topology(earlier) != requested:
             raise PipelineError(
@@ -61,16 +70,18 @@ def distributed_model(
     timeout: float = 1800.0,
     silence_timeout: float = SILENCE_SECONDS,
     trace: str | os.PathLike[str] | None = None,
+    ports: Ports | None = None,
 ) -> DualPipeV:
     """In place of `fleet.distributed_model`, for a `PipelineLayer(use_dualpipev=True)`. All ranks call it.
 
     `early_send` sends a stage's input gradient before its weight gradients are computed. `split_linears`
     makes the linear layers defer theirs. `pp_stream` offers `overlapped_forward_backward` a stream.
     `timeout` is how many seconds a rank waits for a living stage, and `silence_timeout` for a silent host.
-    `trace` is the file in which rank 0 keeps a Chrome trace of the latest step.
+    `trace` is the file in which rank 0 keeps a Chrome trace of the latest step. `ports` are as in `init`.
     """
 
     def settings() -> Settings:
+        use_ports(ports)
         _check_options(trace, timeout=timeout, silence_timeout=silence_timeout)
         return {"early_send": bool(early_send), **_model_settings(layers)}
 

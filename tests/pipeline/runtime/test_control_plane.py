@@ -9,11 +9,9 @@ from hypothesis import strategies as st
 from paddle_ucx.pipeline.runtime import control_plane
 from paddle_ucx.pipeline.runtime.control_plane import (
     ControlPlane,
-    Peer,
     PipelineStoppedError,
     Timeouts,
     Topic,
-    connect,
     neighbors,
 )
 from tests.pipeline.waiting import PATIENCE_SECONDS, connected_pair, wait_until
@@ -35,15 +33,9 @@ def test_the_tree_joins_all_ranks_and_all_neighboring_stages(count, length):
 
 @pytest.fixture
 def ends():
-    """Two ranks' connections, made while clients without the secret come first."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        address = listener.getsockname()
-        for handshake in b"", b"GET / HTTP/1.1\r\n\r\n", b"guess!00000001":
-            with socket.create_connection(address, PATIENCE_SECONDS) as stranger:
-                stranger.sendall(handshake)
-        with socket.create_server(("127.0.0.1", 0)) as unused:
-            child = connect(1, unused, Peer(0, *address), [], "secret")
-        return connect(0, listener, None, [1], "secret"), child
+    """Two ranks' connections with each other."""
+    child, parent = connected_pair()
+    return {1: parent}, {0: child}
 
 
 def test_a_rank_that_ends_between_steps_is_missed_only_when_needed(ends):
