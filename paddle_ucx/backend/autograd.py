@@ -9,11 +9,12 @@ from paddle.autograd import PyLayer
 from paddle.distributed.fleet.meta_parallel.zero_bubble_utils import WeightGradStore
 
 from paddle_ucx._util import patching
-from paddle_ucx.backend import amp
+from paddle_ucx.backend import amp, grad_calls
 from paddle_ucx.backend.protocols import Tensor, internals
 
 LazyGradient = Callable[[], Tensor]
-GradientHook = Callable[[Tensor, Tensor], None]  # gets the saved tensor and the gradient
+# Gets a layer's input and its output's gradient. Returns gradients to add for the input and for the weight.
+GradientHook = Callable[[Tensor, Tensor], tuple[Tensor | None, Tensor | None]]
 
 
 class BackwardRoot:
@@ -33,14 +34,14 @@ def backward_from(roots: list[tuple[BackwardRoot, LazyGradient]]) -> None:
 
 
 def with_gradient_hook(
-    output: Tensor, saved: Tensor, hook: GradientHook, bias: Tensor | None = None
+    output: Tensor, x: Tensor, weight: Tensor, hook: GradientHook, bias: Tensor | None = None
 ) -> Tensor:
-    """The same output, whose gradient also goes to the hook. Recompute and offloading see `saved`.
+    """The same output, whose gradient also goes to the hook. Recompute and offloading see `x`.
 
     `bias` gets its gradient from here. It must be in the output already, but detached.
     """
     # Paddle ignores what a user's hook returns if its tensor comes straight from a PyLayer.
-    return identity(_Hooked.apply(output, saved.detach(), hook, bias))
+    return identity(_Hooked.apply(output, x, weight, hook, bias))
 
 
 def identity(tensor: Tensor) -> Tensor:
@@ -81,9 +82,10 @@ class _Hooked(PyLayer):  # type: ignore[misc]
 
     @staticmethod
     def forward(
-        context: Any, output: Tensor, saved: Tensor, hook: GradientHook, bias: Tensor | None
+        context: Any, output: Tensor, x: Tensor, weight: Tensor, hook: GradientHook, bias: Tensor | None
     ) -> object:
-        context.save_for_backward(saved)
+        context.save_for_backward(x)
+        context.edges = [grad_calls.node_of(tensor) for tensor in (output, x, weight, bias) if tensor is not None]
         context.hook, context.bias_dtype = hook, None if bias is None else bias.dtype
         alias = paddle.Tensor()  # Paddle takes a returned input for a change in place
         alias.get_tensor()._share_data_with(internals(output).get_tensor())
@@ -92,8 +94,9 @@ class _Hooked(PyLayer):  # type: ignore[misc]
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         with amp.no_casts():  # a model that overlaps two passes runs this one under AMP too
-            context.hook(context.saved_tensor()[0], gradient)
-            if context.bias_dtype is None:
-                return gradient, None
-            total = gradient.reshape([-1, gradient.shape[-1]]).sum(0)
-            return gradient, None, amp.cast(total, context.bias_dtype)
+            gradients = [gradient, *context.hook(context.saved_tensor()[0], gradient)]
+            if context.bias_dtype is not None:
+                total = gradient.reshape([-1, gradient.shape[-1]]).sum(0)
+                gradients.append(amp.cast(total, context.bias_dtype))
+        pairs = zip(gradients, context.edges, strict=True)
+        return tuple(value if grad_calls.takes_gradient(edge) else None for value, edge in pairs)

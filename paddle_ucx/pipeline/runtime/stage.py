@@ -72,7 +72,7 @@ class Stages:
 
     def run(self, compute: Compute) -> None:
         if compute.kind == "F":
-            with self._forward_pass(compute) as state:
+            with self._forward_pass(compute) as state, self._split_backward.forward_pass():
                 self._forward(compute, state)
         elif compute.kind == "dW":
             self._deferred.pop((compute.stage, compute.micro_batch)).compute()

@@ -91,11 +91,6 @@ def test_a_tied_weight_meets_comm_overlap():
         ucx.pipeline.distributed_model(v_shaped(models.transformer(stage_count()), word_loss))
 
 
-def inner_gradients(self, x):
-    x.stop_gradient = False
-    return x + paddle.grad(self.linear(x), x, retain_graph=True)[0]
-
-
 def overwritten_input(self, x):
     x = x.detach() + 1
     y = self.linear(x)
@@ -107,7 +102,6 @@ def overwritten_input(self, x):
 @pytest.mark.parametrize(
     ("forward", "loss", "data", "message"),
     [
-        (inner_gradients, squared_error, [ONES, ONES], "split_linears=False"),
         (overwritten_input, squared_error, [ONES, ONES], "changed in place"),
         (lambda self, x: {x}, squared_error, [ONES, ONES], "a set cannot be handed to another stage"),
         (residual_tanh, lambda outputs, _: outputs, [ONES, ONES], r"returned a tensor of shape \[2, 16\]"),

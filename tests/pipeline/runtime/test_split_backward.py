@@ -182,18 +182,103 @@ def test_it_trains_like_plain_paddle(forward):
     Comparison(models.dense(2, stage_with(forward)), squared_error, vectors).step(3)
 
 
-@runs_on(ONE)
-def test_a_weight_that_is_also_used_directly_is_reported_and_no_longer_split(caplog):
-    def forward(self, x):
-        return paddle.matmul(paddle.tanh(self.linear(x)), self.linear.weight, transpose_y=True)
+def weight_used_after(self, x):
+    return paddle.matmul(paddle.tanh(self.linear(x)), self.linear.weight, transpose_y=True)
 
-    comparison, calls = Comparison(models.dense(2, stage_with(forward)), squared_error, vectors), []
-    comparison.step(3)
-    weight = comparison.pairs[0][0]
-    assert caplog.text.count(f"{weight.name} is also used outside") == 1
-    weight.register_hook(lambda _: calls.append(1))
-    comparison.step(3)
-    assert len(calls) == 3
+
+def weight_used_before(self, x):
+    return paddle.tanh(self.linear(x @ self.linear.weight))
+
+
+def weight_used_in_a_later_micro_batch(self, x):
+    self.calls = getattr(self, "calls", 0) + 1
+    return weight_used_after(self, x) if self.calls % 3 == 2 else residual_tanh(self, x)
+
+
+def recomputed(reentrant):
+    def forward(self, x):
+        x = x + self.linear.bias  # recompute needs an input with a gradient
+        return recompute(partial(weight_used_after, self), x, use_reentrant=reentrant)
+
+    return forward
+
+
+def force(self, x):
+    """The gradient of an energy, as in a physical model or a gradient penalty."""
+    x = x + self.linear.bias
+    (slope,) = paddle.grad(paddle.tanh(self.linear(x)).sum(), x, create_graph=True)
+    return x + slope
+
+
+def saliency(self, x):
+    x = x + self.linear.bias
+    y = paddle.tanh(self.linear(x))
+    return y * paddle.grad(y.sum(), x, retain_graph=True)[0].detach()
+
+
+def inner_step(self, x):
+    """A step of gradient descent inside the forward pass, as in meta-learning."""
+    (slope,) = paddle.grad(paddle.tanh(self.linear(x)).mean(), self.linear.weight, create_graph=True)
+    return paddle.tanh(x @ (self.linear.weight - slope) + self.linear.bias)
+
+
+def force_in_a_later_micro_batch(self, x):
+    self.calls = getattr(self, "calls", 0) + 1
+    return force(self, x) if self.calls % 3 == 2 else residual_tanh(self, x)
+
+
+UNUSUAL = [weight_used_after, weight_used_before, weight_used_in_a_later_micro_batch]
+UNUSUAL += [recomputed(True), recomputed(False), force, saliency, inner_step, force_in_a_later_micro_batch]
+
+
+@runs_on(ONE, slow=[TWO_MLUS])
+@pytest.mark.parametrize("forward", UNUSUAL)
+def test_other_uses_of_a_weight_and_gradients_in_the_forward_pass_need_no_option(forward):
+    """The clipping hook gives another result if it gets a gradient in parts."""
+    calls = Counter()
+
+    def register(comparison):
+        for parameter in *comparison.layers.parameters(), *comparison.reference.parameters():
+            parameter.register_hook(lambda gradient: gradient.clip(-0.01, 0.01))
+            parameter._register_backward_hook(partial(calls.update, [id(parameter)]))
+
+    stages = models.dense(stage_count(), stage_with(forward))
+    comparison = Comparison(stages, squared_error, vectors, prepare=register)
+    for _ in range(2):
+        comparison.step(3)
+    for ours, theirs in comparison.pairs:
+        assert calls[id(ours)] == calls[id(theirs)] >= 6
+
+
+class AccumulatesItself(PyLayer):
+    """As Paddle's fused layers do: the weight's hooks run, though it gets no gradient from autograd."""
+
+    @staticmethod
+    def forward(context, x, weight):
+        context.save_for_backward(x, weight)
+        return x @ weight
+
+    @staticmethod
+    def backward(context, gradient):
+        x, weight = context.saved_tensor()
+        weight.main_grad = getattr(weight, "main_grad", 0) + x.T @ gradient
+        return gradient @ weight.T, None
+
+
+@runs_on(ONE)
+def test_hooks_run_for_a_gradient_that_the_model_accumulates_and_if_registered_in_a_pass():
+    calls = Counter()
+
+    def forward(self, x):
+        if not hasattr(self.linear.weight, "is_hooked"):
+            self.linear.weight.is_hooked = True
+            self.linear.weight._register_backward_hook(partial(calls.update, [id(self)]))
+        return AccumulatesItself.apply(x + self.linear.bias, self.linear.weight)
+
+    model = ucx.pipeline.distributed_model(v_shaped(models.dense(2, stage_with(forward)), squared_error))
+    for _ in range(2):
+        model.forward_backward_pipeline(vectors(0, 4))
+    assert list(calls.values()) == [8, 8]
 
 
 def _through(layer, x):
