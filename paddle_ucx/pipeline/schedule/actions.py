@@ -103,6 +103,11 @@ class Schedule(NamedTuple):
     actions: Sequence[Sequence[Action]]  # of each rank, in order
     communicators: int = 4  # between two neighbors
 
+    @property
+    def micro_batches(self) -> int:
+        passes = (compute for action in self.actions[0] for compute in passes_of(action))
+        return 1 + max((compute.micro_batch for compute in passes), default=-1)
+
     def compute_only(self) -> "Schedule":
         return self._replace(actions=[list(filter(passes_of, actions)) for actions in self.actions])
 

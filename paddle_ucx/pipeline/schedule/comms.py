@@ -21,15 +21,12 @@ from paddle_ucx.pipeline.schedule.actions import (
     output_of,
     passes_of,
 )
-from paddle_ucx.pipeline.schedule.costs import CostModel
-from paddle_ucx.pipeline.schedule.simulate import Span, simulate
+from paddle_ucx.pipeline.schedule.clock import replay
+from paddle_ucx.pipeline.schedule.costs import EVEN_COSTS, CostModel
+from paddle_ucx.pipeline.schedule.simulate import Span, Timeline
 
-# Real costs change the speed, never the outcome. With this transfer time, the order is within 1% of posting
-# every receive at the start, for even passes and transfers that take up to two of them.
-_DRY_RUN_COSTS = CostModel(forward=1, input_gradient=1, weight_gradients=1, transfer=1.5)
-# Both ends of a transfer then come to it at the same moment.
-_DRY_RUN_COSTS_ON_DEVICES = _DRY_RUN_COSTS._replace(transfer=0)
-# On one channel. The global order can call for a few more receives.
+# On one channel. The global order and the real costs can call for more. With nominal costs, DualPipeV comes
+# within 1% of posting every receive at the start, for even passes and transfers that take up to two of them.
 _MAX_OPEN_TRANSFERS = 2
 
 # A transfer's sort key in the global order: its time in the dry run, and then what breaks ties.
@@ -37,35 +34,52 @@ _Key = tuple[float, ...]
 _Keys = dict[Message, _Key]
 
 
-def add_communication(schedule: Schedule, *, on_device: bool = False) -> Schedule:
-    """`on_device` adds each message's overflow, and posts no receive ahead of its send.
+def add_communication(
+    schedule: Schedule, *, costs: CostModel | None = None, on_device: bool = False
+) -> Schedule:
+    """`costs` change the speed, never the outcome. With them, no transfer waits for room on its channel.
 
-    On a device, a waiting receive can hold up its rank. Posted early, it doubled a step's simulated time.
+    `on_device` adds each message's overflow, and posts no receive ahead of its send. There, a waiting receive
+    can hold up its rank. Posted early, it doubled a step's simulated time.
     """
+    if costs:
+        dry_run = replay(schedule, costs, on_device).timeline()
+    else:
+        # With transfers that take no time, both ends come to each at the same moment.
+        nominal = EVEN_COSTS._replace(transfer=0) if on_device else EVEN_COSTS
+        dry_run = replay(schedule._replace(communicators=4), nominal).timeline()
+    keys = _global_order(schedule, dry_run, is_exact=costs is not None)
+    incoming: list[list[Message]] = [[] for _ in schedule.actions]
+    for message in keys:
+        incoming[schedule.rank_of_stage[message.to_stage]].append(message)
+    max_open = inf if costs else _MAX_OPEN_TRANSFERS
     with_sends = [list(_with_sends(schedule, actions)) for actions in schedule.actions]
-    incoming: list[list[Message]] = [[] for _ in with_sends]
-    for actions in with_sends:
-        for message in _messages_of(actions, "send"):
-            incoming[schedule.channel_of(message).receiver].append(message)
-    receives_first = [
-        [*(CommOp("receive", message) for message in messages), *actions]
-        for actions, messages in zip(with_sends, incoming, strict=True)
-    ]
-    costs = _DRY_RUN_COSTS_ON_DEVICES if on_device else _DRY_RUN_COSTS
-    spans_by_rank = simulate(Schedule(schedule.rank_of_stage, receives_first), costs).passes
-    keys: _Keys = {
-        output_of(compute): (span.end, rank)
-        for rank, spans in enumerate(spans_by_rank)
-        for compute, span in spans.items()
-        if compute.kind != "dW"
-    }
     with_posts = [
-        list(_with_receives(schedule, actions, messages, keys, spans if on_device else None))
-        for actions, messages, spans in zip(with_sends, incoming, spans_by_rank, strict=True)
+        list(_with_receives(schedule, actions, messages, keys, max_open, spans if on_device else None))
+        for actions, messages, spans in zip(with_sends, incoming, dry_run.passes, strict=True)
     ]
     if on_device:
         with_posts = _with_overflow(schedule, with_posts, keys)
-    return schedule._replace(actions=[list(_with_send_waits(schedule, actions)) for actions in with_posts])
+    transfers = dry_run.transfers if costs else None
+    return schedule._replace(
+        actions=[list(_with_send_waits(schedule, actions, keys, transfers)) for actions in with_posts]
+    )
+
+
+def _global_order(schedule: Schedule, dry_run: Timeline, is_exact: bool) -> _Keys:
+    """Real passes may take no time, so ties keep the dry run's order, which has causes before effects.
+
+    With nominal costs, a pair's forward half is taken to send its output before the pair ends.
+    """
+    keys: _Keys = {}
+    positions = {message: position for position, message in enumerate(dry_run.transfers)}
+    for rank, (actions, spans) in enumerate(zip(schedule.actions, dry_run.passes, strict=True)):
+        for passes in map(passes_of, actions):
+            for compute in passes:
+                if compute.kind != "dW" and (message := output_of(compute)) in positions:
+                    exact = spans[passes[-1]].end, positions[message]
+                    keys[message] = exact if is_exact else (spans[compute].end, rank)
+    return keys
 
 
 def _with_sends(schedule: Schedule, actions: Sequence[Action]) -> Iterator[Action]:
@@ -81,6 +95,7 @@ def _with_receives(
     actions: list[Action],
     incoming: list[Message],
     keys: _Keys,
+    max_open: float,
     spans: dict[Compute, Span] | None,
 ) -> Iterator[Action]:
     """Post each receive as early as the global order and the room on its channel allow.
@@ -96,7 +111,7 @@ def _with_receives(
         now = pass_starts[0] if pass_starts else inf
         while unposted and (key := keys[unposted[0]]) < send_keys[0]:
             channel = schedule.channel_of(unposted[0])
-            is_early = open_receives[channel] >= _MAX_OPEN_TRANSFERS or key[0] > now
+            is_early = open_receives[channel] >= max_open or key[0] > now
             if is_early and key > required_up_to:
                 break
             open_receives[channel] += 1
@@ -143,8 +158,13 @@ def _with_overflow(
     return [list(of_rank(actions, sent)) for actions, sent in zip(actions_by_rank, outgoing, strict=True)]
 
 
-def _with_send_waits(schedule: Schedule, actions: list[Action]) -> Iterator[Action]:
-    """A send holds its tensors until it is waited for, so only a few stay open."""
+def _with_send_waits(
+    schedule: Schedule, actions: list[Action], keys: _Keys, transfers: dict[Message, Span] | None
+) -> Iterator[Action]:
+    """A send holds its tensors until it is waited for, so only a few stay open.
+
+    With the dry run's `transfers`, so do those that may still be under way if the link is somewhat slower.
+    """
     open_sends: dict[Channel, deque[Message]] = defaultdict(deque)
     overflow_to_come = set(_messages_of(actions, "send overflow"))
     for action in actions:
@@ -153,10 +173,16 @@ def _with_send_waits(schedule: Schedule, actions: list[Action]) -> Iterator[Acti
         elif isinstance(action, CommOp) and action.kind == "send":
             queue = open_sends[schedule.channel_of(action.message)]
             while len(queue) >= _MAX_OPEN_TRANSFERS and queue[0] not in overflow_to_come:
+                if transfers and _may_be_under_way(transfers[queue[0]], keys[action.message][0]):
+                    break
                 yield CommOp("wait", queue.popleft())
             queue.append(action.message)
         yield action
     yield from (CommOp("wait", message) for queue in open_sends.values() for message in queue)
+
+
+def _may_be_under_way(transfer: Span, time: float) -> bool:
+    return time < transfer.end + (transfer.end - transfer.start)
 
 
 def _messages_of(actions: list[Action], kind: CommType) -> list[Message]:

@@ -5,7 +5,7 @@ no other rule. `Blocking` lists the rules under which a posted transfer also hol
 """
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from itertools import accumulate
@@ -17,6 +17,7 @@ from paddle_ucx.pipeline.schedule.actions import (
     Channel,
     CommOp,
     Compute,
+    ComputeType,
     Message,
     Schedule,
     input_of,
@@ -107,7 +108,7 @@ class _Rank:
         if message not in self.available:
             raise self.fault(f"it would use the {message} before it has it")
 
-    def compute(self, passes: Sequence[Compute], costs: CostModel) -> None:
+    def compute(self, passes: Sequence[Compute], times: Mapping[ComputeType, Sequence[float]]) -> None:
         for compute in passes:
             if compute.kind != "F":
                 earlier = compute._replace(kind="dX" if compute.kind == "dW" else "F")
@@ -116,7 +117,7 @@ class _Rank:
             if compute.kind != "dW" and self.schedule.is_between_stages(input_of(compute)):
                 self.require(input_of(compute))
         for compute in passes:
-            span = Span(self.clock, self.clock + costs.time_of(compute))
+            span = Span(self.clock, self.clock + times[compute.kind][compute.stage])
             self.passes[compute], self.clock = span, span.end
             if compute.kind != "dW":
                 self.available.add(output_of(compute))
@@ -130,6 +131,8 @@ class _Simulation:
 
     def __init__(self, schedules: Sequence[Schedule], costs: CostModel, blocking: Blocking) -> None:
         self._costs, self._blocking = costs, blocking
+        stages = len(schedules[0].rank_of_stage)
+        self._pass_times, self._transfer_times = costs.pass_times(stages), costs.transfer_times(stages)
         positions = range(len(schedules[0].actions))
         self._pipelines = [[_Rank(schedule, position) for position in positions] for schedule in schedules]
         self._runnable = set(positions)
@@ -159,7 +162,7 @@ class _Simulation:
             start = max(rank.clock for rank in peers)
             for rank in peers:
                 rank.clock = start
-                rank.compute(passes_of(rank.remaining.popleft()), self._costs)
+                rank.compute(passes_of(rank.remaining.popleft()), self._pass_times)
 
     def _run_to_pass(self, pipeline: list[_Rank], rank: _Rank) -> bool:
         while rank.remaining:
@@ -227,7 +230,7 @@ class _Simulation:
         if (peer_post.op.message, peer_post.op.is_overflow) != (post.op.message, post.op.is_overflow):
             raise rank.fault(f"it would {post.op} while its peer would {peer_post.op}")
         start = max(post.start, peer_post.start, rank.free_at[communicator], peer.free_at[communicator])
-        end = start + self._costs.transfer
+        end = start + self._transfer_times[min(post.op.message[:2])]
         post.end = peer_post.end = rank.free_at[communicator] = peer.free_at[communicator] = end
         if pipeline is self._pipelines[0]:
             self._transfers[post.op.message] = Span(start, end)

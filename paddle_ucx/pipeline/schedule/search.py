@@ -1,0 +1,188 @@
+"""The best order of a V under a memory limit, among DualPipeV's and those of the list scheduler."""
+
+from typing import NamedTuple
+
+from paddle_ucx.errors import PipelineError
+from paddle_ucx.pipeline.schedule.actions import OverlappedFB
+from paddle_ucx.pipeline.schedule.bounds import lower_bound
+from paddle_ucx.pipeline.schedule.clock import Clock, replay
+from paddle_ucx.pipeline.schedule.costs import CostModel
+from paddle_ucx.pipeline.schedule.dualpipev import dualpipev
+from paddle_ucx.pipeline.schedule.list_scheduler import DX_DOWN, DX_UP, F_DOWN, F_UP, Policy, list_schedule
+from paddle_ucx.pipeline.schedule.simulate import peak_activations
+
+MIN_ACTIVATIONS = 2  # a micro-batch is in both of a rank's stages before its backward pass
+# A search times about this many passes, in a second. It counts them, since all ranks must stop alike.
+FULL_EFFORT = 400_000
+# Fractions of a step that are given up: for less memory, for slack, and for pairs that the model overlaps.
+_FOR_MEMORY, _FOR_SLACK, _FOR_PAIRS = 0.002, 0.005, 0.03
+
+
+class _Strategy(NamedTuple):
+    """A policy, and whether it is shown rounded costs. Then no dW starts just before an input comes."""
+
+    policy: Policy
+    rounded: bool
+
+
+# Chosen one by one from 576, each for what it added on pipelines of 2 to 8 ranks with varied costs.
+_STRATEGIES = (
+    _Strategy(Policy((F_UP, F_DOWN, DX_DOWN, DX_UP), 0, True, 0), False),
+    _Strategy(Policy((DX_DOWN, DX_UP, F_DOWN, F_UP), 0, False, 0), True),
+    _Strategy(Policy((DX_UP, F_UP, F_DOWN, DX_DOWN), 0, True, 0), False),
+    _Strategy(Policy((F_UP, F_DOWN, DX_UP, DX_DOWN), 0, True, 0), True),
+    _Strategy(Policy((F_UP, DX_DOWN, F_DOWN, DX_UP), 0.3, True, 1), True),
+    _Strategy(Policy((F_UP, DX_UP, DX_DOWN, F_DOWN), 0, False, 0), False),
+    _Strategy(Policy((F_UP, F_DOWN, DX_UP, DX_DOWN), 0, True, 1), False),
+    _Strategy(Policy((F_DOWN, F_UP, DX_DOWN, DX_UP), 0, True, 1), False),
+)
+
+
+class _Candidate(NamedTuple):
+    """A timed order, and what made it. DualPipeV's has no strategy."""
+
+    clock: Clock
+    limit: int
+    strategy: _Strategy | None
+
+
+def best_order(
+    ranks: int,
+    micro_batches: int,
+    costs: CostModel,
+    max_activations: int | None,
+    *,
+    early_send: bool = True,
+    overlapped: bool = False,
+    on_device: bool = False,
+    communicators: int = 4,
+    effort: int = FULL_EFFORT,
+) -> Clock:
+    """The order with its times. Without a limit it is DualPipeV's.
+
+    While `effort` lasts every smaller limit is tried too, so that more memory gives no slower step.
+    """
+    order = dualpipev(ranks, micro_batches, early_send=early_send, overlapped=overlapped)
+    fixed = replay(order._replace(communicators=communicators), costs, on_device)
+    if max_activations is None:
+        return fixed
+    check_limit(max_activations)
+    search = _Search(fixed, costs, early_send, overlapped, on_device, effort)
+    return search.run(min(max_activations, 2 * micro_batches))
+
+
+def check_limit(max_activations: int) -> None:
+    if not isinstance(max_activations, int) or max_activations < MIN_ACTIVATIONS:
+        raise PipelineError(
+            f"max_activations={max_activations!r}",
+            "it counts forward passes, and a rank holds one of each of its two stages before a backward pass",
+            f"Give a whole number from {MIN_ACTIVATIONS} up. On N ranks, DualPipeV's own order holds 2N + 1",
+        )
+
+
+class _Search:
+    """The candidates for one step."""
+
+    def __init__(
+        self, fixed: Clock, costs: CostModel, early_send: bool, overlapped: bool, on_device: bool, effort: int
+    ) -> None:
+        order = fixed.order()
+        self._layout, self._ranks, self._count = (
+            order._replace(actions=[]),
+            len(order.actions),
+            order.micro_batches,
+        )
+        self._costs, self._on_device, self._effort, self._overlapped = costs, on_device, effort, overlapped
+        self._rounded, self._delayed = _variants(costs, 2 * self._ranks)
+        self._fixed = _Candidate(fixed, max(map(peak_activations, order.actions)), None)
+        self._candidates: list[_Candidate] = []
+        self._strategies = [
+            _Strategy(policy._replace(early_send=early_send, overlapped=in_pairs), rounded)
+            for policy, rounded in _STRATEGIES[: max(2, effort // (2 * self._passes))]
+            for in_pairs in sorted({False, overlapped})
+        ]
+
+    @property
+    def _passes(self) -> int:
+        return 6 * self._ranks * self._count
+
+    def run(self, max_activations: int) -> Clock:
+        if self._fixed.limit <= max_activations:
+            self._candidates.append(self._fixed)
+        for limit in range(max_activations, MIN_ACTIVATIONS - 1, -1):
+            if not self._may_suffice(limit):
+                break
+            self._candidates.append(latest := self._best_at(limit))
+            if self._effort <= 0:
+                self._bisect(latest)
+                break
+        longest = self._longest_acceptable()
+        acceptable = (candidate for candidate in self._candidates if candidate.clock.duration <= longest)
+        return min(acceptable, key=lambda candidate: (candidate.limit, candidate.clock.duration)).clock
+
+    def _longest_acceptable(self) -> float:
+        return min(
+            candidate.clock.duration * (1 + _FOR_MEMORY * (candidate is not self._fixed))
+            for candidate in self._candidates
+        )
+
+    def _may_suffice(self, limit: int) -> bool:
+        bound = lower_bound(self._ranks, self._count, self._costs, limit)
+        return not self._candidates or bound <= self._longest_acceptable() * (1 + 1e-9)
+
+    def _best_at(self, limit: int) -> _Candidate:
+        candidates = [self._candidate(limit, strategy) for strategy in self._strategies]
+        if self._overlapped:
+            candidates = _near_the_shortest(candidates, _FOR_PAIRS)
+            most = max(map(_pairs, candidates))
+            candidates = [candidate for candidate in candidates if _pairs(candidate) >= 0.8 * most]
+        candidates = _near_the_shortest(candidates, _FOR_SLACK)
+        if len(candidates) == 1:
+            return candidates[0]
+        return min(candidates, key=lambda candidate: self._replay(candidate.clock, self._delayed).duration)
+
+    def _bisect(self, candidate: _Candidate) -> None:
+        """Look for the least memory with which that candidate's strategy is as fast."""
+        assert candidate.strategy
+        too_small, enough = MIN_ACTIVATIONS - 1, candidate.limit
+        while enough - too_small > 1:
+            limit = (too_small + enough) // 2
+            if self._may_suffice(limit):
+                self._candidates.append(self._candidate(limit, candidate.strategy))
+                if self._candidates[-1].clock.duration <= self._longest_acceptable():
+                    enough = limit
+                    continue
+            too_small = limit
+
+    def _candidate(self, limit: int, strategy: _Strategy) -> _Candidate:
+        costs = self._rounded if strategy.rounded else self._costs
+        clock = list_schedule(self._layout, self._count, costs, limit, strategy.policy, self._on_device)
+        self._effort -= self._passes
+        return _Candidate(self._replay(clock, self._costs) if strategy.rounded else clock, limit, strategy)
+
+    def _replay(self, clock: Clock, costs: CostModel) -> Clock:
+        self._effort -= self._passes
+        return replay(clock.order(), costs, self._on_device)
+
+
+def _variants(costs: CostModel, stages: int) -> tuple[CostModel, CostModel]:
+    """The costs rounded to halves of a mean pass, and with late messages, which test an order's slack."""
+    times, transfers = costs.pass_times(stages), costs.transfer_times(stages)
+    mean_pass = sum(times["F"] + times["B"]) / (3 * stages) or 1
+    forward, dx, dw, transfer = (
+        tuple(round(2 * time / mean_pass) for time in of_kind)
+        for of_kind in (times["F"], times["dX"], times["dW"], transfers)
+    )
+    delayed = costs._replace(transfer=tuple(1.1 * time + 0.1 * mean_pass for time in transfers))
+    return CostModel(forward, dx, dw, transfer, costs.shared_link), delayed
+
+
+def _near_the_shortest(candidates: list[_Candidate], fraction: float) -> list[_Candidate]:
+    """The shortest first."""
+    by_duration = sorted(candidates, key=lambda candidate: candidate.clock.duration)
+    longest = by_duration[0].clock.duration * (1 + fraction)
+    return [candidate for candidate in by_duration if candidate.clock.duration <= longest]
+
+
+def _pairs(candidate: _Candidate) -> int:
+    return sum(isinstance(action, OverlappedFB) for actions in candidate.clock.actions for action in actions)
