@@ -1,7 +1,7 @@
 """Timing passes before there are any posts: each transfer starts as soon as its link is free.
 
 Ranks advance together in time, so that a scheduler can choose each pass by what has arrived. With the costs
-that `add_communication` was given, `simulate` finds the same times in its result, ten times more slowly.
+that `add_communication` was given, `simulate` finds the same times in its result, several times more slowly.
 """
 
 from collections.abc import Callable

@@ -1,7 +1,7 @@
 """Simulated steps as one SVG picture, on a common time axis."""
 
-from collections.abc import Mapping
-from xml.etree import ElementTree
+from collections.abc import Iterator, Mapping
+from html import escape
 
 from paddle_ucx.pipeline.schedule.actions import Schedule
 from paddle_ucx.pipeline.schedule.simulate import Span, Timeline
@@ -18,62 +18,59 @@ _PASSES = {
 }
 _SENDS = {False: ("sending an activation", "#2166ac"), True: ("sending a gradient", "#d6402d")}
 
-Element = ElementTree.Element
-
 
 def draw(steps: Mapping[str, tuple[Schedule, Timeline]]) -> str:
-    """`steps` are given by their headings."""
+    """`steps` are given by their headings. The text is written directly, which is several times faster."""
     scale = (_WIDTH - _LEFT - _RIGHT) / max(timeline.duration for _, timeline in steps.values())
-    picture = Element(
-        "svg", {"xmlns": "http://www.w3.org/2000/svg", "font-family": "sans-serif", "font-size": "12"}
-    )
-    _add(picture, "rect", width="100%", height="100%", fill="white")
-    _legend(picture)
+    elements = ['<rect width="100%" height="100%" fill="white" />', *_legend()]
     top = 2 * _ROW
     for heading, (schedule, timeline) in steps.items():
-        _add(picture, "text", heading, x=8, y=top + _HEADING - 10, font_weight="bold")
-        _step(picture, schedule, timeline, top + _HEADING, scale)
+        elements.append(_text(heading, 8, top + _HEADING - 10, ' font-weight="bold"'))
+        elements += _step(schedule, timeline, top + _HEADING, scale)
         top += _HEADING + _ROW * len(timeline.passes)
-    picture.attrib |= {"width": str(_WIDTH), "height": str(top), "viewBox": f"0 0 {_WIDTH} {top}"}
-    return ElementTree.tostring(picture, encoding="unicode") + "\n"
+    return (
+        '<svg xmlns="http://www.w3.org/2000/svg" font-family="sans-serif" font-size="12" '
+        f'width="{_WIDTH}" height="{top}" viewBox="0 0 {_WIDTH} {top}">{"".join(elements)}</svg>\n'
+    )
 
 
-def _legend(picture: Element) -> None:
+def _legend() -> Iterator[str]:
     left = 8.0
     for name, *colors in *_PASSES.values(), *_SENDS.values():
         for color in colors:
-            _add(picture, "rect", x=left, y=8, width=14, height=14, fill=color)
+            yield _rectangle(left, 8, 14, 14, color)
             left += 14
-        _add(picture, "text", name, x=left + 4, y=19)
+        yield _text(name, left + 4, 19)
         left += 24 + 6.5 * len(name)
-    _add(picture, "text", "Numbers are micro-batches. The darker shade is a rank's second stage.", x=8, y=40)
+    yield _text("Numbers are micro-batches. The darker shade is a rank's second stage.", 8, 40)
 
 
-def _step(picture: Element, schedule: Schedule, timeline: Timeline, top: float, scale: float) -> None:
-    def box(span: Span, y: float, height: int, color: str) -> None:
+def _step(schedule: Schedule, timeline: Timeline, top: int, scale: float) -> Iterator[str]:
+    def box(span: Span, y: int, height: int, color: str) -> str:
         width = (span.end - span.start) * scale
-        gap = min(0.6, width / 4)
-        _add(picture, "rect", x=_LEFT + span.start * scale, y=y, width=width - gap, height=height, fill=color)
+        return _rectangle(_LEFT + span.start * scale, y, width - min(0.6, width / 4), height, color)
 
-    numbers = Element("g", {"font-size": "9", "text-anchor": "middle"})
+    numbers = []
     for rank, passes in enumerate(timeline.passes):
         y, first_stage = top + rank * _ROW, list(schedule.rank_of_stage).index(rank)
-        _add(picture, "text", f"rank {rank}", x=8, y=y + 12)
+        yield _text(f"rank {rank}", 8, y + 12)
         for compute, span in passes.items():
-            box(span, y, _BOX, _PASSES[compute.kind][1 if compute.stage == first_stage else 2])
+            yield box(span, y, _BOX, _PASSES[compute.kind][1 if compute.stage == first_stage else 2])
             number = str(compute.micro_batch)
             if (span.end - span.start) * scale >= _DIGIT * len(number):
-                _add(numbers, "text", number, x=_LEFT + (span.start + span.end) / 2 * scale, y=y + 11.5)
+                numbers.append(_text(number, _LEFT + (span.start + span.end) / 2 * scale, y + 11.5))
     for message, span in timeline.transfers.items():
         if span.end > span.start:
-            y = top + schedule.channel_of(message).sender * _ROW + _BOX + 1 + _STRIP * message.is_gradient
-            box(span, y, _STRIP - 1, _SENDS[message.is_gradient][1])
-    picture.append(numbers)
+            y = top + schedule.rank_of_stage[message.from_stage] * _ROW + _BOX + 1
+            yield box(span, y + _STRIP * message.is_gradient, _STRIP - 1, _SENDS[message.is_gradient][1])
+    yield f'<g font-size="9" text-anchor="middle">{"".join(numbers)}</g>'
 
 
-def _add(parent: Element, tag: str, text: str | None = None, **attributes: float | str) -> None:
-    written = {
-        name.replace("_", "-"): value if isinstance(value, str) else f"{round(value, 2):g}"
-        for name, value in attributes.items()
-    }
-    ElementTree.SubElement(parent, tag, written).text = text
+def _rectangle(x: float, y: int, width: float, height: int, color: str) -> str:
+    return (
+        f'<rect x="{round(x, 2):g}" y="{y}" width="{round(width, 2):g}" height="{height}" fill="{color}" />'
+    )
+
+
+def _text(text: str, x: float, y: float, attributes: str = "") -> str:
+    return f'<text x="{round(x, 2):g}" y="{y:g}"{attributes}>{escape(text, quote=False)}</text>'

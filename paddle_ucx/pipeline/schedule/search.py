@@ -1,9 +1,10 @@
 """The best order of a V under a memory limit, among DualPipeV's and those of the list scheduler."""
 
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Literal, NamedTuple
 
 from paddle_ucx.errors import PipelineError
-from paddle_ucx.pipeline.schedule.actions import OverlappedFB
+from paddle_ucx.pipeline.schedule.actions import OverlappedFB, Schedule
 from paddle_ucx.pipeline.schedule.bounds import lower_bound
 from paddle_ucx.pipeline.schedule.clock import Clock, replay
 from paddle_ucx.pipeline.schedule.costs import CostModel
@@ -13,28 +14,33 @@ from paddle_ucx.pipeline.schedule.simulate import peak_activations
 
 MIN_ACTIVATIONS = 2  # a micro-batch is in both of a rank's stages before its backward pass
 # A search times about this many passes, in a second. It counts them, since all ranks must stop alike.
-FULL_EFFORT = 400_000
+_EFFORT, _QUICK_EFFORT = 300_000, 100_000
 # Fractions of a step that are given up: for less memory, for slack, and for pairs that the model overlaps.
-_FOR_MEMORY, _FOR_SLACK, _FOR_PAIRS = 0.002, 0.005, 0.03
+_FOR_MEMORY, _FOR_SLACK, _FOR_PAIRS = 0.002, 0.01, 0.03
+
+
+# The costs that a policy is shown. With rounded ones, no dW starts just before an input comes. Skewed ones
+# break the ties among those, so that no pass counts on an input just in time. Delayed ones test for slack.
+_View = Literal["exact", "rounded", "skewed", "delayed"]
 
 
 class _Strategy(NamedTuple):
-    """A policy, and whether it is shown rounded costs. Then no dW starts just before an input comes."""
+    """One way to run the list scheduler."""
 
     policy: Policy
-    rounded: bool
+    view: _View
 
 
-# Chosen one by one from 576, each for what it added on pipelines of 2 to 8 ranks with varied costs.
+# Each was chosen for what it adds to those before it, on pipelines of 2 to 8 ranks with varied costs.
 _STRATEGIES = (
-    _Strategy(Policy((F_UP, F_DOWN, DX_DOWN, DX_UP), 0, True, 0), False),
-    _Strategy(Policy((DX_DOWN, DX_UP, F_DOWN, F_UP), 0, False, 0), True),
-    _Strategy(Policy((DX_UP, F_UP, F_DOWN, DX_DOWN), 0, True, 0), False),
-    _Strategy(Policy((F_UP, F_DOWN, DX_UP, DX_DOWN), 0, True, 0), True),
-    _Strategy(Policy((F_UP, DX_DOWN, F_DOWN, DX_UP), 0.3, True, 1), True),
-    _Strategy(Policy((F_UP, DX_UP, DX_DOWN, F_DOWN), 0, False, 0), False),
-    _Strategy(Policy((F_UP, F_DOWN, DX_UP, DX_DOWN), 0, True, 1), False),
-    _Strategy(Policy((F_DOWN, F_UP, DX_DOWN, DX_UP), 0, True, 1), False),
+    _Strategy(Policy((F_UP, F_DOWN, DX_DOWN, DX_UP), 0, True, 0), "exact"),
+    _Strategy(Policy((DX_DOWN, DX_UP, F_DOWN, F_UP), 0, False, 0), "rounded"),
+    _Strategy(Policy((DX_UP, F_UP, F_DOWN, DX_DOWN), 0, True, 0), "exact"),
+    _Strategy(Policy((F_DOWN, F_UP, DX_DOWN, DX_UP), 0, True, 1), "skewed"),
+    _Strategy(Policy((F_UP, F_DOWN, DX_UP, DX_DOWN), 0, True, 0), "rounded"),
+    _Strategy(Policy((F_UP, DX_DOWN, F_DOWN, DX_UP), 0.3, True, 1), "rounded"),
+    _Strategy(Policy((F_UP, DX_UP, DX_DOWN, F_DOWN), 0, False, 0), "exact"),
+    _Strategy(Policy((F_UP, F_DOWN, DX_UP, DX_DOWN), 0, True, 1), "exact"),
 )
 
 
@@ -56,22 +62,50 @@ def best_order(
     overlapped: bool = False,
     on_device: bool = False,
     communicators: int = 4,
-    effort: int = FULL_EFFORT,
+    quick: bool = False,
 ) -> Clock:
     """The order with its times. Without a limit it is DualPipeV's.
 
-    While `effort` lasts every smaller limit is tried too, so that more memory gives no slower step.
+    While the effort lasts, every smaller limit that could do as well is tried too, so more memory gives no
+    slower step and none is spent for nothing. `quick` is for an estimate, at the given limit only.
     """
-    order = dualpipev(ranks, micro_batches, early_send=early_send, overlapped=overlapped)
-    fixed = replay(order._replace(communicators=communicators), costs, on_device)
+    fixed = replay(
+        _fixed_order(ranks, micro_batches, early_send, overlapped, communicators), costs, on_device
+    )
     if max_activations is None:
         return fixed
-    check_limit(max_activations)
-    search = _Search(fixed, costs, early_send, overlapped, on_device, effort)
+    _check_limit(max_activations)
+    search = _Search(fixed, costs, early_send, overlapped, on_device, quick)
     return search.run(min(max_activations, 2 * micro_batches))
 
 
-def check_limit(max_activations: int) -> None:
+def first_order(ranks: int, micro_batches: int, costs: CostModel, max_activations: int | None) -> Clock:
+    """An estimate of `best_order` from a single run. With a limit, its step is about 1% longer."""
+    order = _fixed_order(ranks, micro_batches, True, False, 4)
+    if max_activations is None:
+        return replay(order, costs)
+    _check_limit(max_activations)
+    return list_schedule(order, micro_batches, costs, max_activations, _STRATEGIES[0].policy, False)
+
+
+@lru_cache(maxsize=4)
+def _fixed_order(
+    ranks: int, micro_batches: int, early_send: bool, overlapped: bool, communicators: int
+) -> Schedule:
+    order = dualpipev(ranks, micro_batches, early_send=early_send, overlapped=overlapped)
+    return order._replace(communicators=communicators)
+
+
+def check_size(ranks: int, micro_batches: int) -> None:
+    if ranks < 1 or micro_batches < 1:
+        raise PipelineError(
+            f"{ranks} ranks with {micro_batches} micro-batches",
+            "that is no step",
+            "Give at least one of each",
+        )
+
+
+def _check_limit(max_activations: int) -> None:
     if not isinstance(max_activations, int) or max_activations < MIN_ACTIVATIONS:
         raise PipelineError(
             f"max_activations={max_activations!r}",
@@ -84,7 +118,7 @@ class _Search:
     """The candidates for one step."""
 
     def __init__(
-        self, fixed: Clock, costs: CostModel, early_send: bool, overlapped: bool, on_device: bool, effort: int
+        self, fixed: Clock, costs: CostModel, early_send: bool, overlapped: bool, on_device: bool, quick: bool
     ) -> None:
         order = fixed.order()
         self._layout, self._ranks, self._count = (
@@ -92,13 +126,14 @@ class _Search:
             len(order.actions),
             order.micro_batches,
         )
-        self._costs, self._on_device, self._effort, self._overlapped = costs, on_device, effort, overlapped
-        self._rounded, self._delayed = _variants(costs, 2 * self._ranks)
+        self._costs, self._on_device, self._overlapped, self._quick = costs, on_device, overlapped, quick
+        self._effort = _QUICK_EFFORT if quick else _EFFORT
+        self._views = _views(costs, 2 * self._ranks)
         self._fixed = _Candidate(fixed, max(map(peak_activations, order.actions)), None)
         self._candidates: list[_Candidate] = []
         self._strategies = [
-            _Strategy(policy._replace(early_send=early_send, overlapped=in_pairs), rounded)
-            for policy, rounded in _STRATEGIES[: max(2, effort // (2 * self._passes))]
+            _Strategy(policy._replace(early_send=early_send, overlapped=in_pairs), view)
+            for policy, view in _STRATEGIES[: max(2, self._effort // (6 * self._passes * (1 + overlapped)))]
             for in_pairs in sorted({False, overlapped})
         ]
 
@@ -107,13 +142,15 @@ class _Search:
         return 6 * self._ranks * self._count
 
     def run(self, max_activations: int) -> Clock:
+        min_activations = max_activations if self._quick else MIN_ACTIVATIONS
         if self._fixed.limit <= max_activations:
             self._candidates.append(self._fixed)
-        for limit in range(max_activations, MIN_ACTIVATIONS - 1, -1):
+        for limit in range(max_activations, min_activations - 1, -1):
             if not self._may_suffice(limit):
                 break
+            before = self._effort
             self._candidates.append(latest := self._best_at(limit))
-            if self._effort <= 0:
+            if limit > min_activations and self._effort < before - self._effort:
                 self._bisect(latest)
                 break
         longest = self._longest_acceptable()
@@ -137,9 +174,12 @@ class _Search:
             most = max(map(_pairs, candidates))
             candidates = [candidate for candidate in candidates if _pairs(candidate) >= 0.8 * most]
         candidates = _near_the_shortest(candidates, _FOR_SLACK)
-        if len(candidates) == 1:
+        if len(candidates) == 1 or self._quick:
             return candidates[0]
-        return min(candidates, key=lambda candidate: self._replay(candidate.clock, self._delayed).duration)
+        return min(
+            candidates,
+            key=lambda candidate: self._replay(candidate.clock, self._views["delayed"]).duration,
+        )
 
     def _bisect(self, candidate: _Candidate) -> None:
         """Look for the least memory with which that candidate's strategy is as fast."""
@@ -155,26 +195,36 @@ class _Search:
             too_small = limit
 
     def _candidate(self, limit: int, strategy: _Strategy) -> _Candidate:
-        costs = self._rounded if strategy.rounded else self._costs
+        costs = self._views[strategy.view]
         clock = list_schedule(self._layout, self._count, costs, limit, strategy.policy, self._on_device)
         self._effort -= self._passes
-        return _Candidate(self._replay(clock, self._costs) if strategy.rounded else clock, limit, strategy)
+        return _Candidate(
+            clock if costs is self._costs else self._replay(clock, self._costs), limit, strategy
+        )
 
     def _replay(self, clock: Clock, costs: CostModel) -> Clock:
         self._effort -= self._passes
         return replay(clock.order(), costs, self._on_device)
 
 
-def _variants(costs: CostModel, stages: int) -> tuple[CostModel, CostModel]:
-    """The costs rounded to halves of a mean pass, and with late messages, which test an order's slack."""
+def _views(costs: CostModel, stages: int) -> dict[_View, CostModel]:
     times, transfers = costs.pass_times(stages), costs.transfer_times(stages)
     mean_pass = sum(times["F"] + times["B"]) / (3 * stages) or 1
-    forward, dx, dw, transfer = (
-        tuple(round(2 * time / mean_pass) for time in of_kind)
-        for of_kind in (times["F"], times["dX"], times["dW"], transfers)
-    )
-    delayed = costs._replace(transfer=tuple(1.1 * time + 0.1 * mean_pass for time in transfers))
-    return CostModel(forward, dx, dw, transfer, costs.shared_link), delayed
+    exact = times["F"], times["dX"], times["dW"], transfers
+
+    def in_half_passes(*factors: float) -> CostModel:
+        forward, dx, dw, transfer = (
+            tuple(factor * round(2 * time / mean_pass) for time in of_kind)
+            for factor, of_kind in zip(factors, exact, strict=True)
+        )
+        return CostModel(forward, dx, dw, transfer, costs.shared_link)
+
+    return {
+        "exact": costs,
+        "rounded": in_half_passes(1, 1, 1, 1),
+        "skewed": in_half_passes(100, 102, 98, 101),
+        "delayed": costs._replace(transfer=tuple(1.1 * time + 0.1 * mean_pass for time in transfers)),
+    }
 
 
 def _near_the_shortest(candidates: list[_Candidate], fraction: float) -> list[_Candidate]:

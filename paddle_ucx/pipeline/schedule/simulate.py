@@ -26,6 +26,8 @@ from paddle_ucx.pipeline.schedule.actions import (
 )
 from paddle_ucx.pipeline.schedule.costs import CostModel
 
+ACTIVATIONS_CHANGE = {"F": 1, "dX": 0, "dW": -1, "B": -1}
+
 
 class Blocking(Enum):
     """The point at which a rank must wait for the transfers that it has posted."""
@@ -76,16 +78,17 @@ def simulate(
 
 def peak_activations(actions: Sequence[Action]) -> int:
     """How many forward passes' activations a rank holds at once. Each counts in full until its dW is done."""
-    change = {"F": 1, "dX": 0, "dW": -1, "B": -1}
-    return max(accumulate(change[compute.kind] for action in actions for compute in passes_of(action)))
+    passes = (compute for action in actions for compute in passes_of(action))
+    return max(accumulate(ACTIVATIONS_CHANGE[compute.kind] for compute in passes))
 
 
-@dataclass
+@dataclass(slots=True)
 class _Post:
     """A posted send or receive. Its end is known once its peer has posted too."""
 
     op: CommOp
     communicator: Channel
+    peer: int
     start: float
     end: float | None = None
 
@@ -111,11 +114,11 @@ class _Rank:
     def compute(self, passes: Sequence[Compute], times: Mapping[ComputeType, Sequence[float]]) -> None:
         for compute in passes:
             if compute.kind != "F":
-                earlier = compute._replace(kind="dX" if compute.kind == "dW" else "F")
+                earlier = Compute("dX" if compute.kind == "dW" else "F", compute.stage, compute.micro_batch)
                 if earlier not in self.passes:
                     raise self.fault(f"the {compute} comes before the {earlier}")
-            if compute.kind != "dW" and self.schedule.is_between_stages(input_of(compute)):
-                self.require(input_of(compute))
+            if compute.kind != "dW" and self.schedule.is_between_stages(message := input_of(compute)):
+                self.require(message)
         for compute in passes:
             span = Span(self.clock, self.clock + times[compute.kind][compute.stage])
             self.passes[compute], self.clock = span, span.end
@@ -133,6 +136,7 @@ class _Simulation:
         self._costs, self._blocking = costs, blocking
         stages = len(schedules[0].rank_of_stage)
         self._pass_times, self._transfer_times = costs.pass_times(stages), costs.transfer_times(stages)
+        self._routes: dict[tuple[int, int], tuple[Channel, Channel]] = {}
         positions = range(len(schedules[0].actions))
         self._pipelines = [[_Rank(schedule, position) for position in positions] for schedule in schedules]
         self._runnable = set(positions)
@@ -165,9 +169,11 @@ class _Simulation:
                 rank.compute(passes_of(rank.remaining.popleft()), self._pass_times)
 
     def _run_to_pass(self, pipeline: list[_Rank], rank: _Rank) -> bool:
+        can_block = self._blocking is not Blocking.NEVER
         while rank.remaining:
             action = rank.remaining[0]
-            for post in self._blocking_posts(rank, action):
+            is_wait = isinstance(action, CommOp) and action.kind == "wait"
+            for post in self._blocking_posts(rank, action) if can_block or is_wait else ():
                 if post.end is None:
                     return False
                 rank.clock = max(rank.clock, post.end)
@@ -196,17 +202,22 @@ class _Simulation:
                 raise rank.fault(f"it would wait for the {action.message} before posting it")
             return [*on_compute_stream, *rank.posts[action.message]]
         if self._blocking is Blocking.AT_OTHER_QUEUE:
-            return [post for post in last if post.communicator != self._communicator(rank, action.message)]
+            return [post for post in last if post.communicator != self._route(rank, action.message)[1]]
         return on_compute_stream
 
-    def _communicator(self, rank: _Rank, message: Message) -> Channel:
-        count = min(rank.schedule.communicators, 2 if self._costs.shared_link else 4)
-        return rank.schedule.channel_of(message).communicator(count)
+    def _route(self, rank: _Rank, message: Message) -> tuple[Channel, Channel]:
+        """The message's channel, and its communicator."""
+        if not (route := self._routes.get(message[:2])):
+            channel = rank.schedule.channel_of(message)
+            count = min(rank.schedule.communicators, 2 if self._costs.shared_link else 4)
+            route = self._routes[message[:2]] = channel, channel.communicator(count)
+        return route
 
     def _post(self, pipeline: list[_Rank], rank: _Rank, op: CommOp) -> None:
-        if op.is_send:
+        if is_send := op.is_send:
             rank.require(op.message)
-        post = _Post(op, self._communicator(rank, op.message), rank.clock)
+        channel, communicator = self._route(rank, op.message)
+        post = _Post(op, communicator, channel.receiver if is_send else channel.sender, rank.clock)
         rank.posts[op.message].append(post)
         rank.recent_posts.append(post)
         rank.unmatched[post.communicator].append(post)
@@ -216,15 +227,10 @@ class _Simulation:
 
     def _match(self, pipeline: list[_Rank], rank: _Rank, communicator: Channel) -> list[_Rank]:
         """Run the rank's oldest post on the communicator if it is its peer's oldest too, and return both."""
-
-        def peer_of(post: _Post) -> _Rank:
-            channel = rank.schedule.channel_of(post.op.message)
-            return pipeline[channel.receiver if post.op.is_send else channel.sender]
-
         if not (queue := rank.unmatched[communicator]):
             return []
-        peer = peer_of(queue[0])
-        if not (peer_queue := peer.unmatched[communicator]) or peer_of(peer_queue[0]) is not rank:
+        peer = pipeline[queue[0].peer]
+        if not (peer_queue := peer.unmatched[communicator]) or peer_queue[0].peer != rank.position:
             return []
         post, peer_post = queue.popleft(), peer_queue.popleft()
         if (peer_post.op.message, peer_post.op.is_overflow) != (post.op.message, post.op.is_overflow):

@@ -13,6 +13,7 @@ from paddle_ucx.pipeline.schedule.costs import CostModel
 from paddle_ucx.pipeline.schedule.dualpipev import dualpipev, forward_only
 from paddle_ucx.pipeline.schedule.simulate import Blocking, peak_activations, simulate
 from tests.pipeline.paddle_schedule import paddle_dualpipev
+from tests.pipeline.schedule.support import with_overflow_of
 
 EVEN = CostModel(10, 10, 10, 0)
 times = st.floats(0.1, 50)
@@ -52,16 +53,6 @@ def test_every_schedule_ends_and_does_each_thing_once(size, early_send, overlapp
         assert peak_transfers(actions) <= ranks + 8
 
 
-def _with_overflow_of(schedule, fraction, seed):
-    """The schedule as it runs when that fraction of the messages overflows."""
-
-    def is_posted(action):
-        is_optional = isinstance(action, CommOp) and action.is_overflow
-        return not is_optional or hash((seed, *action.message)) % 100 < 100 * fraction
-
-    return schedule._replace(actions=[list(filter(is_posted, actions)) for actions in schedule.actions])
-
-
 @settings(max_examples=20)
 @given(
     sizes(),
@@ -73,7 +64,7 @@ def test_on_devices_every_schedule_ends_beside_collectives_under_each_rule(size,
     order = (forward_only(order) if kind == "evaluation" else order)._replace(communicators=communicators)
     schedule = add_communication(order, on_device=True)
     # Peers have other data, so other messages overflow.
-    some, others = (_with_overflow_of(schedule, fraction, seed) for seed, fraction in enumerate([0.1, 0.8]))
+    some, others = (with_overflow_of(schedule, fraction, seed) for seed, fraction in enumerate([0.1, 0.8]))
     for blocking in Blocking:
         timeline = simulate(some, CostModel(3, 5, 2, 4), blocking, [others])
         assert len(timeline.transfers) == (2 if kind == "evaluation" else 4) * (size[0] - 1) * size[1]
@@ -106,7 +97,7 @@ def test_a_large_schedule_ends_on_devices(size, kind, communicators):
 
 @pytest.mark.parametrize("blocking", [Blocking.AT_PASS, Blocking.AT_OTHER_QUEUE, Blocking.AT_POST])
 def test_on_devices_no_rule_makes_a_rank_idle_for_a_receive(blocking):
-    schedule = _with_overflow_of(add_communication(dualpipev(4, 16), on_device=True), 0, 0)
+    schedule = with_overflow_of(add_communication(dualpipev(4, 16), on_device=True), 0, 0)
     assert simulate(schedule, EVEN, blocking, [schedule]).duration == 990
 
 
