@@ -85,7 +85,9 @@ class _Hooked(PyLayer):  # type: ignore[misc]
         context: Any, output: Tensor, x: Tensor, weight: Tensor, hook: GradientHook, bias: Tensor | None
     ) -> object:
         context.save_for_backward(x)
-        context.edges = [grad_calls.node_of(tensor) for tensor in (output, x, weight, bias) if tensor is not None]
+        context.edges = [
+            grad_calls.node_of(tensor) for tensor in (output, x, weight, bias) if tensor is not None
+        ]
         context.hook, context.bias_dtype = hook, None if bias is None else bias.dtype
         alias = paddle.Tensor()  # Paddle takes a returned input for a change in place
         alias.get_tensor()._share_data_with(internals(output).get_tensor())

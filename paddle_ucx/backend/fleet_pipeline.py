@@ -9,7 +9,7 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_optimizers import HybridParallelOptimizer
 from paddle.distributed.fleet.meta_parallel import pipeline_parallel
 
-from paddle_ucx.backend import ranks
+from paddle_ucx.backend import library_inputs, ranks
 from paddle_ucx.backend.amp import GradScaler
 from paddle_ucx.backend.groups import Group
 from paddle_ucx.backend.layers import is_layer
@@ -17,6 +17,8 @@ from paddle_ucx.backend.protocols import Layer, LRScheduler, Optimizer
 from paddle_ucx.errors import PipelineError
 
 Direction = Literal["FORWARD", "BACKWARD"]
+
+_PREPARE_INPUTS = "_prepare_pipeline_inputs_func"
 
 
 def strategy() -> fleet.DistributedStrategy:
@@ -55,6 +57,20 @@ def as_distributed_scaler(scaler: GradScaler | None) -> GradScaler | None:
     return fleet.distributed_scaler(scaler) if is_plain and ranks.world_size() > 1 else scaler
 
 
+class _EndingOnFirstRank:
+    """A model's view of fleet's groups. The DPO and KTO trainers ask it which rank has the losses."""
+
+    def __init__(self, groups: Any) -> None:
+        self._groups = groups
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._groups, name)
+
+    def get_rank_from_stage(self, stage_id: int, **coordinates: int) -> int:
+        is_last = stage_id == self._groups.get_pipe_parallel_world_size() - 1
+        return int(self._groups.get_rank_from_stage(0 if is_last else stage_id, **coordinates))
+
+
 class FleetPipeline(pipeline_parallel.PipelineParallel):  # type: ignore[misc]
     """The base of our pipeline model: fleet's hooks, modes and update, for two chunks in a V."""
 
@@ -65,7 +81,8 @@ class FleetPipeline(pipeline_parallel.PipelineParallel):  # type: ignore[misc]
         super().__init__(layers, fleet.get_hybrid_communicate_group(), strategy())
         self._virtual_pp_world_size, self._virtual_pp_rank = 2, 0
         self._init_user_hooks()
-        self._may_leave_eval_mode = False
+        self._may_leave_eval_mode = self._is_in_step = False
+        self._hcg = _EndingOnFirstRank(fleet.get_hybrid_communicate_group())
 
     @property
     def pipeline_layer(self) -> Layer:
@@ -73,13 +90,29 @@ class FleetPipeline(pipeline_parallel.PipelineParallel):  # type: ignore[misc]
         return layers
 
     @property
+    def _prepare_pipeline_inputs_func(self) -> library_inputs.PrepareInputs:
+        """The function that a trainer sets here to turn batches into inputs, with the batches completed."""
+        if _PREPARE_INPUTS not in vars(self):
+            self.__dict__[_PREPARE_INPUTS] = library_inputs.preparation_of(self._layers)
+        return self._prepare_inputs
+
+    @_prepare_pipeline_inputs_func.setter
+    def _prepare_pipeline_inputs_func(self, prepare: library_inputs.PrepareInputs) -> None:
+        if prepare != self._prepare_inputs:  # PaddleFormers reads it and sets it again
+            self.__dict__[_PREPARE_INPUTS] = prepare
+
+    def _prepare_inputs(self, data: object, **named: object) -> object:
+        first = None if self.stage_id else self._layers._layers_desc[0]  # the other ranks use no data
+        return library_inputs.prepared(self._layers, first, vars(self)[_PREPARE_INPUTS], data, **named)
+
+    @property
     def loss_divisor(self) -> int:
         """What each micro-batch's loss is divided by. With delay_scale_loss the update divides instead."""
         return 1 if self._delay_scale_loss else int(self.accumulate_steps)
 
     def is_pipeline_last_stage(self, ignore_virtual: bool = False) -> bool:
-        """The V ends on the rank on which it begins."""
-        return bool(self.stage_id == 0 and (ignore_virtual or self._virtual_pp_rank == 1))
+        """The V ends on the rank on which it begins. Between steps, trainers ask about the rank."""
+        return bool(self.stage_id == 0 and (ignore_virtual or not self._is_in_step or self._virtual_pp_rank))
 
     def _prepare_training(
         self, data: object, optimizer: Optimizer, lr_scheduler: LRScheduler | None
@@ -139,10 +172,14 @@ class FleetPipeline(pipeline_parallel.PipelineParallel):  # type: ignore[misc]
             self._optimizer_step()
 
     def begin_step(self, training: bool) -> None:
-        self.user_hooks_enabled = training
+        self.user_hooks_enabled, self._is_in_step = training, True
         self._reset_user_hooks_status()
         for hooks in self.forward_hooks, self.backward_hooks:
             hooks.set_hooks_capacity(2 * self.accumulate_steps)
+
+    def end_step(self) -> None:
+        self._is_in_step = False
+        self.set_virtual_pipeline_rank(0)
 
     def finish_gradients(self) -> None:
         for buffers in self._chunk_2_comm_buffers.values():

@@ -138,6 +138,38 @@ def add_state(generator: Generator) -> int:
     return index
 
 
+class SecondStreams:
+    """A second state for each stream that this process draws from, seeded by a draw from the first."""
+
+    def __init__(self) -> None:
+        kind = places.kind_of(places.current_device())
+        host, local = core.default_cpu_generator(), places.local_device_id(kind)
+        device = default_generators(kind)[local]
+        self._streams = [(host, host.get_state_index())] * (kind != places.HOST)
+        self._streams += [(device, device.get_state_index())]
+        self._streams += [(device, indices[local]) for indices in tracker_streams(fleet_tracker()).values()]
+        self._states = []
+        for generator, index in self._streams:
+            with switched_to(generator, index):
+                seed, first = generator.random() >> 1, generator.get_state()
+                self._states.append(generator.manual_seed(seed).get_state())
+                generator.set_state(first)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        self._exchange()
+        try:
+            yield
+        finally:
+            self._exchange()
+
+    def _exchange(self) -> None:
+        for number, (generator, index) in enumerate(self._streams):
+            with switched_to(generator, index):
+                other, self._states[number] = self._states[number], generator.get_state()
+                generator.set_state(other)
+
+
 def is_tracker(value: object) -> TypeGuard[Tracker]:
     return isinstance(value, RNGStatesTracker)
 

@@ -15,6 +15,7 @@ from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_sta
 
 from paddle_ucx._util import patching
 from paddle_ucx.backend import auto_parallel, flat_shards, tensors
+from paddle_ucx.backend.empty_optimizers import PLACEHOLDER
 from paddle_ucx.backend.flat_shards import FlatRange
 from paddle_ucx.backend.protocols import LRScheduler, Optimizer, Tensor, internals
 
@@ -160,7 +161,8 @@ def all_parameters(optimizer: Optimizer) -> dict[str, Tensor]:
         # Paddle has made lists of the groups' iterators in its copies, and sharding has thinned those out.
         groups = [*entries, *vars(unwrapped(optimizer)).get("_param_groups", ())]
         entries = [held for group in groups if isinstance(group["params"], list) for held in group["params"]]
-    return {tensors.local_storage(tensor).name: tensor for tensor in entries if tensors.is_tensor(tensor)}
+    by_name = {tensors.local_storage(tensor).name: tensor for tensor in entries if tensors.is_tensor(tensor)}
+    return {name: tensor for name, tensor in by_name.items() if name != PLACEHOLDER}
 
 
 @contextmanager

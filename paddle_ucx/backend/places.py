@@ -97,6 +97,13 @@ def synchronize(device: str) -> None:
     paddle.device.synchronize(device)
 
 
+def allocated_bytes() -> int:
+    """The memory of the tensors on the current device."""
+    if (kind := kind_of(current_device())) == HOST:
+        return int(paddle.base.core.host_memory_stat_current_value("Allocated", 0))
+    return int(paddle.base.core.device_memory_stat_current_value("Allocated", local_device_id(kind)))
+
+
 def finish_computing() -> None:
     """Wait for the current stream alone: transfers on the others may wait for their peers."""
     if current_device() != HOST:

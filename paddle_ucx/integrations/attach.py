@@ -91,6 +91,7 @@ def _choose_schedule(trainer: Trainer, adapter: TrainerAdapter, choice: bool | M
         if ranks.is_pipeline():
             hooks = PipelineHooks(trainer, adapter, choice)
             _wrap_permanently(trainer, _wrap_model=hooks.wrap, evaluation_loop=hooks.evaluate)
+            _wrap_permanently(trainer, create_optimizer=hooks.create_optimizer)
 
 
 def _wrap_permanently(trainer: Trainer, **wrappers: patching.Wrapper) -> None:

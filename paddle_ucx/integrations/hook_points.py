@@ -67,6 +67,12 @@ HOOK_POINTS = {
             "fleet distributed_model",
         ),
         HookPoint(
+            "create_optimizer",
+            "for good",
+            "In a pipeline, sees the plain model's names, by which it spares parameters from weight decay",
+            "",
+        ),
+        HookPoint(
             "_inner_training_loop",
             "in train",
             "Runs as a fresh loop from the data position. Also on the class that an override calls",

@@ -1,11 +1,11 @@
 """What is particular to PaddleNLP."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
 from pathlib import Path
 
 from paddle_ucx._util import patching
+from paddle_ucx.backend import library_inputs
 from paddle_ucx.backend.protocols import Layer
 from paddle_ucx.integrations.adapter import (
     CheckpointFormat,
@@ -47,12 +47,5 @@ class PaddleNLP(TrainerAdapter):
 
     def prepare_evaluation(self, trainer: Trainer, pipeline: Layer) -> None:
         """Only `train` does this. Without it, an evaluation drops every input but input_ids."""
-        prepare = getattr(trainer.model, "_prepare_pipeline_inputs_func", None)
-        default = partial(_inputs_and_labels, trainer.label_names)
-        patching.replace(pipeline, _prepare_pipeline_inputs_func=prepare or default)
-
-
-def _inputs_and_labels(label_names: list[str], batch: Mapping[str, object]) -> list[object]:
-    groups = ["input_ids", "attention_mask", "position_ids"], label_names
-    fields = (tuple(batch[name] for name in names if name in batch) for names in groups)
-    return [values[0] if len(values) == 1 else values or None for values in fields]
+        prepare = library_inputs.preparation_of(trainer.model, trainer.label_names)
+        patching.replace(pipeline, _prepare_pipeline_inputs_func=prepare)

@@ -60,7 +60,7 @@ class PendingMicrobatches:
         if not (batches := self._at_step_end if as_at_step_end else self._current()):
             return None
         try:
-            treespec, leaves, *_ = flatten(batches)
+            treespec, leaves, *_ = flatten(batches, with_numpy=False)
         except PipelineError:
             _log.warning(
                 "%s will resume with other steps: its pending micro-batches hold more than tensors and plain "

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from paddle_ucx._util import patching
-from paddle_ucx.backend import fleet_pipeline, layers
+from paddle_ucx.backend import fleet_pipeline, layers, v_construction
 from paddle_ucx.backend.protocols import Layer
 from paddle_ucx.errors import PipelineError, TrainerError, some_of
 from paddle_ucx.integrations.adapter import Trainer, TrainerAdapter
@@ -15,6 +15,7 @@ from paddle_ucx.pipeline.runtime.model import DualPipeV
 Choice = bool | Mapping[str, Any]  # the `dualpipev` argument of `attach`
 
 _TASK = "choosing the pipeline's schedule"
+_BUILD_V_SHAPED = "Build the model inside ucx.pipeline.use_dualpipev()"
 
 
 def require_choice(choice: Choice) -> None:
@@ -26,7 +27,7 @@ def require_choice(choice: Choice) -> None:
 
 
 class PipelineHooks:
-    """The wrappers of the two methods in which a trainer calls `fleet.distributed_model`."""
+    """The wrappers of the methods in which a trainer sets its pipeline up."""
 
     def __init__(self, trainer: Trainer, adapter: TrainerAdapter, choice: Choice) -> None:
         self._trainer, self._adapter, self._choice = trainer, adapter, choice
@@ -52,26 +53,42 @@ class PipelineHooks:
         with patching.wrapped(self._fleet, distributed_model=self._distribute_for_evaluation):
             return evaluation_loop(*arguments, **named)
 
+    def create_optimizer(self, create: Callable[..., object], *arguments: Any, **named: Any) -> object:
+        """Weight decay spares norms by their names, and in a pipeline the last has only a number."""
+        model = self._trainer.model
+        keys = {id(tensor): key for key, tensor in reversed(layers.state_of(layers.unwrapped(model)).items())}
+        renamed = [(keys.get(id(tensor), name), tensor) for name, tensor in model.named_parameters()]
+        with patching.replaced(model, named_parameters=lambda *_, **__: iter(renamed)):
+            return create(*arguments, **named)
+
     def _distribute_for_evaluation(self, distributed_model: Callable[[Layer], Layer], model: Layer) -> Layer:
         pipeline = self._distribute(distributed_model, model)
         self._adapter.prepare_evaluation(self._trainer, pipeline)
         return pipeline
 
     def _distribute(self, distributed_model: Callable[[Layer], Layer], model: Layer) -> Layer:
+        inner = layers.unwrapped(model)  # an evaluation of DPO passes the PEFT model
+
         def choice() -> dict[str, bool]:
-            if fleet_pipeline.asks_for_dualpipev() and not layers.uses_dualpipev(model):
+            if fleet_pipeline.asks_for_dualpipev() and not layers.uses_dualpipev(inner):
                 raise PipelineError(
                     type(model).__name__,
                     "the training arguments have use_dualpipev, and the model is not V-shaped",
-                    "Set use_dualpipev in the model's config too, or take it out of the arguments "
-                    "if the model does not pass it on to its PipelineLayer",
+                    _BUILD_V_SHAPED + ", or take use_dualpipev out of the arguments",
                 )
-            return {"dualpipev": self._runs_on_ours(model)}
+            reference = layers.unwrapped(getattr(self._trainer, "ref_model", None))
+            if reference is not None and layers.uses_dualpipev(reference) != layers.uses_dualpipev(inner):
+                cause = (
+                    "only one of the model and its reference model is V-shaped, so they end on other ranks"
+                )
+                raise PipelineError("ref_model", cause, "Build both inside ucx.pipeline.use_dualpipev()")
+            return {"dualpipev": self._runs_on_ours(inner)}
 
         startup.agree(_TASK, choice)
-        if not self._runs_on_ours(model):
+        if not self._runs_on_ours(inner):
+            v_construction.leave_to_fleet(inner)
             return distributed_model(model)
-        return startup.distributed_model(model, **self._choice if isinstance(self._choice, Mapping) else {})
+        return startup.distributed_model(inner, **self._choice if isinstance(self._choice, Mapping) else {})
 
     def _runs_on_ours(self, model: Layer) -> bool:
         """Only DualPipeV can run a V-shaped model, so the arguments need not ask for it."""

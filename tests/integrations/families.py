@@ -64,10 +64,13 @@ def config_of(name):
 
 
 def class_of(name, fleet=False):
+    return causal_lm(MODELS[name][0], fleet=fleet)
+
+
+def causal_lm(family, suffix="", fleet=False):
     """PaddleFormers' Qwen modules import PaddleFleet, though their older classes do without it."""
-    family, _ = MODELS[name]
     if not FORMERS or "Qwen" not in family:
-        return getattr(models, f"{family}ForCausalLM")
+        return getattr(models, f"{family}ForCausalLM{suffix}")
     stubs = {
         "paddleformers.transformers.gpt_provider": SimpleNamespace(GPTModelProvider=object),
         "paddlefleet_ops": SimpleNamespace(is_deep_ep_available=lambda: False),
@@ -75,7 +78,19 @@ def class_of(name, fleet=False):
     with pytest.MonkeyPatch.context() as patch:
         for module, stub in stubs.items():
             patch.setitem(sys.modules, module, stub)
-        return getattr(models, f"{family}ForCausalLM{'' if fleet else 'Deprecated'}")
+        return getattr(models, f"{family}ForCausalLM{suffix}{'' if fleet else 'Deprecated'}")
+
+
+def as_before_paddle_3_3(monkeypatch):
+    """PaddleNLP's experts count on the shape and the dtype that these two had before Paddle 3.3."""
+    if not FORMERS:
+        where, cumsum = paddle.where, paddle.cumsum
+
+        def columns(condition, *values):
+            return where(condition, *values) if values else paddle.nonzero(condition).split(condition.ndim, 1)
+
+        monkeypatch.setattr(paddle, "where", columns)
+        monkeypatch.setattr(paddle, "cumsum", lambda x, axis: cumsum(x, axis).astype(x.dtype))
 
 
 def build(name, seed=0):

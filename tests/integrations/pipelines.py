@@ -28,7 +28,6 @@ TRAINING |= {"per_device_eval_batch_size": 2 if FORMERS else 2 * MICRO_BATCHES}
 TRAINING |= {"adam_epsilon": 1e-3, "warmup_steps": 1}
 # PaddleFormers clips a pipeline's gradients only with amp_master_grad, which needs 16-bit weights.
 TRAINING |= {"max_grad_norm": 0 if FORMERS else 0.05}
-# No weight decay: a trainer spares norms by their names, and a pipeline's last norm has only a number.
 
 
 class Padded(Samples):
@@ -80,8 +79,8 @@ def as_in_a_new_process():
 
 
 def with_known_weights(model):
-    """A stage's own initial weights depend on its rank. Of a tied weight's names, the first counts."""
-    for key, tensor in reversed(model.state_dict().items()):
+    """A stage's own initial weights depend on its rank. Of a tied weight's names, the embedding's counts."""
+    for key, tensor in sorted(model.state_dict().items(), key=lambda item: "lm_head" not in item[0]):
         peers, shape = ranks.tensor_parallel_group(), list(tensor.shape)
         axis, parts = (tensor.split_axis, len(peers)) if is_tensor_parallel(tensor) else (0, 1)
         shape[axis] *= parts
@@ -90,9 +89,9 @@ def with_known_weights(model):
     return model
 
 
-def trainer(model, args, data, kind=library.Trainer):
+def trainer(model, args, data, kind=library.Trainer, eval_data=None, collate=collate):
     """Its `logged` has the step, the name and the value of each loss that it logs."""
-    log, datasets = Log(), {"train_dataset": data, "eval_dataset": type(data)(8)}
+    log, datasets = Log(), {"train_dataset": data, "eval_dataset": eval_data or type(data)(8)}
     created = kind(model=model, args=args, data_collator=collate, callbacks=[log], **datasets)
     created.logged = log.lines
     return created

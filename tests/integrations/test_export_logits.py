@@ -9,8 +9,8 @@ import paddle
 import pytest
 
 import paddle_ucx as ucx
-from tests.integrations.families import MODELS, TOKENS, build, class_of, save_as_held
-from tests.integrations.runs import FORMERS, LIBRARY
+from tests.integrations.families import MODELS, TOKENS, as_before_paddle_3_3, build, class_of, save_as_held
+from tests.integrations.runs import LIBRARY
 from tests.processes import ROOT
 
 PYTHON = ROOT / ".venv" / "transformers" / "bin" / "python"
@@ -39,15 +39,7 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _older_paddle(monkeypatch):
-    """PaddleNLP's experts count on the shape and the dtype that these two had before Paddle 3.3."""
-    if not FORMERS:
-        where, cumsum = paddle.where, paddle.cumsum
-
-        def columns(condition, *values):
-            return where(condition, *values) if values else paddle.nonzero(condition).split(condition.ndim, 1)
-
-        monkeypatch.setattr(paddle, "where", columns)
-        monkeypatch.setattr(paddle, "cumsum", lambda x, axis: cumsum(x, axis).astype(x.dtype))
+    as_before_paddle_3_3(monkeypatch)
 
 
 def logits_of(model):

@@ -14,8 +14,8 @@ from paddle_ucx.pipeline.runtime.p2p.thread_transport import ThreadTransport
 from paddle_ucx.pipeline.runtime.profile import Trace
 from paddle_ucx.pipeline.runtime.stage import Stages
 from paddle_ucx.pipeline.schedule.actions import Action, CommOp, Message, OverlappedFB, Schedule, passes_of
-from paddle_ucx.pipeline.schedule.comms import add_communication
-from paddle_ucx.pipeline.schedule.dualpipev import dualpipev, forward_only
+from paddle_ucx.pipeline.schedule.costs import CostModel
+from paddle_ucx.pipeline.schedule.planner import plan_step
 
 
 class ScheduleKey(NamedTuple):
@@ -27,6 +27,8 @@ class ScheduleKey(NamedTuple):
     training: bool
     early_send: bool
     overlapped: bool
+    max_activations: int | None
+    costs: CostModel | None
 
 
 class _RankPlan(NamedTuple):
@@ -64,6 +66,11 @@ class Executor:
                 stages.run(action)
             if trace and start:
                 trace.add_passes(action, start, stages.buffers)
+
+    def time_transfers(self, sizes: list[int]) -> list[float]:
+        """The ms that a message of each size takes from the rank before this one. All ranks call it."""
+        with self.group.control.in_step(Timeouts()):
+            return list(map(self._transport.time_transfer, sizes))
 
     def _communicate(self, op: CommOp, layout: Schedule, stages: Stages, trace: Trace | None) -> None:
         (kind, message), start = op, time.time()
@@ -110,8 +117,12 @@ def forget_shared_executor() -> None:
 
 @lru_cache(maxsize=16)
 def _rank_plan(key: ScheduleKey, on_device: bool) -> _RankPlan:
-    order = dualpipev(key.ranks, key.micro_batches, early_send=key.early_send, overlapped=key.overlapped)
-    schedule = add_communication(order if key.training else forward_only(order), on_device=on_device)
+    options = {name: value for name, value in key._asdict().items() if name != "position"}
+    rules = groups.transfer_rules()
+    posts_block = on_device and not rules.has_own_streams
+    schedule = plan_step(
+        **options, on_device=on_device, communicators=rules.communicators, posts_block=posts_block
+    )
     actions = list(schedule.actions[key.position])
     receives_after = {
         action: _next_receives(actions, index + 1)

@@ -14,7 +14,7 @@ from paddle_ucx.pipeline.runtime.connections import Caller, Listener, call
 from paddle_ucx.pipeline.runtime.control_plane import ControlPlane, Topic, Value, neighbors
 
 _VOTES, _VERDICT = Topic[list[bool]]("votes"), Topic[bool]("verdict")
-_ARRIVED, _RELEASED = Topic[None]("arrived"), Topic[None]("released")
+_ARRIVED = Topic[None]("arrived")
 
 
 class _Job(NamedTuple):
@@ -36,10 +36,12 @@ class _Job(NamedTuple):
         return network.Route(*self.routes[self.hosts[rank]])
 
 
-def reduce_over_job(task: str, work: Callable[[], Any], combine: Callable[[list[Any]], Any]) -> Any:
+def reduce_over_job(
+    task: str, work: Callable[[], Any], combine: Callable[[list[Any]], Any], *, has_collectives: bool = False
+) -> Any:
     """The coordinator's `reduce`, with the class of error that the pipeline's callers catch."""
     try:
-        return current_coordinator().reduce(task, work, combine)
+        return current_coordinator().reduce(task, work, combine, has_collectives=has_collectives)
     except CheckpointError as error:
         raise PipelineError(error.subject, error.cause, error.remedy) from None
 
@@ -122,13 +124,17 @@ class PipelineGroup:
         votes = self.gather(_VOTES, [value])
         return self.broadcast(_VERDICT, all(votes))
 
-    def wait_for_other_pipelines(self) -> None:
-        """A barrier of the first ranks. In an all-reduce gloo would time out, and a device could hang."""
+    def meet_other_pipelines(self, topic: Topic[Value], value: Value) -> Value:
+        """A barrier of the first ranks, at which all get rank 0's value.
+
+        In an all-reduce gloo would time out, and a device could hang.
+        """
         first_ranks = [child for child in self._children if child not in self.ranks]
         for child in first_ranks:
             self.control.recv(child, _ARRIVED)
         if self._parent is not None:
             self.control.send(self._parent, _ARRIVED, None)
-            self.control.recv(self._parent, _RELEASED)
+            value = self.control.recv(self._parent, topic)
         for child in first_ranks:
-            self.control.send(child, _RELEASED, None)
+            self.control.send(child, topic, value)
+        return value

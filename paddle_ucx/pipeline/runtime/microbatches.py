@@ -5,7 +5,7 @@ from functools import partial
 from numbers import Integral
 from typing import NamedTuple
 
-from paddle_ucx.backend import amp, fleet_pipeline, tensors
+from paddle_ucx.backend import amp, tensors
 from paddle_ucx.errors import PipelineError
 from paddle_ucx.pipeline.runtime.flat_tensors import Nest, map_leaves
 
@@ -21,15 +21,16 @@ class Batch(NamedTuple):
 
 def check_sizes(count: object, size: object) -> None:
     for name, value in ("accumulate_steps", count), ("micro_batch_size", size):
-        if not isinstance(value, Integral) or value < 1:
-            raise PipelineError(
-                name, f"it is {value!r}", "Give a whole number above zero in pipeline_configs"
-            )
+        check_count(name, value, " in pipeline_configs")
+
+
+def check_count(name: str, value: object, where: str = "") -> None:
+    if not isinstance(value, Integral) or value < 1:
+        raise PipelineError(name, f"it is {value!r}", f"Give a whole number above zero{where}")
 
 
 def micro_batches(data: Nest, count: int, size: int) -> Iterator[Batch]:
     """A step's batch is checked at once, and an iterator is read as needed."""
-    data = fleet_pipeline.preprocessed(data)
     if isinstance(data, tuple | list):
         batch = _as_batch(data)
         takers = [partial(_take, index, count, size) for index in range(count)]

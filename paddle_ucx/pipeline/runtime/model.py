@@ -21,6 +21,9 @@ from paddle_ucx.pipeline.runtime.overlapped import OverlappedStages, OverlapPoli
 from paddle_ucx.pipeline.runtime.profile import Trace, TraceEvent, write_trace
 from paddle_ucx.pipeline.runtime.split_backward import SplitBackward
 from paddle_ucx.pipeline.runtime.stage import Stages, StepOptions
+from paddle_ucx.pipeline.runtime.stage_isolation import StageIsolation
+from paddle_ucx.pipeline.schedule.costs import CostModel
+from paddle_ucx.pipeline.schedule.measured import costs_from_trace
 
 _Losses = list[list[float]]  # for each micro-batch, of each loss function
 
@@ -39,6 +42,12 @@ class _StepCall(NamedTuple):
 _CALL = Topic[_StepCall]("call", _StepCall._make)
 _TRACE = Topic[list[TraceEvent]]("trace")
 _LOSSES = Topic[_Losses]("losses")
+_COSTS = Topic[CostModel | None](
+    "costs",
+    lambda fields: (
+        fields and CostModel._make(tuple(field) if isinstance(field, list) else field for field in fields)
+    ),
+)
 
 
 class DualPipeV(fleet_pipeline.FleetPipeline):
@@ -50,6 +59,7 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
         executor: Executor,
         *,
         early_send: bool,
+        max_activations: int | None,
         split_linears: bool,
         pp_stream: bool,
         timeouts: Timeouts,
@@ -60,6 +70,8 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
         self._executor, self._group, self._timeouts = executor, executor.group, timeouts
         self._number = next(executor.model_numbers)
         self._early_send, self._split_linears = early_send, split_linears
+        self._max_activations = max_activations
+        self._costs: CostModel | None = None  # of the first training step, if there is a limit to plan for
         self._split_backward, self._overlap_policy = SplitBackward(), OverlapPolicy(early_send, pp_stream)
 
     def train_batch(
@@ -116,14 +128,24 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
         group, layers, count = self._group, self.pipeline_layer, self.accumulate_steps
         check_sizes(count, self.micro_batch_size)
         _check_loss(v_layers.loss_functions(layers), options.loss_index)
+        data = fleet_pipeline.preprocessed(data)  # on all ranks: a trainer also empties its buffer there
         batches = iter(()) if group.position else micro_batches(data, count, self.micro_batch_size)
         trace = Trace() if self._agree_on_call(options).is_traced else None
         self.begin_step(options.training)
         overlapped = options.training and v_layers.uses_overlap_protocol(layers)
+        limit, costs = (self._max_activations, self._costs) if options.training else (None, None)
         key = ScheduleKey(
-            group.position, len(group.ranks), count, options.training, self._early_send, overlapped
+            group.position,
+            len(group.ranks),
+            count,
+            options.training,
+            self._early_send,
+            overlapped,
+            limit,
+            costs,
         )
-        arguments = self, options, batches, self._split_backward
+        isolation = StageIsolation(v_layers.tied_parameters(layers) if limit else None)
+        arguments = self, options, batches, self._split_backward, isolation
         stages = OverlappedStages(*arguments, self._overlap_policy) if overlapped else Stages(*arguments)
         with (
             self._split_backward.applied_to(layers)
@@ -135,14 +157,27 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
         ):
             self._executor.run(key, stages, trace, self._number)
             self._executor.current_action = "the end of the step"
+        isolation.finish()
 
         events = group.gather(_TRACE, trace.events() if trace else [])  # also the step's barrier
-        if options.training and not group.position:
-            group.wait_for_other_pipelines()
+        if options.training:
+            self._agree_on_costs(events)
         losses = group.broadcast(_LOSSES, [[loss.item() for loss in row] for row in stages.losses])
         if trace and ranks.rank() == 0 and self.trace:
             write_trace(Path(self.trace), events)
         return losses, stages.outputs
+
+    def _agree_on_costs(self, events: list[TraceEvent]) -> None:
+        """Rank 0's pipeline measures for all, since tensor and data parallel peers need the same order."""
+        costs = costs_from_trace(events).costs if self._lacks_costs and ranks.rank() == 0 else None
+        if not self._group.position:
+            costs = self._group.meet_other_pipelines(_COSTS, costs)
+        if self._lacks_costs:
+            self._costs = self._group.broadcast(_COSTS, costs)
+
+    @property
+    def _lacks_costs(self) -> bool:
+        return self._max_activations is not None and self._costs is None
 
     def _agree_on_call(self, options: StepOptions) -> _StepCall:
         """Make sure that the ranks are about to do the same, in the same mode."""
@@ -151,7 +186,7 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
         description += (
             " without a loss" if options.loss_index is None else " with a scaler" if options.scaler else ""
         )
-        is_traced = bool(self.trace) and ranks.rank() == 0
+        is_traced = bool(self.trace or (options.training and self._lacks_costs)) and ranks.rank() == 0
         may_leave_eval_mode = options.training and self.take_request_for_training_mode()
         call = self._group.broadcast(_CALL, _StepCall(description, is_traced, may_leave_eval_mode))
         if description != call.description:
@@ -192,7 +227,7 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
                 control.fail(f"rank {ranks.rank()} failed at '{self._executor.current_action}' with {cause}")
                 raise
             finally:
-                self.set_virtual_pipeline_rank(0)
+                self.end_step()
 
     def _stopped_error(self) -> PipelineError:
         return PipelineError(

@@ -15,6 +15,7 @@ from paddle_ucx.pipeline.runtime.flat_tensors import Nest, flatten, requires_gra
 from paddle_ucx.pipeline.runtime.microbatches import Batch
 from paddle_ucx.pipeline.runtime.split_backward import SplitBackward
 from paddle_ucx.pipeline.runtime.stage import Gradients, MicrobatchState, Stages, StepOptions, require_scalar
+from paddle_ucx.pipeline.runtime.stage_isolation import StageIsolation
 from paddle_ucx.pipeline.schedule.actions import Compute, OverlappedFB
 
 
@@ -37,9 +38,10 @@ class OverlappedStages(Stages):
         options: StepOptions,
         data: Iterator[Batch],
         split_backward: SplitBackward,
+        isolation: StageIsolation,
         policy: OverlapPolicy,
     ) -> None:
-        super().__init__(model, options, data, split_backward)
+        super().__init__(model, options, data, split_backward, isolation)
         self._policy = policy
         self._offers_pp_stream = (
             policy.offers_pp_stream and streams.can_overlap() and streams.have_separate_pools()

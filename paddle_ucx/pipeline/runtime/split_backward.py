@@ -148,7 +148,9 @@ class SplitBackward:
             return through_weight, _weight_gradient(x, amp.cast(gradient, dtype), weight)
         # A copy: Paddle adds a residual's other gradients into the same memory.
         saved = gradient.clone() if gradient.dtype == dtype else gradient.astype(dtype)
-        self._deferred.parts.setdefault(proxy, []).append(partial(_weight_gradient, x.detach(), saved, weight))
+        self._deferred.parts.setdefault(proxy, []).append(
+            partial(_weight_gradient, x.detach(), saved, weight)
+        )
         return None, None
 
 

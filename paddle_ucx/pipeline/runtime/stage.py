@@ -21,6 +21,7 @@ from paddle_ucx.pipeline.runtime.flat_tensors import (
 )
 from paddle_ucx.pipeline.runtime.microbatches import Batch
 from paddle_ucx.pipeline.runtime.split_backward import DeferredWeightGrads, SplitBackward
+from paddle_ucx.pipeline.runtime.stage_isolation import StageIsolation
 from paddle_ucx.pipeline.schedule.actions import Compute, Message, input_of, output_of
 
 # One for each output that requires one. It is None if the loss does not depend on that output.
@@ -57,13 +58,18 @@ class Stages:
     """A rank's two stages, with all that they hold during one step."""
 
     def __init__(
-        self, model: FleetPipeline, options: StepOptions, data: Iterator[Batch], split_backward: SplitBackward
+        self,
+        model: FleetPipeline,
+        options: StepOptions,
+        data: Iterator[Batch],
+        split_backward: SplitBackward,
+        isolation: StageIsolation,
     ) -> None:
         self.buffers: dict[Message, FlatTensors] = {}  # produced or received, and not yet used or sent
         self.losses: list[list[Tensor]] = []  # for each micro-batch, of each loss function
         self.outputs: list[Nest] = []
         self._model, self._layers, self._options, self._data = model, model.pipeline_layer, options, data
-        self._split_backward = split_backward
+        self._split_backward, self._isolation = split_backward, isolation
         self._last_stage = 2 * model.num_stages - 1
         self._labels: dict[int, Nest] = {}
         # By stage and micro-batch.
@@ -75,7 +81,8 @@ class Stages:
             with self._forward_pass(compute) as state, self._split_backward.forward_pass():
                 self._forward(compute, state)
         elif compute.kind == "dW":
-            self._deferred.pop((compute.stage, compute.micro_batch)).compute()
+            with self._isolation.backward_pass(self._chunk_of(compute)):
+                self._deferred.pop((compute.stage, compute.micro_batch)).compute()
         else:
             gradients = self._take_gradients(compute)
             with amp.disabled(), self._backward_pass(compute, gradients) as state:
@@ -109,12 +116,13 @@ class Stages:
     def _forward_pass(self, compute: Compute) -> Iterator[MicrobatchState]:
         """Around the computation, which sets the state's outputs."""
         if compute.stage:
-            state = _with_new_graph(self.buffers.pop(input_of(compute)))
+            state = with_new_graph(self.buffers.pop(input_of(compute)))
         else:
             inputs, self._labels[compute.micro_batch] = next(self._data)
             state = MicrobatchState(inputs, [])
         hook_kwargs = {"input_tensor": state.inputs, "step_id": compute.micro_batch}
-        with self._model.micro_step("FORWARD", self._chunk_of(compute), hook_kwargs):
+        chunk = self._chunk_of(compute)
+        with self._isolation.forward_pass(chunk), self._model.micro_step("FORWARD", chunk, hook_kwargs):
             yield state
             hook_kwargs["output_tensor"] = state.outputs
         if compute.stage < self._last_stage:
@@ -135,9 +143,10 @@ class Stages:
         state = self._states.pop((compute.stage, compute.micro_batch))
         hook_kwargs = {"input_tensor": state.inputs, "output_tensor": None, "step_id": compute.micro_batch}
         hook_kwargs["output_tensor_grad"] = gradients
-        is_split = compute.kind == "dX"
+        is_split, chunk = compute.kind == "dX", self._chunk_of(compute)
         with (
-            self._model.micro_step("BACKWARD", self._chunk_of(compute), hook_kwargs),
+            self._model.micro_step("BACKWARD", chunk, hook_kwargs),
+            self._isolation.backward_pass(chunk),
             self._split_backward.backward_pass(is_split=is_split, has_forward=has_forward) as deferred,
         ):
             yield state
@@ -147,7 +156,8 @@ class Stages:
         if is_split:
             self._deferred[compute.stage, compute.micro_batch] = deferred
         else:
-            deferred.compute()
+            with self._isolation.backward_pass(chunk):
+                deferred.compute()
 
     def _take_gradients(self, compute: Compute) -> Gradients | None:
         """The gradients of the stage's outputs. None for the last stage, which starts from its loss."""
@@ -166,7 +176,7 @@ def require_scalar(loss: Nest) -> Tensor:
     return loss
 
 
-def _with_new_graph(activation: FlatTensors) -> MicrobatchState:
+def with_new_graph(activation: FlatTensors) -> MicrobatchState:
     """The state of a stage whose backward pass ends at that activation."""
     leaves = [tensor.detach() for tensor in activation.tensors]
     for leaf, is_required in zip(leaves, gradient_flags(activation.treespec), strict=True):

@@ -12,6 +12,7 @@ from paddle.distributed import fleet
 
 from paddle_ucx._util.jsontext import Json
 from paddle_ucx.backend import fleet_pipeline, groups, places, ranks, v_layers
+from paddle_ucx.backend.empty_optimizers import allow_empty_optimizers
 from paddle_ucx.backend.layers import is_sequence_parallel, uses_dualpipev
 from paddle_ucx.backend.protocols import Layer
 from paddle_ucx.distributed.coordinator import require_same
@@ -22,6 +23,7 @@ from paddle_ucx.pipeline.runtime.executor import shared_executor
 from paddle_ucx.pipeline.runtime.group import reduce_over_job
 from paddle_ucx.pipeline.runtime.microbatches import check_sizes
 from paddle_ucx.pipeline.runtime.model import DualPipeV
+from paddle_ucx.pipeline.schedule.search import check_limit
 
 # By name, what must be equal on all ranks.
 Settings = Mapping[str, Json]
@@ -35,6 +37,7 @@ def prepare(*, ports: Ports | None = None) -> None:
         use_ports(ports)
     groups.give_gloo_groups_own_stores()
     v_layers.patch_pipeline_layer()
+    allow_empty_optimizers()
 
 
 def init(
@@ -65,6 +68,7 @@ def distributed_model(
     layers: Layer,
     early_send: bool = True,
     *,
+    max_activations: int | None = None,
     split_linears: bool = True,
     pp_stream: bool = True,
     timeout: float = 1800.0,
@@ -74,6 +78,8 @@ def distributed_model(
 ) -> DualPipeV:
     """In place of `fleet.distributed_model`, for a `PipelineLayer(use_dualpipev=True)`. All ranks call it.
 
+    With `max_activations`, a rank may hold that many stages' activations, and the passes are ordered for the
+    costs that the first step measures.
     `early_send` sends a stage's input gradient before its weight gradients are computed. `split_linears`
     makes the linear layers defer theirs. `pp_stream` offers `overlapped_forward_backward` a stream.
     `timeout` is how many seconds a rank waits for a living stage, and `silence_timeout` for a silent host.
@@ -83,7 +89,9 @@ def distributed_model(
     def settings() -> Settings:
         use_ports(ports)
         _check_options(trace, timeout=timeout, silence_timeout=silence_timeout)
-        return {"early_send": bool(early_send), **_model_settings(layers)}
+        if max_activations is not None:
+            check_limit(max_activations)
+        return {"early_send": bool(early_send), "max_activations": max_activations, **_model_settings(layers)}
 
     if groups.backend() == "bkcl":
         warnings.warn(
@@ -97,6 +105,7 @@ def distributed_model(
         layers,
         shared_executor(),
         early_send=early_send,
+        max_activations=max_activations,
         split_linears=split_linears,
         pp_stream=pp_stream,
         timeouts=Timeouts(float(timeout), float(silence_timeout)),
@@ -156,7 +165,7 @@ def _model_settings(layers: Layer) -> Settings:
         raise PipelineError(
             type(layers).__name__,
             "it was not built for DualPipeV",
-            "Build a PipelineLayer with use_dualpipev=True",
+            "Build it inside ucx.pipeline.use_dualpipev(), or pass use_dualpipev=True to its PipelineLayer",
         )
     size, built_for = len(fleet_pipeline.pipeline_ranks()), v_layers.rank_count(layers)
     if built_for != size or size == 1 < ranks.world_size():

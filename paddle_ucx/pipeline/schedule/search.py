@@ -74,7 +74,7 @@ def best_order(
     )
     if max_activations is None:
         return fixed
-    _check_limit(max_activations)
+    check_limit(max_activations)
     search = _Search(fixed, costs, early_send, overlapped, on_device, quick)
     return search.run(min(max_activations, 2 * micro_batches))
 
@@ -84,7 +84,7 @@ def first_order(ranks: int, micro_batches: int, costs: CostModel, max_activation
     order = _fixed_order(ranks, micro_batches, True, False, 4)
     if max_activations is None:
         return replay(order, costs)
-    _check_limit(max_activations)
+    check_limit(max_activations)
     return list_schedule(order, micro_batches, costs, max_activations, _STRATEGIES[0].policy, False)
 
 
@@ -105,7 +105,7 @@ def check_size(ranks: int, micro_batches: int) -> None:
         )
 
 
-def _check_limit(max_activations: int) -> None:
+def check_limit(max_activations: int) -> None:
     if not isinstance(max_activations, int) or max_activations < MIN_ACTIVATIONS:
         raise PipelineError(
             f"max_activations={max_activations!r}",

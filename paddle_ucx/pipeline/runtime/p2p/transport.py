@@ -1,8 +1,11 @@
 """Moving messages between ranks. Headers go over the control plane, and bytes over process groups."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from itertools import pairwise
+from statistics import median
 from typing import Any, NamedTuple
 
 from paddle_ucx.backend import copies, fleet_pipeline, groups, places, ranks, streams, tensors
@@ -39,6 +42,7 @@ class Header(NamedTuple):
         return Header(treespec, [TensorMeta(tuple(shape), *rest) for shape, *rest in metas])
 
 
+_TIMED_TRANSFERS = 3
 _HEADERS = {content: Topic(content, Header.parse) for content in ("activation", "gradient")}
 
 
@@ -104,6 +108,20 @@ class Transport(ABC):
     def wait(self, message: Message) -> Transfer:
         self._finish(self._open[message])
         return self._open.pop(message)
+
+    def time_transfer(self, nbytes: int) -> float:
+        """Between steps. The ranks go down the pipeline link by link, and the first receives nothing."""
+        buffer, milliseconds = tensors.allocate((nbytes,), "uint8", self._device), 0.0
+        for channel, endpoint in self._endpoints.items():
+            if channel.sender < channel.receiver and not channel.for_gradients:
+                ends = []
+                for _ in range(1 + _TIMED_TRANSFERS):  # the first also waits for the peer
+                    endpoint.post(buffer).wait()
+                    places.finish_computing()
+                    ends.append(1000 * time.perf_counter())
+                if not endpoint.is_sender:
+                    milliseconds = median(end - start for start, end in pairwise(ends))
+        return milliseconds
 
     @abstractmethod
     def post_overflow(self, message: Message) -> None: ...

@@ -1,0 +1,156 @@
+"""The libraries' own pipeline models on DualPipeV, against their plain twins in one process."""
+
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_ucx as ucx
+from tests import plugin_device
+from tests.integrations import families, library_pipelines, pipelines
+from tests.integrations.library_pipelines import CASES, MASKED, PIPELINE, SAMPLE, Case, trainer_of
+from tests.integrations.pipelines import LAST
+from tests.integrations.runs import DEFAULT_FORMAT, FORMERS
+from tests.launching import Job, runs_on
+from tests.processes import launch
+from tests.samples import assert_same, reference
+from tests.state.jobs import weights
+
+GLOO = Job(2, pipelines.start_fleet, PIPELINE, name="library")
+QUICK = "llama, measured", "llama, lora on one rank", "qwen2, dpo, not attached"
+SLOW = [name for name in CASES if name not in QUICK]
+
+
+def _cases(names):
+    return [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in names]
+
+
+@pytest.fixture(scope="module")
+def output_of(tmp_path_factory):
+    """The quick cases share a launch, and so do the slow ones."""
+    folder = tmp_path_factory.mktemp("pipelines")
+
+    def output(name):
+        if not (folder / name).exists():
+            cases = QUICK if name in QUICK else SLOW
+            launch(library_pipelines.__file__, folder, *cases, logs=folder / "logs", timeout=280)
+        return folder / name
+
+    return output
+
+
+@pytest.fixture(autouse=True)
+def _older_paddle(monkeypatch):
+    families.as_before_paddle_3_3(monkeypatch)
+
+
+def _plain_twin(name, output):
+    trainer = trainer_of(CASES[name], output, False)
+    if CASES[name].attach:
+        trainer.evaluate()
+    trainer.train()
+    return trainer
+
+
+def _assert_same_losses(actual, expected):
+    assert [line[:2] for line in actual] == [line[:2] for line in expected]
+    np.testing.assert_allclose([line[2] for line in actual], [line[2] for line in expected], 0, 2e-6)
+
+
+def _assert_close_weights(model, twin):
+    actual, expected = weights(model), weights(twin)
+    assert actual.keys() == expected.keys()
+    for key in expected:
+        np.testing.assert_allclose(actual[key], expected[key], 0, 2e-5, err_msg=key)
+
+
+@pytest.mark.parametrize("name", _cases(CASES))
+def test_it_trains_as_its_plain_twin_which_then_loads_and_resumes_it(output_of, name, tmp_path):
+    """Weight decay is strong, so a parameter that only one of the two decays would show."""
+    output, case, twin = output_of(name), CASES[name], _plain_twin(name, tmp_path / "twin")
+    _assert_same_losses(pipelines.result(output.parent, name), twin.logged)
+    assert twin.logged[-1][2] != twin.logged[0][2]
+    part = "peft_model" if case.lora else "model"
+    stored, plain = (set(reference(Path(folder) / LAST, part)) for folder in (output, twin.args.output_dir))
+    assert stored
+    assert stored - {"lm_head.weight"} == plain - {"lm_head.weight"}
+    assert stored <= set(twin.model.model.state_dict() if case.lora else twin.model.state_dict())
+
+    if case.lora:
+        base = library_pipelines.model_of(case, False)
+        loaded = type(twin.model).from_pretrained(base, str(output / "final"))
+    else:
+        options = {"load_checkpoint_format": "unified_checkpoint"} if FORMERS else {}
+        loaded = type(twin.model).from_pretrained(str(output / "final"), config=twin.model.config, **options)
+    _assert_close_weights(loaded, twin.model)
+
+    if case.attach:
+        resumed = ucx.attach(trainer_of(case, tmp_path / "resumed", False))
+        with pytest.warns(RuntimeWarning, match="world size changed"):
+            resumed.train(resume_from_checkpoint=output / "checkpoint-2")
+        _assert_same_losses(resumed.logged, pipelines.after(2, twin.logged))
+        _assert_close_weights(resumed.model, twin.model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama, measured", "llama, dpo"])
+def test_it_trains_on_mlus_as_its_plain_twin(name, tmp_path):
+    options = {"devices": "0,1", "env": plugin_device.with_devices(2)}
+    launch(library_pipelines.__file__, tmp_path, name, logs=tmp_path / "logs", **options)
+    _assert_same_losses(pipelines.result(tmp_path, name), _plain_twin(name, tmp_path / "twin").logged)
+
+
+def _run(case, output, checkpoint=None, **options):
+    trainer = trainer_of(case, output, True, evaluation_strategy="no", **options)
+    ucx.attach(trainer, dualpipev=case.attach).train(resume_from_checkpoint=checkpoint)
+    return trainer
+
+
+@runs_on(slow=[GLOO])
+@pytest.mark.parametrize("options", [{}, DEFAULT_FORMAT], ids=["unified", "default"])
+@pytest.mark.parametrize("lora", [None, library_pipelines.FIRST_LAYER])
+def test_a_restart_keeps_the_measured_cut_and_is_exact_with_dropout(tmp_path, options, lora):
+    dropout = {"attention_dropout": 0.2}
+    cut = {"sample": SAMPLE, "path": tmp_path / "cut.json"}
+    case = Case("Qwen2", library_pipelines.TIED | dropout, MASKED, cut=cut, attach={"max_activations": 8})
+    case = case._replace(lora=lora, cut={}) if lora else case
+    first = _run(case, tmp_path / "first", **options)
+    again = _run(case, tmp_path / "again", tmp_path / "first" / "checkpoint-2", **options)
+    assert again.logged == pipelines.after(2, first.logged)
+    assert_same(again.model.state_dict(), weights(first.model))
+
+
+@runs_on(slow=[GLOO])
+@pytest.mark.parametrize("options", [{}, DEFAULT_FORMAT], ids=["unified", "default"])
+def test_it_resumes_at_another_cut(tmp_path, options):
+    case = Case("Llama", library_pipelines.TIED, MASKED)
+    first = _run(case, tmp_path / "first", **options)
+    moved = case._replace(cut={"seg_method": [0, 1, 4, 6, 7]})
+    again = _run(moved, tmp_path / "again", tmp_path / "first" / "checkpoint-2", **options)
+    assert again.model.segment_parts != first.model.segment_parts
+    _assert_same_losses(again.logged, pipelines.after(2, first.logged))
+
+
+@runs_on(slow=[GLOO])
+def test_from_pretrained_builds_it_v_shaped_and_measured(tmp_path):
+    case = Case("Llama", library_pipelines.TIED, MASKED)
+    trainer = _run(case, tmp_path)
+    trainer.save_model(str(tmp_path / "final"))
+    paddle.distributed.barrier()
+    options = {"load_checkpoint_format": "unified_checkpoint"} if FORMERS else {}
+    paddle.distributed.all_gather_object(by_rank := [], weights(trainer.model))
+    expected = by_rank[0] | by_rank[1]
+    for cut in {}, {"seg_method": [0, 1, 4, 6, 7]}, {"sample": SAMPLE}:
+        with ucx.pipeline.use_dualpipev(**cut):
+            loaded = type(trainer.model).from_pretrained(str(tmp_path / "final"), **options)
+        assert len(loaded.segment_parts) == 5
+        assert_same(loaded.state_dict(), {key: expected[key] for key in loaded.state_dict()})
+
+
+@runs_on(slow=[GLOO])
+def test_a_reference_model_that_is_not_v_shaped_is_refused(tmp_path):
+    trainer = trainer_of(Case("Llama", dpo=True), tmp_path, True)
+    trainer.ref_model = library_pipelines.model_of(Case("Llama"), False)
+    with pytest.raises(ucx.PipelineError, match=r"ref_model.*Build both inside"):
+        ucx.attach(trainer).train()
