@@ -88,8 +88,8 @@ bench-export: $(CORE)/ready
 bench-device: $(CORE)/ready
 	$(CORE)/bin/python -m tests.benchmarks.device_saves $(ARGS)
 
-bench-pipeline: $(CORE)/ready
-	$(CORE)/bin/python -m tests.benchmarks.pipelines $(ARGS)
+bench-pipeline: $(NLP)/ready
+	$(NLP)/bin/python -m tests.benchmarks.pipelines $(ARGS)
 
 bench-legacy: $(CORE)/ready
 	$(CORE)/bin/python -m tests.benchmarks.legacy $(ARGS)

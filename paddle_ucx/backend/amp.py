@@ -11,6 +11,8 @@ from paddle_ucx._util import patching
 from paddle_ucx.backend.protocols import DType, Tensor
 
 _OFF = paddle.base.core.AmpLevel.O0
+_OFF_NUMBER = int(_OFF)
+_NOTHING = nullcontext()
 _MATMULS = {"matmul", "matmul_v2", "linear_v2", "fused_gemm_epilogue"}
 
 
@@ -20,10 +22,14 @@ class GradScaler(Protocol):
     def scale(self, var: Tensor) -> Tensor: ...
 
 
-@contextmanager
-def no_casts() -> Iterator[None]:
+def no_casts() -> AbstractContextManager[None]:
     """Turn casts off for operators that only move values: at level OD, AMP would cast even a reshape."""
-    settings = paddle.base.core._get_amp_attrs()  # the tracer's, which a static graph follows too
+    return _level_off() if _is_on() else _NOTHING
+
+
+@contextmanager
+def _level_off() -> Iterator[None]:
+    settings = paddle.base.core._get_amp_attrs()
     level, settings._amp_level = settings._amp_level, _OFF
     try:
         yield
@@ -34,7 +40,7 @@ def no_casts() -> Iterator[None]:
 def disabled() -> AbstractContextManager[object]:
     """Turn AMP off for a backward pass. `auto_cast` is slow, and needed only under AMP or master_grad."""
     is_idle = not _is_on() and not amp_global_state().use_master_grad
-    return nullcontext() if is_idle else paddle.amp.auto_cast(enable=False)
+    return _NOTHING if is_idle else paddle.amp.auto_cast(enable=False)
 
 
 def scaler_kept_enabled(scaler: GradScaler | None) -> AbstractContextManager[None]:
@@ -64,4 +70,5 @@ def cast(tensor: Tensor, dtype: DType) -> Tensor:
 
 
 def _is_on() -> bool:
-    return bool(paddle.framework._dygraph_tracer()._amp_level != _OFF)
+    # The tracer's, which a static graph follows too. Comparing the numbers is faster.
+    return int(paddle.base.core._get_amp_attrs()._amp_level) != _OFF_NUMBER

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import paddle
@@ -9,8 +10,8 @@ from paddle.autograd import PyLayer
 from paddle.distributed.fleet.meta_parallel.zero_bubble_utils import WeightGradStore
 
 from paddle_ucx._util import patching
-from paddle_ucx.backend import amp, grad_calls
-from paddle_ucx.backend.protocols import Tensor, internals
+from paddle_ucx.backend import amp, grad_calls, places
+from paddle_ucx.backend.protocols import Tensor
 
 LazyGradient = Callable[[], Tensor]
 # Gets a layer's input and its output's gradient. Returns gradients to add for the input and for the weight.
@@ -64,13 +65,19 @@ def defer_weight_grad_store(enabled: bool, into: list[Callable[[], None]]) -> It
         patching.replace(WeightGradStore, enabled=False, cache=[])
 
 
+@cache
+def _placeholder(device: str) -> Tensor:
+    placeholder: Tensor = paddle._C_ops.empty([1], paddle.float32, places.place_of(device))
+    return placeholder
+
+
 class _Root(PyLayer):  # type: ignore[misc]
     """The node behind a `BackwardRoot`, whose output is a placeholder."""
 
     @staticmethod
-    def forward(context: Any, _: Tensor, take_gradient: Callable[[], LazyGradient]) -> object:
+    def forward(context: Any, tensor: Tensor, take_gradient: Callable[[], LazyGradient]) -> object:
         context.take_gradient = take_gradient
-        return paddle._C_ops.empty([1], paddle.float32, paddle.framework._current_expected_place())
+        return _placeholder(places.device_of(tensor.place)).detach()
 
     @staticmethod
     def backward(context: Any, _: Tensor) -> object:
@@ -89,9 +96,7 @@ class _Hooked(PyLayer):  # type: ignore[misc]
             grad_calls.node_of(tensor) for tensor in (output, x, weight, bias) if tensor is not None
         ]
         context.hook, context.bias_dtype = hook, None if bias is None else bias.dtype
-        alias = paddle.Tensor()  # Paddle takes a returned input for a change in place
-        alias.get_tensor()._share_data_with(internals(output).get_tensor())
-        return alias
+        return identity(output)  # Paddle takes a returned input for a change in place
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

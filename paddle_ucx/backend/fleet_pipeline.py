@@ -18,6 +18,12 @@ from paddle_ucx.errors import PipelineError
 
 Direction = Literal["FORWARD", "BACKWARD"]
 
+_LOCATIONS = {
+    direction: [
+        pipeline_parallel.PipelineParallelMicroStepLocations[f"{direction}_{end}"] for end in ("BEGIN", "END")
+    ]
+    for direction in ("FORWARD", "BACKWARD")
+}
 _PREPARE_INPUTS = "_prepare_pipeline_inputs_func"
 
 
@@ -190,16 +196,16 @@ class FleetPipeline(pipeline_parallel.PipelineParallel):  # type: ignore[misc]
 
     def has_hooks_after(self, direction: Direction) -> bool:
         """Whether a user's hook gets the results of such a pass, and might change them."""
-        location = pipeline_parallel.PipelineParallelMicroStepLocations[f"{direction}_END"]
-        return bool(self.callbacks.hooks[location])
+        return bool(self.callbacks.hooks[_LOCATIONS[direction][1]])
 
-    @contextmanager
-    def micro_step(self, direction: Direction, chunk: int, hook_kwargs: dict[str, object]) -> Iterator[None]:
-        """Run the user's hooks around a pass, which adds its results to `hook_kwargs`."""
-        locations = pipeline_parallel.PipelineParallelMicroStepLocations
+    def begin_pass(self, direction: Direction, chunk: int, **hook_kwargs: object) -> None:
+        """Run the user's hooks."""
         self.__dict__["_virtual_pp_rank"] = chunk  # a Layer's __setattr__ is slow
         if self.user_hooks_enabled:
             (self.forward_hooks if direction == "FORWARD" else self.backward_hooks).run_hook()
-        self.callbacks.on_location(locations[f"{direction}_BEGIN"], **hook_kwargs)
-        yield
-        self.callbacks.on_location(locations[f"{direction}_END"], **hook_kwargs)
+        if self.callbacks.hooks[location := _LOCATIONS[direction][0]]:
+            self.callbacks.on_location(location, **hook_kwargs)
+
+    def end_pass(self, direction: Direction, **hook_kwargs: object) -> None:
+        if self.has_hooks_after(direction):
+            self.callbacks.on_location(_LOCATIONS[direction][1], **hook_kwargs)

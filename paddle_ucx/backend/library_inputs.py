@@ -39,7 +39,7 @@ def prepared(model: Layer, first: object, prepare: PrepareInputs, data: Any, **n
     has_both = {_MASK, _POSITIONS} <= batches[0].keys()
     if not is_one and getattr(prepare, "__name__", None) == "prepare_pipeline_dpo_inputs_func":
         # In a list it would not see the mask, and PaddleFormers evaluates with one.
-        batches, is_one = [{key: [batch[key] for batch in batches] for key in batches[0]}], True
+        batches, is_one = [_by_field(batches)], True
     inputs, labels = prepare(batches[0] if is_one else batches, **named)
     if family in (_QWEN2, _QWEN2_MOE) and has_both and len(inputs) == 3:  # as the DPO trainer passes them
         inputs = (*inputs[:2], None, inputs[2])
@@ -51,10 +51,15 @@ def preparation_of(model: Layer, label_names: Sequence[str] = ("labels",)) -> Pr
     return getattr(model, "_prepare_pipeline_inputs_func", None) or partial(_inputs_and_labels, label_names)
 
 
-def _inputs_and_labels(label_names: Sequence[str], batch: Batch) -> list[object]:
+def _inputs_and_labels(label_names: Sequence[str], data: Batch | list[Batch]) -> list[object]:
+    batch = data if isinstance(data, Mapping) else _by_field(data)
     groups = (_IDS, _MASK, _POSITIONS), label_names
     fields = (tuple(batch[name] for name in names if name in batch) for names in groups)
     return [values[0] if len(values) == 1 else values or None for values in fields]
+
+
+def _by_field(batches: Sequence[Batch]) -> dict[str, list[Any]]:
+    return {key: [batch[key] for batch in batches] for key in batches[0]}
 
 
 def _lacks_row_indices(batch: object) -> bool:

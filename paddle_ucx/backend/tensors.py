@@ -21,6 +21,9 @@ _NAMES = (
 _PADDLE_DTYPES = {name: getattr(paddle, name) for name in _NAMES if hasattr(paddle, name)}
 _DTYPE_NAMES = {dtype: name for name, dtype in _PADDLE_DTYPES.items()}
 _NUMPY_DTYPES = {name: np.dtype(name) for name in _NAMES}
+_DIFFERENTIABLE = {
+    _PADDLE_DTYPES[name] for name in ("bfloat16", "float16", "float32", "float64", "complex64", "complex128")
+}
 # Paddle's `empty` has no kernel for these on some devices.
 _WITHOUT_KERNEL = {"float8_e4m3fn", "float8_e5m2"}
 
@@ -78,6 +81,11 @@ def dtype_name(dtype: object) -> str:
 
 def is_tensor(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, paddle.Tensor)
+
+
+def is_differentiable(tensor: Tensor) -> bool:
+    """By its dtype. Paddle's own two tests take several times as long."""
+    return tensor.dtype in _DIFFERENTIABLE
 
 
 def is_parameter(value: object) -> bool:

@@ -21,7 +21,7 @@ class WeightProxy:
         self.leaf.stop_gradient = False
         internals(self.leaf)._register_backward_hook(on_gradient)
         self._become = internals(weight).reconstruct_from_
-        self._original = paddle.Tensor()
+        self._original = internals(weight.detach())
         self._original.reconstruct_from_(weight)
         # A static graph sets this only once, on whichever of the two it meets.
         for leaf in self.leaf, self._original:

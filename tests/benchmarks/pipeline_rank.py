@@ -6,6 +6,7 @@ import threading
 import time
 from collections import defaultdict
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ from paddle.distributed.fleet.meta_parallel.zero_bubble_utils import WeightGradS
 import paddle_ucx as ucx
 from paddle_ucx.pipeline.schedule.costs import CostModel
 from tests.benchmarks import fleet_on_gloo
-from tests.benchmarks.pipelines import COMPUTING, LINKS, SLEEPING
+from tests.benchmarks.pipelines import COMPUTING, LIMITED, LINKS, MAX_ACTIVATIONS, SLEEPING
 
 HELD = []
 
@@ -113,6 +114,7 @@ def contenders(strategy, stage_class, names):
         "Paddle's DualPipeV": (v_shaped, fleets(meta_parallel.DualPipeVParallel)),
         "ours, no early send": (v_shaped, lambda layers: ucx.pipeline.distributed_model(layers, False)),
         "ours": (v_shaped, ucx.pipeline.distributed_model),
+        LIMITED: (v_shaped, partial(ucx.pipeline.distributed_model, max_activations=MAX_ACTIVATIONS)),
     }
     for name in names or kinds:
         stages = [LayerDesc(stage_class) for _ in range(2 * hcg.get_pipe_parallel_world_size())]
@@ -184,26 +186,32 @@ def main(kind, repeats, result_file):
     data = [paddle.randn([2 * settings["micro_batches"], *settings["sample"]]) for _ in range(2)]
     if kind == "sleeping":
         Link.install()
-        models, links = dict(contenders(strategy, SleepingStage, None)), LINKS
+        links, build = LINKS, partial(contenders, strategy, SleepingStage, None)
     else:
         end = pipeline_parallel.PipelineParallelMicroStepLocations.FORWARD_END
         pipeline_parallel.register_global_pipeline_parallel_hook(end, lambda **_: HELD.append(allocated()))
-        names = "Paddle's 1F1B", "ours"
-        models, links = dict(contenders(strategy, ComputingStage, names)), {"loopback": Link.costs}
+        links = {"loopback": Link.costs}
+        build = partial(contenders, strategy, ComputingStage, ["Paddle's 1F1B", "ours"])
 
-    for model in models.values():
-        measured_step(*model, data)
+    models = {link: dict(build()) for link in links}  # since the first step measures the link
+    for link, Link.costs in links.items():
+        for model in models[link].values():
+            measured_step(*model, data)
     steps = defaultdict(lambda: defaultdict(list))
     for _ in range(int(repeats)):  # in rounds, so that a slow spell does not fall on one contender
         for link, Link.costs in links.items():
-            for name, model in models.items():
+            for name, model in models[link].items():
                 steps[name][link].append(measured_step(*model, data))
     result = {"steps": steps}
     if kind == "sleeping":
         result["costs"] = {name: real_costs(link) for name, link in links.items()}
+        result["executor_costs"] = {
+            name: list(map(np.median, models[name][LIMITED][0]._costs[:4])) for name in links
+        }
     else:
         result["stage_bytes"] = bytes_of_one_stage(data[0][:2])
     Path(f"{result_file}.{paddle.distributed.get_rank()}").write_text(json.dumps(result))
 
 
-main(*sys.argv[1:])
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -63,7 +63,7 @@ def gradient_flags(treespec: TreeSpec) -> Iterator[bool]:
 
 def requires_gradient(tensor: Tensor) -> bool:
     # Recompute clears stop_gradient on its integer outputs too.
-    return not tensor.stop_gradient and (tensor.is_floating_point() or tensor.is_complex())
+    return not tensor.stop_gradient and tensors.is_differentiable(tensor)
 
 
 # Not closures: a recursive one is a reference cycle, which would keep its tensors until the collector runs.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from numbers import Integral
 from typing import NamedTuple
 
@@ -30,15 +31,19 @@ def check_count(name: str, value: object, where: str = "") -> None:
 
 
 def micro_batches(data: Nest, count: int, size: int) -> Iterator[Batch]:
-    """A step's batch is checked at once, and an iterator is read as needed."""
+    """A step's batch is checked at once, and cut as needed. An iterator is read as needed."""
     if isinstance(data, tuple | list):
         batch = _as_batch(data)
-        takers = [partial(_take, index, count, size) for index in range(count)]
-        with amp.no_casts():
-            return iter([Batch(*map_leaves(take, batch, into=(tuple, dict))) for take in takers])
+        first = _micro_batch(batch, count, size, 0)
+        return chain([first], map(partial(_micro_batch, batch, count, size), range(1, count)))
     if not hasattr(data, "__next__"):
         raise PipelineError("data", f"the pipeline's first rank got {type(data).__name__}", _DATA_REMEDY)
     return _read(data, count)
+
+
+def _micro_batch(batch: Batch, count: int, size: int, index: int) -> Batch:
+    with amp.no_casts():
+        return Batch(*map_leaves(partial(_take, index, count, size), batch, into=(tuple, dict)))
 
 
 def _read(data: Iterator[Nest], count: int) -> Iterator[Batch]:

@@ -170,5 +170,7 @@ def _accumulate(parts: _Parts) -> None:
 
 def _weight_gradient(x: Tensor, gradient: Tensor, weight: Tensor) -> Tensor:
     inputs, outputs = weight.shape
-    x, gradient = amp.cast(x, gradient.dtype).reshape([-1, inputs]), gradient.reshape([-1, outputs])
+    x = amp.cast(x, gradient.dtype)
+    if x.ndim != 2:
+        x, gradient = x.reshape([-1, inputs]), gradient.reshape([-1, outputs])
     return amp.cast(paddle.matmul(x, gradient, transpose_x=True), weight.dtype)

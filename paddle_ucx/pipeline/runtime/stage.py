@@ -122,14 +122,16 @@ class Stages:
             state = MicrobatchState(inputs, [])
         hook_kwargs = {"input_tensor": state.inputs, "step_id": compute.micro_batch}
         chunk = self._chunk_of(compute)
-        with self._isolation.forward_pass(chunk), self._model.micro_step("FORWARD", chunk, hook_kwargs):
+        with self._isolation.forward_pass(chunk):
+            self._model.begin_pass("FORWARD", chunk, **hook_kwargs)
             yield state
-            hook_kwargs["output_tensor"] = state.outputs
+            self._model.end_pass("FORWARD", **hook_kwargs, output_tensor=state.outputs)
         if compute.stage < self._last_stage:
             treespec, outputs, _ = flatten(state.outputs)
             # A tensor without a gradient may be a buffer, which the next pass would change in transit.
-            with amp.no_casts(), streams.guard_and_join(state.stream):
-                outputs = [tensor if requires_gradient(tensor) else tensor.clone() for tensor in outputs]
+            if state.stream or not all(gradient_flags(treespec)):
+                with amp.no_casts(), streams.guard_and_join(state.stream):
+                    outputs = [tensor if requires_gradient(tensor) else tensor.clone() for tensor in outputs]
             self.buffers[output_of(compute)] = FlatTensors(treespec, outputs, state.stream)
         state.outputs = state.stream = None
         if self._options.training:
@@ -144,13 +146,13 @@ class Stages:
         hook_kwargs = {"input_tensor": state.inputs, "output_tensor": None, "step_id": compute.micro_batch}
         hook_kwargs["output_tensor_grad"] = gradients
         is_split, chunk = compute.kind == "dX", self._chunk_of(compute)
+        self._model.begin_pass("BACKWARD", chunk, **hook_kwargs)
         with (
-            self._model.micro_step("BACKWARD", chunk, hook_kwargs),
             self._isolation.backward_pass(chunk),
             self._split_backward.backward_pass(is_split=is_split, has_forward=has_forward) as deferred,
         ):
             yield state
-            hook_kwargs["input_tensor_grad"] = state.input_gradients
+        self._model.end_pass("BACKWARD", **hook_kwargs, input_tensor_grad=state.input_gradients)
         if compute.stage:
             self.buffers[output_of(compute)] = flatten(state.input_gradients)._replace(stream=state.stream)
         if is_split:

@@ -93,6 +93,7 @@ class StreamTransport(Transport):
             with streams.guard(streams.side_stream("receives", after=event) if event else None):
                 self._post(transfer, buffers)
             return
+        self._send_header(transfer)
         self._record_metas(transfer)
         capacities = self._capacities_of(message)
         slots = assign_buffers([meta.nbytes for meta in transfer.metas], capacities)

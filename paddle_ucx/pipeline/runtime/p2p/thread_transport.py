@@ -51,6 +51,7 @@ class ThreadTransport(Transport):
         peer, ready = transfer.endpoint.peer, _READY[transfer.message.content]
         try:
             if transfer.endpoint.is_sender:
+                self._send_header(transfer)
                 self._control.recv(peer, ready, in_background=True)
             else:
                 self._control.send(peer, ready, None)

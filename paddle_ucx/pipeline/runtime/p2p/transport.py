@@ -60,7 +60,10 @@ class Transfer:
 
     def received(self) -> FlatTensors:
         pairs = zip(self.buffers, self.metas, strict=True)
-        leaves = [buffer.tensor.cpu() if meta.is_on_host else buffer.tensor for buffer, meta in pairs]
+        leaves = [
+            buffer.tensor.cpu() if meta.is_on_host and buffer.device != places.HOST else buffer.tensor
+            for buffer, meta in pairs
+        ]
         return FlatTensors(self.treespec, leaves)
 
 
@@ -91,11 +94,9 @@ class Transport(ABC):
         with streams.guard(source.stream):
             for tensor in source.tensors:
                 buffer = tensors.memory_of(copies.dense_on(tensor, self._device))
-                is_on_host = places.device_of(tensor.place) == places.HOST
+                is_on_host = self._device == places.HOST or places.device_of(tensor.place) == places.HOST
                 transfer.metas.append(TensorMeta(buffer.shape, buffer.dtype, is_on_host))
                 transfer.buffers.append(buffer)
-            header = Header(transfer.treespec, transfer.metas)
-            self._control.send(transfer.endpoint.peer, _HEADERS[message.content], header)
             self._start(transfer)
 
     def reserve(self, messages: list[Message]) -> None:  # noqa: B027
@@ -135,6 +136,10 @@ class Transport(ABC):
 
     @abstractmethod
     def _finish(self, transfer: Transfer) -> None: ...
+
+    def _send_header(self, transfer: Transfer) -> None:
+        header = Header(transfer.treespec, transfer.metas)
+        self._control.send(transfer.endpoint.peer, _HEADERS[transfer.message.content], header)
 
     def _read_header(self, transfer: Transfer, *, in_background: bool = False) -> None:
         transfer.treespec, transfer.metas = self._control.recv(
