@@ -48,7 +48,7 @@ def enable_hybrid_parallel():
     group_sharded_storage.device_guard = lambda *device: nullcontext()
     # On the CPU, clear_gradient lets the next backward pass replace the view of sharding's buffer.
     DygraphShardingOptimizerV2.clear_grad = lambda optimizer, set_to_zero=True: [
-        parameter.grad.zero_() for parameter in optimizer._parameter_list
+        parameter.grad.zero_() for parameter in optimizer._parameter_list if not parameter.stop_gradient
     ]
     # The ranks read the same batches already.
     tensor_parallel.broadcast_input_data = lambda groups, *inputs, **named: (inputs, named)

@@ -7,6 +7,7 @@ from typing import Any
 
 import paddle
 from paddle.base.framework import EagerParamBase
+from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import dygraph_sharding_optimizer
 
 from paddle_ucx._util import patching
 from paddle_ucx.backend.protocols import Tensor
@@ -19,6 +20,18 @@ def allow_empty_optimizers() -> None:
     """Optimizers and their wrappers all look at their first parameter, so each gets a frozen one at least."""
     for kind in paddle.optimizer.Optimizer, paddle.optimizer.AdamW:  # which does not call its base's
         patching.wrap(kind, __init__=_with_a_parameter)
+    # With split_param, sharding puts every parameter into a buffer, and refuses frozen ones.
+    patching.wrap(
+        dygraph_sharding_optimizer.DygraphShardingOptimizerV2,
+        _build_comm_buffers=_unless_empty,
+        _collect_comm_buffers=_unless_empty,
+        _assign_slice_grad=_unless_empty,
+    )
+
+
+def _unless_empty(method: Any, *arguments: object, **named: object) -> None:
+    if any(parameter.name != PLACEHOLDER for parameter in method.__self__._parameter_list[:2]):
+        method(*arguments, **named)
 
 
 def _with_a_parameter(initialize: Callable[..., None], *arguments: Any, **named: Any) -> None:

@@ -147,7 +147,7 @@ def parameters(optimizer: Optimizer, frozen_too: bool = False) -> dict[str, Tens
     held = (
         parameter
         for parameter, _ in parameters_with_groups(optimizer)
-        if frozen_too or not parameter.stop_gradient
+        if (frozen_too or not parameter.stop_gradient) and parameter.name != PLACEHOLDER
     )
     return {local.name: local for local in map(tensors.local_storage, held)}
 

@@ -153,6 +153,9 @@ class _Search:
             if limit > min_activations and self._effort < before - self._effort:
                 self._bisect(latest)
                 break
+        # What a model gains from its pairs is not simulated, and DualPipeV's order has the most.
+        if self._overlapped and self._fixed in _near_the_shortest(self._candidates, _FOR_PAIRS):
+            return self._fixed.clock
         longest = self._longest_acceptable()
         acceptable = (candidate for candidate in self._candidates if candidate.clock.duration <= longest)
         return min(acceptable, key=lambda candidate: (candidate.limit, candidate.clock.duration)).clock

@@ -10,6 +10,7 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionOptim
 
 import paddle_ucx as ucx
 from paddle_ucx.pipeline.runtime.model import DualPipeV
+from tests import gloo_support
 from tests.launching import runs_on
 from tests.pipeline import models
 from tests.pipeline.comparing import Comparison, ReferenceModel, assert_close, hcg, stage_count, v_shaped
@@ -116,6 +117,26 @@ def test_a_rank_without_parameters_trains_saves_and_resumes(form, tmp_path):
     ucx.resume(tmp_path / "saved", *again)
     assert [step(*again) for _ in range(2)] == expected
     assert start != expected[0]
+
+
+@runs_on(slow=[SHARDING])
+@pytest.mark.ends_job  # it patches gloo for good
+def test_a_rank_without_parameters_trains_and_saves_under_split_param(tmp_path):
+    gloo_support.enable_hybrid_parallel()
+    fleet.fleet._user_defined_strategy.hybrid_configs["sharding_configs"].split_param = True
+    layers, descriptions = v_shaped(_only_the_ends_train(), squared_error), _only_the_ends_train()
+    model, reference = ucx.pipeline.distributed_model(layers), ReferenceModel(descriptions)
+    optimizers = [paddle.optimizer.AdamW(0.01, parameters=one.parameters()) for one in (layers, reference)]
+    optimizer = fleet.distributed_optimizer(optimizers[0])
+    assert type(optimizer._inner_opt).__name__ == "DygraphShardingOptimizerV2"
+    for _ in range(3):
+        expected = sum(squared_error(reference(x), y) for x, y in vectors(0, 4)) / 4
+        expected.backward()
+        optimizers[1].step()
+        optimizers[1].clear_grad()
+        assert_close(model.train_batch(vectors(0, 4), optimizer), expected, "loss")
+        ucx.save(tmp_path / "saved", model, optimizer)
+        ucx.resume(tmp_path / "saved", model, optimizer)
 
 
 VALUES = (

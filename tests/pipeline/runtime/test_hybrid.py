@@ -117,12 +117,14 @@ def copy_shards(comparison):
         ours.set_value(shard_of(ours, theirs.numpy()))
 
 
-def _tensor_parallel(data, fused):
+def _tensor_parallel(data, fused, **options):
     plain, parallel = (
         models.dense(stage_count(), ParallelMlp, parallel=is_parallel, fused=fused)
         for is_parallel in (False, True)
     )
-    return Comparison(parallel, squared_error, data, reference=ReferenceModel(plain), prepare=copy_shards)
+    return Comparison(
+        parallel, squared_error, data, reference=ReferenceModel(plain), prepare=copy_shards, **options
+    )
 
 
 def _gradient_order(comparison):
@@ -147,9 +149,10 @@ def test_tensor_parallel_linears_are_split(current_job):
 @pytest.mark.usefixtures("_without_fallback")
 @runs_on(TENSOR_MLUS)
 @each_back_end
-def test_tensor_parallel_on_each_back_end(name, synchronizes):
+@pytest.mark.parametrize("max_activations", [None, 10])
+def test_tensor_parallel_on_each_back_end(name, synchronizes, max_activations):
     with back_end(name):
-        comparison = _tensor_parallel(rows, fused=False)
+        comparison = _tensor_parallel(rows, fused=False, max_activations=max_activations)
         _disturb(comparison.layers, synchronizes)
         for _ in range(4):
             comparison.step(6, shard=shard_of)

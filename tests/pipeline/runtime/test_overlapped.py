@@ -16,6 +16,7 @@ from paddle_ucx.pipeline.runtime.p2p.transport import Transport
 from paddle_ucx.pipeline.runtime.profile import Trace
 from paddle_ucx.pipeline.schedule import dualpipev as schedule
 from paddle_ucx.pipeline.schedule.actions import Message, OverlappedFB, input_of
+from paddle_ucx.pipeline.schedule.costs import CostModel
 from tests.launching import runs_on
 from tests.pipeline import comparing, emulator_support, models, overlap_model
 from tests.pipeline.back_ends import back_end
@@ -40,6 +41,20 @@ def test_a_model_of_plain_nodes_trains(with_mask, early_send):
     for count in stage_count() + 2, 1:
         comparison.step(count)
     assert comparison.layers.pairs >= 6
+
+
+@runs_on(TWO, slow=[THREE_MLUS])
+@pytest.mark.parametrize("limit", [3, 12])
+def test_a_model_of_plain_nodes_trains_under_a_memory_limit(limit):
+    options = {"layer_options": {"layer_class": Overlapping}, "max_activations": limit}
+    comparison = Comparison(
+        models.dense(stage_count(), Node, with_mask=False), LossNode(), vectors, **options
+    )
+    for _ in range(2):
+        comparison.step(10)
+    comparison.model._costs, comparison.layers.pairs = CostModel(1, 1, 1, 0), 0  # measured ones may pair none
+    comparison.step(10)
+    assert limit == 3 or comparison.layers.pairs
 
 
 def _compare(stage, waits, data=vectors, **options):

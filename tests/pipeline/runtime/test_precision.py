@@ -111,6 +111,15 @@ def test_half_precision_gradients(dtype, gradients, wrap, early_send):
     _assert_same_gradients(comparison, _amp(dtype), rounding=2 * ROUNDING[dtype])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("gradients", [None, "main_grad", "master_grad"])
+def test_a_tied_weights_two_sums_are_joined_in_half_precision(gradients):
+    prepare = partial(_decorate, "bfloat16", gradients)
+    descriptions = models.transformer(stage_count())
+    comparison = Comparison(descriptions, word_loss, sentences, prepare=prepare, max_activations=8)
+    _assert_same_gradients(comparison, _amp("bfloat16"), rounding=2 * ROUNDING["bfloat16"])
+
+
 def _adamw(model, gradients):
     options = {"epsilon": 1e-3, "grad_clip": nn.ClipGradByGlobalNorm(CLIP_NORM), "multi_precision": True}
     optimizer = paddle.optimizer.AdamW(0.01, parameters=model.parameters(), **options)
