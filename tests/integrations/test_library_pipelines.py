@@ -8,7 +8,7 @@ import pytest
 
 import paddle_ucx as ucx
 from tests import plugin_device
-from tests.integrations import families, library_pipelines, pipelines
+from tests.integrations import cut_trainers, families, library_pipelines, pipelines
 from tests.integrations.library_pipelines import CASES, MASKED, PIPELINE, SAMPLE, Case, trainer_of
 from tests.integrations.pipelines import LAST
 from tests.integrations.runs import DEFAULT_FORMAT, FORMERS
@@ -18,6 +18,8 @@ from tests.samples import assert_same, reference
 from tests.state.jobs import weights
 
 GLOO = Job(2, pipelines.start_fleet, PIPELINE, name="library")
+SHARDED = cut_trainers.AMP | {"sharding": "stage1", cut_trainers.SHARDING: 2, "max_grad_norm": 1.0}
+SHARDED |= {"split_param": True} if FORMERS else {}
 QUICK = "llama, measured", "llama, lora on one rank", "qwen2, dpo, not attached"
 SLOW = [name for name in CASES if name not in QUICK]
 
@@ -115,6 +117,19 @@ def test_a_restart_keeps_the_measured_cut_and_is_exact_with_dropout(tmp_path, op
     cut = {"sample": SAMPLE, "path": tmp_path / "cut.json"}
     case = Case("Qwen2", library_pipelines.TIED | dropout, MASKED, cut=cut, attach={"max_activations": 8})
     case = case._replace(lora=lora, cut={}) if lora else case
+    first = _run(case, tmp_path / "first", **options)
+    again = _run(case, tmp_path / "again", tmp_path / "first" / "checkpoint-2", **options)
+    assert again.logged == pipelines.after(2, first.logged)
+    assert_same(again.model.state_dict(), weights(first.model))
+
+
+@runs_on(slow=[Job(4, pipelines.start_fleet, PIPELINE | SHARDED, mlu=True, name="sharded")])
+@pytest.mark.parametrize("name", ["llama, measured", "llama, lora on one rank"])
+def test_it_resumes_exactly_in_16_bits_beside_sharding(name, tmp_path, monkeypatch):
+    # Paddle offers split_param on GPUs, for which the emulator stands here.
+    monkeypatch.setattr(cut_trainers.tensor_fusion_helper, "get_current_device_type", lambda: "gpu")
+    case, options = CASES[name], SHARDED | (DEFAULT_FORMAT if FORMERS else {})
+    case = case._replace(cut=case.cut and case.cut | {"path": tmp_path / "cut.json"})
     first = _run(case, tmp_path / "first", **options)
     again = _run(case, tmp_path / "again", tmp_path / "first" / "checkpoint-2", **options)
     assert again.logged == pipelines.after(2, first.logged)
