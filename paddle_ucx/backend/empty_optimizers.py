@@ -18,7 +18,8 @@ PLACEHOLDER = "ucx_placeholder"  # the name of the parameter that stands in
 @cache
 def allow_empty_optimizers() -> None:
     """Optimizers and their wrappers all look at their first parameter, so each gets a frozen one at least."""
-    for kind in paddle.optimizer.Optimizer, paddle.optimizer.AdamW:  # which does not call its base's
+    # AdamW does not call its base's constructor, and Momentum looks before it does.
+    for kind in paddle.optimizer.Optimizer, paddle.optimizer.AdamW, paddle.optimizer.Momentum:
         patching.wrap(kind, __init__=_with_a_parameter)
     # With split_param, sharding puts every parameter into a buffer, and refuses frozen ones.
     patching.wrap(

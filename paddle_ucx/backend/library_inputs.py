@@ -5,11 +5,13 @@ batches are misread that way. PaddleFormers' also leave it to the collator to ma
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import paddle
 
+from paddle_ucx._util import patching
 from paddle_ucx.backend import amp, places, tensors
 from paddle_ucx.backend.protocols import Layer, Tensor, internals
 
@@ -19,6 +21,7 @@ PrepareInputs = Callable[..., Any]
 
 _IDS, _MASK, _POSITIONS = "input_ids", "attention_mask", "position_ids"
 _ROW_INDICES = {"attn_mask_startend_row_indices", "attn_mask_start_row_indices"}
+_PREFERENCES = "chosen_labels", "rejected_labels", "response_labels", "response_indexs", "score_deltas"
 _FORMERS = "paddleformers.nn.pp_model"
 _GPT, _LLAMA, _QWEN2, _QWEN2_MOE = (
     f"paddlenlp.transformers.{name}.modeling_pp" for name in ("gpt", "llama", "qwen2", "qwen2_moe")
@@ -44,6 +47,20 @@ def prepared(model: Layer, first: object, prepare: PrepareInputs, data: Any, **n
     if family in (_QWEN2, _QWEN2_MOE) and has_both and len(inputs) == 3:  # as the DPO trainer passes them
         inputs = (*inputs[:2], None, inputs[2])
     return [inputs, labels]
+
+
+def as_sample(model: Layer, first: object, batch: Batch) -> Any:
+    """[inputs, labels] before there is a trainer. For DPO, the reference model's results are zeros."""
+    if "response_indexs" not in batch:
+        return prepared(model, first, preparation_of(model), batch)
+    names = [name for name in _PREFERENCES if name in batch]
+    inputs, _ = as_sample(model, first, {key: value for key, value in batch.items() if key not in names})
+    return [inputs, (*(batch[name] for name in names), paddle.zeros([1]), paddle.zeros([1]))]
+
+
+def reporting_nothing(loss_fn: object) -> AbstractContextManager[None]:
+    """A preference loss appends its figures to lists that only its trainer makes, and then logs."""
+    return patching.replaced(loss_fn, use_infohub=False) if hasattr(loss_fn, "use_infohub") else nullcontext()
 
 
 def preparation_of(model: Layer, label_names: Sequence[str] = ("labels",)) -> PrepareInputs:

@@ -36,10 +36,17 @@ class WeightProxy:
             yield
 
     def install(self) -> None:
+        self._follow_data()
         self._become(self.leaf)
 
     def remove(self) -> None:
+        self._follow_data()
         self._become(self._original)
+
+    def _follow_data(self) -> None:
+        """`weight.data = ...` gives the weight's object other memory, which both leaves must keep."""
+        if not self._original._is_shared_underline_tensor_with(self.weight):
+            self._original.data = internals(self.leaf).data = self.weight.detach()
 
     def take_gradient(self) -> Tensor | None:
         if (gradient := self.leaf.grad) is None:

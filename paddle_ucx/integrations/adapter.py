@@ -1,7 +1,7 @@
 """What the hooks need to know of a trainer's library."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -62,6 +62,10 @@ class TrainerAdapter(Protocol):
 
     def as_unified(self, args: TrainingArguments) -> AbstractContextManager[None]:
         """Within the block, the trainer asks its `unified_checkpoint_handler` for whatever it loads."""
+
+    def saving_together(self, trainer: Trainer) -> AbstractContextManager[None]:
+        """Within the block, every rank joins the collectives of `_save_checkpoint`."""
+        return nullcontext()
 
     def offload_optimizer(self, trainer: Trainer) -> None:
         """Move the loaded state to where the trainer keeps it, unless the trainer does so afterwards."""

@@ -12,6 +12,7 @@ from paddle_ucx import storage
 from paddle_ucx.backend import optimizers
 from paddle_ucx.checkpoint import audit
 from paddle_ucx.checkpoint.commit import PendingCheckpoint
+from paddle_ucx.checkpoint.formats import stage_pickles
 from paddle_ucx.checkpoint.io import checksums
 from paddle_ucx.checkpoint.io.checksums import Checksums
 from paddle_ucx.checkpoint.manifest import Manifest
@@ -100,6 +101,7 @@ def save(
                 _log.warning("The trainer wrote nothing to %s, so this save is left to the library.", folder)
                 coordinator.run_on_rank0(TASK, lambda: begun.value.transaction.abandon())
                 return library.returned, None
+            coordinator.run_on_rank0(TASK, lambda: stage_pickles.write_indexes(folder))
             job = describe_job.gather(coordinator, library.job)
             is_finite = coordinator.all(TASK, library.is_finite)
             ours, parts = state.write(folder)
@@ -158,7 +160,7 @@ def _write(
     trainer, adapter, _, geometry = attachment
     storage.wait_until_visible(storage.real_path(request.folder))
     with finetuning.with_frozen(trainer, tuning, changed), state.hiding():
-        with correcting:
+        with correcting, adapter.saving_together(trainer):
             returned = request.write()
         job = finetuning.describe(trainer, tuning, request.folder, trainer.optimizer)
     job = job._replace(joined=geometry.joined(adapter.save_format(trainer.args)))

@@ -11,6 +11,7 @@ from paddle_ucx import storage
 from paddle_ucx._util import patching
 from paddle_ucx.backend import layers, ranks
 from paddle_ucx.checkpoint import audit, manifest
+from paddle_ucx.checkpoint.formats import stage_pickles
 from paddle_ucx.checkpoint.model_files import PendingModel
 from paddle_ucx.distributed.coordinator import Coordinator, Rank0Only, current_coordinator
 from paddle_ucx.integrations import finetuning, job_checks
@@ -150,6 +151,7 @@ def _commit(folder: Path, writer: _ModelWriter, coordinator: Coordinator) -> boo
     def assign() -> list[list[str]]:
         if written.adapter_files:
             written.adapter_files.finish(staging)
+        stage_pickles.write_indexes(staging)
         sizes = {name: file.size for name, file in audit.files_in(staging).items()}
         return audit.assign_files_to_ranks(sizes, coordinator.world_size)
 

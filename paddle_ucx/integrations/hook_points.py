@@ -96,6 +96,7 @@ HOOK_POINTS = {
             "Gets the steps that a run counted in epochs has after a change of its batch size",
             "num_training_steps",
         ),
+        HookPoint("dp_group", "in a save", "All replicas must join PaddleFormers' save of a flex_checkpoint"),
         HookPoint("evaluate", "in train", "Waits for the thread that reads ahead"),
         HookPoint("_load_rng_state", "in train", "Restores the RNG state once, from our file", "checkpoint"),
         HookPoint(
@@ -250,7 +251,11 @@ HOOK_POINTS = {
     ),
     "transformers.model_utils.PretrainedModel": (
         HookPoint("from_pretrained", "in fast_loading", "Ties the hooks below to one call; all on the class"),
-        HookPoint("_resolve_model_file_path", "in fast_loading", "Notes the file, and puts off its reading"),
+        HookPoint(
+            "_resolve_model_file_path",
+            "in fast_loading",
+            "Notes the file, and puts off its reading. In use_dualpipev, adds the other stages' files",
+        ),
         HookPoint("convert", "in fast_loading", "Works out PaddleNLP's conversion, and reads nothing yet"),
         HookPoint("convert_fuse_and_split", "in fast_loading", "Leaves weights alone that we have fused"),
         HookPoint("_load_pretrained_model", "in fast_loading", "Gets our plan; refuses a load of nothing"),

@@ -1,8 +1,9 @@
 """What is particular to PaddleFormers."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 from paddle_ucx import storage
 from paddle_ucx._util import patching
@@ -53,6 +54,12 @@ class PaddleFormers(TrainerAdapter):
         # It chooses the optimizer's loader by the format for saving.
         formats = dict.fromkeys(["load_checkpoint_format", "save_checkpoint_format"], "unified_checkpoint")
         return patching.replaced(args, **formats)
+
+    def saving_together(self, trainer: Trainer) -> AbstractContextManager[None]:
+        """Beside other parallelism, the first replica would save the optimizer alone, and hang."""
+        if self.save_format(trainer.args) != "flex_checkpoint" or not trainer.args.use_hybrid_parallel:
+            return nullcontext()
+        return patching.replaced(trainer, dp_group=SimpleNamespace(rank=0))
 
     def offload_optimizer(self, trainer: Trainer) -> None:
         if trainer.args.tensorwise_offload_optimizer:

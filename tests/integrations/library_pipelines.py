@@ -83,7 +83,7 @@ CASES = {
     "llama, measured": Case("Llama", TIED, MASKED, cut={"sample": SAMPLE}, attach={"max_activations": 8}),
     "llama, lora": Case("Llama", TIED, MASKED, recompute=True, lora=".*(q|v|qkv)_proj"),
     "llama, lora on one rank": Case("Llama", fields=MASKED, lora=FIRST_LAYER),
-    "llama, dpo": Case("Llama", dpo=True),
+    "llama, dpo": Case("Llama", dpo=True, cut={"sample": collate_preferences([Preferences()[0]] * 2)}),
     "llama, dpo with lora": Case("Llama", TIED, lora=".*(q|v|qkv)_proj", dpo=True),
     "qwen2": Case("Qwen2", fields=("positions",)),
     "qwen2, tied, recompute": Case("Qwen2", TIED, MASKED, recompute=True),

@@ -1,5 +1,8 @@
 """The libraries' own pipeline models on DualPipeV, against their plain twins in one process."""
 
+from contextlib import nullcontext
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +10,7 @@ import paddle
 import pytest
 
 import paddle_ucx as ucx
-from tests import plugin_device
+from tests import gloo_support, plugin_device
 from tests.integrations import cut_trainers, families, library_pipelines, pipelines
 from tests.integrations.library_pipelines import CASES, MASKED, PIPELINE, SAMPLE, Case, trainer_of
 from tests.integrations.pipelines import LAST
@@ -148,19 +151,38 @@ def test_it_resumes_at_another_cut(tmp_path, options):
 
 
 @runs_on(slow=[GLOO])
-def test_from_pretrained_builds_it_v_shaped_and_measured(tmp_path):
+@pytest.mark.parametrize("saved", ["unified"] + ["pickles", "pickles, by the library alone"] * (not FORMERS))
+def test_from_pretrained_loads_it_at_any_cut(tmp_path, saved):
     case = Case("Llama", library_pipelines.TIED, MASKED)
-    trainer = _run(case, tmp_path)
+    trainer = trainer_of(case, tmp_path, True, max_steps=2, **{} if saved == "unified" else DEFAULT_FORMAT)
+    (trainer if "alone" in saved else ucx.attach(trainer)).train()
     trainer.save_model(str(tmp_path / "final"))
-    paddle.distributed.barrier()
-    options = {"load_checkpoint_format": "unified_checkpoint"} if FORMERS else {}
     paddle.distributed.all_gather_object(by_rank := [], weights(trainer.model))
-    expected = by_rank[0] | by_rank[1]
-    for cut in {}, {"seg_method": [0, 1, 4, 6, 7]}, {"sample": SAMPLE}:
-        with ucx.pipeline.use_dualpipev(**cut):
-            loaded = type(trainer.model).from_pretrained(str(tmp_path / "final"), **options)
-        assert len(loaded.segment_parts) == 5
+    expected, pipe, plain = by_rank[0] | by_rank[1], type(trainer.model), families.causal_lm("Llama")
+    cuts = {}, {"seg_method": [0, 1, 4, 6, 7]}, {"sample": SAMPLE}
+    loads = [(pipe, partial(ucx.pipeline.use_dualpipev, **cut)) for cut in cuts]
+    if "alone" not in saved:
+        loads += [(plain, nullcontext), (plain, ucx.fast_loading)] * (not FORMERS)
+        assert_same(ucx.load(tmp_path / "final"), expected) if saved == "pickles" else None
+    options = {"load_checkpoint_format": "unified_checkpoint"} if FORMERS else {}
+    for folder, (kind, context) in product(["final", "checkpoint-2"], loads):
+        with context():
+            loaded = kind.from_pretrained(str(tmp_path / folder), **options)
         assert_same(loaded.state_dict(), {key: expected[key] for key in loaded.state_dict()})
+
+
+def _start_hybrid(**degrees):
+    gloo_support.enable_hybrid_parallel()
+    pipelines.start_fleet(**PIPELINE | degrees)
+
+
+@runs_on(slow=[Job(4, _start_hybrid, name="2x2data")])
+def test_it_saves_and_resumes_in_the_default_format_beside_data_parallelism(tmp_path):
+    case = Case("Llama", library_pipelines.TIED, MASKED)
+    first = _run(case, tmp_path / "first", **DEFAULT_FORMAT)
+    again = _run(case, tmp_path / "again", tmp_path / "first" / "checkpoint-2", **DEFAULT_FORMAT)
+    assert again.logged == pipelines.after(2, first.logged)
+    assert_same(again.model.state_dict(), weights(first.model))
 
 
 @runs_on(slow=[GLOO])
@@ -169,3 +191,22 @@ def test_a_reference_model_that_is_not_v_shaped_is_refused(tmp_path):
     trainer.ref_model = library_pipelines.model_of(Case("Llama"), False)
     with pytest.raises(ucx.PipelineError, match=r"ref_model.*Build both inside"):
         ucx.attach(trainer).train()
+
+
+if not FORMERS:  # which saves no pickles
+
+    @runs_on(slow=[Job(4, _start_hybrid, {"tensor_parallel_degree": 2}, name="2x2tensor")])
+    def test_tensor_parallel_pickles_load_in_the_librarys_own_cut(tmp_path):
+        case = Case("Llama", {"tensor_parallel_output": False}, MASKED)
+        trainer = _run(case, tmp_path, max_steps=2, tensor_parallel_degree=2, **DEFAULT_FORMAT)
+        paddle.distributed.all_gather_object(by_rank := [], weights(trainer.model))
+        first, second = (by_rank[rank] for rank in trainer.model_wrapped.pp_group.ranks)
+        loaded = type(trainer.model).from_pretrained(
+            str(tmp_path / "checkpoint-2"), config=trainer.model.config
+        )
+        assert len(loaded.segment_parts) == 3
+        assert_same(loaded.state_dict(), {key: (first | second)[key] for key in loaded.state_dict()})
+        again = _run(
+            case, tmp_path / "again", tmp_path / "checkpoint-2", tensor_parallel_degree=2, **DEFAULT_FORMAT
+        )
+        assert again.state.global_step == 4

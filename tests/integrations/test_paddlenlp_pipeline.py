@@ -145,7 +145,7 @@ def test_false_keeps_fleets_schedule(tmp_path):
 
 @runs_on(GLOO)
 def test_a_model_that_is_not_v_shaped_is_refused(tmp_path):
-    with pytest.raises(ucx.PipelineError, match=r"not V-shaped.*Set use_dualpipev in the model's config"):
+    with pytest.raises(ucx.PipelineError, match=r"not V-shaped.*Build the model inside"):
         train(build(tmp_path, v_shaped=False))
 
 

@@ -18,6 +18,7 @@ from paddle_ucx.checkpoint.formats.part_names import (
     PICKLE,
     PICKLE_PART,
     RANK,
+    STAGE_PICKLE,
     STANDARD_PICKLE,
     Format,
     flex_files,
@@ -171,6 +172,12 @@ def _locate_pickles(folder: Path, part: str, names: list[str]) -> Location:
     ]
     indexes = [folder / match[0] for match in matches if match["index"]]
     files = [folder / match[0] for match in matches if not match["index"] and not match["number"]]
+    if (
+        files
+        and all(STAGE_PICKLE.fullmatch(file.name) for file in files)
+        and not any(match["number"] for match in matches)
+    ):
+        indexes = []  # it joins those for the libraries, and the manifest describes them by rank
     if len(indexes) > 1 or len({file.name.partition(".")[0] for file in files}) > 1:
         several = [file.name for file in (indexes if len(indexes) > 1 else files)]
         raise UnavailableError(

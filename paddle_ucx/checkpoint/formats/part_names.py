@@ -30,6 +30,7 @@ PICKLE_PART = re.compile(
 STANDARD_PICKLE = re.compile(
     rf"\w+(\.({RANK.pattern}_?)+)?(?P<number>-\d+-of-\d+)?\.(pdparams|pdopt)(?P<index>\.index\.json)?"
 )
+STAGE_PICKLE = re.compile(r"model_state\.((?P<tp>tp\d+)_)?pp\d+\.pdparams")
 
 
 def part_of(name: str) -> str | None:

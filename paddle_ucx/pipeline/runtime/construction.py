@@ -9,6 +9,7 @@ from typing import Any
 from paddle_ucx.backend import library_inputs, v_construction
 from paddle_ucx.backend.v_construction import Blueprint, SegMethod
 from paddle_ucx.errors import PipelineError
+from paddle_ucx.pipeline import pretrained
 from paddle_ucx.pipeline.runtime import startup
 from paddle_ucx.pipeline.runtime.flat_tensors import Nest
 from paddle_ucx.pipeline.runtime.partitioning import as_tensors, partition
@@ -37,16 +38,18 @@ def use_dualpipev(
     startup.prepare()
     v_construction.distribute_with(startup.distributed_model)
     cut = partial(_by_count, seg_method) if sample is None else partial(_by_measurement, sample, options)
-    with v_construction.building_v_shaped(cut):
+    with v_construction.building_v_shaped(cut), pretrained.reading_all_stages():
         yield
 
 
 def _by_measurement(sample: Nest, options: dict[str, Any], blueprint: Blueprint) -> list[int]:
     options = {"loss_fn": blueprint.loss_fn, "ranks": blueprint.ranks} | options
     if isinstance(sample, Mapping):
-        prepare, first = library_inputs.preparation_of(blueprint.model), blueprint.descriptions[0]
-        sample = library_inputs.prepared(blueprint.model, first, prepare, as_tensors(dict(sample)))
-    return partition(blueprint.descriptions, sample, **options)
+        sample = library_inputs.as_sample(
+            blueprint.model, blueprint.descriptions[0], as_tensors(dict(sample))
+        )
+    with library_inputs.reporting_nothing(options["loss_fn"]):
+        return partition(blueprint.descriptions, sample, **options)
 
 
 def _by_count(given: SegMethod | None, blueprint: Blueprint) -> list[int]:

@@ -119,6 +119,15 @@ def test_a_rank_without_parameters_trains_saves_and_resumes(form, tmp_path):
     assert start != expected[0]
 
 
+@runs_on(ONE)
+@pytest.mark.parametrize("name", sorted(set(paddle.optimizer.__all__) - {"Optimizer", "LBFGS"}))
+def test_each_optimizer_steps_without_parameters(name):
+    optimizer = getattr(paddle.optimizer, name)(learning_rate=0.1, parameters=[])
+    optimizer.step()
+    optimizer.clear_grad()
+    assert not optimizer.state_dict()
+
+
 @runs_on(slow=[SHARDING])
 @pytest.mark.ends_job  # it patches gloo for good
 def test_a_rank_without_parameters_trains_and_saves_under_split_param(tmp_path):

@@ -250,6 +250,26 @@ def test_other_uses_of_a_weight_and_gradients_in_the_forward_pass_need_no_option
         assert calls[id(ours)] == calls[id(theirs)] >= 6
 
 
+def clipped_by_data(self, x):
+    self.linear.weight.data = self.linear.weight.detach().clip(-0.1, 0.1)
+    return residual_tanh(self, x + self.linear.bias)
+
+
+def clipped_in_place(self, x):
+    if not hasattr(self, "is_clipped"):
+        self.linear.weight.set_value(self.linear.weight.clip(-0.1, 0.1))
+        self.is_clipped = True
+    return residual_tanh(self, x)
+
+
+@runs_on(ONE)
+@pytest.mark.parametrize("forward", [clipped_by_data, clipped_in_place])
+def test_a_weight_that_the_forward_pass_replaces_stays_so(forward):
+    comparison = Comparison(models.dense(2, stage_with(forward)), squared_error, vectors)
+    for _ in range(2):
+        comparison.step(3)
+
+
 class AccumulatesItself(PyLayer):
     """As Paddle's fused layers do: the weight's hooks run, though it gets no gradient from autograd."""
 
