@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal
 
 import paddle
@@ -98,18 +99,15 @@ class FleetPipeline(pipeline_parallel.PipelineParallel):  # type: ignore[misc]
     @property
     def _prepare_pipeline_inputs_func(self) -> library_inputs.PrepareInputs:
         """The function that a trainer sets here to turn batches into inputs, with the batches completed."""
-        if _PREPARE_INPUTS not in vars(self):
-            self.__dict__[_PREPARE_INPUTS] = library_inputs.preparation_of(self._layers)
-        return self._prepare_inputs
+        prepare = vars(self).get(_PREPARE_INPUTS) or library_inputs.preparation_of(self._layers)
+        if getattr(prepare, "func", None) is library_inputs.prepared:  # PaddleFormers sets what it has read
+            return prepare
+        first = None if self.stage_id else self._layers._layers_desc[0]  # the other ranks use no data
+        return partial(library_inputs.prepared, self._layers, first, prepare)
 
     @_prepare_pipeline_inputs_func.setter
     def _prepare_pipeline_inputs_func(self, prepare: library_inputs.PrepareInputs) -> None:
-        if prepare != self._prepare_inputs:  # PaddleFormers reads it and sets it again
-            self.__dict__[_PREPARE_INPUTS] = prepare
-
-    def _prepare_inputs(self, data: object, **named: object) -> object:
-        first = None if self.stage_id else self._layers._layers_desc[0]  # the other ranks use no data
-        return library_inputs.prepared(self._layers, first, vars(self)[_PREPARE_INPUTS], data, **named)
+        self.__dict__[_PREPARE_INPUTS] = prepare
 
     @property
     def loss_divisor(self) -> int:
