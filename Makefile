@@ -46,6 +46,9 @@ test-transformers: .venv/transformers/ready $(LIBRARIES:%=.venv/%/ready)
 $(FOLDERS): $(CORE)/ready
 	$(CORE)/bin/pytest -m '$(MARKS)' $@ $(ARGS)
 
+# Its tests run jobs on the real Paddle 2.6.2 too.
+tests/legacy_migration: .venv/paddle2/ready
+
 test-top: $(CORE)/ready
 	$(CORE)/bin/pytest -m '$(MARKS)' tests/test_*.py $(ARGS)
 

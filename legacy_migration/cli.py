@@ -5,9 +5,9 @@ import os
 import runpy
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from legacy_migration import install
+from legacy_migration.checker.options import add_options
 from paddle_ucx import __version__
 from paddle_ucx._util.console import FAILED, FINE, STATUSES, guarded, print_line
 from paddle_ucx._util.importing import after_import
@@ -40,23 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     check, fix, rules, run = (
         commands.add_parser(name, help=text, description=text) for name, text in _COMMANDS.items()
     )
-    for command in check, fix:
-        option = command.add_argument
-        option(
-            "paths", nargs="*", type=Path, default=[Path()], help="files and folders (default: this folder)"
-        )
-        option("--format", choices=("text", "json", "sarif"), default="text")
-        option("--select", action="append", default=[], metavar="RULE,...", help="only these rules")
-        option("--ignore", action="append", default=[], metavar="RULE,...", help="not these rules")
-        option("--exclude", action="append", default=[], metavar="PATTERN", help="as in .gitignore")
-        option("--no-gitignore", action="store_true", help="also take what git ignores")
-        option("--known-only", action="store_true", help="skip named files of other kinds, as in folders")
-    fix.add_argument("--diff", action="store_true", help="print the changes, and write nothing")
-    fix.add_argument(
-        "--show-values", action="store_true", help="with --diff: also the lines that may hold secrets"
-    )
-    rules.add_argument("ids", nargs="*", metavar="RULE")
-    rules.add_argument("--markdown", action="store_true", help="explain all, as one page")
+    add_options(check, fix, rules)
     run.add_argument("script")
     run.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
     return parser
