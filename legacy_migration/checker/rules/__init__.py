@@ -3,13 +3,16 @@
 import re
 
 from legacy_migration.checker.rules import (
+    changed_calls,
     dtype_comparison,
     engine,
     engine_internals,
     flags,
     fleet_executor,
+    inference_files,
     removed_api,
     static_mode,
+    static_programs,
     strategy,
     unchecked_file,
 )
@@ -22,7 +25,10 @@ _MODULES = (
     fleet_executor,
     removed_api,
     strategy,
+    changed_calls,
     dtype_comparison,
+    inference_files,
+    static_programs,
 )
 RULES = {rule.id: rule for module in (*_MODULES, unchecked_file) for rule in module.RULES}
 
