@@ -11,6 +11,7 @@ from itertools import accumulate
 from typing import Any, TypeVar
 
 from legacy_migration.checker.parsers.edits import Span
+from legacy_migration.checker.parsers.python_guards import Guards
 from legacy_migration.checker.parsers.python_imports import Import
 from legacy_migration.checker.parsers.python_names import (
     INSTALL,
@@ -23,8 +24,6 @@ from legacy_migration.checker.parsers.python_names import (
 from legacy_migration.checker.parsers.text import Source, SourceError
 
 Kind = TypeVar("Kind", bound=ast.AST)
-
-_GIVING_UP = re.compile(r"raise\b|(?:\w+\.)?_?exit\(")
 
 
 def syntax_tree(source: Source) -> ast.Module:
@@ -49,7 +48,6 @@ class PythonCode(Names):
         super().__init__(syntax_tree(source))
         self.source = source
         self._columns: dict[int, list[int]] = {}
-        self._guards: dict[tuple[ast.AST, str], bool] = {}
         self.assume({})
 
     def assume(self, qualified_names: Mapping[ast.AST, frozenset[str]]) -> None:
@@ -103,17 +101,7 @@ class PythonCode(Names):
         self, node: ast.AST, errors: str = "ImportError|ModuleNotFoundError|AttributeError"
     ) -> bool:
         """Whether the code is ready for its absence: in a `try` or `with`, or after a look at Paddle."""
-        for outer in self.ancestors(node):
-            if isinstance(outer, ast.FunctionDef | ast.AsyncFunctionDef):
-                break
-            if isinstance(outer, ast.Try | ast.With | ast.If | ast.IfExp):
-                if (outer, errors) not in self._guards:
-                    self._guards[outer, errors] = self._guards_against(outer, errors)
-                later = [*outer.orelse[:1], *outer.finalbody[:1]] if isinstance(outer, ast.Try) else []
-                in_else = any(self.span(node) >= self.span(statement) for statement in later)
-                if self._guards[outer, errors] and not in_else:
-                    return True
-        return False
+        return self._guards.cover(node, errors)
 
     def span(self, node: Any) -> Span:
         return self._offset(node.lineno, node.col_offset), self._offset(node.end_lineno, node.end_col_offset)
@@ -146,6 +134,10 @@ class PythonCode(Names):
         return [node for node in texts if not isinstance(self.parent[node], ast.Expr)]
 
     @cached_property
+    def _guards(self) -> Guards:
+        return Guards(self)
+
+    @cached_property
     def imports_paddle(self) -> bool:
         return any(is_within(name, "paddle", "legacy_migration") for _, name in self.references)
 
@@ -155,15 +147,6 @@ class PythonCode(Names):
         for node in *unbound, *self.of(ast.Attribute), *self.of(ast.Call):
             if (paths := self.qualified_names(node)) is not UNKNOWN and not is_on_self(node):
                 yield from ((node, path) for path in sorted(paths) if path and not path.endswith("()"))
-
-    def _guards_against(self, node: ast.Try | ast.With | ast.If | ast.IfExp, errors: str) -> bool:
-        caught = re.compile(rf"\b(?:{errors}|Exception|BaseException)\b")
-        if isinstance(node, ast.With):  # suppress, or a test's raises
-            return any(caught.search(self.written(item.context_expr)) for item in node.items)
-        if isinstance(node, ast.Try):
-            fallbacks = (case for case in node.handlers if not _GIVING_UP.match(self.written(case.body[-1])))
-            return any(not handler.type or caught.search(self.written(handler.type)) for handler in fallbacks)
-        return bool(re.search("hasattr|version", self.written(node.test), re.IGNORECASE))
 
     def _offset(self, line: int, utf8_column: int) -> int:
         start, end = self.source.line_around(self.source.start_of_line(line))
