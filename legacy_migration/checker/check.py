@@ -1,34 +1,29 @@
 """Running the rules over files."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from legacy_migration.checker import parsers, verification, workers
+from legacy_migration.checker import parsers, violations, workers
 from legacy_migration.checker.analysis.index import ProjectIndex
 from legacy_migration.checker.analysis.project import Project
 from legacy_migration.checker.discovery import DiscoveredFile
+from legacy_migration.checker.job_moves import JobMoves, JobRole, held_back
 from legacy_migration.checker.output.redaction import Redaction
-from legacy_migration.checker.parsers import settings
 from legacy_migration.checker.parsers.edits import Fix
 from legacy_migration.checker.parsers.parsed import ParsedFile
-from legacy_migration.checker.parsers.text import Edit, Source, SourceError, real_path
+from legacy_migration.checker.parsers.text import Edit, Location, Source, SourceError, real_path
 from legacy_migration.checker.rules import matches_prefilter
 from legacy_migration.checker.rules.base import Rule, Severity, Violation
 from legacy_migration.checker.rules.unchecked_file import UNCHECKED_FILE
-from legacy_migration.checker.suppression import Suppressions
-
-_TEST_FOLDERS = {"test", "tests", "testdata", "fixtures"}
 
 
 class Finding(NamedTuple):
     """A violation as it is reported. It holds only text that may be shown."""
 
     path: str
-    line: int
-    column: int
+    location: Location
     rule: str
     severity: Severity
     message: str
@@ -38,8 +33,8 @@ class Finding(NamedTuple):
     fixable: bool
 
     @property
-    def sort_key(self) -> tuple[str, int, int, str]:
-        return self.path, self.line, self.column, self.rule
+    def sort_key(self) -> tuple[str, int, int, int, str]:
+        return self.path, self.location.cell or 0, self.location.line, self.location.column, self.rule
 
 
 @dataclass
@@ -51,6 +46,7 @@ class Report:
     # For files that may be broken on purpose, and have nothing that a rule looks for.
     notes: list[Finding] = field(default_factory=list)
     edits: dict[Path, list[Edit]] = field(default_factory=dict)  # verified, and free of conflicts
+    roles: dict[Path, JobRole] = field(default_factory=dict)  # of the files that belong to jobs
 
 
 class _FileResult(NamedTuple):
@@ -59,14 +55,26 @@ class _FileResult(NamedTuple):
     findings: list[Finding]
     edits: list[Edit]
     is_note: bool = False
+    role: JobRole | None = None
 
 
-def check(files: Sequence[DiscoveredFile], rules: Collection[Rule], index: ProjectIndex) -> Report:
-    results = workers.parallel_map(_Checker(rules, Project(index), files).check, files)
+def check(
+    files: Sequence[DiscoveredFile],
+    rules: Collection[Rule],
+    index: ProjectIndex,
+    refusals: Mapping[Path, str] | None = None,
+    only: Collection[str] | None = None,
+) -> Report:
+    """`refusals` are the files that `fix` cannot write, with the causes. `only` narrows a later round."""
+    checker = _Checker(rules, Project(index), files, refusals or {})
+    files = [file for file in files if only is None or str(file.path) in only]
+    results = workers.parallel_map(checker.check, files)
     report, findings = Report(sum(not file.obstacle for file in files)), {}
     for file, result in zip(files, results, strict=True):
         if result.edits:
             report.edits[file.path] = result.edits
+        if result.role:
+            report.roles[file.path] = result.role
         if result.is_note:
             report.notes += result.findings
             continue
@@ -80,9 +88,17 @@ def check(files: Sequence[DiscoveredFile], rules: Collection[Rule], index: Proje
 class _Checker:
     """The rules and the project, applied to one file at a time."""
 
-    def __init__(self, rules: Collection[Rule], project: Project, files: Sequence[DiscoveredFile]) -> None:
+    def __init__(
+        self,
+        rules: Collection[Rule],
+        project: Project,
+        files: Sequence[DiscoveredFile],
+        refusals: Mapping[Path, str],
+    ) -> None:
         self._rules, self._project = rules, project
-        self._given_paths = {real_path(file.path): file.path for file in files}
+        self._given = {real_path(file.path): file for file in files}
+        causes = {real_path(path): cause for path, cause in refusals.items()}
+        self._moves = JobMoves(project, self._rules_of, causes)
 
     def check(self, file: DiscoveredFile) -> _FileResult:
         index = self._project.index
@@ -91,45 +107,42 @@ class _Checker:
                 raise SourceError(file.obstacle)
             source = index.read(file.path)
         except SourceError as failure:
-            return self._result(ParsedFile(Source(file.path, b""), failure=failure))
+            return self._result(file, ParsedFile(Source(file.path, b""), failure=failure))
         is_relevant = matches_prefilter(source.text)
         parsed = index.parse(source) if is_relevant else parsers.parse(source, only_validate=True)
         if not is_relevant and not parsed.failure:
             return _FileResult([], [])
         # Tests keep files that are broken on purpose, and a `#!` line only suggests a kind.
         is_kind_guessed = source.text.startswith("#!") and not file.path.suffix
-        may_be_broken = is_kind_guessed or not _TEST_FOLDERS.isdisjoint(file.path.parent.parts)
+        may_be_broken = is_kind_guessed or file.is_test_data
         is_note = may_be_broken and not is_relevant and not source.names_paddle
         try:
-            return self._result(parsed)._replace(is_note=is_note)
+            return self._result(file, parsed)._replace(is_note=is_note)
         except RecursionError:
-            return self._result(parsers.unparsed(source, parsers.TOO_DEEP))
+            return self._result(file, parsers.unparsed(source, parsers.TOO_DEEP))
 
-    def _violations(self, parsed: ParsedFile) -> Iterator[tuple[Rule, Violation]]:
-        configs, suppressions = list(self._project.configs(parsed)), cache(Suppressions)
-        flags = parsed.flags + [use for config in configs for use in settings.inherited_flags(config)]
-        for rule in self._rules:
-            if not (rule.fixed_by_install and parsed.calls_install):
-                for violation in rule.find(parsed, configs, flags, self._project):
-                    if not suppressions(violation.source).cover(violation.offset, rule.id):
-                        yield rule, violation
+    def _rules_of(self, real: Path) -> list[Rule] | None:
+        file = self._given.get(real)
+        return file and [rule for rule in self._rules if rule.id not in file.ignored_rules]
 
-    def _result(self, parsed: ParsedFile) -> _FileResult:
-        violations = sorted(self._violations(parsed), key=lambda pair: pair[1].offset)
-        fixes = {
-            position: violation.fix
-            for position, (_, violation) in enumerate(violations)
-            if isinstance(violation.fix, Fix) and violation.source is parsed.source
-        }
-        selection = verification.select(parsed.source, fixes)
-        for position, cause in selection.rejected.items():
-            rule, violation = violations[position]
-            violations[position] = rule, violation._replace(fix=cause)
-        unfixed_rules = {rule.id for rule, violation in violations if not isinstance(violation.fix, Fix)}
-        fixed_rules = {rule.id for rule, _ in violations} - unfixed_rules
+    def _result(self, file: DiscoveredFile, parsed: ParsedFile) -> _FileResult:
+        rules = [rule for rule in self._rules if rule.id not in file.ignored_rules]
+        found = [
+            item
+            for item in violations.find(parsed, rules, self._project)
+            if not item.is_suppressed and not self._is_ignored_in_base(item.rule, item.violation, parsed)
+        ]
+        found, edits = violations.verified(parsed, found)
+        if (role := self._moves.role_of(parsed, found)) and role.obstacle:
+            found, edits = violations.verified(parsed, held_back(found, role.obstacle))
+        fixed_rules = {item.rule.id for item in found} - {item.rule.id for item in found if not item.has_fix}
         redaction = Redaction(parsed)
-        findings = [self._finding(rule, violation, redaction, fixed_rules) for rule, violation in violations]
-        return _FileResult(findings, selection.edits)
+        findings = [self._finding(rule, violation, redaction, fixed_rules) for rule, violation, _ in found]
+        return _FileResult(findings, edits, role=role)
+
+    def _is_ignored_in_base(self, rule: Rule, violation: Violation, parsed: ParsedFile) -> bool:
+        base = violation.source is not parsed.source and self._given.get(real_path(violation.source.path))
+        return bool(base and rule.id in base.ignored_rules)
 
     def _finding(
         self, rule: Rule, violation: Violation, redaction: Redaction, fixed_rules: set[str]
@@ -137,7 +150,8 @@ class _Checker:
         source, offset = violation.source, min(violation.offset, len(violation.source.text))
         path, is_inherited = source.path, source is not redaction.source
         if is_inherited:
-            path, redaction = self._given_paths.get(real_path(path), path), Redaction(ParsedFile(source))
+            path = self._given.get(real_path(path), DiscoveredFile(path)).path
+            redaction = Redaction(ParsedFile(source))
         remedy = violation.remedy or rule.replacement
         if isinstance(violation.fix, str):
             remedy += f". `fix` leaves it to you, because {violation.fix}"
@@ -145,8 +159,7 @@ class _Checker:
         excerpt, excerpt_column = ("", 0) if rule is UNCHECKED_FILE else redaction.excerpt(offset)
         return Finding(
             path=str(path),
-            line=source.line_number(offset),
-            column=offset - source.line_around(offset)[0] + 1,
+            location=source.location(offset),
             rule=rule.id,
             severity=violation.severity or rule.severity,
             message=violation.message,

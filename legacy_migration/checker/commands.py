@@ -3,32 +3,30 @@
 import sys
 import textwrap
 from argparse import Namespace
-from collections.abc import Iterable
 
 from legacy_migration.checker import parsers
 from legacy_migration.checker.analysis.index import ProjectIndex
 from legacy_migration.checker.check import Report
 from legacy_migration.checker.check import check as run_rules
+from legacy_migration.checker.configuration import Configurations, rule_ids
 from legacy_migration.checker.discovery import DiscoveredFile, discover
 from legacy_migration.checker.fix import plan_fixes, recover
-from legacy_migration.checker.output import json_formats, text
+from legacy_migration.checker.output import json_formats, sarif, text
 from legacy_migration.checker.output.diffs import Diff
 from legacy_migration.checker.rules import RULES
-from legacy_migration.checker.rules.base import Rule
-from legacy_migration.checker.rules.unchecked_file import UNCHECKED_FILE
 from legacy_migration.errors import MigrationError
 from paddle_ucx._util.console import FAILED, FINE, FOUND, counted, print_json, print_line, print_table
 
 
 def check(arguments: Namespace) -> int:
-    selected = _selected_rules(arguments)
-    return _show(run_rules(_files(arguments), selected, ProjectIndex(arguments.paths)), arguments.format)
+    files = _prepare(arguments)
+    return _show(run_rules(files, RULES.values(), ProjectIndex(arguments.paths)), arguments)
 
 
 def fix(arguments: Namespace) -> int:
-    selected, files = _selected_rules(arguments), _files(arguments)
+    files = _prepare(arguments)
     recover(arguments.paths, files)
-    plan = plan_fixes(arguments.paths, files, selected)
+    plan = plan_fixes(arguments.paths, files, RULES.values())
     if arguments.diff:
         for change in plan.changes.values():
             _show_diff(Diff(change, redact=not arguments.show_values))
@@ -38,13 +36,17 @@ def fix(arguments: Namespace) -> int:
             print_line(f"Fixed {change.before.path}", sys.stderr)
     for path, cause in plan.refusals.items():
         print_line(f"{path} was left as it is: {cause}. Change it by hand.", sys.stderr)
-    left = run_rules(files, selected, plan.edited_index())
+    for path in plan.stranded:
+        print_line(f"{path} was fixed without its job, and could not be put back. Run fix again.", sys.stderr)
+    left = run_rules(files, RULES.values(), plan.edited_index(), plan.refusals)
     if arguments.diff:
+        for obstacle in dict.fromkeys(role.obstacle for role in left.roles.values() if role.obstacle):
+            print_line(f"A job is left as it is: {obstacle}.", sys.stderr)
         changed, remaining = counted(len(plan.changes), "file"), counted(len(left.findings), "finding")
         print_line(f"{changed} would change, leaving {remaining}.", sys.stderr)
         status = FOUND if plan.changes or left.findings else FINE
     else:
-        status = _show(left, arguments.format)
+        status = _show(left, arguments)
     return FAILED if plan.refusals else status
 
 
@@ -52,7 +54,7 @@ def rules(arguments: Namespace) -> int:
     if arguments.markdown:
         print(text.rules_page())
     elif arguments.ids:
-        for rule in _rules_named(arguments.ids):
+        for rule in map(RULES.__getitem__, rule_ids(arguments.ids)):
             print(rule.id, *map(textwrap.fill, text.explanation(rule)), sep="\n\n", end="\n\n")
     else:
         print_table(
@@ -61,34 +63,36 @@ def rules(arguments: Namespace) -> int:
     return FINE
 
 
-def _files(arguments: Namespace) -> list[DiscoveredFile]:
-    files = discover(arguments.paths, arguments.exclude, gitignore=not arguments.no_gitignore)
+def _prepare(arguments: Namespace) -> list[DiscoveredFile]:
+    """The files, each with the rules that it ignores. It also settles the format."""
+    configurations = Configurations(arguments)
+    arguments.format = configurations.of_run.format
+    if arguments.statistics and arguments.format == "sarif":
+        raise MigrationError("--statistics", "SARIF has no form for it", "Add --format text or --format json")
+    excluded, gitignore = (
+        arguments.exclude + arguments.extend_exclude,
+        configurations.of_run.respects_gitignore,
+    )
     return [
-        file for file in files if not arguments.known_only or file.obstacle or parsers.is_known(file.path)
+        file._replace(ignored_rules=configurations.ignored_rules(file.path))
+        for file in discover(arguments.paths, excluded, gitignore, configurations.excludes)
+        if not arguments.known_only or file.obstacle or parsers.is_known(file.path)
     ]
 
 
-def _selected_rules(arguments: Namespace) -> list[Rule]:
-    """`--select` keeps unchecked-file, or a file that the selected rules could not read would pass."""
-    selected = [*_rules_named(arguments.select), UNCHECKED_FILE] if arguments.select else RULES.values()
-    ignored = _rules_named(arguments.ignore)
-    return [rule for rule in RULES.values() if rule in selected and rule not in ignored]
-
-
-def _rules_named(lists: Iterable[str]) -> list[Rule]:
-    try:
-        return [RULES[name.strip()] for names in lists for name in names.split(",")]
-    except KeyError as unknown:
-        remedy = "`legacy-migration rules` lists them"
-        raise MigrationError(str(unknown), "there is no such rule", remedy) from None
-
-
-def _show(report: Report, output_format: str) -> int:
-    if output_format == "text":
-        for line in text.as_text(report):
+def _show(report: Report, arguments: Namespace) -> int:
+    if arguments.format == "text":
+        for line in text.as_text(report, arguments.statistics):
             print_line(line)
+    elif arguments.format == "json":
+        print_json(
+            json_formats.as_statistics(report) if arguments.statistics else json_formats.as_json(report)
+        )
     else:
-        print_json(json_formats.as_json(report) if output_format == "json" else json_formats.as_sarif(report))
+        log, notice = sarif.as_sarif(report)
+        print_json(log)
+        if notice:
+            print_line(notice, sys.stderr)
     return FOUND if report.findings else FINE
 
 

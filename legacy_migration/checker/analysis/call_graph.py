@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,6 +48,16 @@ class Edge(NamedTuple):
     site: CallSite
 
 
+def named(graph: Mapping[Node, list[Edge]]) -> dict[Node, list[Node]]:
+    """What each definition calls, imports or only names."""
+    return {node: [edge.target for edge in edges] for node, edges in graph.items()}
+
+
+def called(graph: Mapping[Node, list[Edge]]) -> dict[Node, list[Node]]:
+    """What each definition calls or imports, if only in a branch."""
+    return {node: [edge.target for edge in edges if edge.site.runs] for node, edges in graph.items()}
+
+
 class CallGraphBuilder:
     """A collector of files' call sites, which keeps no syntax tree but the calls that are tracked."""
 
@@ -55,7 +65,6 @@ class CallGraphBuilder:
         self._finder = finder
         self._tables: dict[Path, SymbolTable] = {}
         self._sites: dict[Definition, list[tuple[_Target, CallSite]]] = {}
-        self._resolver = Resolver(self._tables.get, finder)
 
     def add(self, path: Path, code: PythonCode, tracked: set[ast.Call]) -> None:
         """The `tracked` calls become nodes of the graph."""
@@ -70,7 +79,8 @@ class CallGraphBuilder:
         self._sites[Definition(path, ANY)] = [(reference, _ONLY_NAMED) for reference in exported]
 
     def build(self) -> dict[Node, list[Edge]]:
-        """Each definition's edges, in the order of its text."""
+        """Each definition's edges, in the order of its text. More files can be added afterwards."""
+        self._resolver = Resolver(self._tables.get, self._finder)
         graph: dict[Node, list[Edge]] = {
             caller: [edge for target, site in sites for edge in self._edges(caller.path, target, site)]
             for caller, sites in self._sites.items()

@@ -2,6 +2,8 @@
 
 import ast
 import re
+from collections import defaultdict
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -34,14 +36,14 @@ class DynamicImports:
         return any(_LISTS_MEMBERS.search(self._index.python_texts[path]) for path in self._loaders)
 
     def loader_of(self, path: Path) -> Path | None:
-        """A file that may load this one."""
-        above = [self._name_loaders[folder] for folder in path.parents if folder in self._name_loaders]
-        by_path = (loader for loader in self.path_loaders if self._may_run(loader, path))
-        if loader := next(chain(by_path, above), None):
-            return loader
+        return next(self.loaders_of(path), None)
+
+    def loaders_of(self, path: Path) -> Iterator[Path]:
+        """The files that may load this one."""
+        yield from (loader for loader in self.path_loaders if self._may_run(loader, path))
+        yield from (loader for folder in path.parents for loader in self._name_loaders.get(folder, ()))
         if self._name_loaders and not self._module_names.isdisjoint((module_name(path), path.parent.name)):
-            return next(iter(self._name_loaders.values()))
-        return None
+            yield from chain.from_iterable(self._name_loaders.values())
 
     def _may_run(self, loader: Path, path: Path) -> bool:
         """A package's build script runs only a file that it names, to learn the version."""
@@ -54,10 +56,13 @@ class DynamicImports:
         return {path: functions for path, text in texts if (functions := self._load_functions(path, text))}
 
     @cached_property
-    def _name_loaders(self) -> dict[Path, Path]:
-        """The files that import computed names, each by its path and by its folder."""
-        loaders = (path for path, functions in self._loaders.items() if functions & _BY_NAME)
-        return {key: path for path in loaders for key in (path, path.parent)}
+    def _name_loaders(self) -> dict[Path, list[Path]]:
+        """The files that import computed names, by their folders."""
+        loaders = defaultdict(list)
+        for path, functions in self._loaders.items():
+            if functions & _BY_NAME:
+                loaders[path.parent].append(path)
+        return dict(loaders)
 
     @cached_property
     def _module_names(self) -> set[str]:
@@ -65,7 +70,9 @@ class DynamicImports:
         names: set[str] = set()
         for path, text in self._index.python_texts.items():
             for quoted in QUOTED_NAME.findall(text):
-                if (path in self._name_loaders or "." in quoted) and not quoted.endswith(".py"):
+                if (path in self._name_loaders.get(path.parent, ()) or "." in quoted) and not quoted.endswith(
+                    ".py"
+                ):
                     names.update(quoted.split("."))
         return names.union(*(possible_modules(text) for _, text in self._index.other_texts()))
 

@@ -1,6 +1,7 @@
 """Where a project makes Engines, and which flags it still needs."""
 
 import ast
+import re
 from functools import cached_property
 from itertools import product
 from pathlib import Path
@@ -19,6 +20,7 @@ from legacy_migration.checker.parsers.text import real_path
 PADDLE_ENGINE, RUNTIME_ENGINE = f"{AUTO}.Engine", f"{RUNTIME}.Engine"
 ENGINES = PADDLE_ENGINE, RUNTIME_ENGINE
 TO_STATIC = "paddle.distributed.to_static", f"{AUTO}.api.to_static"
+_TO_STATIC_NAME = re.compile(r"to_static\b(?<!\wto_static)(?<!jit\.to_static)")
 
 
 class EngineUsage:
@@ -26,30 +28,34 @@ class EngineUsage:
 
     def __init__(self, index: ProjectIndex) -> None:
         self._index = index
-        self.files: set[Path] = set()  # they name an Engine
+        self.files: dict[Path, set[str]] = {}  # they name an Engine, of these classes
         self.flag_dependents: set[Path] = set()  # they may make an Engine, or use the executor flag
         self.factories: set[tuple[str, str]] = set()  # a module or package, and its function or class
-        self._classes: set[str] = set()
+        self.classes: set[str] = set()
         self._needed_flags: set[str] = set()
         for path in index.files.with_engine_or_flag:
             self._add(index.parse_file(path))
 
     @property
     def has_engine(self) -> bool:
-        return self._index.files.is_too_large or bool(self._classes)
+        return self._index.files.is_too_large or bool(self.classes)
 
     @property
     def all_engines_migrated(self) -> bool:
-        return self._classes == {RUNTIME_ENGINE}
+        return self.classes == {RUNTIME_ENGINE}
 
     @cached_property
-    def has_to_static(self) -> bool:
+    def to_static_files(self) -> list[Path]:
         codes = (
-            self._index.parse_file(path).code
+            (path, self._index.parse_file(path).code)
             for path, text in self._index.python_texts.items()
-            if "distributed" in text and "to_static" in text.replace("jit.to_static", "")
+            if "distributed" in text and "to_static" in text and _TO_STATIC_NAME.search(text)
         )
-        return self._index.files.is_too_large or any(code and any(code.uses(*TO_STATIC)) for code in codes)
+        return [path for path, code in codes if code and any(code.uses(*TO_STATIC))]
+
+    @property
+    def has_to_static(self) -> bool:
+        return self._index.files.is_too_large or bool(self.to_static_files)
 
     def flag_is_removable(self, flag: str) -> bool:
         """Whether nothing reads it, and no setting of the executor flag differs from its absence."""
@@ -67,8 +73,8 @@ class EngineUsage:
     def _add_engines(self, code: PythonCode, path: Path) -> None:
         if not (classes := {name for _, name in code.uses(*ENGINES)}):
             return
-        self._classes |= {RUNTIME_ENGINE} if code.calls_install else classes
-        self.files.add(path)
+        self.files[path] = {RUNTIME_ENGINE} if code.calls_install else classes
+        self.classes |= self.files[path]
         outer = (node for call in code.calls(*ENGINES) for node in code.ancestors(call))
         factories = {node.name for node in outer if isinstance(node, ast.FunctionDef | ast.ClassDef)}
         self.factories.update(product([module_name(path), *self._index.files.package_names(path)], factories))

@@ -15,13 +15,15 @@ from legacy_migration.checker.analysis.dynamic_imports import DynamicImports
 from legacy_migration.checker.analysis.engines import ENGINES, EngineUsage
 from legacy_migration.checker.analysis.index import ProjectIndex
 from legacy_migration.checker.analysis.module_finder import LIBRARIES, module_name
+from legacy_migration.checker.parsers.magics import MagicKind
+from legacy_migration.checker.parsers.notebook_source import Notebook
 from legacy_migration.checker.parsers.python_code import PythonCode
 from legacy_migration.checker.parsers.python_imports import Import
 from legacy_migration.checker.parsers.text import real_path
 
 _RUNNERS = {"subprocess", "runpy", "importlib", "pty", "asyncio", "unittest", "imp", "pkgutil", "zipimport"}
 # Any other package might make an Engine, or start a process that does.
-_HARMLESS_PACKAGES = {
+HARMLESS_PACKAGES = {
     *sys.stdlib_module_names - _RUNNERS,
     *LIBRARIES,
     *("numpy", "scipy", "pandas", "sklearn", "PIL", "cv2", "tqdm", "yaml", "matplotlib", "visualdl"),
@@ -92,7 +94,7 @@ class FlagScope:
         # From the tree, since the index's search can take a docstring's line for an unknown library.
         for imported in map(code.import_of, code.of(ast.alias)):
             package = imported.module.partition(".")[0]
-            if package not in _HARMLESS_PACKAGES and not self._finder.has_source(imported, path):
+            if package not in HARMLESS_PACKAGES and not self._finder.has_source(imported, path):
                 return None
             dependencies.update([imported] if package else self._finder.likely_files(imported, path))
         return dependencies
@@ -100,6 +102,10 @@ class FlagScope:
 
 def _may_leak_flag(code: PythonCode) -> bool:
     if "use_new_executor" in code.source.text or code.taken & {"exec", "eval", "__import__"}:
+        return True
+    if isinstance(code.source, Notebook) and any(
+        magic.kind is MagicKind.SHELL for magic in code.source.magics
+    ):
         return True
     for node in code.names_and_attributes:
         names, user = code.qualified_names(node), code.parent[node]

@@ -13,6 +13,7 @@ from legacy_migration.checker.analysis.module_finder import ModuleFinder, module
 from legacy_migration.checker.analysis.symbols import FileSymbols, Resolver, SymbolTable
 from legacy_migration.checker.discovery import inode_of, project_files, roots_of
 from legacy_migration.checker.parsers import flags
+from legacy_migration.checker.parsers.notebook_source import Notebook
 from legacy_migration.checker.parsers.parsed import ParsedFile
 from legacy_migration.checker.parsers.python_code import PythonCode
 from legacy_migration.checker.parsers.python_imports import Import, search_imports
@@ -20,7 +21,7 @@ from legacy_migration.checker.parsers.text import Source, SourceError, real_path
 
 MAX_FILES = 100_000
 # These are not checked, but may name a module's member or read a flag.
-_ONLY_SEARCHED = {".ipynb", ".cfg", ".conf", ".gin", ".pyx"}
+_ONLY_SEARCHED = {".cfg", ".conf", ".gin", ".pyx"}
 _DATA = {".json", ".ipynb"}  # taken for data when they cannot be read
 # Re-exports of these packages of Paddle are followed, where one of these members is taken from them.
 _AUTO_PACKAGES = {"auto", "auto_parallel", "fleet"}
@@ -60,7 +61,7 @@ class ProjectFiles:
 
     def _add(self, path: Path) -> None:
         try:
-            source, real = Source.read(path), real_path(path)
+            source, real = parsers.read(path), real_path(path)
         except SourceError:
             self.is_complete &= path.suffix in _DATA or not path.suffix or not os.path.isfile(path)
             return
@@ -70,7 +71,7 @@ class ProjectFiles:
             return
         if is_python:
             self.python[real] = source.text
-        else:
+        if not is_python or isinstance(source, Notebook):  # whose magics may name any module
             self.others[real] = None
         if may_have_engine(source.text) or ("FLAGS_" in source.text and flags.NAME.search(source.text)):
             self.with_engine_or_flag.append(path)
@@ -95,7 +96,7 @@ class ProjectIndex:
         return self._files()
 
     def read(self, path: Path) -> Source:
-        return (self._edited and self._edited.get(real_path(path))) or Source.read(path)
+        return (self._edited and self._edited.get(real_path(path))) or parsers.read(path)
 
     def parse(self, source: Source) -> ParsedFile:
         """Parse a file, and resolve the names that reach Paddle's `auto` through the project's modules."""

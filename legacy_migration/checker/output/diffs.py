@@ -6,17 +6,22 @@ similar jobs, it either shows unchanged lines as changed or takes more than quad
 
 import io
 import os
+import re
+from bisect import bisect_left
 from collections.abc import Iterator
+from difflib import SequenceMatcher
 from functools import cached_property
 from itertools import accumulate, pairwise, takewhile
 from typing import NamedTuple
 
 from legacy_migration.checker import parsers
-from legacy_migration.checker.output.redaction import Redaction
+from legacy_migration.checker.output.redaction import HIDDEN, Redaction
 from legacy_migration.checker.parsers.edits import FileChange, Span
+from legacy_migration.checker.parsers.notebook_source import Notebook, Piece
 from legacy_migration.checker.parsers.text import Source
 
 _CONTEXT = 3
+_AROUND_CODE = re.compile(r'[\s,\[\]{}]*(?:"source":[\s\[\]]*)?')
 
 
 class _Block(NamedTuple):
@@ -39,12 +44,14 @@ class Diff:
 
     def __init__(self, change: FileChange, redact: bool = False) -> None:
         self.path = change.after.path
-        self._old, self._new = _Lines(change.before, redact), _Lines(change.after, redact)
+        lines = _NotebookLines if isinstance(change.before, Notebook) else _Lines
+        self._old, self._new = lines(change.before, redact), lines(change.after, redact)
         old, new = self._old.content, self._new.content
+        origins = _matched(old, new) if lines is _NotebookLines else change.line_origins
         # Each line is compared, so the diff is right even where a lone CR shifts the count of lines.
         kept = [
             (origin, index)
-            for index, (line, origin) in enumerate(zip(new, change.line_origins, strict=False))
+            for index, (line, origin) in enumerate(zip(new, origins, strict=False))
             if origin is not None and origin < len(old) and old[origin] == line
         ]
         gaps = (
@@ -109,7 +116,8 @@ class _Lines:
 
     def __init__(self, source: Source, redact: bool) -> None:
         self._source, self._redact = source, redact
-        content = source.text_with_crs.encode() if b"\0" in source.content else source.content
+        self._stored = stored = source.stored if isinstance(source, Notebook) else source
+        content = stored.text_with_crs.encode() if b"\0" in stored.content else stored.content
         self.content = io.BytesIO(content).readlines()
 
     def is_harmless(self, index: int, with_prose: bool = False) -> bool:
@@ -124,8 +132,11 @@ class _Lines:
         for index in indexes:
             line = self.content[index]
             if not is_shown:
-                line = f"{self._redaction.redacted(self._spans[index])}\n".encode()
+                line = f"{self._redacted(index)}\n".encode()
             yield mark + line + (b"" if line.endswith(b"\n") else b"\n\\ No newline at end of file\n")
+
+    def _redacted(self, index: int) -> str:
+        return self._redaction.redacted(self._spans[index])
 
     @cached_property
     def _redaction(self) -> Redaction:
@@ -133,8 +144,43 @@ class _Lines:
 
     @cached_property
     def _spans(self) -> list[Span]:
-        starts = accumulate((len(line) + 1 for line in self._source.text_with_crs.split("\n")), initial=0)
+        starts = accumulate((len(line) + 1 for line in self._stored.text_with_crs.split("\n")), initial=0)
         return [(start, following - 1) for start, following in pairwise(starts)]
+
+
+class _NotebookLines(_Lines):
+    """The lines of a notebook's JSON. Only those that hold nothing but code are judged as code."""
+
+    _source: Notebook
+
+    def is_harmless(self, index: int, with_prose: bool = False) -> bool:
+        if not self._redact:
+            return True
+        pieces, (start, end) = self._pieces(index), self._spans[index]
+        edges = [start, *(edge for piece in pieces for edge in piece.stored), end]
+        around = (self._stored.text[first:last] for first, last in zip(edges[::2], edges[1::2], strict=True))
+        return all(map(_AROUND_CODE.fullmatch, around)) and all(
+            self._redaction.is_harmless(piece.span, with_prose) for piece in pieces
+        )
+
+    def _redacted(self, index: int) -> str:
+        pieces = self._pieces(index)
+        return self._redaction.redacted(pieces[0].span).rstrip() if len(pieces) == 1 else HIDDEN
+
+    def _pieces(self, index: int) -> list[Piece]:
+        pieces = self._source.pieces
+        first, last = (
+            bisect_left(pieces, at, key=lambda piece: piece.stored[0]) for at in self._spans[index]
+        )
+        return pieces[first:last]
+
+
+def _matched(old: list[bytes], new: list[bytes]) -> list[int | None]:
+    """For each new line, the index of the old one. A notebook's edits are of its code, not of these lines."""
+    origins: list[int | None] = [None] * len(new)
+    for old_start, new_start, size in SequenceMatcher(None, old, new).get_matching_blocks():
+        origins[new_start : new_start + size] = range(old_start, old_start + size)
+    return origins
 
 
 def _range(start: int, end: int) -> bytes:

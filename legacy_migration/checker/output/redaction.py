@@ -11,7 +11,7 @@ from legacy_migration.checker.parsers.edits import Span
 from legacy_migration.checker.parsers.parsed import ParsedFile
 from legacy_migration.checker.parsers.python_code import PythonCode
 
-_MARK, _SHOWN_MARK = "\0", "<hidden>"
+_MARK, HIDDEN = "\0", "<hidden>"
 _MARKS = re.compile(rf"{_MARK}+(?:\s+{_MARK}+)*")
 _EXCERPT = 100  # characters on each side
 
@@ -54,7 +54,7 @@ _PLAIN = re.compile(r"""(?:[\s"'#.,()!?]|(?:[A-Z]?[a-z]{1,12}|[\u4e00-\u9fff]{1,
 
 
 class _Value(NamedTuple):
-    """A literal or a comment in Python."""
+    """A literal, a comment or a notebook's magic in Python."""
 
     span: Span
     surroundings: Span  # its simple statement, or else its line
@@ -122,6 +122,7 @@ class Redaction:
     def _values(self) -> list[_Value]:
         assert self._code
         literals, text = list(_literals(self._code)), self.source.text
+        literals += [_Value(span, span, is_setting=True) for span in self.source.not_python]
         comments = re.finditer("#.*", _masked(text, (literal.span for literal in literals)))
         values = literals + [_Value(comment.span(), comment.span()) for comment in comments]
         return [value for value in values if not _HARMLESS_LITERAL.fullmatch(text, *value.span)]
@@ -159,4 +160,4 @@ def _masked(text: str, spans: Iterable[Span]) -> str:
 
 
 def _shown(masked: str) -> str:
-    return _MARKS.sub(_SHOWN_MARK, masked)
+    return _MARKS.sub(HIDDEN, masked)

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,12 +13,14 @@ from legacy_migration.checker.parsers import (
     envfile,
     flags,
     json_files,
+    notebooks,
     python_files,
     python_syntax,
     shell,
     yaml_files,
 )
 from legacy_migration.checker.parsers.edits import TreeChange
+from legacy_migration.checker.parsers.notebook_source import Notebook
 from legacy_migration.checker.parsers.parsed import ParsedFile
 from legacy_migration.checker.parsers.text import Source, SourceError
 
@@ -39,6 +43,7 @@ def _without_grammar(source: Source) -> ParsedFile:
     return ParsedFile(source, prose=[match.span() for match in comments])
 
 
+_NOTEBOOK = _Kind(r".*\.ipynb", notebooks.parse, notebooks.syntax)
 _KINDS = (
     _Kind(r".*\.pyw?", python_files.parse, python_syntax.syntax, python_files.require_valid, r"python[\d.]*"),
     _Kind(
@@ -58,6 +63,7 @@ _KINDS = (
     ),
     _Kind(r".*\.env|\.env\..*", envfile.parse, envfile.syntax),
     _Kind(r"(gnu)?makefile|jenkinsfile|.*\.(mk|toml|ini|service|csh|bat|ps1)", _without_grammar),
+    _NOTEBOOK,
 )
 _TEMPLATE_SUFFIX = re.compile(r"\.(j2|jinja2?|tpl|tmpl|template|in|example|sample)$")
 _SHEBANG_BYTES = 200
@@ -76,8 +82,16 @@ def is_known(path: Path) -> bool:
         return True  # so that it is reported
 
 
+def read(path: Path) -> Source:
+    source = Source.read(path)
+    if _by_name(path) is _NOTEBOOK:
+        with suppress(SourceError):  # `parse` reports it, and the text can still be searched
+            return Notebook(source)
+    return source
+
+
 def is_python(source: Source) -> bool:
-    return _kind_of(source) is _KINDS[0]
+    return isinstance(source, Notebook) or _kind_of(source) is _KINDS[0]
 
 
 def parse(source: Source, only_validate: bool = False) -> ParsedFile:
@@ -118,7 +132,12 @@ def _kind_of(source: Source) -> _Kind | None:
 
 
 def _by_name(path: Path) -> _Kind | None:
-    name = _TEMPLATE_SUFFIX.sub("", path.name.lower())
+    return _kind_named(path.name)
+
+
+@cache
+def _kind_named(name: str) -> _Kind | None:
+    name = _TEMPLATE_SUFFIX.sub("", name.lower())
     return next((kind for kind in _KINDS if re.fullmatch(kind.names, name, re.DOTALL)), None)
 
 

@@ -30,16 +30,16 @@ def require_valid(source: Source) -> str:
 
 
 def parse(source: Source) -> ParsedFile:
-    parsed = settings.read(source, [Document(source, root) for root in _roots(source)], can_edit=True)
+    parsed = settings.read(source, [Document(source, root) for root in roots(source)], can_edit=True)
     parsed.prose += [match.span() for match in _COMMENT.finditer(source.text) if not match[1]]
     return parsed
 
 
 def syntax(source: Source, changes: Collection[TreeChange]) -> list[object]:
-    return flattened(_roots(source), changes)
+    return flattened(roots(source), changes)
 
 
-def _roots(source: Source) -> list[Value]:
+def roots(source: Source) -> list[Value]:
     """Python's parser gives no offsets, and tree-sitter's refuses 1e+5, NaN and trailing commas."""
     text = require_valid(source)
     top = Value(0, len(text), entries=[], is_list=True)

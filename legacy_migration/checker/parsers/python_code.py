@@ -2,7 +2,6 @@
 
 import ast
 import re
-import sys
 import warnings
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
@@ -21,7 +20,7 @@ from legacy_migration.checker.parsers.python_names import (
     is_within,
     text_of,
 )
-from legacy_migration.checker.parsers.text import Source, SourceError
+from legacy_migration.checker.parsers.text import Source, syntax_error
 
 Kind = TypeVar("Kind", bound=ast.AST)
 
@@ -30,13 +29,9 @@ def syntax_tree(source: Source) -> ast.Module:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return ast.parse(source.text)
+            return ast.parse(source.python)
     except (SyntaxError, ValueError) as error:
-        line, column = (getattr(error, name, None) or 1 for name in ("lineno", "offset"))
-        start, end = source.line_around(source.start_of_line(line))
-        version = ".".join(map(str, sys.version_info[:2]))
-        cause = f"it is not valid Python {version} ({getattr(error, 'msg', error)})"
-        raise SourceError(cause, min(end, start + max(0, column - 1))) from None
+        raise syntax_error(error, source.text) from None
     except MemoryError:  # the parser raises it for deep nesting
         raise RecursionError from None
 
@@ -103,6 +98,10 @@ class PythonCode(Names):
         """Whether the code is ready for its absence: in a `try` or `with`, or after a look at Paddle."""
         return self._guards.cover(node, errors)
 
+    def is_avoided(self, node: ast.AST) -> bool:
+        """Whether it is in a branch for older versions of Paddle. No `try` helps where nothing is raised."""
+        return self._guards.cover(node, None)
+
     def span(self, node: Any) -> Span:
         return self._offset(node.lineno, node.col_offset), self._offset(node.end_lineno, node.end_col_offset)
 
@@ -118,10 +117,12 @@ class PythonCode(Names):
 
     @cached_property
     def used_names(self) -> set[str]:
-        """The names that are read or declared, or that stand in a string as in `__all__` or a doctest."""
+        """The names that are read or declared, or that stand in a string, a doctest or a notebook's magic."""
         names = {node.id for node in self.of(ast.Name)} | {name for _, name in self._declared}
         examples = [node for node in self.of(ast.Constant) if ">>>" in (text_of(node) or "")]
-        return names.union(*(re.findall(r"\w+", text_of(node) or "") for node in self.strings + examples))
+        texts = [text_of(node) or "" for node in self.strings + examples]
+        texts += [self.source.text[start:end] for start, end in self.source.not_python]
+        return names.union(*(re.findall(r"\w+", text) for text in texts))
 
     @property
     def names_and_attributes(self) -> list[ast.Name | ast.Attribute]:

@@ -40,18 +40,21 @@ def parse(source: Source) -> ParsedFile:
     return parsed
 
 
-def _read_command(parsed: ParsedFile, code: PythonCode, node: ast.Constant) -> None:
-    """A string may be a command line, unless it is a message for people."""
-    if not shell.matches_prefilter(str(node.value)):
-        return
-    outer: ast.AST = node
-    while isinstance(code.parent[outer], ast.JoinedStr | ast.BinOp):
+def is_message(code: PythonCode, string: ast.AST) -> bool:
+    """Whether it is for people: printed, logged, raised or given as help."""
+    outer = string
+    while isinstance(code.parent[outer], ast.JoinedStr | ast.FormattedValue | ast.BinOp):
         outer = code.parent[outer]
     user = code.parent[outer]
     called = code.written(user.func).lower() if isinstance(user, ast.Call) else ""
     if isinstance(user, ast.Assert) or getattr(user, "arg", None) in ("help", "msg", "reason", "description"):
-        return
-    if any(word in called[-40:] for word in _FOR_PEOPLE):
+        return True
+    return any(word in called[-40:] for word in _FOR_PEOPLE)
+
+
+def _read_command(parsed: ParsedFile, code: PythonCode, node: ast.Constant) -> None:
+    """A string may be a command line."""
+    if not shell.matches_prefilter(str(node.value)) or is_message(code, node):
         return
     start, end = code.span(node)
     written = code.source.text[start:end]

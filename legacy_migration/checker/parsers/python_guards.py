@@ -35,14 +35,14 @@ class Guards:
         self._avoided, self._catches = cache(self._find_avoided), cache(_catches)
         self._tries_paddle, self._is_version = cache(self._find_tries_paddle), cache(self._find_is_version)
 
-    def cover(self, node: ast.AST, errors: str) -> bool:
+    def cover(self, node: ast.AST, errors: str | None) -> bool:
         """`errors` is a pattern of the exceptions that the node's absence raises."""
         names, inner = self._names, node
         while inner is not names.tree:
             outer = names.parent[inner]
             if isinstance(outer, ast.FunctionDef | ast.AsyncFunctionDef) and inner is not node:
                 return False
-            if isinstance(outer, ast.Try | ast.With) and self._catches(outer, errors):
+            if errors and isinstance(outer, ast.Try | ast.With) and self._catches(outer, errors):
                 if isinstance(inner, ast.ExceptHandler):  # the fallback itself may be the older name
                     is_covered = self._tries_paddle(outer)
                 else:

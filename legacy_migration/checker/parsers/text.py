@@ -4,9 +4,10 @@ import math
 import os
 import re
 import stat
+import sys
 import tokenize
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from typing import NamedTuple
 from charset_normalizer import from_bytes
 
 MAX_BYTES = 5_000_000
+MAX_NOTEBOOK_BYTES = 100_000_000  # most of it is outputs
 
 # In order of preference: the library's own ranking takes half of all GBK code for cp1252.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "gb18030", "cp1252"]  # GB18030 includes GBK
@@ -35,6 +37,18 @@ class Edit(NamedTuple):
     text: str = ""
 
 
+class Location(NamedTuple):
+    """A line and a column, from 1. In a notebook they count within a cell."""
+
+    line: int
+    column: int
+    cell: int | None = None
+    stored_line: int | None = None  # of the notebook's JSON
+
+    def in_file(self, path: object) -> str:
+        return f"{path}:cell {self.cell}:{self.line}" if self.cell else f"{path}:{self.line}"
+
+
 class Source:
     """A file's bytes and text. All offsets are into `text`, whose lines end in LF whatever the file's do."""
 
@@ -48,7 +62,7 @@ class Source:
             raise SourceError(f"it is not in {self._encoding}, as its coding line says") from None
         self._bom = "\ufeff" if decoded.startswith("\ufeff") else ""
         self._original = decoded.removeprefix(self._bom)
-        self.text = self._original.replace("\r\n", "\n").replace("\r", "\n")
+        self.text = with_lf(self._original)
 
     @classmethod
     def read(cls, path: Path) -> "Source":
@@ -56,14 +70,21 @@ class Source:
             status = path.stat()
             if not stat.S_ISREG(status.st_mode):
                 raise SourceError("it is not a regular file")
-            if status.st_size > MAX_BYTES:
-                raise SourceError(f"it is larger than {MAX_BYTES // 1_000_000} MB")
+            if status.st_size > (limit := MAX_NOTEBOOK_BYTES if path.suffix == ".ipynb" else MAX_BYTES):
+                raise SourceError(f"it is larger than {limit // 1_000_000} MB")
             return cls(path, path.read_bytes())
         except OSError as error:
             raise SourceError(f"it cannot be read ({error.strerror})") from None
 
     def line_number(self, offset: int) -> int:
         return bisect_right(self._line_starts, offset)
+
+    def location(self, offset: int) -> Location:
+        return Location(self.line_number(offset), offset - self.line_around(offset)[0] + 1)
+
+    def describe(self, offset: int) -> str:
+        """The file and the line, for a message about another file."""
+        return self.location(offset).in_file(os.path.relpath(real_path(self.path)))
 
     def start_of_line(self, number: int) -> int:
         return self._line_starts[number - 1] if number <= len(self._line_starts) else len(self.text)
@@ -83,19 +104,17 @@ class Source:
         """The edits must not overlap. All other bytes stay, and new lines end as their neighbor does."""
         if (self._bom + self._original).encode(self._encoding) != self.content:
             raise SourceError(f"it would not be written back unchanged as {self._encoding}")
-        pairs = [match.start() - n for n, match in enumerate(re.finditer("\r\n", self._original))]
-        pieces: list[str] = []
-        done = 0
-        for edit in sorted(edits):
-            start, end = (offset + bisect_left(pairs, offset) for offset in edit[:2])
-            text = edit.text
-            if "\n" in text:
-                newline = re.compile("\r\n|[\r\n]")
-                near = newline.search(self._original, end) or newline.search(self._original)
-                text = text.replace("\n", near[0] if near else "\n")
-            pieces += self._original[done:start], text
-            done = end
-        return Source(self.path, "".join([self._bom, *pieces, self._original[done:]]).encode(self._encoding))
+        return Source(self.path, (self._bom + with_edits(self._original, edits)).encode(self._encoding))
+
+    @cached_property
+    def python(self) -> str:
+        """What Python's parser gets of the text, at the same offsets."""
+        return self.text
+
+    @cached_property
+    def not_python(self) -> Sequence[tuple[int, int]]:
+        """The spans that `python` leaves blank, in order."""
+        return ()
 
     @cached_property
     def text_with_crs(self) -> str:
@@ -109,6 +128,36 @@ class Source:
     @cached_property
     def _line_starts(self) -> list[int]:
         return [0, *(match.end() for match in re.finditer("\n", self.text))]
+
+
+def with_lf(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def with_edits(original: str, edits: Iterable[Edit]) -> str:
+    """The edits' offsets are into `with_lf(original)`."""
+    pairs = [match.start() - n for n, match in enumerate(re.finditer("\r\n", original))]
+    pieces: list[str] = []
+    done = 0
+    for edit in sorted(edits):
+        start, end = (offset + bisect_left(pairs, offset) for offset in edit[:2])
+        text = edit.text
+        if "\n" in text:
+            newline = re.compile("\r\n|[\r\n]")
+            near = newline.search(original, end) or newline.search(original)
+            text = text.replace("\n", near[0] if near else "\n")
+        pieces += original[done:start], text
+        done = end
+    return "".join(pieces) + original[done:]
+
+
+def syntax_error(error: SyntaxError | ValueError, text: str) -> SourceError:
+    """What Python's parser has raised for the text, at its offset."""
+    number, column = (getattr(error, name, None) or 1 for name in ("lineno", "offset"))
+    *before, line = text.split("\n")[:number]
+    version = ".".join(map(str, sys.version_info[:2]))
+    cause = f"it is not valid Python {version} ({getattr(error, 'msg', error)})"
+    return SourceError(cause, sum(map(len, before)) + len(before) + min(len(line), max(0, column - 1)))
 
 
 def real_path(path: Path) -> Path:

@@ -6,12 +6,16 @@ from collections.abc import Iterator
 from legacy_migration import removed
 from legacy_migration.checker.analysis.engines import ENGINES, PADDLE_ENGINE, RUNTIME_ENGINE, TO_STATIC
 from legacy_migration.checker.analysis.project import Project
+from legacy_migration.checker.analysis.static_graphs import graph_calls, program_needed_to_run
 from legacy_migration.checker.parsers.python_code import PythonCode
 from legacy_migration.checker.parsers.python_names import AUTO, RUNTIME, keywords_of
+from legacy_migration.checker.parsers.text import real_path
 from legacy_migration.checker.rules.base import ENGINE_RULE, Rule, Violation
 from legacy_migration.checker.rules.common import absent, move_to_runtime, removal_if_unused, through_auto
 
-_PROGRAM_ARGUMENTS = {"inputs", "labels", "main_program", "startup_program"}
+USE_A_LAYER = (
+    f"Put the program that is built by hand into a paddle.nn.Layer, and give that to {RUNTIME_ENGINE}"
+)
 _ANNOTATIONS = {f"{AUTO}.{name}": name for name in ("shard_tensor", "shard_op", "fetch")}
 _WITHOUT_ENGINE = (
     f"Under an Engine, use the one in {RUNTIME}. Under dist.to_static, use dist.shard_tensor and dist.reshard"
@@ -24,36 +28,56 @@ _USE_DATASET = "Write a paddle.io.IterableDataset, and feed the batches of a pad
 
 
 def _find_engines(code: PythonCode, project: Project) -> Iterator[Violation]:
-    remedy = _manual_remedy(code)
-    for node, _ in code.uses(PADDLE_ENGINE):
-        fix = None if remedy else move_to_runtime(code, node, "Engine", project)
+    engines = [node for node, _ in code.uses(PADDLE_ENGINE)]
+    remedy, cause = _manual_work(code, project) if engines else (None, None)
+    for node in engines:
+        fix = cause or move_to_runtime(code, node, "Engine", project)
         yield Violation.at_node(code, node, "auto.Engine cannot train on Paddle 3", remedy)._replace(fix=fix)
 
 
-def _manual_remedy(code: PythonCode) -> str | None:
-    """What a person must do, if the file's Engines cannot simply be moved."""
-    bases = (base for definition in code.of(ast.ClassDef) for base in definition.bases)
-    if any(PADDLE_ENGINE in code.qualified_names(base) for base in bases):
-        return f"Derive from {RUNTIME_ENGINE}, and check each member that the subclass uses or overrides"
+def _manual_work(code: PythonCode, project: Project) -> tuple[str | None, str | None]:
+    """What a person must do and why, if the file's Engines cannot simply be moved."""
+    for base in (base for definition in code.of(ast.ClassDef) for base in definition.bases):
+        if PADDLE_ENGINE in code.qualified_names(base):
+            remedy = (
+                f"Derive from {RUNTIME_ENGINE}, and check each member that the subclass uses or overrides"
+            )
+            return remedy, f"{code.source.describe(code.offset_of(base))} derives from the Engine"
     calls = code.calls(PADDLE_ENGINE)
-    has_no_model = any(not call.args and not keywords_of(call).keys() & {"model", None} for call in calls)
-    prepares = code.calls(f"{PADDLE_ENGINE}().prepare")
-    if has_no_model or any(keywords_of(call).keys() & _PROGRAM_ARGUMENTS for call in prepares):
-        return (
-            f"Put the program that is built by hand into a paddle.nn.Layer, and give that to {RUNTIME_ENGINE}"
-        )
-    return None
+    empty = (call for call in calls if not call.args and not keywords_of(call).keys() & {"model", None})
+    if call := next(empty, None):
+        return USE_A_LAYER, f"the Engine at {code.source.describe(code.offset_of(call))} has no model"
+    if call := program_needed_to_run(project.index, code):
+        location = code.source.describe(code.offset_of(call))
+        return USE_A_LAYER, f"{location} gives the Engine a program that is built by hand"
+    return None, None
 
 
 def _find_annotations(code: PythonCode, project: Project) -> Iterator[Violation]:
-    has_engine = any(code.uses(*ENGINES)) and not any(code.uses(*TO_STATIC))
-    for node, path in code.uses(*_ANNOTATIONS):
+    uses = list(code.uses(*_ANNOTATIONS))
+    is_with_engine, cause = _is_only_with_engine(code, project) if uses else (False, None)
+    for node, path in uses:
         violation = Violation.at_node(code, node, f"auto.{_ANNOTATIONS[path]} does not work in PIR mode")
-        # The runtime's annotations do nothing without its Engine.
-        if has_engine or (project.engines.has_engine and not project.engines.has_to_static):
+        if is_with_engine:
             yield violation._replace(fix=move_to_runtime(code, node, _ANNOTATIONS[path], project))
         else:
-            yield violation._replace(remedy=_WITHOUT_ENGINE)
+            yield violation._replace(remedy=_WITHOUT_ENGINE, fix=cause)
+
+
+def _is_only_with_engine(code: PythonCode, project: Project) -> tuple[bool, str | None]:
+    """With the reason if not. The runtime's annotations do nothing without its Engine."""
+    if any(code.uses(*TO_STATIC)):
+        return False, "the file uses dist.to_static"
+    if any(code.uses(*ENGINES)):
+        return True, None
+    if not project.engines.files:
+        return False, None
+    path = real_path(code.source.path)
+    if user := project.jobs.to_static_user(path):
+        return False, f"dist.to_static in {user} may run it"
+    if path not in project.jobs.files and graph_calls(code):
+        return False, "the file builds a graph by hand"
+    return True, None
 
 
 def _find_generator_loaders(code: PythonCode, project: Project) -> Iterator[Violation]:
@@ -88,7 +112,7 @@ def _loader_members(code: PythonCode, project: Project) -> Iterator[ast.Attribut
         elif not any(owners) and node.attr not in defined_here:
             is_distinctive = is_method or (node.attr == "_inner_dataloader" and code.imports_paddle)
             is_on_loader = makes_loader and "loader" in code.written(node.value)[-40:].lower()
-            if (is_distinctive or is_on_loader) and not project.engines.all_engines_migrated:
+            if (is_distinctive or is_on_loader) and not project.jobs.is_migrated(real_path(code.source.path)):
                 yield node
 
 
@@ -101,7 +125,8 @@ RULES = (
         "fail. A port to `dist.to_static` runs, but silently counts steps, batches and merged gradients in "
         "another way",
         replacement=f"Use `{RUNTIME_ENGINE}`, which keeps 2.6's meaning",
-        fixes="moves to it, except in a file that derives from the Engine or builds a program by hand",
+        fixes="moves to it, with the rest of its job, unless the file derives from the Engine or needs a "
+        "program that is built by hand",
         fixed_by_install=True,
         identifiers=through_auto("Engine"),
         in_python=_find_engines,
@@ -112,7 +137,7 @@ RULES = (
         summary="A use of `auto.shard_tensor`, `auto.shard_op` or `auto.fetch`",
         reason="They mark the variables of 2.6's programs, and PIR has none",
         replacement=f"Use those of `{RUNTIME}`, with its Engine",
-        fixes="moves to them if the file, or else the project, has an Engine and no `dist.to_static`",
+        fixes="moves to them with their job's Engine, unless `dist.to_static` may run them too",
         fixed_by_install=True,
         identifiers=[{"shard_op"}, *through_auto("shard_tensor"), *through_auto("fetch")],
         in_python=_find_annotations,

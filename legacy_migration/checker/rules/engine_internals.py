@@ -5,10 +5,12 @@ from collections.abc import Iterator
 
 from legacy_migration.checker.analysis.engines import ENGINES
 from legacy_migration.checker.analysis.project import Project
+from legacy_migration.checker.analysis.static_graphs import programs_given
 from legacy_migration.checker.parsers.python_code import PythonCode
 from legacy_migration.checker.parsers.python_names import keywords_of, last_name
 from legacy_migration.checker.rules.base import Rule, Violation
 from legacy_migration.checker.rules.common import absent, through_auto
+from legacy_migration.checker.rules.engine import USE_A_LAYER
 
 # All that jobs may use of the runtime's Engine. A test compares them with it.
 MEMBERS = {
@@ -16,21 +18,18 @@ MEMBERS = {
     *("save", "load", "main_program", "inputs", "labels", "optimizer", "scope"),
     *("_prepare_dataloader_from_generator", "_validate_batch"),
     *("_model", "_loss", "_optimizer", "_metrics", "_strategy", "_mode"),
+    *("startup_program", "serial_main_program", "serial_startup_program", "feed_vars", "fetch_vars"),
+    *("enable_job_schedule_profiler", "_dp_world_sizes", "_dp_ranks", "_executor", "_place", "_cur_rank"),
+    *("_nranks", "_acc_steps", "_has_prepared", "_inputs_spec", "_labels_spec"),
 }
 # A job that sets one of these, or a private field, expects an effect. Other fields that it sets are its own.
-_OLD_FIELDS = {"concrete_program", "enable_job_schedule_profiler", "history", "program_helper"}
+_OLD_FIELDS = {"concrete_program", "history", "program_helper"}
 # These identify an Engine even where it comes from another file.
 _DISTINCTIVE_MEMBERS = (
-    *("serial_main_program", "serial_startup_program", "dist_context", "program_helper"),
+    *("dist_context", "program_helper", "_dist_contexts", "_fwd_main_progs"),
     *(f"get_{kind}_{name}_program" for kind in ("dist", "serial") for name in ("main", "startup")),
-    *("_dist_contexts", "_fwd_main_progs", "_dp_world_sizes", "_dp_ranks"),
 )
 _INSTANCES = {f"{engine}()" for engine in ENGINES}
-_USERS_OF_GLOBAL_SCOPE = (
-    *(f"paddle.{module}.global_scope" for module in ("static", "base", "base.executor")),
-    *(f"paddle.static.{name}" for name in ("save", "load", "set_program_state")),
-    *(f"{engine}.main_program.{name}" for engine in _INSTANCES for name in ("state_dict", "set_state_dict")),
-)
 
 
 def _find(code: PythonCode, project: Project) -> Iterator[Violation]:
@@ -48,13 +47,9 @@ def _find(code: PythonCode, project: Project) -> Iterator[Violation]:
             yield Violation.at_node(code, call, f"{message}, and this may be one", remedy).as_warning()
         elif isinstance(training, ast.Constant) and not training.value:
             yield Violation.at_node(code, call, message, remedy)
+    for call in programs_given(code):
+        yield Violation.at_node(code, call, "The runtime's Engine takes no program", USE_A_LAYER)
     yield from _on_unknown_owners(code, project)
-    if code.calls(*ENGINES) and not code.calls("paddle.static.scope_guard", "paddle.base.scope_guard"):
-        for call in code.calls(*_USERS_OF_GLOBAL_SCOPE):
-            if "scope" not in keywords_of(call):
-                message = "The runtime's Engine keeps its weights out of the global scope"
-                remedy = "Use engine.scope, or engine.save and engine.load"
-                yield Violation.at_node(code, call, message, remedy).as_warning()
 
 
 def _on_unknown_owners(code: PythonCode, project: Project) -> Iterator[Violation]:
@@ -75,11 +70,9 @@ RULES = (
         id="engine-internals",
         severity="error",
         summary="A member of the Engine that has no stand-in",
-        reason="Its serial, startup and inference programs, its contexts and its cost model belonged to the "
-        "old IR. Looking for its weights in the global scope is a warning: the runtime's Engine has a scope "
-        "of its own. So is such a member of an `engine` that comes from another file",
-        replacement="Use `main_program`, `inputs`, `labels` and `scope`, and `fetch` for what the "
-        "model computes",
+        reason="Its inference programs, its contexts, its cost model and the programs that `prepare` took "
+        "belonged to the old IR. Such a member of an `engine` that comes from another file is a warning",
+        replacement="Use `main_program`, `inputs` and `labels`, and `fetch_list` for what the model computes",
         identifiers=[
             *through_auto("Engine"),
             {"legacy_migration", "Engine"},

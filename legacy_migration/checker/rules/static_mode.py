@@ -1,23 +1,20 @@
 """paddle.enable_static() in a job with an Engine."""
 
 import ast
-import re
 from collections.abc import Iterator
 
-from legacy_migration.checker.analysis.engines import ENGINES, PADDLE_ENGINE
+from legacy_migration.checker.analysis.engines import ENGINES
 from legacy_migration.checker.analysis.project import Project
-from legacy_migration.checker.analysis.static_mode import DISABLE, ENABLE
-from legacy_migration.checker.parsers import python_edits
+from legacy_migration.checker.analysis.static_mode import DISABLE, ENABLE, EnableStaticCall
+from legacy_migration.checker.parsers.edits import Fix
 from legacy_migration.checker.parsers.python_code import PythonCode
-from legacy_migration.checker.parsers.python_names import keywords_of
+from legacy_migration.checker.parsers.python_names import RUNTIME
 from legacy_migration.checker.parsers.text import real_path
-from legacy_migration.checker.rules.base import ENGINE_RULE, Rule, Violation
-from legacy_migration.checker.rules.common import in_paddle
+from legacy_migration.checker.rules.base import Rule, Violation
+from legacy_migration.checker.rules.common import in_paddle, move_to_runtime
 
-# What a job may take from paddle.static without building a graph.
-_WITHOUT_GRAPH = tuple(
-    f"paddle.static.{name}" for name in ("InputSpec", "cuda_places", "cpu_places", "xpu_places")
-)
+_NAME = "enable_static"
+_SURELY = "The Engine cannot be made in static graph mode"
 _MAYBE = "A job with an Engine may run this, and the Engine cannot be made in static graph mode"
 _IF_SO = "See that it does not run before the Engine is made, or call paddle.disable_static() in between"
 
@@ -29,23 +26,30 @@ def _find(code: PythonCode, project: Project) -> Iterator[Violation]:
     imported = _imported_members(code) if "__main__" in code.source.text else ()
     is_with_engine = makes_engine or not project.engines.factories.isdisjoint(imported)
     is_with_engine &= not code.calls(DISABLE)
-    is_removable = is_with_engine and makes_engine and _works_in_dynamic_mode(code)
-    path = real_path(code.source.path)
+    path, violations, moving = real_path(code.source.path), {}, set()
     for call in code.calls(ENABLE):
-        violation = Violation.at_node(code, call, "The Engine cannot be made in static graph mode")
+        usage = project.enable_static_calls.get((path, code.offset_of(call)), EnableStaticCall())
         is_top_level = code.scope[call] is code.tree
-        location = path, violation.offset
-        is_sure = (is_with_engine and is_top_level) or project.enable_static_calls.get(location)
-        if is_sure and is_removable and isinstance(statement := code.parent[call], ast.Expr):
-            removal = python_edits.statement_removal(code, statement)
-            if code.calls(PADDLE_ENGINE):
-                yield violation._replace(fixed_with=removal and ENGINE_RULE)
-            else:
-                yield violation._replace(fix=removal)
-        elif is_sure or is_with_engine:
-            yield violation
-        elif is_sure is not None or project.index.files.is_too_large:
+        if usage.is_sure or (is_with_engine and (is_top_level or not usage.other_need)):
+            violations[call] = Violation.at_node(code, call, _SURELY)._replace(fix=usage.other_need)
+        elif usage.is_called and not usage.other_need:
+            violations[call] = Violation.at_node(code, call, _MAYBE).as_warning()
+        elif usage.is_possible or is_with_engine or project.index.files.is_too_large:
             yield Violation.at_node(code, call, _MAYBE, _IF_SO).as_warning()
+        if call in violations and not usage.other_need:
+            moving.add(call)
+    for call, violation in violations.items():
+        yield violation._replace(fix=_move(code, call, moving, project)) if call in moving else violation
+
+
+def _move(code: PythonCode, call: ast.Call, moving: set[ast.Call], project: Project) -> Fix | str | None:
+    if not isinstance(call.func, ast.Name):
+        return move_to_runtime(code, call.func, _NAME, project)
+    bindings = code.bindings(call.func)
+    uses = (node for node in code.of(ast.Name) if node.id == call.func.id)
+    if len(bindings) != 1 or not all(code.call_of(node) in moving for node in uses):
+        return "the file has other uses for this name"
+    return move_to_runtime(code, bindings[0], _NAME, project)
 
 
 def _imported_members(code: PythonCode) -> Iterator[tuple[str, str]]:
@@ -58,19 +62,6 @@ def _imported_members(code: PythonCode) -> Iterator[tuple[str, str]]:
                 yield binding.name.rpartition(".")[2], node.attr
 
 
-def _works_in_dynamic_mode(code: PythonCode) -> bool:
-    """Whether it builds no graph, and gives its optimizers parameters, which static mode did not need."""
-    static_names = (name for _, name in code.references if name.startswith("paddle.static."))
-    if not all(name.startswith(_WITHOUT_GRAPH) for name in static_names):
-        return False
-    parameters = [
-        keywords_of(call).get("parameters")
-        for call in code.of(ast.Call)
-        if any(re.fullmatch(r"paddle\.optimizer\.[A-Z]\w*", name) for name in code.qualified_names(call.func))
-    ]
-    return bool(parameters) and all(value and not isinstance(value, ast.Constant) for value in parameters)
-
-
 RULES = (
     Rule(
         id="static-mode",
@@ -79,8 +70,10 @@ RULES = (
         "or calls",
         reason="Today's programs are traced from a dynamic model. It is a warning if the call may not come "
         "before the Engine, as in a branch, a callback or a later export",
-        replacement="Remove the call, and give each optimizer `parameters=model.parameters()`",
-        fixes="removes it if the file makes the Engine, gives its optimizers parameters and builds no graph",
+        replacement=f"Call `{RUNTIME}.{_NAME}()`, which stays in dynamic mode, and lets a script use the "
+        "default programs and optimizers without `parameters` around its Engine",
+        fixes="moves to it, unless the call also serves a graph that is built by hand or a script without an "
+        "Engine",
         fixed_by_install=True,
         identifiers=in_paddle(ENABLE),
         in_python=_find,

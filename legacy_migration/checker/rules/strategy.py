@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterator
 
 from legacy_migration import removed
-from legacy_migration.checker.analysis.engines import RUNTIME_ENGINE
+from legacy_migration.checker.analysis.engines import PADDLE_ENGINE, RUNTIME_ENGINE
 from legacy_migration.checker.analysis.project import Project
 from legacy_migration.checker.parsers.documents import Config, Setting
 from legacy_migration.checker.parsers.python_code import PythonCode
 from legacy_migration.checker.parsers.python_names import AUTO, keywords_of, text_of
+from legacy_migration.checker.parsers.text import real_path
 from legacy_migration.checker.rules.base import ENGINE_RULE, Rule, Violation
 from legacy_migration.checker.rules.common import is_fleetx, through_auto
 
@@ -67,30 +68,38 @@ def _find_unsupported_fields(code: PythonCode, project: Project) -> Iterator[Vio
 
 
 def _find_unsupported_settings(config: Config, project: Project) -> Iterator[Violation]:
-    if not is_fleetx(config):
-        return
+    for violation, needs_engine in _unsupported_settings(config) if is_fleetx(config) else ():
+        engines = project.config_usage.engines_of(config)
+        if engines or (engines is None and (not needs_engine or project.engines.has_engine)):
+            yield violation
+
+
+def _unsupported_settings(config: Config) -> Iterator[tuple[Violation, bool]]:
+    """Each with whether, in a config whose job is unknown, it counts only if the project has an Engine."""
     for keys, field in _FLEETX_SWITCHES.items():
         if (setting := config.get_reportable(*keys)) and setting.is_on:
-            yield Violation.at_setting(setting, f"{'.'.join(keys)} is not carried over", _REMEDIES[field])
+            message = f"{'.'.join(keys)} is not carried over"
+            yield Violation.at_setting(setting, message, _REMEDIES[field]), False
     layers, recompute = config.get_reportable(*_NO_RECOMPUTE), config.get("Model", "use_recompute")
     if layers and recompute and recompute.is_on:
         # A command gives its list as text.
         has_items = layers.entry.value.entries or any(map(str.isdigit, layers.text or ""))
-        if has_items and project.engines.has_engine:
+        if has_items:
             message = f"{'.'.join(_NO_RECOMPUTE)} is not carried over"
-            yield Violation.at_setting(layers, message, _REMEDIES["recompute.no_recompute_segments"])
+            yield Violation.at_setting(layers, message, _REMEDIES["recompute.no_recompute_segments"]), True
 
 
 def _find_seed(code: PythonCode, project: Project) -> Iterator[Violation]:
     for node, field, _ in _strategy_fields(code):
-        if field == "seed" and not project.engines.all_engines_migrated:
+        if field == "seed" and not project.jobs.is_migrated(real_path(code.source.path)):
             message = f"strategy.seed {_SEED_IS_SKIPPED}"
             yield Violation.at_node(code, node, message)._replace(fixed_with=ENGINE_RULE)
 
 
 def _find_changed_settings(config: Config, project: Project) -> Iterator[Violation]:
     for setting, message in _changed_settings(config) if is_fleetx(config) else ():
-        if not project.engines.all_engines_migrated:
+        engines = project.config_usage.engines_of(config)
+        if PADDLE_ENGINE in (engines or ()) or (engines is None and not project.engines.all_engines_migrated):
             yield Violation.at_setting(setting, message)
 
 
@@ -137,8 +146,8 @@ RULES = (
         reason="`strategy.seed` is skipped. In a PaddleFleetX config, after `_base_` and `-o`: `Global.seed` "
         "with it, `Engine.max_steps` gives one step more, and a `local_batch_size` above `micro_batch_size` "
         "turns on gradient merge, which now orders samples in another way and trains during evaluation",
-        replacement=f"Keep the value, and run the job with `{RUNTIME_ENGINE}`. A job that uses no Engine is "
-        "not concerned",
+        replacement=f"Keep the value, and run the job with `{RUNTIME_ENGINE}`. A config is not reported if "
+        "all the scripts that the project starts with it make no Engine",
         identifiers=[*through_auto("Strategy", "seed"), *map(set, (_SEED, _MAX_STEPS, *_BATCH_SIZES))],
         in_python=_find_seed,
         in_config=_find_changed_settings,

@@ -11,6 +11,7 @@ from legacy_migration.checker.rules.base import Rule, Violation
 def _find_in_file(parsed: ParsedFile, _: Project) -> Iterator[Violation]:
     if failure := parsed.failure:
         what = "Only searched for the flags" if parsed.source.text else "Not checked"
+        what = "This cell was only searched for the flags" if parsed.code else what
         yield Violation(parsed.source, failure.offset, f"{what}: {failure}")
 
 

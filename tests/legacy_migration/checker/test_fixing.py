@@ -287,7 +287,7 @@ def test_a_file_that_is_named_answers_to_its_whole_repository(repo):
         "mesh.get_dim_size(dim_name='x')\n",
         f"import paddle\ntry:\n    paddle.set_flags({{'{INERT}': 1}})\nexcept ValueError:\n    other()\n",
         "import paddle\npaddle.set_flags({'FLAGS_cpu_deterministic': 1})\n",
-        "import paddle\npaddle.enable_static()\n" + MOVED + "Engine(m, f, paddle.optimizer.SGD(0.1))\n",
+        "import paddle\npaddle.enable_static()\n" + MOVED + "Engine(m), paddle.static.data('x', [1])\n",
     ],
 )
 def test_what_needs_a_person_stays_a_finding(repo, text):

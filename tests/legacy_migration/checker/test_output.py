@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 import shlex
@@ -10,6 +11,9 @@ import jsonschema
 import pytest
 from ruamel.yaml import YAML
 
+from legacy_migration.checker.check import Finding, Report
+from legacy_migration.checker.output import sarif
+from legacy_migration.checker.parsers.text import Location
 from legacy_migration.checker.rules import RULES
 from tests.legacy_migration.checker import test_configs, test_python
 from tests.legacy_migration.checker.marks import OLD_ENGINE, assert_marks
@@ -68,7 +72,7 @@ def test_the_rules_page_comes_from_the_table(repo):
 
 
 def test_the_checker_needs_no_paddle(repo):
-    assert_marks(repo, test_configs.SAMPLES | {"a.py": test_python.SAMPLES["aliases"]})
+    assert_marks(repo, test_configs.SAMPLES | {"a.py": test_python.SAMPLES["generator"]})
     without = "import sys; sys.modules.update(paddle=None, numpy=None)"
     done = python("-c", f"{without}; from legacy_migration.cli import main; exit(main(['fix']))", status=1)
     assert "Fixed a.py" in done.stderr
@@ -97,3 +101,47 @@ def test_the_hooks_run_under_pre_commit(repo):
     assert "1 error and 1 warning in 3 files" in done.stdout
     assert "files were modified" in run("legacy-migration-fix").stdout
     assert run("legacy-migration").returncode == 0
+
+
+def test_a_large_report_ends_with_a_summary_by_rule(repo):
+    table = (
+        "findings  errors  fixable  files  rule\n"
+        "      19       0       19      2  removed-flag\n"
+        "       1       1        1      1  auto-engine\n\n"
+        "1 error and 19 warnings in 3 files.\n"
+    )
+    repo.write({"a.py": OLD_ENGINE, "a.env": "@INERT=1\n" * 18})
+    assert "findings  errors" not in repo.run("check").out
+    assert table in repo.write({"b.env": "@INERT=1\n"}).run("check").out
+    assert repo.run("check", "--statistics")[:2] == (1, table + "`legacy-migration fix` repairs 20.\n")
+    counts = json.loads(repo.run("check", "--statistics", "--format", "json").out)["statistics"]
+    assert counts[1] == {"rule": "auto-engine", "findings": 1, "errors": 1, "fixable": 1, "files": 1}
+
+
+def many_findings(count, path):
+    warning = Finding("", Location(1, 1), "removed-flag", "warning", "Gone", "Delete it", "", 0, False)
+    findings = [warning._replace(path=path(number)) for number in range(count)]
+    return Report(count, [*findings, warning._replace(path="last", severity="error")])
+
+
+def test_sarif_keeps_the_most_severe_results_that_github_takes():
+    log, notice = sarif.as_sarif(many_findings(25_000, str))
+    (run,) = log["runs"]
+    assert (len(run["results"]), run["results"][-1]["level"]) == (25_000, "error")
+    assert "only the 25,000 most severe of 25,001 findings" in notice
+    assert run["invocations"][0]["toolExecutionNotifications"][0]["message"]["text"] == notice
+    assert "shows only the 5,000 most severe" in sarif.as_sarif(many_findings(5_000, str))[1]
+
+
+def test_sarif_is_cut_to_the_size_that_github_takes(monkeypatch):
+    monkeypatch.setattr(sarif, "MAX_GZIPPED_BYTES", 50_000)
+    log, notice = sarif.as_sarif(many_findings(1000, lambda _: os.urandom(100).hex()))
+    assert 25_000 < len(gzip.compress(json.dumps(log, indent=2).encode())) <= 50_000
+    assert f"only the {len(log['runs'][0]['results'])} most severe" in notice
+
+
+def test_cut_sarif_is_announced(repo, monkeypatch):
+    monkeypatch.setattr(sarif, "MAX_RESULTS", 1)
+    done = repo.write({"a.env": "@INERT=1\n" * 2}).run("check", "--format", "sarif")
+    assert (done.status, len(json.loads(done.out)["runs"][0]["results"])) == (1, 1)
+    assert "GitHub's limits" in done.err

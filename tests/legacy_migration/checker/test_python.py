@@ -62,21 +62,22 @@ SAMPLES = {
         engine = Engine(m)
         engine.note = 1
         engine.fit(data), engine.note, engine.main_program, engine.dataloader_from_generator(data)._steps
-        engine.serial_main_program  <- engine-internals
+        engine.get_dist_main_program('train')  <- engine-internals
         engine.save("path", training=False)  <- engine-internals
         engine.save("path", training=training)  <- engine-internals?
         engine.save("path", True)
-        engine.enable_job_schedule_profiler = engine._skip_build = True  <- engine-internals engine-internals
+        engine.history = engine._skip_build = True  <- engine-internals engine-internals
         def given(other: Engine):
             return other.dist_context  <- engine-internals
     """,
-    "the global scope": """
+    "around the engine": """
         import paddle
         from legacy_migration.runtime import Engine
         engine = Engine(m)
-        paddle.static.global_scope().find_var(name)  <- engine-internals?
-        engine.main_program.set_state_dict(weights)  <- engine-internals?
-        engine.main_program.state_dict(scope=engine.scope)
+        paddle.static.global_scope().find_var(name), engine.main_program.set_state_dict(weights)
+        engine.prepare(specs, None, None, mode="train"), engine.serial_main_program, engine._dp_world_sizes
+        engine.prepare(main_program=program)  <- engine-internals
+        engine.prepare(None, None, feeds)  <- engine-internals
     """,
     "static mode": """
         import paddle
@@ -217,17 +218,6 @@ SAMPLES = {
             def get_dim_size(self, dim_name): ...
         mesh.get_dim_size(dim_name="mp")
     """,
-    "dtypes": """
-        import paddle
-        from paddle.base import core
-        from legacy_migration.runtime import Engine
-        p.dtype == core.VarDesc.VarType.FP16  <- dtype-comparison?
-        p.dtype not in (core.VarDesc.VarType.FP16, core.VarDesc.VarType.BF16)  <- dtype-comparison?
-        p.dtype == core.VarDesc.VarType.FP16 or p.dtype == core.DataType.FLOAT16
-        p.dtype in [core.VarDesc.VarType.FP16, paddle.float16]
-        p.type == core.VarDesc.VarType.FP16, p.astype(core.VarDesc.VarType.FP16)
-    """,
-    "dtypes without an engine": "from paddle.base import core\np.dtype == core.VarDesc.VarType.FP16",
     "strategy": """
         from paddle.distributed.fleet import auto
         strategy = auto.Strategy()
@@ -320,12 +310,12 @@ def test_auto_is_followed_through_the_projects_modules(repo):
     }
     assert_marks(repo, files)
     repo.fix()
-    assert repo.locations() == ["a.py:4 engine-internals", "b.py:2 auto-engine"]
+    assert repo.locations() == ["a.py:4 engine-internals", "b.py:2 auto-engine", "lib/net.py:2 auto-annotation"]
 
 
 def test_an_engine_from_another_file_is_known_by_its_name_and_its_members(repo):
     hooks = (
-        "def dump(engine, helper):\n    engine.serial_main_program{}\n    helper.dist_context, engine.cost"
+        "def dump(engine, helper):\n    engine.program_helper{}\n    helper.dist_context, engine.cost"
     )
     assert_marks(repo, {"hooks.py": hooks.format("")})
     job = "from legacy_migration.runtime import Engine\nEngine(m)"

@@ -134,13 +134,94 @@ def test_findings(repo, case):
     assert_marks(repo, PROJECTS[case])
 
 
-def test_a_helper_is_left_to_a_person_since_other_scripts_may_need_it(repo):
+def test_a_helper_moves_with_its_job(repo):
     repo.write({"env.py": SETUP, "job.py": "import env\nenv.setup()\n" + OLD_ENGINE})
-    assert repo.fix().status == 1
-    assert repo.locations() == repo.locations("env.py") == ["env.py:3 static-mode"]
+    assert repo.fix().status == 0
+    moved = (
+        "import paddle\nfrom legacy_migration.runtime import enable_static\ndef setup():\n    enable_static()"
+    )
+    assert repo.read("env.py") == moved
 
 
-def test_only_a_call_that_comes_before_the_engine_is_removed(repo):
-    job = f"{MOVED}{SETUP}\ndef export():\n    paddle.enable_static()\n    other.export()\n"
-    repo.write({"job.py": job + "setup()\nEngine(m, f, paddle.optimizer.SGD(parameters=p))\nexport()"}).fix()
-    assert "def setup():\n    pass\ndef export():\n    paddle.enable_static()" in repo.read("job.py")
+def test_an_imported_name_moves_if_all_its_uses_do(repo):
+    job = "from paddle import enable_static as static\nstatic()\n" + OLD_ENGINE
+    assert repo.write({"job.py": job}).fix().status == 0
+    assert "from legacy_migration.runtime import enable_static as static\nstatic()" in repo.read("job.py")
+    before = repo.write({"job.py": job + "atexit.register(static)"}).contents()
+    assert (repo.fix().status, repo.contents()) == (1, before)
+
+
+def test_a_guard_that_restores_the_mode_moves(repo):
+    job = """
+        import contextlib, paddle
+        import paddle.distributed.auto_parallel as auto
+        @contextlib.contextmanager
+        def keeping_mode():
+            was_dynamic = paddle.in_dynamic_mode()
+            yield
+            if was_dynamic:
+                paddle.disable_static()
+            else:
+                paddle.enable_static()
+        def main():
+            engine = auto.Engine(model, loss, optimizer)
+            with keeping_mode():
+                engine.enable_job_schedule_profiler = True
+        main()
+    """
+    assert repo.write({"job.py": job}).fix().status == 0
+    assert "paddle.enable_static" not in repo.read("job.py")
+
+
+GRAPH = "paddle.static.data('x', [1])"
+NEEDED = {
+    "a graph in the job": (
+        {"job.py": f"{ON_IMPORT}\n{OLD_ENGINE}{GRAPH}"},
+        "job.py:5 builds a graph by hand",
+    ),
+    "a graph in a function of another file": (
+        {
+            "job.py": f"import lib\n{ON_IMPORT}\n{OLD_ENGINE}lib.evaluate()",
+            "lib.py": "import paddle\ndef evaluate():\n    paddle.static.Executor().run(program)",
+        },
+        "lib.py:3 builds a graph by hand",
+    ),
+    "a graph in another test": (
+        {
+            "job.py": f"{OLD_ENGINE}import paddle\nclass T:\n"
+            f" def setUp(s): paddle.enable_static()\n def t(s): {GRAPH}"
+        },
+        None,
+    ),
+    "a script without an Engine": (
+        {
+            "env.py": SETUP,
+            "job.py": f"import env\nenv.setup()\n{OLD_ENGINE}",
+            "b.py": "import env\nenv.setup()",
+        },
+        "b.py runs it too, and makes no Engine",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", NEEDED)
+def test_a_call_stays_where_real_static_mode_is_needed(repo, case):
+    files, reason = NEEDED[case]
+    before = repo.write(files).contents()
+    done = repo.fix()
+    assert (done.status, "import enable_static" in str(repo.contents())) == (1, False)
+    if reason:  # it comes before the Engine, so its job stays too
+        assert (reason in done.out, repo.contents()) == (True, before)
+
+
+def test_an_export_keeps_its_own_call(repo):
+    export = f"def export():\n    paddle.enable_static()\n    {GRAPH}\n"
+    repo.write({"job.py": f"{SETUP}\n{export}setup()\n{OLD_ENGINE}export()"}).fix()
+    assert f"def setup():\n    enable_static()\n{export}" in repo.read("job.py")
+    assert [(item["rule"], item["severity"]) for item in repo.findings()] == [("static-mode", "warning")]
+
+
+def test_a_library_keeps_a_call_that_the_job_only_may_reach(repo):
+    library = "import paddle\nclass Task:\n    def predict(self): paddle.enable_static()\n"
+    repo.write({"lib.py": library, "job.py": f"import lib\nlib.Task()\n{OLD_ENGINE}"}).fix()
+    assert (repo.read("lib.py"), repo.locations()) == (library, ["lib.py:3 static-mode"])

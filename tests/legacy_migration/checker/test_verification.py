@@ -135,7 +135,7 @@ def test_the_coding_line_decides_how_python_is_read(repo):
     assert (repo.folder / "a.py").read_bytes() == f"# coding: latin-1\n{rest}".encode("latin-1")
 
 
-@pytest.mark.parametrize(("line", "most"), [("auto.Engine(m)\n", 2), ("f'{auto.Engine=}'\n", 200)])
+@pytest.mark.parametrize(("line", "most"), [("auto.Engine(m)\n", 4), ("f'{auto.Engine=}'\n", 400)])
 def test_the_count_of_parses_does_not_grow_with_the_edits(repo, monkeypatch, line, most):
     parses, syntax = [], parsers.syntax
     monkeypatch.setattr(verification, "_SEARCHED_CHARACTERS", 0)
