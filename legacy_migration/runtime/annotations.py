@@ -10,6 +10,7 @@ from paddle import pir
 from paddle.jit.dy2static import convert_call_func
 
 from legacy_migration.errors import MigrationError
+from legacy_migration.runtime.aliases import alias
 from paddle_ucx._util import patching
 from paddle_ucx.backend.protocols import Tensor
 
@@ -27,6 +28,16 @@ class Annotation(NamedTuple):
 
     mesh: dist.ProcessMesh
     spec: ShardSpec | None
+
+    def without(self, axis: str | None) -> "Annotation":
+        """Not sharded along this axis of the mesh."""
+        return self._replace(spec=self.spec and [None if name == axis else name for name in self.spec])
+
+    def on(self, mesh: dist.ProcessMesh) -> "Annotation":
+        """On another mesh, sharded along those of its axes that have the same name."""
+        return Annotation(
+            mesh, self.spec and [name if name in mesh.dim_names else None for name in self.spec]
+        )
 
     def placements(self) -> list[dist.Placement]:
         spec = list(self.spec or ())
@@ -126,7 +137,7 @@ def shard_op(
     def sharded_op(*arguments: Any, **named: Any) -> Any:
         # Copies, so that an input's other users keep it where it was.
         inputs = [
-            value.clone() if paddle.is_tensor(value) else value for value in (*arguments, *named.values())
+            alias(value) if paddle.is_tensor(value) else value for value in (*arguments, *named.values())
         ]
         shard_all(inputs, in_shard_specs)
         keywords = dict(zip(named, inputs[len(arguments) :], strict=True))

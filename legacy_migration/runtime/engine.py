@@ -19,7 +19,8 @@ from legacy_migration.errors import MigrationError
 from legacy_migration.runtime import checkpoints, communication, state
 from legacy_migration.runtime import strategy as strategies
 from legacy_migration.runtime.checkpoint_format import DistAttr
-from legacy_migration.runtime.layout import Layout, LossFunction, distribute_parameters, infer_layout
+from legacy_migration.runtime.layout import Layout, LossFunction, distribute_parameters
+from legacy_migration.runtime.layout_inference import infer_layout
 from legacy_migration.runtime.loaders import (
     BatchLoader,
     CollateFunction,
@@ -70,9 +71,6 @@ class Engine(Loops):
         self._model: Layer = model
         self._loss, self._metrics = loss, as_list(metrics)
         self.optimizer = self._optimizer = optimizer  # Paddle's callbacks use the second name
-        if isinstance(loss, paddle.nn.Layer):  # 2.6 trained only the model
-            for parameter in set(loss.parameters()) - set(model.parameters()):
-                parameter.stop_gradient = True
         self._strategy = Strategy() if strategy is None else strategy
         strategies.check(self._strategy)
         self._chosen_executor = new_executor

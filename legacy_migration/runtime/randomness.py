@@ -27,11 +27,11 @@ _generator_numbers = count()  # Paddle accepts each generator name once in a pro
 
 
 def label_streams(program: pir.Program, replica: int) -> None:
-    """Name each dropout's random stream, alike on all ranks that hold the same shard of its tensor."""
+    """Name each dropout's random stream, alike on a replica's ranks that hold the same shard."""
     for index, op in enumerate(operators(program.global_block())):
         if op.name() in _SEED_OPERAND or (op.has_attr("rng_name") and op.name() != "pd_op.seed"):
-            shard = _shard_coordinates(op.result(0)) if op.result(0).is_dist() else replica
-            op.set_str_attr(_STREAM_ATTRIBUTE, f"{index} {shard}")
+            shard = _shard_coordinates(op.result(0)) if op.result(0).is_dist() else []
+            op.set_str_attr(_STREAM_ATTRIBUTE, f"{index} {replica} {shard}")
 
 
 def keep_unrepeatable_results() -> AbstractContextManager[None]:
@@ -95,10 +95,10 @@ def _has_seed(op: pir.Operation, position: int) -> bool:
 
 def _is_unrepeatable(op: pir.Operation) -> bool:
     nested = (nested_op for block in op.blocks() for nested_op in operators(block))
-    return any(map(_is_random, nested)) or (_is_random(op) and op.name() not in _SEED_OPERAND)
+    return any(map(is_random, nested)) or (is_random(op) and op.name() not in _SEED_OPERAND)
 
 
-def _is_random(op: pir.Operation) -> bool:
+def is_random(op: pir.Operation) -> bool:
     if op.has_attr("seed") or op.name().removeprefix("pd_op.") in _UNSEEDED:
         return True
     return any(op.has_attr(rate) and op.attrs()[rate] for rate in _DROPOUT_RATES)

@@ -19,7 +19,7 @@ class BatchSpec(NamedTuple):
 
     def split(self, parts: int) -> "BatchSpec":
         """The spec of one of its micro-batches."""
-        return BatchSpec(*([_split_spec(spec, parts) for spec in specs] for specs in self))
+        return BatchSpec(*([split_spec(spec, parts) for spec in specs] for specs in self))
 
 
 def as_list(value: object) -> list[Any]:
@@ -72,7 +72,7 @@ def _field_spec(field: object, name: str, batch_size: int | None, num_shards: in
     return InputSpec(shape, array.dtype, name, stop_gradient=True)
 
 
-def _split_spec(spec: InputSpec, parts: int) -> InputSpec:
+def split_spec(spec: InputSpec, parts: int) -> InputSpec:
     if not isinstance(spec, InputSpec) or spec.name is None or not spec.shape:
         raise MigrationError(repr(spec), "it does not describe a batch", "Pass InputSpecs that have names")
     shape = [divide_batch_size(spec.shape[0], parts), *spec.shape[1:]]

@@ -1,0 +1,182 @@
+"""Spreading a traced program over the pipeline's stages.
+
+Paddle refuses an operator whose operands lie on different meshes, where 2.6 moved them. So a model is traced
+on one mesh, with marks where it names another. Each operator then follows the latest mark behind its operands.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle import pir
+from paddle.autograd.backward_utils import ValueDict
+
+from legacy_migration.errors import MigrationError
+from legacy_migration.runtime import dist_attrs, randomness
+from legacy_migration.runtime.aliases import MESH_ATTRIBUTE, is_alias
+from legacy_migration.runtime.blocks import operators
+
+_RECOMPUTE = "fwd_recompute_id"
+_SHAPE_OPERATORS = "pd_op.shape", "pd_op.shape64"
+
+
+class _Home(NamedTuple):
+    """Where a value is computed."""
+
+    mesh: int  # an index
+    since: int  # the position of the mark that it follows; a weight's is that of its first use
+
+
+def place_operators(
+    program: pir.Program, meshes: Sequence[dist.ProcessMesh], sources: Mapping[str, dist.ProcessMesh]
+) -> None:
+    """`sources` gives the mesh of each weight and input."""
+    with paddle.static.program_guard(program):
+        _Placer(program.global_block(), meshes, sources).place_all()
+        pir.reset_insertion_point_to_end()
+
+
+class _Placer:
+    def __init__(
+        self, block: pir.Block, meshes: Sequence[dist.ProcessMesh], sources: Mapping[str, dist.ProcessMesh]
+    ) -> None:
+        self._block, self._meshes, self._sources = block, meshes, sources
+        self._homes = ValueDict()  # a value without one is a constant, which each stage computes itself
+        self._copies = ValueDict()  # of each value, by mesh, in the order in which they were made
+        self._unused_weights = ValueDict()
+        self._latest = _Home(0, 0)
+        self._segment: list[pir.Operation] = []  # the operators so far of the current recomputed segment
+
+    def place_all(self) -> None:
+        for op in self._block.ops:
+            if op.name() in _SHAPE_OPERATORS and -1 not in op.operand_source(0).shape:
+                _fold_shape(op)
+        constants = []
+        for position, op in enumerate(self._block.ops):
+            self._track_segment(op)
+            # A list of tensors is put together again where its user is.
+            if op.name() == "builtin.combine" or (home := self._home_of(op, position)) is None:
+                constants.append(op)
+            else:
+                self._place(op, home)
+        for op in reversed(constants):
+            if all(result.use_empty() for result in op.results()):
+                op.erase()
+
+    def _home_of(self, op: pir.Operation, position: int) -> _Home | None:
+        if op.name() in ("builtin.parameter", "pd_op.data") and op.result(0).name in self._sources:
+            self._unused_weights[op.result(0)] = op.name() == "builtin.parameter"
+            return _Home(self._meshes.index(self._sources[op.result(0).name]), -1)
+        homes = []
+        for value in _inputs(op):
+            if value in self._homes:
+                is_first_use = value in self._unused_weights and self._unused_weights.pop(value)
+                homes.append(
+                    self._homes[value]._replace(since=position) if is_first_use else self._homes[value]
+                )
+                if value.persistable and _writes(op, value):
+                    return self._homes[value]._replace(since=position)
+        if not homes:
+            return None if _is_repeatable(op) else self._latest._replace(since=-1)
+        if op.has_attr(MESH_ATTRIBUTE):
+            return _Home(op.int_attr(MESH_ATTRIBUTE), position)
+        return max(homes, key=lambda home: home.since)
+
+    def _place(self, op: pir.Operation, home: _Home) -> None:
+        self._latest = max(self._latest, home, key=lambda candidate: candidate.since)
+        self._bring_operands(op, home.mesh)
+        dist_attrs.move_operator(op, self._meshes[home.mesh])
+        for result in filter(pir.Value.initialized, op.results()):
+            self._homes[result] = home
+            if is_alias(op):  # so that a later stage gets the nearest copy
+                self._copies[result] = self._copies[op.operand_source(0)]
+
+    def _bring_operands(self, op: pir.Operation, mesh: int) -> None:
+        for operand in _outer_operands(op):
+            operand.set_source(self._copy_on(operand.source(), mesh, op))
+
+    def _copy_on(self, value: pir.Value, mesh: int, user: pir.Operation) -> pir.Value:
+        if value not in self._copies:
+            self._copies[value] = {self._homes[value].mesh: value} if value in self._homes else {}
+        copies = self._copies[value]
+        if mesh not in copies:
+            # A receiver must know the shape beforehand.
+            is_sent = value in self._homes and -1 not in value.shape
+            copies[mesh] = (
+                self._send(copies[next(reversed(copies))], mesh, user)
+                if is_sent
+                else self._compute_again(value, mesh, user)
+            )
+            self._copies[copies[mesh]] = copies
+        return copies[mesh]
+
+    def _send(self, value: pir.Value, mesh: int, user: pir.Operation) -> pir.Value:
+        # Outside a recomputed segment, or the backward pass would send it again.
+        is_before_segment = self._segment and value.get_defining_op() not in self._segment
+        pir.set_insertion_point(self._segment[0] if is_before_segment else user)
+        received = dist.reshard(value, self._meshes[mesh], value.placements)
+        received.stop_gradient = value.stop_gradient
+        return received
+
+    def _compute_again(self, value: pir.Value, mesh: int, user: pir.Operation) -> pir.Value:
+        op = value.get_defining_op()
+        if value in self._homes and not (value.stop_gradient and _is_repeatable(op)):
+            cause = f"the result of its {op.name()} goes to another stage, and has no fixed shape"
+            raise MigrationError("the model", cause, "Reshape it to sizes that are plain numbers")
+        pir.set_insertion_point(user)
+        same_operands = pir.IrMapping()
+        for operand in filter(pir.Value.initialized, op.operands_source()):
+            same_operands.add(operand, operand)
+        copy = op.clone(same_operands, pir.CloneOptions(False, True, True))
+        if copy.has_attr(_RECOMPUTE):
+            copy.erase_attr(_RECOMPUTE)
+        self._bring_operands(copy, mesh)
+        dist_attrs.move_operator(copy, self._meshes[mesh])
+        return next(new for old, new in zip(op.results(), copy.results(), strict=True) if old.is_same(value))
+
+    def _track_segment(self, op: pir.Operation) -> None:
+        if not op.has_attr(_RECOMPUTE):
+            self._segment = []
+        elif self._segment and self._segment[0].int_attr(_RECOMPUTE) == op.int_attr(_RECOMPUTE):
+            self._segment.append(op)
+        else:
+            self._segment = [op]
+
+
+def _fold_shape(op: pir.Operation) -> None:
+    """Masks are often made from an input's shape. From a constant, each stage can make its own."""
+    pir.set_insertion_point(op)
+    shape = op.result(0)
+    shape.replace_all_uses_with(paddle.assign(np.array(op.operand_source(0).shape)).astype(shape.dtype))
+    op.erase()
+
+
+def _outer_operands(op: pir.Operation) -> Iterator[pir.OpOperand]:
+    """Those of its branches and loops too."""
+    block = op.get_parent_block()
+    for user in op, *(nested for inner in op.blocks() for nested in operators(inner)):
+        for operand in user.operands():
+            source = operand.source()
+            producer = source.get_defining_op() if source.initialized() else None
+            if producer is not None and producer.get_parent_block() == block:
+                yield operand
+
+
+def _inputs(op: pir.Operation) -> Iterator[pir.Value]:
+    for operand in _outer_operands(op):
+        producer = operand.source().get_defining_op()
+        yield from _inputs(producer) if producer.name() == "builtin.combine" else [operand.source()]
+
+
+def _writes(op: pir.Operation, value: pir.Value) -> bool:
+    written = paddle.core.pir.get_op_inplace_info(op).values()
+    return any(op.operand_source(index).is_same(value) for index in written)
+
+
+def _is_repeatable(op: pir.Operation) -> bool:
+    """Whether a second copy of the operator would give the same, and change nothing."""
+    if op.name() == "builtin.parameter":
+        return not any(_writes(user, op.result(0)) for user in op.result(0).all_used_ops())
+    return op.num_results() > 0 and not op.num_regions() and not randomness.is_random(op)
