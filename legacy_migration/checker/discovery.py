@@ -3,7 +3,6 @@
 import errno
 import os
 import re
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from legacy_migration.errors import MigrationError
 
 _ALWAYS_SKIPPED = {".git", ".hg", ".svn", "__pycache__", "node_modules", ".ipynb_checkpoints"}
 _VIRTUALENV_MARKERS = {"pyvenv.cfg", "conda-meta"}
+_SHARED_FOLDERS = "/", "~", "/tmp"
 _TEST_FOLDERS = {"test", "tests", "testdata", "fixtures"}
 
 Excludes = Callable[[Path, bool], bool]  # of a path, and whether it is a folder
@@ -50,7 +50,7 @@ def inode_of(path: Path) -> tuple[int, int]:
 def _root_of(path: Path) -> Path:
     """It is the same however the path is spelled. Folders that hold many projects are none themselves."""
     folder, here = _folder_of(path), Path.cwd()
-    is_shared = here in map(real_path, map(Path, (os.sep, os.path.expanduser("~"), tempfile.gettempdir())))
+    is_shared = here in (real_path(Path(os.path.expanduser(name))) for name in _SHARED_FOLDERS)
     return _repository_of(folder) or (here if folder.is_relative_to(here) and not is_shared else folder)
 
 

@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from legacy_migration.checker.rules import RULES
 from legacy_migration.checker.rules.base import ENGINE_RULE, Rule
 from legacy_migration.checker.violations import RuleViolation
 
-_PARTS = [RULES[name] for name in (ENGINE_RULE, "auto-annotation", "static-mode")]
+_PARTS = [RULES[name] for name in (ENGINE_RULE, "auto-annotation", "static-mode", "use-new-executor")]
 # The runtime's Engine reads the flag as 2.6 did. So the flag waits for its job, but holds none back.
 _FLAG = RULES["executor-flag"]
 
@@ -64,7 +65,8 @@ class JobMoves:
         # A launch script belongs to the jobs that it names. Anything else may belong to any job.
         scripts = None if has_parts else project.config_usage.scripts_in(path)
         needs = frozenset(filter(None, map(self._groups.get, scripts)) if scripts else self._members)
-        return JobRole(None, needs, next(filter(None, map(self._obstacle, sorted(needs))), None))
+        obstacles = chain([self._fault(path)] if has_parts else [], map(self._obstacle, sorted(needs)))
+        return JobRole(None, needs, next(filter(None, obstacles), None))
 
     @cached_property
     def _groups(self) -> dict[Path, Path]:
@@ -137,4 +139,5 @@ def _is_part(item: RuleViolation) -> bool:
 
 
 def _may_have_parts(text: str) -> bool:
-    return may_have_engine(text) or may_have_annotations(text) or "enable_static" in text
+    has_name = "enable_static" in text or "use_new_executor" in text
+    return has_name or may_have_engine(text) or may_have_annotations(text)

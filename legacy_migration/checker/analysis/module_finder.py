@@ -33,9 +33,9 @@ class ModuleFinder:
                     break
                 self._parents[location.name].add(location.parent)
         self.file_at, self._entries = cache(_file_at), cache(_entries)
-        self._distant_roots = cache(self._find_distant_roots)
+        self.locations, self._distant_roots = cache(self._find_locations), cache(self._find_distant_roots)
 
-    def locations(self, module: str, importer: Path) -> list[Path]:
+    def _find_locations(self, module: str, importer: Path) -> list[Path]:
         """Where the module likely is: nearest to the importer, or else in any folder that is no package."""
         return [root.joinpath(*_parts(module)) for root in self._roots(module, importer)]
 
@@ -56,7 +56,10 @@ class ModuleFinder:
         return not is_compiled and any(map(self.file_at, locations))
 
     def exists(self, location: Path) -> bool:
-        return location.name in self._entries(location.parent).importable
+        return self.has_module(location.parent, location.name)
+
+    def has_module(self, folder: Path, name: str) -> bool:
+        return name in self._entries(folder).importable
 
     def packages_of(self, path: Path) -> Iterator[Path]:
         for folder in path.parents:

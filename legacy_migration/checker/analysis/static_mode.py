@@ -42,7 +42,7 @@ def find_enable_static_calls(
 ) -> dict[tuple[Path, int], EnableStaticCall]:
     """The calls in the files of jobs, by real path and offset."""
     calls = _Calls(index)
-    calls.add(_relevant_files(index, engine_files))
+    calls.add(_relevant_files(index, engine_files, calls.to_graph))
     order = calls.order()
     sure = order.surely_before_engine()
     possible = sure | (order.possibly_with_engine() - (order.undone_at_once() - calls.in_generators))
@@ -65,10 +65,14 @@ class _Calls:
         self._graphs: dict[Node, tuple[Path, str]] = {}  # each call that builds one, and how to describe it
         self.enables: dict[Node, tuple[Path, int]] = {}
         self.in_generators: set[Node] = set()  # a context manager's call holds for whatever its user runs
+        self._order: _CallOrder | None = None
+        builders = (path for path, text in index.python_texts.items() if may_build_graph(text))
+        self.to_graph = ancestors(builders, index.import_graph)  # the files that may lead to a graph
 
     def add(self, paths: Iterable[Path]) -> None:
         for path in sorted(set(paths) - self._added):
             self._added.add(path)
+            self._order = None
             if not (code := self._index.parse_file(path).code):
                 continue
             for name, calls in self._by_name.items():
@@ -86,16 +90,15 @@ class _Calls:
 
     def order(self) -> "_CallOrder":
         engines = set[Node]().union(*(self._by_name[name] for name in ENGINES))
-        return _CallOrder(self._builder.build(), engines, self._by_name[DISABLE], self._by_name[INSTALL])
+        disables, installs = self._by_name[DISABLE], self._by_name[INSTALL]
+        self._order = self._order or _CallOrder(self._builder.build(), engines, disables, installs)
+        return self._order
 
     def other_needs(self, paths: set[Path]) -> dict[Node, str]:
         """For the calls in these files: a graph that needs their mode, or a script without an Engine."""
         index, imports = self._index, self._index.import_graph
         users = ancestors(paths, imports)
-        to_graph = ancestors(
-            [path for path, text in index.python_texts.items() if may_build_graph(text)], imports
-        )
-        self.add(users | (descendants(users, imports.get) & to_graph))
+        self.add(users | (descendants(users, imports.get) & self.to_graph))
         order = self.order()
         callers = reverse(order.called)
         enabling = descendants(self.enables, callers.get)
@@ -124,13 +127,13 @@ class _Calls:
         return origins(needs, order.called.get)
 
 
-def _relevant_files(index: ProjectIndex, engine_files: Collection[Path]) -> set[Path]:
-    """The files that lie, by their imports, between a job and its Engine or a change of the mode."""
+def _relevant_files(index: ProjectIndex, engine_files: Collection[Path], to_graph: set[Path]) -> set[Path]:
+    """The files that lie, by their imports, between a job and its Engine, a graph or a change of the mode."""
     graph = index.import_graph
     to_engine = ancestors(engine_files, graph)
     to_enable = ancestors(index.files_with("enable_static"), graph)
     to_disable = ancestors(index.files_with("disable_static"), graph)
-    return descendants(to_engine & to_enable, graph.get) & (to_engine | to_enable | to_disable)
+    return descendants(to_engine & to_enable, graph.get) & (to_engine | to_enable | to_disable | to_graph)
 
 
 class _CallOrder:

@@ -135,7 +135,7 @@ class Resolver:
         file = self._finder.file_at(location)
         if file and (targets := self.resolve(file, Reference(HERE, names), depth + 1)):
             return targets
-        is_submodule = names and self._finder.exists(location / names[0])
+        is_submodule = names and self._finder.has_module(location, names[0])
         return self._in_module(location / names[0], names[1:], depth) if is_submodule else {}
 
     def _in_file(self, path: Path, names: tuple[str, ...], depth: int) -> Targets:

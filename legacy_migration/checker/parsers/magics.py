@@ -26,6 +26,7 @@ _TOKEN = re.compile(
     r"""(?s:'''(?:\\.|[^\\])*?(?:'''|\Z)|\"\"\"(?:\\.|[^\\])*?(?:\"\"\"|\Z))"""
     r"""|'(?:\\[\s\S]|[^\\'\n])*'?|"(?:\\[\s\S]|[^\\"\n])*"?|#.*|\\\n|[\n()\[\]{}]"""
 )
+_PROMPT = re.compile(r"^(?:>>>|\.\.\.|In \[\d+\]:| +\.{3,}:)(?: |$)", re.MULTILINE)  # pasted from a console
 _OPTIONS = re.compile(r"(?:-[nrpls] ?\w+\s+|--?[\w-]+\s+)*")
 _TIMERS = {"time", "timeit", "prun"}
 _IN_PLACE = {"time", "capture", "prun", "debug"}  # their cells run among the notebook's names
@@ -62,9 +63,9 @@ class CellCode:
 
 
 def is_indented(cell: str) -> bool:
-    """IPython takes such a cell."""
+    """IPython takes such a cell. Prompts count, since they are blanked."""
     lines = (line for line in cell.split("\n") if line.strip() and not line.lstrip().startswith(("#", "%%")))
-    return next(lines, "")[:1].isspace()
+    return next(lines, "")[:1].isspace() or bool(_PROMPT.match(cell))
 
 
 def has_empty_body(cell: str) -> bool:
@@ -75,6 +76,8 @@ def has_empty_body(cell: str) -> bool:
 
 def read_cell(text: str, start: int) -> CellCode:
     """The cell begins at `start`, after its heading, and ends in a line end."""
+    if _PROMPT.match(text, start):
+        text = _PROMPT.sub(lambda prompt: _blanked(prompt[0]), text)
     code, masks = CellCode(text), []
     while header := _CELL_MAGIC.match(text, start):
         name, target = header["name"], header["arguments"].strip().rpartition(" ")[2].strip("\"'")
@@ -110,7 +113,7 @@ def _language(name: str, arguments: list[str], target: str) -> MagicKind | None:
         name = arguments[0].rpartition("/")[2] if arguments else ""
     elif name in ("writefile", "file"):
         name = {"py": "python", "sh": "sh", "md": "markdown"}.get(target.rpartition(".")[2], "")
-    if name in _IN_PLACE | _TIMERS or name.startswith("python"):
+    if name in _IN_PLACE | _TIMERS or re.fullmatch(r"python(3[\d.]*)?", name):
         return None
     return MagicKind.SHELL if name in _SHELLS else MagicKind.PROSE if name in _FOR_PEOPLE else MagicKind.OTHER
 

@@ -55,11 +55,11 @@ class Guards:
             inner = outer
         return False
 
-    def _find_tries_paddle(self, statement: ast.AST) -> bool:
-        """Whether a `try` only imports, or only takes something from Paddle."""
-        return all(
-            isinstance(step, ast.Import | ast.ImportFrom) or self._is_paddles(getattr(step, "value", step))
-            for step in vars(statement)["body"][:1]
+    def _find_tries_paddle(self, statement: ast.Try | ast.With) -> bool:
+        """Whether it begins with an import, or by taking something from Paddle."""
+        first = statement.body[0]
+        return isinstance(first, ast.Import | ast.ImportFrom) or self._is_paddles(
+            getattr(first, "value", first)
         )
 
     def _find_avoided(self, test: ast.AST, missing: frozenset[str], depth: int) -> _Avoided:

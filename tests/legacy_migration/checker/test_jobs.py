@@ -153,6 +153,12 @@ def test_other_jobs_and_other_rules_are_still_fixed(repo):
     assert "legacy_migration" not in repo.read("other.py")
 
 
+def test_the_function_that_read_the_flag_moves_with_its_job(repo):
+    asking = "from paddle.distributed.auto_parallel.static.utils import use_new_executor\nuse_new_executor()"
+    assert changed(repo.write({"env.py": asking, "a.py": "import env\n" + SUBCLASS}))[1] == set()
+    assert changed(repo.write({"a.py": "import env\n" + OLD_ENGINE}))[1] == {"a.py", "env.py"}
+
+
 def test_a_flag_that_stays_holds_no_job(repo):
     done, names = changed(repo.write(JOB), "--exclude", "run.sh")
     assert (done.status, names) == (0, set(JOB) - {"run.sh"})
@@ -162,7 +168,7 @@ def test_a_library_waits_for_a_job_and_for_all_jobs(repo):
     assert changed(repo.write({"lib/net.py": NET}))[1] == set()
     assert changed(repo.write({"a.py": OLD_ENGINE, "b.py": SUBCLASS}))[1] == {"a.py"}
     os.remove("b.py")
-    assert changed(repo)[1] == {"lib/net.py"}
+    assert changed(repo.write({"lib/odd.py": NET + "getattr(auto, 'shard_op')"}))[1] == {"lib/net.py"}
 
 
 RUNNER = f"""

@@ -62,6 +62,8 @@ CELLS = {
     "%time engine = auto.Engine(m)": "1 auto-engine",
     "engine = %timeit -n 3 -o auto.Engine(m)": "1 auto-engine",
     "    x = 1\n    auto.Engine(m)": "2 auto-engine",
+    ">>> if x:\n...     auto.Engine(m)": "2 auto-engine",
+    "%%script python2\nprint 1": None,
     "await f()\nauto.Engine(m)": "2 auto-engine",
     "x = (1\n% auto.Engine\n!= 2)": "2 auto-engine",
     "'''\n!export @FLAG=0\n'''": None,

@@ -17,6 +17,7 @@ from legacy_migration.checker.parsers.text import Location
 from legacy_migration.checker.rules import RULES
 from tests.legacy_migration.checker import test_configs, test_python
 from tests.legacy_migration.checker.marks import OLD_ENGINE, assert_marks
+from tests.legacy_migration.checker.test_notebooks import notebook
 from tests.processes import ROOT, python
 
 ODD_NAME = 'a "b"\x1b[0m #%模.py'
@@ -88,6 +89,8 @@ def test_the_hooks_run_under_pre_commit(repo):
     repo.write(
         {"a.py": OLD_ENGINE, "README.md": "@FLAG=False", "launch": "#!/bin/sh\n@INERT=0 python a.py\n"}
     )
+    repo.write({"a.ipynb": notebook(OLD_ENGINE), "old/a.py": OLD_ENGINE})
+    repo.write({"pyproject.toml": '[tool.legacy-migration]\nexclude = ["old"]'})
     repo.git("init")
     repo.git("add", ".")
 
@@ -98,7 +101,7 @@ def test_the_hooks_run_under_pre_commit(repo):
 
     done = run("legacy-migration")
     assert done.returncode == 1
-    assert "1 error and 1 warning in 3 files" in done.stdout
+    assert "2 errors and 1 warning in 5 files" in done.stdout
     assert "files were modified" in run("legacy-migration-fix").stdout
     assert run("legacy-migration").returncode == 0
 
