@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from legacy_migration import install
 from legacy_migration.checker.options import add_options
+from legacy_migration.compare import options as compare_options
 from paddle_ucx import __version__
 from paddle_ucx._util.console import FAILED, FINE, STATUSES, guarded, print_line
 from paddle_ucx._util.importing import after_import
@@ -18,6 +19,7 @@ _COMMANDS = {
     "fix": "Repair what is safe to repair, and report the rest.",
     "rules": "List the rules, or explain some.",
     "run": "Run a script written for Paddle 2.6's auto parallel, unchanged.",
+    "compare": "Run a job on the old Paddle and on this one, and report the first step that differs.",
 }
 
 
@@ -27,9 +29,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(given[:2] if given[:1] == ["run"] else given)
     if arguments.command == "run":
         return _run(arguments.script, given[2:])
+    as_json = getattr(arguments, "format", None) == "json"
+    if arguments.command == "compare":
+        from legacy_migration.compare.command import compare
+
+        return guarded(_PROGRAM, lambda: compare(arguments), as_json)
     from legacy_migration.checker import commands  # a job has no use for the parsers
 
-    as_json = getattr(arguments, "format", None) == "json"
     return guarded(_PROGRAM, lambda: getattr(commands, arguments.command)(arguments), as_json)
 
 
@@ -37,9 +43,12 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=_PROGRAM, epilog=STATUSES)
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    check, fix, rules, run = (
-        commands.add_parser(name, help=text, description=text) for name, text in _COMMANDS.items()
+    check, fix, rules, run, compare = (
+        # Argparse would complain about a job's own option that begins like two of ours.
+        commands.add_parser(name, help=text, description=text, allow_abbrev=name != "compare")
+        for name, text in _COMMANDS.items()
     )
+    compare_options.add_options(compare)
     add_options(check, fix, rules)
     run.add_argument("script")
     run.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")

@@ -10,10 +10,12 @@ from paddle_ucx.backend.patches import PATCHES
 from tests.processes import ROOT
 
 # The trainers' patches have a table of their own, and the plumbing and the checker know nothing of Paddle.
+# The recorder's hooks exist only in the processes that `compare` starts.
 ELSEWHERE = (
     "paddle_ucx.integrations",
     "paddle_ucx._util",
     "legacy_migration.checker",
+    "legacy_migration.compare.recorder",
 )
 TOOLS = "replace", "replaced", "wrap", "wrapped"
 COMPUTED = "a computed name"
