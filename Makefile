@@ -17,6 +17,7 @@ SIDE_BY_SIDE := --no-print-directory --jobs $(JOBS) --keep-going --output-sync
 .PHONY: demo test test-full test-core test-libraries test-installed $(CORE_TESTS) $(LIBRARY_TESTS) emulator lint
 .PHONY: test-transformers bench-export bench-pretrained bench-reshard bench-resume-flex
 .PHONY: soak record-legacy bench bench-flex bench-resume bench-data bench-device bench-pipeline bench-legacy bench-checker
+.PHONY: api-tables bench-checker-accuracy
 
 # The tests start hundreds of processes, and each would compile the packages again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -99,6 +100,12 @@ bench-legacy: $(CORE)/ready
 
 bench-checker: $(CORE)/ready
 	$(CORE)/bin/python -m tests.benchmarks.checker $(ARGS)
+
+bench-checker-accuracy: $(CORE)/ready .venv/paddle2/ready
+	$(CORE)/bin/python -m tests.benchmarks.checker_accuracy $(ARGS)
+
+api-tables: $(CORE)/ready .venv/paddle2/ready
+	$(CORE)/bin/python -m tests.legacy_migration.api $(ARGS)
 
 soak: $(CORE)/ready
 	$(CORE)/bin/python -m tests.pipeline.soak $(ARGS)

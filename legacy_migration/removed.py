@@ -1,24 +1,24 @@
-"""What Paddle 2.6 had and Paddle 3 has not. A test compares these tables with the installed Paddle."""
+"""What to do about the things that Paddle 2.6 had and Paddle 3 has not. `api_changes` says which they are."""
 
 import os
 
+from legacy_migration import api_changes
+
 EXECUTOR_FLAG = "FLAGS_new_executor_micro_batching"
 
-_WITH_THE_GRAPH_ENGINE = "It went with the parameter server's graph engine: delete it"
 _WITH_THE_OLD_SHARDING = (
     "Delete it. Sharding now behaves as with its default, so sums may round in another way"
 )
-
-# Each with what a person must do, or None if deleting it loses nothing.
-OTHER_FLAGS: dict[str, str | None] = {
-    "FLAGS_fleet_executor_with_standalone": None,
-    "FLAGS_USE_STANDALONE_EXECUTOR": None,
-    "FLAGS_use_new_executor": None,
-    "FLAGS_control_flow_use_new_executor": None,
-    "FLAGS_enable_new_ir_in_executor": None,
-    "FLAGS_enable_unused_var_check": None,
-    "FLAGS_pe_profile_fname": None,
-    "FLAGS_pir_subgraph_saving_dir": None,
+# Already 2.6 had none of these, but its jobs still set them.
+_OLDER_FLAGS = (
+    *("FLAGS_USE_STANDALONE_EXECUTOR", "FLAGS_use_new_executor"),
+    *("FLAGS_control_flow_use_new_executor", "FLAGS_enable_new_ir_in_executor"),
+)
+# None if deleting the flag loses nothing.
+_FLAG_REMEDIES: dict[str, str | None] = {
+    **dict.fromkeys(_OLDER_FLAGS),
+    **dict.fromkeys(("FLAGS_fleet_executor_with_standalone", "FLAGS_enable_unused_var_check")),
+    **dict.fromkeys(("FLAGS_pe_profile_fname", "FLAGS_pir_subgraph_saving_dir")),
     "FLAGS_cpu_deterministic": "Delete it, and check that your runs still repeat",
     "FLAGS_prim_enabled": "Delete it. If you need primitive operators, call core._set_prim_all_enabled",
     "FLAGS_tracer_mkldnn_ops_off": "Rename it to FLAGS_tracer_onednn_ops_off",
@@ -28,105 +28,67 @@ OTHER_FLAGS: dict[str, str | None] = {
     ),
     "FLAGS_shard_use_reduce": _WITH_THE_OLD_SHARDING,
     "FLAGS_shard_norm_align_dp": _WITH_THE_OLD_SHARDING,
-    "FLAGS_graph_edges_debug_node_id": _WITH_THE_GRAPH_ENGINE,
-    "FLAGS_graph_edges_debug_node_num": _WITH_THE_GRAPH_ENGINE,
-    "FLAGS_graph_edges_split_debug": _WITH_THE_GRAPH_ENGINE,
-    "FLAGS_graph_edges_split_mode": _WITH_THE_GRAPH_ENGINE,
-    "FLAGS_graph_edges_split_only_by_src_id": _WITH_THE_GRAPH_ENGINE,
-    "FLAGS_rocksdb_path": "Delete it, unless your build of Paddle has the parameter server",
-    "FLAGS_rpc_send_thread_num": "Delete it, unless your build of Paddle has the parameter server",
 }
-FLAGS = {EXECUTOR_FLAG, *OTHER_FLAGS}
+FLAGS = {*api_changes.table("flags")["removed"], *_OLDER_FLAGS}
+OTHER_FLAGS = {
+    name: _FLAG_REMEDIES.get(name, "Delete it, unless your build of Paddle has the parameter server")
+    for name in sorted(FLAGS - {EXECUTOR_FLAG})
+}
 PIR_FLAGS = {"FLAGS_enable_pir_api", "FLAGS_enable_pir_in_executor"}  # still there, and now on
 
+# The runtime has stand-ins for these.
 FLEET_EXECUTOR_MODULE = "paddle.distributed.fleet.fleet_executor_utils"
 FLEET_EXECUTOR_HELPERS = ("TaskNode", "CoordSys", "FleetExecutorUtils", "run1f1b", "origin")
 FLEET_EXECUTOR_CORE = (
     *("FleetExecutor", "TaskNode", "DependType", "DistModel", "DistModelConfig"),
     *("DistModelDataBuf", "DistModelDataType", "DistModelTensor"),
 )
-FLEET_EXECUTOR_PASS = "auto_parallel_pipeline"
-
-# In these paths "()" stands for an instance.
-FLEET_EXECUTOR = (
-    FLEET_EXECUTOR_MODULE,
-    "paddle.distributed.fleet.proto.fleet_executor_desc_pb2",
-    f"paddle.distributed.passes.{FLEET_EXECUTOR_PASS}",
-    "paddle.base.executor._prepare_fleet_executor",
-    "paddle.static.Executor()._fleet_executor",
-    "paddle.static.Executor()._fleet_executor_with_standalone",
-    "paddle.static.Executor()._prepare_fleet_executor_carrier",
-    "paddle.static.Executor()._run_using_fleet_executor",
-    *(f"paddle.base.core.{name}" for name in FLEET_EXECUTOR_CORE),
-)
-# They ran one predictor over several ranks.
-DISTRIBUTED_INFERENCE = (
-    "paddle.base.core.DistConfig",
-    "paddle.inference.Config().dist_config",
-    "paddle.inference.Config().set_dist_config",
-)
-EXECUTION_STRATEGY = (
-    "paddle.static.ExecutionStrategy",
-    "paddle.base.ExecutionStrategy",
-    "paddle.base.compiler.ExecutionStrategy",
-    "paddle.base.core.ParallelExecutor",
-    "paddle.distributed.fleet.DistributedStrategy().execution_strategy",
-    "paddle.static.BuildStrategy().enable_sequential_execution",
-    "paddle.static.BuildStrategy().fix_op_run_order",
-    "paddle.static.BuildStrategy().gradient_scale_strategy",
-    "paddle.static.BuildStrategy().is_distribution",
-    "paddle.static.BuildStrategy().remove_unnecessary_lock",
-    "paddle.static.BuildStrategy.GradientScaleStrategy",
-)
 USE_NEW_EXECUTOR = "paddle.distributed.auto_parallel.static.utils.use_new_executor"
+# Already 2.6 had neither.
 FROM_GENERATOR = "paddle.io.DataLoader.from_generator"
 FLUID = "paddle.fluid"
 
-# Each with its successor, if it has one.
-OTHER_NAMES: dict[str, str | None] = {
-    "paddle.base.LoDTensor": "paddle.base.core.DenseTensor",
-    "paddle.base.LoDTensorArray": "paddle.base.core.DenseTensorArray",
-    "paddle.base.core.LoDTensorArray": "paddle.base.core.DenseTensorArray",
-    "paddle.base.core.load_lod_tensor": "paddle.base.core.load_dense_tensor",
-    "paddle.base.core.load_lod_tensor_from_memory": "paddle.base.core.load_dense_tensor_from_memory",
-    "paddle.base.core.save_lod_tensor": "paddle.base.core.save_dense_tensor",
-    "paddle.base.core.save_lod_tensor_to_memory": "paddle.base.core.save_dense_tensor_to_memory",
-    "paddle.base.core.get_spmd_rule": "paddle.base.core.get_phi_spmd_rule",
-    "paddle.base.core.LoDTensorBlockingQueue": "paddle.base.core.DenseTensorBlockingQueue",
-    "paddle.base.core.init_lod_tensor_blocking_queue": "paddle.base.core.init_dense_tensor_blocking_queue",
-    "paddle.base.dygraph.to_variable": "paddle.to_tensor",
-    "paddle.base.dygraph.base.to_variable": "paddle.to_tensor",
-    "paddle.framework.to_variable": "paddle.to_tensor",
-    "paddle.jit.api.not_to_static": "paddle.jit.not_to_static",
-    "paddle.jit.dy2static.utils_helper": "paddle.jit.api.set_dynamic_shape",
-    "paddle.distributed.checkpoint": "paddle.distributed.flex_checkpoint.dcp",
-    "paddle.base.core.LodRankTable": None,
-    "paddle.base.core.ProgramDescTracer": None,
-    "paddle.base.core.SPMDRuleBase": None,
-    "paddle.distributed.auto_parallel.static.topology": None,
-    "paddle.distributed.passes.pipeline_pass_base": (
-        "paddle.distributed.passes.pipeline_scheduler_pass.pipeline_pass_base"
-    ),
-    "paddle.distributed.fleet.layers.mpu.determinate_seed": None,
-    "paddle.distributed.fleet.layers.mpu.random.determinate_seed": None,
-    "paddle.distributed.fleet.recompute.recompute.swith_rng_state_tracker": (
-        "paddle.distributed.fleet.recompute.recompute.switch_rng_state_tracker"
-    ),
+# The removed names that have a rule of their own, wherever Paddle offered them.
+FLEET_EXECUTOR_PASS = "auto_parallel_pipeline"
+FLEET_EXECUTOR = {
+    *(*FLEET_EXECUTOR_CORE, FLEET_EXECUTOR_PASS, "fleet_executor_utils", "fleet_executor_desc_pb2"),
+    *("_fleet_executor", "_fleet_executor_with_standalone", "_run_using_fleet_executor"),
+    *("_prepare_fleet_executor", "_prepare_fleet_executor_carrier"),
+}
+DISTRIBUTED_INFERENCE = {"DistConfig", "dist_config", "set_dist_config"}
+EXECUTION_STRATEGY = {
+    *("ExecutionStrategy", "execution_strategy", "ParallelExecutor", "enable_sequential_execution"),
+    *("fix_op_run_order", "gradient_scale_strategy", "GradientScaleStrategy", "is_distribution"),
+    "remove_unnecessary_lock",
 }
 
-_META_PARALLEL = "paddle.distributed.fleet.meta_parallel"
-# Each class or method with a keyword's old name and its new one.
-KEYWORDS = {
-    f"{_META_PARALLEL}.LayerDesc": ("layer_func", "layer_func_or_spec"),
-    "paddle.distributed.ProcessMesh.get_dim_size": ("dim_name", "dim"),
-    f"{_META_PARALLEL}.sharding.group_sharded_optimizer_stage2.GroupShardedOptimizerStage2": (
-        "pertrain_sync_models",
-        "pretrain_sync_models",
-    ),
-    f"{_META_PARALLEL}.sharding.group_sharded_stage3.GroupShardedStage3": (
-        "pertrain_sync_models",
-        "pretrain_sync_models",
-    ),
+_CORE, _PROGRAM = "paddle.base.core", "paddle.static.Program()"
+_DTYPES = {"FP16": "float16", "FP32": "float32", "FP64": "float64", "BF16": "bfloat16"}
+# The successors that have another name or place, by the removed name. A test runs each.
+SUCCESSORS = {
+    "LoDTensor": f"{_CORE}.DenseTensor",
+    "LoDTensorArray": f"{_CORE}.DenseTensorArray",
+    "LoDTensorBlockingQueue": f"{_CORE}.DenseTensorBlockingQueue",
+    "init_lod_tensor_blocking_queue": f"{_CORE}.init_dense_tensor_blocking_queue",
+    "load_lod_tensor": f"{_CORE}.load_dense_tensor",
+    "load_lod_tensor_from_memory": f"{_CORE}.load_dense_tensor_from_memory",
+    "save_lod_tensor": f"{_CORE}.save_dense_tensor",
+    "save_lod_tensor_to_memory": f"{_CORE}.save_dense_tensor_to_memory",
+    "get_spmd_rule": f"{_CORE}.get_phi_spmd_rule",
+    "to_variable": "paddle.to_tensor",
+    "_to_static_mode_guard_": "paddle.base.dygraph.base.to_static_mode_guard",
+    "OpResult": "paddle.pir.Value",
+    "utils_helper": "paddle.jit.api.set_dynamic_shape",
+    "checkpoint": "paddle.distributed.flex_checkpoint.dcp",
+    "pipeline_pass_base": "paddle.distributed.passes.pipeline_scheduler_pass.pipeline_pass_base",
+    "swith_rng_state_tracker": "paddle.distributed.fleet.recompute.recompute.switch_rng_state_tracker",
+    "MKLDNNQuantizer": "paddle.static.quantization.quant_config.ONEDNNQuantizer",
+    "all_parameters": f"{_PROGRAM}.global_block().all_parameters",
+    "current_block": f"{_PROGRAM}.global_block",
+    "c_broadcast": "paddle.distributed.broadcast",
+    "c_allgather": "paddle.distributed.all_gather",
+    **dict.fromkeys(("c_allreduce_sum_", "c_allreduce_max_"), "paddle.distributed.all_reduce"),
+    **{old: f"paddle.{new}" for old, new in _DTYPES.items()},
 }
 
 _ONLY_SPEED = "It changes only speed or memory: leave it at its default"

@@ -1,64 +1,87 @@
-"""`legacy-migration check` on PaddleNLP 2.8.1 and on ten copies of it, against only parsing its Python."""
+"""The speed of `legacy-migration check` on PaddleNLP 2.8.1 and on old releases, beside another commit's."""
 
 import argparse
-import json
+import compileall
 import os
+import resource
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
-import zipfile
 from pathlib import Path
 from statistics import median
 
 from paddle_ucx._util.console import print_table
+from tests.benchmarks.checker_releases import RELEASES, findings_in, unpack
 
-RELEASE, COPIES = "paddlenlp==2.8.1", 10
+ROOT, PACKAGES = Path(__file__).parents[2], ("legacy_migration", "paddle_ucx")
 PARSE = "import ast, pathlib\nfor path in pathlib.Path().rglob('*.py'): ast.parse(path.read_bytes())"
 CHECK = ["-m", "legacy_migration", "check", "--format", "json"]
 
 
-def timed(arguments, folder, cores):
-    """The whole process, from its start."""
-    started = time.perf_counter()
+def checker_in(folder, commit):
+    """A compiled copy of the packages, from a commit or else from the working tree."""
+    folder.mkdir()
+    if commit:
+        archive = subprocess.check_output(["git", "archive", commit, *PACKAGES], cwd=ROOT)
+        subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+    for package in () if commit else PACKAGES:
+        shutil.copytree(ROOT / package, folder / package, ignore=shutil.ignore_patterns("__pycache__"))
+    compileall.compile_dir(folder, quiet=1)
+    return folder
+
+
+def timed(arguments, checker, tree, cores):
+    """The whole process from its start: its seconds, its seconds of CPU time and its findings."""
+    started, used = time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     done = subprocess.run(
         [sys.executable, *arguments],
-        cwd=folder,
+        cwd=tree,
+        env=os.environ | {"PYTHONPATH": str(checker)},
         stdout=subprocess.PIPE,
         preexec_fn=lambda: os.sched_setaffinity(0, cores),
     )
-    return time.perf_counter() - started, len(json.loads(done.stdout)["findings"]) if done.stdout else 0
+    took, used = time.perf_counter() - started, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - used
+    return took, used, len(findings_in(done.stdout)) if arguments is CHECK else 0
 
 
-def measure(folder, repeats):
+def measure(tree, checkers, repeats):
+    """The runs take turns, so that a slow minute of the machine's slows all alike."""
     cores = os.sched_getaffinity(0)
-    runs = {"ast.parse alone": (["-c", PARSE], cores), "check": (CHECK, cores)}
-    runs["check on one core"] = CHECK, [min(cores)]
+    runs = {"ast.parse alone": (["-c", PARSE], "", cores)}
+    for label, allowed in ("", cores), (", one core", [min(cores)]):
+        runs |= {name + label: (CHECK, checker, allowed) for name, checker in checkers.items()}
     results = {name: [] for name in runs}
     for _ in range(repeats):
-        for name, (arguments, allowed) in runs.items():
-            results[name].append(timed(arguments, folder, allowed))
-    lines = sum(path.read_bytes().count(b"\n") for path in folder.rglob("*.py"))
-    seconds = {name: median(took for took, _ in values) for name, values in results.items()}
-    for name, took in seconds.items():
-        ratio, findings = seconds["ast.parse alone"] / took, results[name][0][1]
-        yield f"{lines:,}", name, f"{took:.2f} s", f"{lines / took:,.0f}", f"{ratio:.2f}x", str(findings)
+        for name, (arguments, checker, allowed) in runs.items():
+            results[name].append(timed(arguments, checker, tree, allowed))
+    lines = sum(path.read_bytes().count(b"\n") for path in tree.rglob("*.py"))
+    for name, values in results.items():
+        took, used, findings = map(median, zip(*values, strict=True))
+        yield (
+            tree.name,
+            f"{lines:,}",
+            name,
+            f"{took:.2f} s",
+            f"{used:.2f} s",
+            f"{lines / took:,.0f}",
+            f"{findings:.0f}",
+        )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=5)
-    repeats = parser.parse_args().repeats
+    parser.add_argument("--beside", metavar="COMMIT", help="also time the checker of this commit")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        tree = Path(name) / "tree"
-        subprocess.run(
-            [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", name, RELEASE], check=True
-        )
-        with zipfile.ZipFile(next(Path(name).glob("*.whl"))) as wheel:
-            wheel.extractall(tree / "0")
-        rows = list(measure(tree, repeats))
-        for copy in range(1, COPIES):
-            shutil.copytree(tree / "0", tree / str(copy))
-        rows += measure(tree, max(1, repeats // 2))
-    print_table([("lines", "", "time", "lines a second", "speed", "findings"), *rows])
+        folder = Path(name)
+        checkers = {"check": checker_in(folder / "new", None)}
+        if arguments.beside:
+            checkers[f"check at {arguments.beside}"] = checker_in(folder / "old", arguments.beside)
+        trees = [unpack("paddlenlp==2.8.1", folder / "PaddleNLP 2.8.1"), folder / "old releases"]
+        for release in RELEASES:
+            unpack(release, trees[1] / release)
+        rows = [row for tree in trees for row in measure(tree, checkers, arguments.repeats)]
+    print_table([("", "lines", "", "time", "CPU time", "lines a second", "findings"), *rows])

@@ -23,6 +23,7 @@ from legacy_migration.checker.parsers.python_names import RUNTIME, text_of
 from legacy_migration.checker.parsers.python_syntax import address
 from legacy_migration.checker.parsers.text import Edit
 
+_TO_NEXT_ARGUMENT = re.compile(r"(?:[\s\\)]|#.*\n)*[,(](?:[\s\\]|#.*\n)*")
 _MAX_BINDINGS = 20  # each use of a name looks at all of them
 
 
@@ -79,9 +80,9 @@ def keyword_addition(code: PythonCode, call: ast.Call, keyword: str) -> Fix | No
     source, closing = code.source, code.span(call)[1] - 1
     start, end = max(map(code.span, [*call.args, *call.keywords]), default=(closing, closing))
     rest = re.sub("#.*", "", source.text[end:closing])
-    if start == closing or not re.fullmatch(r"[\s,]*", rest):
+    if not re.fullmatch(r"[\s,]*", rest):
         return None
-    edit = Edit(end, end, f", {keyword}")
+    edit = Edit(end, end, keyword if start == closing else f", {keyword}")
     if begins_line(source, start) and source.text[end] == "," and ends_line(source, end + 1):
         indent = source.text[source.line_around(start)[0] : start]
         line_end = source.line_around(end)[1]
@@ -89,8 +90,19 @@ def keyword_addition(code: PythonCode, call: ast.Call, keyword: str) -> Fix | No
     return Fix([edit], [TreeChange(address(call), Action.ADD_KEYWORD, keyword)])
 
 
+def argument_naming(code: PythonCode, call: ast.Call, names: Sequence[str]) -> Fix | None:
+    """Turn the last positional arguments into keywords."""
+    edits = []
+    for name, previous in zip(names, [call.func, *call.args][-len(names) - 1 :], strict=False):
+        # The argument's own span leaves out parentheses around it.
+        if not (gap := _TO_NEXT_ARGUMENT.match(code.source.text, code.span(previous)[1])):
+            return None
+        edits.append(Edit(gap.end(), gap.end(), f"{name}="))
+    return Fix(edits, [TreeChange(address(call), Action.RENAME, " ".join(names))])
+
+
 def renaming(node: ast.AST, name: str, edit: Edit) -> Fix:
-    """`name` is then the import's module, the attribute or the keyword."""
+    """`name` is then the import's module, the imported name with any `as`, the attribute or the keyword."""
     return Fix([edit], [TreeChange(address(node), Action.RENAME, name)])
 
 

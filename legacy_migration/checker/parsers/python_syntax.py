@@ -94,13 +94,24 @@ class _Changes:
             return [] if isinstance(node, ast.Pass) else [node]
         texts = self.pending.pop(address(node))
         for text in texts[Action.RENAME]:
-            setattr(node, _NAME_FIELDS[type(node)], text)
+            _rename(node, text)
         for text in texts[Action.ADD_KEYWORD]:
             node.keywords += _parsed(f"call({text})")[0].value.keywords
         for text in texts[Action.REPLACE]:
             node = _parsed(text)[0].value
         following = [statement for text in texts[Action.INSERT_AFTER] for statement in _parsed(text)]
         return following if texts[Action.REMOVE] else [node, *following]
+
+
+def _rename(node: Any, text: str) -> None:
+    if isinstance(node, ast.Call):  # its last positional arguments get these names
+        names = text.split()
+        node.args, values = node.args[: -len(names)], node.args[-len(names) :]
+        node.keywords[:0] = map(ast.keyword, names, values)
+    elif " as " in text:
+        node.name, node.asname = text.split(" as ")
+    else:
+        setattr(node, _NAME_FIELDS[type(node)], text)
 
 
 def _parsed(text: str) -> list[Any]:

@@ -1,7 +1,6 @@
 """The table of rules, and the prefilter that their identifiers make. An id never changes its meaning."""
 
-import re
-
+from legacy_migration.checker.parsers.python_search import words_of
 from legacy_migration.checker.rules import (
     changed_calls,
     dtype_comparison,
@@ -9,6 +8,7 @@ from legacy_migration.checker.rules import (
     engine_internals,
     flags,
     fleet_executor,
+    fluid,
     inference_files,
     removed_api,
     static_mode,
@@ -23,6 +23,7 @@ _MODULES = (
     static_mode,
     flags,
     fleet_executor,
+    fluid,
     removed_api,
     strategy,
     changed_calls,
@@ -32,15 +33,17 @@ _MODULES = (
 )
 RULES = {rule.id: rule for module in (*_MODULES, unchecked_file) for rule in module.RULES}
 
-_GROUPS = [set(map(str.encode, group)) for rule in RULES.values() for group in rule.identifiers]
-_IDENTIFIERS = frozenset[bytes]().union(*_GROUPS)
-_ONLY_WORDS = re.sub(rb"\W", b" ", bytes(range(256)))  # a table for bytes.translate
-_OPTION = re.compile(r"-[-o]([\w.-]+)")
+# These rules look for thousands of names, so their identifiers say little, and a search takes their place.
+_SEARCHES = {
+    removed_api.may_find: [RULES["removed-name"]],
+    static_programs.may_find: [*static_programs.RULES],
+    changed_calls.may_find: [*changed_calls.RULES],
+}
+_SEARCHED = {rule for rules in _SEARCHES.values() for rule in rules}
+_GROUPS = [group for rule in RULES.values() if rule not in _SEARCHED for group in rule.identifiers]
 
 
 def matches_prefilter(text: str) -> bool:
     """Whether any rule can find something in the text. Most files then need no syntax tree."""
-    # In `--schedule-mode`, `-oGlobal.seed` and "a\nFLAGS_b" an identifier is no word by itself.
-    words = " ".join([text.replace("\\n", " "), " ".join(_OPTION.findall(text)).replace("-", "_")])
-    present = _IDENTIFIERS.intersection(words.encode("ascii", "replace").translate(_ONLY_WORDS).split())
-    return any(map(present.issuperset, _GROUPS))
+    words = words_of(text)
+    return any(map(words.issuperset, _GROUPS)) or any(may_find(text, words) for may_find in _SEARCHES)

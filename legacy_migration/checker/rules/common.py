@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator
 
-from legacy_migration import removed
+from legacy_migration import api_changes, removed
 from legacy_migration.checker.analysis.project import Project
 from legacy_migration.checker.parsers import python_edits
 from legacy_migration.checker.parsers.documents import Config
@@ -43,7 +43,8 @@ def _has_alternative(code: PythonCode, node: ast.AST) -> bool:
     bindings = code.bound_to(code.scope[node], node.asname or node.name)[:_MAX_ALTERNATIVES]
     paths = {code.imported(alias) for alias in bindings if isinstance(alias, ast.alias)}
     paths.discard(code.imported(node))
-    return any(is_within(path, "paddle") and not is_within(path, removed.FLUID) for path in paths)
+    in_paddle_3 = (path for path in paths if is_within(path, "paddle") and not api_changes.find_removal(path))
+    return any(not is_within(path, removed.FLUID) for path in in_paddle_3)
 
 
 def removal_if_unused(code: PythonCode, node: ast.AST, project: Project) -> Fix | str | None:

@@ -9,23 +9,23 @@ from legacy_migration.checker.parsers import python_edits
 from legacy_migration.checker.parsers.documents import Config
 from legacy_migration.checker.parsers.python_code import PythonCode
 from legacy_migration.checker.parsers.python_names import last_name, text_of
+from legacy_migration.checker.parsers.python_paddle import removed_uses
 from legacy_migration.checker.rules.base import Rule, Violation
 from legacy_migration.checker.rules.common import absent, in_paddle, is_fleetx, removal_if_unused
 
 _OPTIONS = "_pipeline_opt"
 _ONE_PREDICTOR = "Export the model for one device, or run it on several with the runtime's Engine and predict"
-_IN_FLUID = [f"paddle.fluid.core.{name}" for name in removed.FLEET_EXECUTOR_CORE]
 _SCHEDULE_KEYS = ("schedule_mode", "pipeline_schedule_mode")
 _NO_STREAM = "The stream schedule is gone"
 
 
 def _find_executor(code: PythonCode, project: Project) -> Iterator[Violation]:
-    for node, path in code.uses(*removed.FLEET_EXECUTOR, *_IN_FLUID):
-        message = f"{path.replace('()', '')} went with the fleet executor"
-        yield from absent(code, node, message, fix=removal_if_unused(code, node, project))
-    for node, path in code.uses(*removed.DISTRIBUTED_INFERENCE):
-        message = f"{path.replace('()', '')} went with the fleet executor"
-        yield from absent(code, node, message, _ONE_PREDICTOR)
+    for use in removed_uses(code):
+        message = f"{use.spelled} went with the fleet executor"
+        if use.removal.name in removed.FLEET_EXECUTOR:
+            yield from absent(code, use.node, message, fix=removal_if_unused(code, use.node, project))
+        elif use.removal.name in removed.DISTRIBUTED_INFERENCE:
+            yield from absent(code, use.node, message, _ONE_PREDICTOR)
     options = (node for node in code.of(ast.Attribute) if node.attr == _OPTIONS)
     variables = {getattr(code.assigned(node), "id", None) for node in options}
     for node in *code.strings, *code.of(ast.keyword):

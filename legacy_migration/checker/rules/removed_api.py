@@ -1,94 +1,68 @@
-"""Modules, names and keywords that Paddle has removed or renamed."""
+"""Modules and names that Paddle 3 has removed."""
 
 import ast
-import re
 from collections.abc import Iterator
-from functools import cache, partial
 
-from legacy_migration import removed
+from legacy_migration import api_changes, removed
+from legacy_migration.checker.analysis.engines import PADDLE_ENGINE
 from legacy_migration.checker.analysis.project import Project
-from legacy_migration.checker.parsers import python_edits
-from legacy_migration.checker.parsers.edits import Fix
-from legacy_migration.checker.parsers.parsed import ParsedFile
 from legacy_migration.checker.parsers.python_code import PythonCode
-from legacy_migration.checker.parsers.python_names import is_within
-from legacy_migration.checker.parsers.text import Edit
+from legacy_migration.checker.parsers.python_paddle import RemovedUse, knows_pir, removed_uses
 from legacy_migration.checker.rules.base import Rule, Violation
 from legacy_migration.checker.rules.common import absent, in_paddle, removal_if_unused
 
-_FLUID_CORE, _NO_FLUID = f"{removed.FLUID}.core", "paddle.fluid is gone"
-_PADDLE = re.compile("paddle")
-# After `python -c`, or on a line of its own as in a here-document.
-_FLUID_IN_COMMAND = re.compile(
-    r"(?:python[\d.]* +-c +.{0,200}?|(?m:^)[ \t]*(?:import|from) +)(?P<use>\bpaddle(?:\.| import )fluid\b)"
-)
-# By the last part of their names, since Paddle offers each in several modules.
-_NEW_KEYWORDS = {(path.rpartition(".")[2], old): new for path, (old, new) in removed.KEYWORDS.items()}
-_OLD_KEYWORDS = {old for _, old in _NEW_KEYWORDS}
-_MESH_METHOD = "get_dim_size"
-_WITH_ALIASES = {"base", "core", "auto_parallel"}  # a file can reach these under other names
+_WITH_OWN_RULE = removed.FLEET_EXECUTOR | removed.DISTRIBUTED_INFERENCE | removed.EXECUTION_STRATEGY
+_OF_OLD_IR = "paddle.base.Program", "paddle.static.data()"  # these still have their members under OldIrGuard
+_IN_OTHER_BUILDS = "Paddle 3's own code still uses it, so see whether your build has it"
 
 
 def _find_execution_strategy(code: PythonCode, project: Project) -> Iterator[Violation]:
-    for node, path in code.uses(*removed.EXECUTION_STRATEGY, "paddle.fluid.ExecutionStrategy"):
-        fix = removal_if_unused(code, node, project)
-        yield from absent(code, node, f"{path.replace('()', '')} is gone", fix=fix)
-
-
-def _find_fluid(code: PythonCode, project: Project) -> Iterator[Violation]:
-    rename = cache(partial(_rename_fluid_core, code))
-    for node, _ in code.uses(removed.FLUID):
-        renamed = code.parent[node] if isinstance(code.parent[node], ast.ImportFrom) else node
-        fix = rename(renamed) or removal_if_unused(code, node, project)
-        yield from absent(code, node, _NO_FLUID, fix=fix)
-
-
-def _find_fluid_in_commands(parsed: ParsedFile, _: Project) -> Iterator[Violation]:
-    source = parsed.source
-    in_prose = {match.start() for span in parsed.prose for match in _PADDLE.finditer(source.text, *span)}
-    for match in () if parsed.code else source.outside_comments(_FLUID_IN_COMMAND):
-        if match.start("use") not in in_prose:
-            yield Violation(source, match.start("use"), _NO_FLUID)
-
-
-def _rename_fluid_core(code: PythonCode, node: ast.AST) -> Fix | None:
-    """Only `core` is the same in `paddle.base`."""
-    if isinstance(node, ast.Attribute):
-        is_core, name = getattr(code.parent[node], "attr", None) == "core" and node.attr == "fluid", node.attr
-    elif isinstance(node, ast.ImportFrom):
-        is_core = all(is_within(code.imported(alias), _FLUID_CORE) for alias in node.names)
-        name = node.module or ""
-    else:
-        is_core, name = isinstance(node, ast.alias) and node.name == _FLUID_CORE, _FLUID_CORE
-    match = re.compile(r"(?:from[\s\\]+)?\w+\.(fluid)\b").match(code.source.text, *code.span(node))
-    if not is_core or not match:
-        return None
-    return python_edits.renaming(node, name.replace("fluid", "base", 1), Edit(*match.span(1), "base"))
+    for use in removed_uses(code):
+        if use.removal.name in removed.EXECUTION_STRATEGY:
+            fix = removal_if_unused(code, use.node, project)
+            yield from absent(code, use.node, f"{use.spelled} is gone", fix=fix)
 
 
 def _find_other_names(code: PythonCode, project: Project) -> Iterator[Violation]:
-    for node, path in code.uses(*removed.OTHER_NAMES):
-        successor = removed.OTHER_NAMES[path]
-        remedy = f"Use {successor}" if successor else "It has no successor: remove what needs it"
-        yield from absent(code, node, f"{path} is gone", remedy, removal_if_unused(code, node, project))
-
-
-def _find_keywords(code: PythonCode, _: Project) -> Iterator[Violation]:
-    defines_method = any(function.name == _MESH_METHOD for function in code.of(ast.FunctionDef))
-    for keyword in code.of(ast.keyword):
-        call, old = code.parent[keyword], keyword.arg
-        if old not in _OLD_KEYWORDS or not isinstance(call, ast.Call):
+    supplied = set()  # by the file itself, further up
+    for use in sorted(
+        filter(_has_no_other_rule, removed_uses(code)), key=lambda use: _runs_at(code, use.node)
+    ):
+        node, removal, path = use.node, use.removal, use.spelled
+        successor = removal.successor or removed.SUCCESSORS.get(removal.name)
+        remedy = f"Use {successor}" if successor else "No successor is known: replace or remove what needs it"
+        if removal.path in supplied or (removal.owner.startswith(_OF_OLD_IR) and knows_pir(code, node)):
             continue
-        paths = code.qualified_names(call.func)
-        names = {path.rpartition(".")[2] for path in paths if is_within(path, "paddle.distributed")}
-        # A mesh mostly comes from another file, and then only the method's name is known.
-        if not any(paths) and not defines_method and getattr(call.func, "attr", None) == _MESH_METHOD:
-            names = {_MESH_METHOD}
-        for name in sorted(names):
-            if new := _NEW_KEYWORDS.get((name, old)):
-                edit = Edit(start := code.span(keyword)[0], start + len(old), new)
-                fix = python_edits.renaming(keyword, new, edit) if len(paths) == 1 and all(paths) else None
-                yield from absent(code, keyword, f"{name} takes no {old}", f"Write {new}", fix)
+        if isinstance(getattr(node, "ctx", None), ast.Store):
+            supplied.add(removal.path)
+            message = f"{path} is gone, so setting it changes nothing in Paddle"
+            yield from (violation.as_warning() for violation in absent(code, node, message, remedy))
+        elif removal.is_in_other_builds:
+            violations = absent(code, node, f"{path} is not in Paddle 3's CPU build", _IN_OTHER_BUILDS)
+            yield from (violation.as_warning() for violation in violations)
+        else:
+            # A variable that is also given other values may hold one of those here.
+            is_sure = "()" not in removal.path or len(code.qualified_names(node)) == 1
+            fix = removal_if_unused(code, node, project)
+            for violation in absent(code, node, f"{path} is gone", remedy, fix):
+                yield violation if is_sure else violation.as_warning()
+
+
+def _has_no_other_rule(use: RemovedUse) -> bool:
+    path = use.removal.path
+    is_taken = use.removal.name in _WITH_OWN_RULE or path == removed.USE_NEW_EXECUTOR
+    return not (is_taken or use.is_fluid or path.startswith(PADDLE_ENGINE))
+
+
+def _runs_at(code: PythonCode, node: ast.AST) -> int:
+    """A target is set only after the whole statement's value is computed."""
+    is_target = isinstance(getattr(node, "ctx", None), ast.Store)
+    return code.span(code.parent[node])[1] if is_target else code.span(node)[0]
+
+
+def may_find(_: str, words: frozenset[str]) -> bool:
+    """The prefilter of removed-name."""
+    return "paddle" in words and bool(api_changes.within_reach(words).removed)
 
 
 RULES = (
@@ -105,37 +79,14 @@ RULES = (
         in_python=_find_execution_strategy,
     ),
     Rule(
-        id="fluid",
-        severity="error",
-        summary="`paddle.fluid`",
-        reason="It was removed in Paddle 2.6",
-        replacement="Use `paddle.static`, `paddle.nn` and `paddle.io`. Its internals are now in "
-        "`paddle.base`",
-        fixes="renames `paddle.fluid.core`, and removes imports that are not used",
-        identifiers=in_paddle(removed.FLUID),
-        in_python=_find_fluid,
-        in_file=_find_fluid_in_commands,
-    ),
-    Rule(
         id="removed-name",
         severity="error",
-        summary="Another name that Paddle 3 has removed",
-        reason="These internals are gone, among others: "
-        + ", ".join(f"`{path}`" for path in removed.OTHER_NAMES),
+        summary="Another module, name or member of a class that Paddle 3 has removed",
+        reason="A [comparison of 2.6.2 and 3.3.1](api-changes.md) lists them, private ones too. It is a "
+        "warning if the name is only set, or if another build of Paddle 3 may have it",
         replacement="Use the successor that the finding names",
         fixes="removes imports that are not used",
-        identifiers=[set(path.split(".")) - _WITH_ALIASES for path in removed.OTHER_NAMES],
+        identifiers=[{"paddle"}],
         in_python=_find_other_names,
-    ),
-    Rule(
-        id="renamed-keyword",
-        severity="error",
-        summary="A keyword argument that Paddle 3 has renamed",
-        reason="The call raises, but `GroupShardedOptimizerStage2` ignores the old name in silence. They are "
-        + ", ".join(f"`{name}({old}=)`" for name, old in _NEW_KEYWORDS),
-        replacement="Write the name that the finding gives",
-        fixes="renames it where the imports show that the call is Paddle's",
-        identifiers=[{name, old} for name, old in _NEW_KEYWORDS],
-        in_python=_find_keywords,
     ),
 )
