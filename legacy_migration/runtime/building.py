@@ -63,7 +63,7 @@ def build(
         with (
             paddle.static.scope_guard(scope),
             communication.gloo_communicators(),
-            patching.wrapped(libpaddle.pir, apply_dist2dense_pass=_post_dist2dense),
+            patching.wrapped(libpaddle.pir, apply_dist2dense_pass=partial(_post_dist2dense, tracer)),
             precision.half_passes_dtype_checks(),
             randomness.keep_unrepeatable_results(),
             patching.wrapped(AutoParallelRecomputePIRPass, _apply_single_impl=_recompute_if_marked),
@@ -150,11 +150,13 @@ def _backward(
     return params_grads
 
 
-def _post_dist2dense(dist2dense: Callable[[pir.Program], None], program: pir.Program) -> None:
+def _post_dist2dense(
+    tracer: ProgramTracer, dist2dense: Callable[[pir.Program], None], program: pir.Program
+) -> None:
     """Our passes. They need one rank's program, before Paddle splits it into forward, backward and update."""
     dist2dense(program)
     fallbacks.use_unscaled_gradients(program)
-    randomness.add_seeds(program)
+    tracer.generators |= randomness.add_seeds(program)
 
 
 def _recompute_if_marked(apply: Callable[..., None], program: pir.Program, *others: object) -> None:

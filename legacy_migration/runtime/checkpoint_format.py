@@ -25,7 +25,7 @@ NO_SAVE_ID = "unversioned"  # stands for the id in files of Paddle 2.6 and of ve
 SAVE_ID = re.compile(rf"[0-9a-f]{{16}}-\d+-\d+|{NO_SAVE_ID}")
 USE_ANOTHER_COPY = "Copy the checkpoint again, or load an earlier one"
 
-_HEADER_KEY, _VERSION = "legacy_migration", 2
+_HEADER_KEY, _VERSION = "legacy_migration", 3
 _FOOTER = re.compile(rf"\n#save ({SAVE_ID.pattern}) xxh3 ([0-9a-f]{{16}})\n\Z".encode())
 _MAX_FOOTER_BYTES = 128
 
@@ -98,11 +98,15 @@ class Manifest(NamedTuple):
     """A rank's `.pdattr`."""
 
     save_id: str
-    # Ranks whose files the save needs, as far as this rank knows. None unless Engine.save wrote version 2.
+    # Ranks whose files the save needs, as far as this rank knows. None unless Engine.save wrote version 2 or later.
     required_ranks: Sequence[int] | None
     weight_ranks: Sequence[int] | None  # those of them that a load without the optimizer needs
     parameter_names: Mapping[str, str]  # Paddle's name for each key of the model; only on rank 0
     dist_attrs: dict[str, DistAttr]
+    # From version 3 on:
+    world_size: int | None = None
+    replicas: int | None = None
+    progress: str | None = None  # JSON, from progress.py
 
 
 class ArrayFile(NamedTuple):
@@ -125,6 +129,9 @@ def encode_manifest(manifest: Manifest) -> bytes:
         "required_ranks": manifest.required_ranks,
         "weight_ranks": manifest.weight_ranks,
         "names": dict(manifest.parameter_names),
+        "world_size": manifest.world_size,
+        "replicas": manifest.replicas,
+        "progress": manifest.progress,
     }
     return b"".join(encode({_HEADER_KEY: header, **manifest.dist_attrs}, manifest.save_id))
 
@@ -149,7 +156,8 @@ def read_manifest(file: Path) -> Manifest:
     # A script that edited the file may have moved shards to other ranks.
     required_ranks = header.get("required_ranks") if footer_id else None
     weight_ranks = header.get("weight_ranks", required_ranks) if footer_id else None
-    return Manifest(save_id, required_ranks, weight_ranks, header.get("names", {}), content)  # type: ignore[arg-type]
+    newer = map(header.get, ("world_size", "replicas", "progress"))
+    return Manifest(save_id, required_ranks, weight_ranks, header.get("names", {}), content, *newer)  # type: ignore[arg-type]
 
 
 def _read(file: Path) -> tuple[dict[str, object], str | None]:

@@ -2,7 +2,6 @@
 
 import os
 import time
-import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from legacy_migration.errors import LegacyWarning, MigrationError
+from legacy_migration.errors import MigrationError
 from legacy_migration.runtime.checkpoint_files import (
     MANIFEST,
     OPTIMIZER,
@@ -28,6 +27,7 @@ from legacy_migration.runtime.checkpoint_format import (
     RankState,
     read_arrays,
 )
+from legacy_migration.runtime.warning import warn
 from paddle_ucx.backend.protocols import Array
 from paddle_ucx.checkpoint.metadata import covers
 from paddle_ucx.errors import CheckpointError, some_of
@@ -38,12 +38,23 @@ _PAUSES = tuple(0.1 * 2**doubling for doubling in range(10))
 _GATHER_FILES = "Put all ranks' files in one folder, with any hidden .ucx-replaced.* files"
 
 
+class Shard(NamedTuple):
+    """What one rank has saved of a variable."""
+
+    array: Array
+    placement: Placement
+
+
 class Checkpoint(NamedTuple):
     """A loaded save, by variable name."""
 
     tensors: dict[str, Array]  # global
     shards: dict[str, list[Array]]  # in the order of the ranks
     dist_attrs: dict[str, DistAttr]
+    replicas: int  # 1 if the files do not say
+    world_size: int | None  # None unless the files of all ranks are there, as they were saved
+    own_shards: dict[str, Shard]  # of the loading rank
+    progress: dict[int, str]  # by rank
 
 
 class LastSave(NamedTuple):
@@ -67,6 +78,8 @@ def save(
     world_size: int,
     stage_ranks: Iterable[int],
     parameter_names: Mapping[str, str],
+    replicas: int = 1,
+    progress: str | None = None,
 ) -> None:
     """`stage_ranks` has the lowest rank of each mesh. `parameter_names` are Paddle's, by the model's keys."""
     stages = set(stage_ranks)
@@ -82,6 +95,9 @@ def save(
         holders(state.parameters),
         {} if rank else parameter_names,
         dist_attrs,
+        world_size,
+        replicas,
+        progress,
     )
     try:
         CheckpointFiles(path).commit(rank, world_size, state, manifest)
@@ -96,27 +112,39 @@ def load(
     strict: bool = True,
     parameter_names: Mapping[str, str] | None = None,
     last_save: LastSave | None = None,
+    own_rank: int = 0,
 ) -> Checkpoint:
     """The newest complete save. Without `strict`, also a save that some ranks never took part in."""
     try:
         files, save_id = _wait_for_save(path, with_optimizer, strict, last_save)
         ranks = _files_of_save(files, save_id)
-        shards = _read_shards(files, ranks, (PARAMETERS, OPTIMIZER) if with_optimizer else (PARAMETERS,))
+        shards, is_edited = _read_shards(
+            files, ranks, (PARAMETERS, OPTIMIZER) if with_optimizer else (PARAMETERS,)
+        )
     except CheckpointError as error:
         raise MigrationError(error.subject, error.cause, error.remedy) from error
     if parameter_names:
         _check_names(files.prefix, shards.keys(), ranks[0].manifest.parameter_names, parameter_names)
     if any(rank.is_backup for rank in ranks):
-        message = f"The last save to {files.prefix} is incomplete, so the one before it is loaded."
-        warnings.warn(message, LegacyWarning, stacklevel=3)
+        warn(f"The last save to {files.prefix} is incomplete, so the one before it is loaded.")
     dist_attrs: dict[str, DistAttr] = {}
     for rank in ranks:
         for name, dist_attr in rank.manifest.dist_attrs.items():
             dist_attrs.setdefault(name, dist_attr)
+    first, manifests = ranks[0].manifest, {rank.rank: rank.manifest for rank in ranks}
+    own_attrs = manifests[own_rank].dist_attrs if own_rank in manifests else {}
     return Checkpoint(
         {name: _merge(name, by_rank, dist_attrs.get(name)) for name, by_rank in shards.items()},
         {name: list(by_rank.values()) for name, by_rank in shards.items()},
         dist_attrs,
+        first.replicas or 1,
+        first.world_size if first.world_size == len(ranks) and not is_edited else None,
+        {
+            name: Shard(by_rank[own_rank], Placement.of(own_attrs[name]))
+            for name, by_rank in shards.items()
+            if own_rank in by_rank and name in own_attrs
+        },
+        {rank: manifest.progress for rank, manifest in manifests.items() if manifest.progress},
     )
 
 
@@ -194,12 +222,15 @@ def _files_of_save(files: CheckpointFiles, save_id: str) -> list[RankFiles]:
 
 def _read_shards(
     files: CheckpointFiles, ranks: list[RankFiles], kinds: Collection[str]
-) -> dict[str, dict[int, Array]]:
+) -> tuple[dict[str, dict[int, Array]], bool]:
+    """Each variable's by rank, and whether other code has written one of the files."""
+    is_edited = False
     shards: dict[str, dict[int, Array]] = defaultdict(dict)
     first_file_of_save: dict[str, Path] = {}
     for rank in ranks:
         for kind in kinds:
             arrays, save_id = read_arrays(path := files.data_path(rank, kind))
+            is_edited |= save_id is None
             if save_id:
                 first_file_of_save.setdefault(save_id, path)
             if len(first_file_of_save) > 1:
@@ -208,7 +239,7 @@ def _read_shards(
                 raise MigrationError(path, cause, remedy)
             for name, array in arrays.items():
                 shards[name][rank.rank] = array
-    return shards
+    return shards, is_edited
 
 
 def _check_names(

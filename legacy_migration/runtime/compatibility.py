@@ -1,9 +1,7 @@
 """Putting 2.6's names back into Paddle. Those without a faithful equivalent raise an explanation."""
 
-import inspect
 import os
 import sys
-import warnings
 from collections.abc import Callable, Iterable
 from functools import cache, wraps
 from types import ModuleType
@@ -15,30 +13,17 @@ from paddle.distributed.auto_parallel import interface
 from paddle.distributed.auto_parallel.static import engine as paddle_engine
 from paddle.distributed.auto_parallel.static import utils
 
-import legacy_migration
 from legacy_migration import removed
-from legacy_migration.errors import LegacyWarning, MigrationError
-from legacy_migration.runtime import annotations, engine
+from legacy_migration.errors import MigrationError
+from legacy_migration.runtime import annotations, engine, static_mode
+from legacy_migration.runtime.warning import is_library, warn
 from paddle_ucx._util import patching
-
-_LIBRARY_FOLDERS = tuple(package.__path__[0] + os.sep for package in (paddle, legacy_migration))
-_warned: set[tuple[str, int, str]] = set()  # file, line and message
-
-
-def _warn(message: str) -> None:
-    """Once for each line of the job, whatever the warning filters remember."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
-        frame = frame.f_back
-    if (use := (frame.f_code.co_filename, frame.f_lineno, message)) not in _warned:
-        _warned.add(use)
-        warnings.warn_explicit(message, LegacyWarning, *use[:2])
 
 
 def _with_warning(function: Callable[..., Any], message: str) -> Any:
     @wraps(function)
     def warn_and_call(*arguments: object, **named: object) -> object:
-        _warn(message)
+        warn(message)
         return function(*arguments, **named)
 
     return annotations.not_to_static(warn_and_call)
@@ -94,37 +79,21 @@ def _set_flags(set_flags: Callable[[object], None], flags: object) -> None:
     for name in sorted(removed.FLAGS & set(flags)):
         if name == removed.EXECUTOR_FLAG:
             os.environ[name] = str(flags[name])
-            _warn(f"Paddle 3 has no {name}; it still tells the stand-in Engine what batch_size means.")
+            warn(f"Paddle 3 has no {name}; it still tells the stand-in Engine what batch_size means.")
         elif (successor := name.replace("mkldnn", "onednn")) != name:
             kept.setdefault(successor, flags[name])
-            _warn(f"Paddle 3 has no {name}; {successor} is set in its place.")
+            warn(f"Paddle 3 has no {name}; {successor} is set in its place.")
         else:
-            _warn(f"Paddle 3 has no {name}; it is ignored.")
+            warn(f"Paddle 3 has no {name}; it is ignored.")
     return set_flags(kept)
 
 
 def _enable_static(enable_static: Callable[[], None]) -> None:
-    if sys._getframe(1).f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+    if is_library(sys._getframe(1).f_code.co_filename):
         enable_static()
     else:
-        _warn("paddle.enable_static is ignored: today the Engine makes its programs from a dynamic model.")
-        _make_parameters_optional()
-
-
-@cache
-def _make_parameters_optional() -> None:
-    """In static mode an optimizer needed no `parameters`. The Engine gives it the model's anyway."""
-    for optimizer_class in paddle.optimizer.Optimizer, *paddle.optimizer.Optimizer.__subclasses__():
-        init = vars(optimizer_class).get("__init__")
-        if init and "parameters" in inspect.signature(init).parameters:
-            patching.wrap(optimizer_class, __init__=_init_with_placeholder)
-
-
-def _init_with_placeholder(init: Callable[..., None], *arguments: object, **named: object) -> None:
-    call = inspect.signature(init).bind(*arguments, **named)
-    if call.arguments.get("parameters") is None:
-        call.arguments["parameters"] = [paddle.zeros([1])]
-    init(*call.args, **call.kwargs)
+        warn("paddle.enable_static leaves Paddle in dynamic mode, from which the Engine makes its programs.")
+        static_mode.enable_static()
 
 
 def _removed_classes(names: Iterable[str]) -> dict[str, type]:

@@ -1,7 +1,6 @@
 """Operators that fall back from a device to the CPU. Paddle's executor loses their writes, and races them."""
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 
 import paddle
@@ -10,8 +9,9 @@ from paddle.autograd.backward_utils import ValueDict
 from paddle.base import core, libpaddle
 from paddle.base.framework import flag_guard
 
-from legacy_migration.errors import LegacyWarning, MigrationError
+from legacy_migration.errors import MigrationError
 from legacy_migration.runtime.blocks import operators
+from legacy_migration.runtime.warning import warn
 from paddle_ucx.backend import places
 from paddle_ucx.backend.protocols import Place
 from paddle_ucx.errors import some_of
@@ -26,7 +26,7 @@ def make_safe(programs: Sequence[pir.Program], place: Place) -> bool:
     device, fallbacks = places.current_device(), _cpu_only_operators(programs)
     for op in filter(_updates_state, fallbacks):
         cause = f"{device} has no kernel for it, and the CPU's would update a copy of the state"
-        raise MigrationError(_kernel_name(op), cause, "Use an optimizer or a layer that the device has")
+        raise MigrationError(fallbacks[op], cause, "Use an optimizer or a layer that the device has")
     if not isinstance(place, paddle.CustomPlace):
         return False
     # Fast deletion would free a copy from the host before an asynchronous kernel has read it.
@@ -36,9 +36,8 @@ def make_safe(programs: Sequence[pir.Program], place: Place) -> bool:
             if not value.persistable:  # Paddle assumes that all results of earlier programs are on the device
                 value.place_attr = libpaddle.Place()
     if fallbacks:
-        names = some_of(sorted(set(map(_kernel_name, fallbacks))))
-        message = f"{device} has no kernels for {names}. Each operator is waited for, which is slower."
-        warnings.warn(message, LegacyWarning, stacklevel=2)
+        names = some_of(sorted(set(fallbacks.values())))
+        warn(f"{device} has no kernels for {names}. Each operator is waited for, which is slower.")
     return bool(fallbacks)
 
 
@@ -69,11 +68,43 @@ def use_unscaled_gradients(program: pir.Program) -> None:
                     operand.set_source(unscaled[operand.source()])
 
 
-def _cpu_only_operators(programs: Sequence[pir.Program]) -> list[pir.Operation]:
-    kernels = core._get_registered_phi_kernels("all")
-    cpu_only = {name for name in kernels if all(key.startswith(("(CPU", "(ONEDNN")) for key in kernels[name])}
-    ops = (op for program in programs for op in operators(program.global_block()))
-    return [op for op in ops if _kernel_name(op) in cpu_only and op.num_operands()]
+def _cpu_only_operators(programs: Sequence[pir.Program]) -> dict[pir.Operation, str]:
+    """Each with the name of the kernel that the device lacks, and the dtype if it has others."""
+    kernels, missing = core._get_registered_phi_kernels("all"), {}
+    for op in (op for program in programs for op in operators(program.global_block()) if op.num_operands()):
+        name, on_cpu, on_device = _kernel_name(op), set(), set()
+        for key in kernels.get(name, ()):  # such as "(CPU, NCHW, float32)"
+            (on_cpu if key.startswith(("(CPU", "(ONEDNN")) else on_device).add(key.split(", ")[-1][:-1])
+        if on_cpu and not on_device:
+            missing[op] = name
+        elif on_device and (dtype := _kernel_dtype(op)) in on_cpu - on_device:
+            is_for_all = any(key.startswith("Undefined") for key in on_device)
+            missing |= {} if is_for_all else {op: f"{name} in {dtype}"}
+    return missing
+
+
+def _kernel_dtype(op: pir.Operation) -> str | None:
+    """The dtype by which Paddle chooses a kernel: that of the data, not of indexes, masks or options."""
+    operands = (
+        [] if op.name() == "pd_op.full_like" else list(filter(_is_data, _tensors(op.operands_source())))
+    )
+    names = [str(value.dtype).rpartition(".")[2].lower() for value in operands or _tensors(op.results())]
+    return min(names, key=lambda name: ("float" not in name, name == "bool"), default=None)
+
+
+def _tensors(values: Sequence[pir.Value]) -> Iterator[pir.Value]:
+    for value in filter(pir.Value.initialized, values):
+        if not value.is_combine():
+            yield from [value] * value.is_dense_tensor_type()
+        elif value.get_defining_op().name() == "builtin.combine":
+            yield from _tensors(value.get_defining_op().operands_source())
+
+
+def _is_data(value: pir.Value) -> bool:
+    """An option such as an axis or a factor is an operand too: a constant on the CPU."""
+    producer = value.get_defining_op()
+    is_constant = producer is not None and producer.name() in ("pd_op.full", "pd_op.full_int_array")
+    return not (is_constant and "cpu" in str(producer.attrs()["place"]))
 
 
 def _updates_state(op: pir.Operation) -> bool:

@@ -120,7 +120,7 @@ class GeneratorLoader:
                 yield self.collate_fn(batch)
 
     def _local_fields(self, batch: object) -> dict[str, Array]:
-        fields = zip(self._shards.items(), paddle.utils.flatten(batch), strict=False)
+        fields = zip(self._shards.items(), _fields(batch), strict=False)
         return {name: shard.of(np.array(field)) for (name, shard), field in fields}
 
 
@@ -155,12 +155,21 @@ class BatchLoader:
 
     def __iter__(self) -> Iterator[list[Feed]]:
         for batch in self._dataloader:
-            yield [dict(zip(self._names, paddle.utils.flatten(batch), strict=False))]
+            yield [dict(zip(self._names, _fields(batch), strict=False))]
 
     __call__ = __iter__
 
 
 Loader: TypeAlias = GeneratorLoader | BatchLoader
+
+
+def _fields(batch: Any) -> Iterator[Any]:
+    """As on 2.6, a dict's come in the order in which it was filled. Paddle's `flatten` would sort them."""
+    if isinstance(batch, Mapping | list | tuple):
+        for member in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from _fields(member)
+    elif isinstance(batch, np.ndarray | paddle.Tensor | paddle.base.core.DenseTensor):
+        yield batch
 
 
 def split_feed(feed: Feed, parts: int) -> list[Feed]:

@@ -1,19 +1,17 @@
 """`fit`, `evaluate` and `predict`: loops over an Engine's runs, with 2.6's callbacks and logs."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, TypeAlias
 
 import paddle
-from paddle.distributed.auto_parallel import Strategy
 from paddle.distributed.auto_parallel.static.callbacks import History, config_callbacks
 from paddle.hapi.callbacks import Callback, CallbackList
 from paddle.io import Dataset
-from paddle.metric import Metric
 
 from legacy_migration.runtime import strategy as strategies
-from legacy_migration.runtime.layout import LossFunction
+from legacy_migration.runtime.base import Logs
+from legacy_migration.runtime.data_loading import DataLoading
 from legacy_migration.runtime.loaders import (
     CollateFunction,
     EndOfData,
@@ -24,30 +22,13 @@ from legacy_migration.runtime.loaders import (
 )
 from legacy_migration.runtime.specs import as_list
 
-# As on 2.6, and with the names of the user's metrics among its keys.
-Logs: TypeAlias = dict[str, Any]
 Callbacks: TypeAlias = "Callback | Sequence[Callback] | None"
 
 
-class Loops(ABC):
+class Loops(DataLoading):
     """The part of the Engine that loops over a dataset."""
 
     history: History | None = None  # set by Paddle's callback
-    optimizer: Any
-    _strategy: Strategy
-    _loss: LossFunction | None
-    _metrics: list[Metric]
-
-    @abstractmethod
-    def _default_loader(self) -> Callable[..., Loader]: ...
-
-    @abstractmethod
-    def run(
-        self, data: Any = None, feed: Any = None, fetch_list: Any = None, mode: str | None = None
-    ) -> Logs: ...
-
-    @abstractmethod
-    def to_mode(self, mode: str) -> None: ...
 
     def fit(
         self,
@@ -95,7 +76,7 @@ class Loops(ABC):
                     with paddle.profiler.utils._nvprof_range(step, *nvprof_range):
                         hooks.on_batch_begin("train", step, logs)
                         run_logs = self.run(feed, mode="train")
-                        logs = {"epoch": epoch, "step": step + 1, "lr": self.optimizer.get_lr(), **run_logs}
+                        logs = run_logs.after(epoch=epoch, step=step + 1, lr=self.optimizer.get_lr())
                         hooks.on_batch_end("train", step, logs)
             self._reset_metrics()
             if valid_data is not None and (epoch + 1) % valid_freq == 0:

@@ -16,6 +16,8 @@ from paddle.static import Executor, Scope
 from legacy_migration.errors import MigrationError
 from legacy_migration.runtime import building, fallbacks, result_names
 from legacy_migration.runtime import strategy as strategies
+from legacy_migration.runtime.blocks import is_written
+from legacy_migration.runtime.cpu_sends import CpuSends
 from legacy_migration.runtime.layout import Layout
 from legacy_migration.runtime.loaders import Feed
 from legacy_migration.runtime.specs import BatchSpec
@@ -60,7 +62,7 @@ class Program:
 
         dist_model = building.build(model, optimizer, tracer, strategy, micro_batch, scope)
         self._engine, self._tracer = dist_model._engine, tracer  # they own the programs
-        self.results, self.fetch_vars = tracer.results, tracer.fetch_vars
+        self.results, self.fetch_vars, self.generators = tracer.results, tracer.fetch_vars, tracer.generators
         helper = self._engine.program_helper
         self.serial, self.distributed = helper.main_program, dist_model.dist_main_program()
         self.main, self._job_programs = self._engine.main_program, building.job_programs(dist_model)
@@ -68,21 +70,32 @@ class Program:
         self.parameter_names = {
             weight.name for weight in weights if isinstance(weight, paddle.base.framework.EagerParamBase)
         }
+        stored = self.parameter_names | {tensor.name for tensor in model.state_dict().values()}
+        # Tensors that the model only reads, such as a table of sines. Their names are not stable.
+        self.constant_names = {
+            value.name for value in self.serial.global_block().all_parameters() if not is_written(value)
+        } - stored
+        self._cpu_sends = CpuSends(self._job_programs, tracer.layout.meshes)
         self._needs_synchronizing = fallbacks.make_safe(self._job_programs, self.place)
         fed = {op.attrs()["name"] for op in self.main.global_block().ops if op.name() == "pd_op.data"}
         self._fed_names = [name for name in self.feed_specs if name in fed]
         self._local_results = _find_results(self.results.all(), self._job_programs)
+        self._asked_for: dict[str, bool] = {}
         self._make_executors()
 
     def add_result(self, name: str) -> bool:
         """Have each run return this value of the model, if this rank computes it. False if there is none."""
+        if name not in self._asked_for:
+            self._asked_for[name] = self._add_result(name)
+        return self._asked_for[name]
+
+    def _add_result(self, name: str) -> bool:
         if (traced := result_names.find(name, [self.serial])) is None:
             return False
         if traced.is_dist() and traced.dist_attr().partial_dims:
             cause = "each rank has only a part of this sum when the operator ends"
             raise MigrationError(name, cause, "Call fetch(tensor, name) where the model computes it")
-        value = result_names.find(name, self._job_programs)
-        if value is not None and name not in self._local_results:
+        if (value := result_names.find(name, self._job_programs)) is not None:
             self._local_results[name] = value
             self._make_executors()
         return True
@@ -104,6 +117,7 @@ class Program:
         # The executor writes the learning rate to the global scope.
         with (
             paddle.static.scope_guard(self.scope),
+            self._cpu_sends.running(),
             fallbacks.synchronized() if self._needs_synchronizing else nullcontext(),
         ):
             return list(

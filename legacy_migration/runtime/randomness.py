@@ -41,9 +41,12 @@ def keep_unrepeatable_results() -> AbstractContextManager[None]:
     )
 
 
-def add_seeds(program: pir.Program) -> None:
-    """Give a dropout and its recomputed copies one seed. The program must already be one rank's."""
-    streams = defaultdict(list)
+def add_seeds(program: pir.Program) -> dict[str, str]:
+    """Give a dropout and its recomputed copies one seed. Returns the name of each stream's generator.
+
+    The program must already be one rank's.
+    """
+    streams, generators = defaultdict(list), {}
     for op in operators(program.global_block()):
         if op.has_attr(_STREAM_ATTRIBUTE):
             streams[op.str_attr(_STREAM_ATTRIBUTE)].append(op)
@@ -52,16 +55,17 @@ def add_seeds(program: pir.Program) -> None:
         first, position = ops[0], _SEED_OPERAND.get(ops[0].name())
         if position is None:
             if has_manual_seed and not first.str_attr("rng_name"):
-                first.set_str_attr("rng_name", _new_generator(stream))
+                first.set_str_attr("rng_name", generators.setdefault(stream, _new_generator(stream)))
         elif (len(ops) > 1 or has_manual_seed) and not _has_seed(first, position):
             (template,) = _seed_program().global_block().ops
             with paddle.static.program_guard(program):
                 pir.set_insertion_point(first)
                 seed = template.clone(pir.IrMapping(), pir.CloneOptions(False, True, True))
-            seed.set_str_attr("rng_name", _new_generator(stream))
+            seed.set_str_attr("rng_name", generators.setdefault(stream, _new_generator(stream)))
             seed.op_role = first.op_role
             for op in ops:
                 op.operand(position).set_source(seed.result(0))
+    return generators
 
 
 @cache

@@ -23,7 +23,7 @@ def name_of(value: pir.Value) -> str:
     if op.name() in ("builtin.parameter", "pd_op.data"):
         return str(value.name)
     index = next(index for index, result in enumerate(op.results()) if result.is_same(value))
-    if op.has_attr(_ATTRIBUTE):
+    if is_labelled(op):
         return f"{op.str_attr(_ATTRIBUTE)}{_RESULT}{index}"
     labels = (label for other, label in _labels(op.get_parent_block()) if other.id() == op.id())
     is_nested = op.get_parent_block().parent_block is not None
@@ -35,11 +35,15 @@ def label_operators(program: pir.Program) -> None:
         op.set_str_attr(_ATTRIBUTE, label)
 
 
+def is_labelled(op: pir.Operation) -> bool:
+    return bool(op.has_attr(_ATTRIBUTE))
+
+
 def find(name: str, programs: Iterable[pir.Program]) -> pir.Value | None:
     """The first with this name, since a recomputed copy has it too."""
     label, _, index = name.rpartition(_RESULT)
     for op in (op for program in programs for op in program.global_block().ops):
-        if op.has_attr(_ATTRIBUTE) and op.str_attr(_ATTRIBUTE) == label and index.isdecimal():
+        if is_labelled(op) and op.str_attr(_ATTRIBUTE) == label and index.isdecimal():
             return op.result(int(index)) if int(index) < op.num_results() else None
     return None
 

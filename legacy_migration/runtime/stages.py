@@ -16,7 +16,7 @@ from paddle.autograd.backward_utils import ValueDict
 from legacy_migration.errors import MigrationError
 from legacy_migration.runtime import dist_attrs, randomness
 from legacy_migration.runtime.aliases import MESH_ATTRIBUTE, is_alias
-from legacy_migration.runtime.blocks import operators
+from legacy_migration.runtime.blocks import is_written, operators, writes
 
 _RECOMPUTE = "fwd_recompute_id"
 _SHAPE_OPERATORS = "pd_op.shape", "pd_op.shape64"
@@ -76,7 +76,7 @@ class _Placer:
                 homes.append(
                     self._homes[value]._replace(since=position) if is_first_use else self._homes[value]
                 )
-                if value.persistable and _writes(op, value):
+                if value.persistable and writes(op, value):
                     return self._homes[value]._replace(since=position)
         if not homes:
             return None if _is_repeatable(op) else self._latest._replace(since=-1)
@@ -170,13 +170,8 @@ def _inputs(op: pir.Operation) -> Iterator[pir.Value]:
         yield from _inputs(producer) if producer.name() == "builtin.combine" else [operand.source()]
 
 
-def _writes(op: pir.Operation, value: pir.Value) -> bool:
-    written = paddle.core.pir.get_op_inplace_info(op).values()
-    return any(op.operand_source(index).is_same(value) for index in written)
-
-
 def _is_repeatable(op: pir.Operation) -> bool:
     """Whether a second copy of the operator would give the same, and change nothing."""
     if op.name() == "builtin.parameter":
-        return not any(_writes(user, op.result(0)) for user in op.result(0).all_used_ops())
+        return not is_written(op.result(0))
     return op.num_results() > 0 and not op.num_regions() and not randomness.is_random(op)

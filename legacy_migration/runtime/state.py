@@ -11,10 +11,11 @@ from paddle.base import core
 
 from legacy_migration.errors import MigrationError
 from legacy_migration.runtime.checkpoint_format import Placement, RankState
+from legacy_migration.runtime.checkpoints import Checkpoint
 from legacy_migration.runtime.program import Program
 from paddle_ucx.backend import places, ranks
 from paddle_ucx.backend.protocols import Array
-from paddle_ucx.checkpoint.metadata import Shape
+from paddle_ucx.checkpoint.metadata import Box, Shape
 from paddle_ucx.errors import some_of
 
 _MERGED_GRADIENT = "@GRAD@MERGE"
@@ -38,7 +39,7 @@ def find_tensor(program: Program, name: str) -> "core.DenseTensor | None":
 
 def capture(program: Program) -> RankState:
     state = RankState({}, {}, {})
-    for name, variable in _local_variables(program).items():
+    for name, variable in local_variables(program).items():
         array = np.array(find_tensor(program, name))
         if name.endswith(_MERGED_GRADIENT):
             # 2.6 stores the sum of the gradients, and averages at the update.
@@ -49,11 +50,14 @@ def capture(program: Program) -> RankState:
     return state
 
 
-def restore(program: Program, tensors: Mapping[str, Array], *, strict: bool, with_optimizer: bool) -> None:
+def restore(program: Program, checkpoint: Checkpoint, *, strict: bool, with_optimizer: bool) -> None:
     """Set the variables from global tensors. After an error nothing has changed."""
-    variables = _local_variables(program)
+    variables, tensors = local_variables(program), checkpoint.tensors
+    # Replicas differ in their statistics, and in the gradients that they have accumulated so far.
+    has_own_shards = checkpoint.world_size == ranks.world_size() and checkpoint.replicas == program.replicas
     runs = int(tensors[_MERGE_STEP].item()) if with_optimizer and _MERGE_STEP in tensors else 0
-    if program.is_training and runs and (runs >= program.runs_per_update or program.replicas > 1):
+    can_continue = has_own_shards or program.replicas == checkpoint.replicas == 1
+    if program.is_training and runs and (runs >= program.runs_per_update or not can_continue):
         raise MigrationError(
             "load",
             f"it was saved after {runs} runs of a gradient accumulation step, which this job cannot continue",
@@ -80,6 +84,9 @@ def restore(program: Program, tensors: Mapping[str, Array], *, strict: bool, wit
     for name, array in arrays.items():
         _, shape, placement = variables[name]
         shard = array.reshape(shape)[placement.box(shape, ranks.rank()).slices]
+        own = checkpoint.own_shards.get(sources[name] or "") if has_own_shards else None
+        if own is not None and own.placement == placement:
+            shard = own.array
         if not name.endswith(_MERGED_GRADIENT):
             _write(program, name, shard)
         elif runs:
@@ -87,7 +94,32 @@ def restore(program: Program, tensors: Mapping[str, Array], *, strict: bool, wit
     program.runs_since_update = runs if program.is_training else 0
 
 
-def _local_variables(program: Program) -> dict[str, Variable]:
+def set_shards(program: Program, arrays: Mapping[str, Array]) -> list[str]:
+    """Set this rank's shards. Returns the names that it has no variable for."""
+    variables = local_variables(program)
+    shapes = {name: program.scope.find_var(name).get_tensor().shape() for name in arrays if name in variables}
+    for name, shape in shapes.items():
+        if list(arrays[name].shape) != shape and not arrays[name].size == prod(shape) == 1:
+            cause = f"its value has the shape {list(arrays[name].shape)}, and this rank's shard {shape}"
+            raise MigrationError(name, cause, "Give each rank its own shard, or use Engine.load")
+    for name in variables:
+        # The next update would overwrite the weight with its master weight.
+        weight = _canonical_name(name, program.parameter_names).removesuffix(_MASTER_WEIGHT)
+        if name in shapes:
+            _write(program, name, arrays[name])
+        elif weight in shapes:
+            _write(program, name, _part_of(arrays[weight], variables[weight], variables[name]))
+    return [name for name in arrays if name not in shapes]
+
+
+def _part_of(shard: Array, whole: Variable, part: Variable) -> Array:
+    """With sharding, a rank's master weight is a part of its weight."""
+    outer, inner = (variable.placement.box(whole.global_shape, ranks.rank()) for variable in (whole, part))
+    starts = [start - origin for start, origin in zip(inner.offset, outer.offset, strict=True)]
+    return shard.reshape(outer.shape)[Box(tuple(starts), inner.shape).slices]
+
+
+def local_variables(program: Program) -> dict[str, Variable]:
     block = program.distributed.global_block()
     values = dict(block.kwargs())
     for op in block.ops:
@@ -96,7 +128,8 @@ def _local_variables(program: Program) -> dict[str, Variable]:
     variables = {}
     for name, value in values.items():
         mesh, dims_mapping = value.dist_attr().process_mesh, value.dist_attr().dims_mapping
-        if find_tensor(program, name) is not None and ranks.rank() in mesh.process_ids:
+        is_local = find_tensor(program, name) is not None and ranks.rank() in mesh.process_ids
+        if is_local and name not in program.constant_names:
             placement = Placement(tuple(mesh.shape), tuple(mesh.process_ids), tuple(dims_mapping))
             variables[name] = Variable(name in program.parameter_names, tuple(value.shape), placement)
     return variables

@@ -52,6 +52,7 @@ class ProgramTracer:
     results: ResultNames = field(default_factory=ResultNames)
     fetch_vars: dict[str, list[object]] = field(default_factory=dict)  # 2.6's attribute of this name
     weights: dict[str, DistAttribute] = field(default_factory=dict)  # where they really lie, by name
+    generators: dict[str, str] = field(default_factory=dict)  # the name of each random stream's
     # Earlier traces. A model may keep their values, which would dangle without their program.
     programs: list[pir.Program] = field(default_factory=list)
 

@@ -1,4 +1,4 @@
-"""Stand-ins for the operators between ranks that static programs lack on the CPU.
+"""Stand-ins for the collectives that static programs lack on the CPU.
 
 Their messages are files, so a send never waits for its receiver.
 """
@@ -55,8 +55,6 @@ def through_files(folder, *, several_groups):
     """gloo's collectives stay, unless the program has several groups: the CPU would use one for all."""
     channel = FileChannel(folder)
     operators = {
-        "send_v2": lambda x, ranks, options: channel.send(x, ranks[options["peer"]]),
-        "recv_v2": lambda _, ranks, options: channel.receive(ranks[options["peer"]]),
         "reduce_scatter": lambda x, ranks, _: np.split(sum(channel.gather(x, ranks)), len(ranks))[
             ranks.index(get_rank())
         ],
@@ -65,8 +63,6 @@ def through_files(folder, *, several_groups):
     def replace_operators(create_executor, place, plan, scope):
         for program in map(plan.ir_program, plan.job_types()):
             for op in program.global_block().ops:
-                if op.has_attr("events_to_wait"):  # those of the sends' streams
-                    op.set_str_array_attr("events_to_wait", [])
                 if operator := operators.get(op.name().removeprefix("pd_op.")):
                     with paddle.static.program_guard(program):
                         _replace(op, operator)
@@ -101,9 +97,9 @@ def gradients_in_two_dtypes(first=slice(0, None, 2), second=slice(1, None, 2)):
 
 def _replace(op, operator):
     paddle.pir.set_insertion_point(op)
-    options = {name: op.int_attr(name) for name in ("peer", "root", "reduce_type") if op.has_attr(name)}
+    options = {name: op.int_attr(name) for name in ("root", "reduce_type") if op.has_attr(name)}
     ranks = get_process_group(op.int_attr("ring_id")).ranks
-    like = op.result(0) if op.num_results() else op.operand_source(0)
+    like = op.result(0)
     meta = paddle.static.MetaTensor(dtype=like.dtype, shape=like.shape)
 
     def run(tensor):
@@ -115,7 +111,5 @@ def _replace(op, operator):
     python_op = paddle.static.register_op(
         run, name=f"stand_in{op.id()}", infer_meta=infer_meta, input_names=["x"], output_names=["y"]
     )
-    result = python_op(op.operand_source(0) if op.num_operands() else paddle.zeros([1]))
-    if op.num_results():
-        op.result(0).replace_all_uses_with(result)
+    like.replace_all_uses_with(python_op(op.operand_source(0)))
     op.erase()

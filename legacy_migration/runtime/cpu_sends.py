@@ -1,0 +1,114 @@
+"""Sends between pipeline stages on the CPU, where Paddle's static programs have no kernel for them."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from itertools import permutations
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle import pir
+from paddle.base.dygraph.base import switch_to_static_graph
+from paddle.base.framework import flag_guard
+from paddle.distributed.auto_parallel.static.process_group import get_process_group
+
+from paddle_ucx.backend import groups, ranks
+from paddle_ucx.backend.protocols import Tensor, internals
+
+_SEND, _RECEIVE = "pd_op.send_v2", "pd_op.recv_v2"
+
+
+class _Channel:
+    """One direction between two ranks. A send on gloo blocks, and in 1F1B both ends send at once."""
+
+    def __init__(self, sender: int, receiver: int) -> None:
+        self._group = groups.new_pair(*sorted([sender, receiver]))
+        self._peer = int((receiver > sender) == (ranks.rank() == sender))  # its index in the pair
+        self._thread = ThreadPoolExecutor(1)
+
+    def send(self, tensor: Tensor) -> Future[object]:
+        message = _as_message(tensor.numpy())
+        return self._thread.submit(internals(self._group).process_group.send, message, self._peer, True)
+
+    def receive(self, like: np.ndarray) -> np.ndarray:
+        message = _as_message(like)
+        internals(self._group).process_group.recv(message, self._peer, True)
+        return message.numpy().view(like.dtype).reshape(like.shape)
+
+
+class CpuSends:
+    """Those of one mode's programs."""
+
+    def __init__(self, programs: Sequence[pir.Program], meshes: Sequence[dist.ProcessMesh]) -> None:
+        self._pending: list[Future[object]] = []
+        self._is_used = groups.is_gloo() and len(meshes) > 1
+        if not self._is_used:
+            return
+        for source, target in permutations(meshes, 2):  # every rank must make every group
+            for pair in zip(source.process_ids, target.process_ids, strict=True):
+                if len(set(pair)) == 2:
+                    _channel(*pair)
+        for program in programs:
+            self._replace_all(program)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        if not self._is_used:
+            yield
+            return
+        with flag_guard("FLAGS_new_executor_sequential_run", True):  # messages are matched by their order
+            yield
+        while self._pending:
+            self._pending.pop().result()
+
+    @switch_to_static_graph  # type: ignore[untyped-decorator]
+    def _replace_all(self, program: pir.Program) -> None:
+        with paddle.static.program_guard(program):
+            for op in program.global_block().ops:
+                if op.has_attr("events_to_wait"):  # those of the sends' streams
+                    op.set_str_array_attr("events_to_wait", [])
+                if op.name() in (_SEND, _RECEIVE):
+                    self._replace(op)
+
+    def _replace(self, op: pir.Operation) -> None:
+        peer, is_send = get_process_group(op.int_attr("ring_id")).ranks[op.int_attr("peer")], op.name() == _SEND
+        channel = _channel(ranks.rank(), peer) if is_send else _channel(peer, ranks.rank())
+        pir.set_insertion_point(op)
+        operand = op.operand_source(0) if is_send else paddle.zeros([1])
+        like = operand if is_send else op.result(0)
+        shape, dtype = list(like.shape), like.dtype
+        stored_dtype, pending = paddle.base.data_feeder.convert_dtype(dtype), self._pending
+
+        def run(tensor: Tensor) -> Tensor:
+            if is_send:
+                pending.append(channel.send(tensor))
+                return _tensor(tensor.numpy())
+            return _tensor(channel.receive(np.empty(shape, stored_dtype)))
+
+        def infer_meta(_: object) -> object:
+            return paddle.static.MetaTensor(dtype=dtype, shape=shape)
+
+        python_op = paddle.static.register_op(
+            run, name=f"cpu_transfer{op.id()}", infer_meta=infer_meta, input_names=["x"], output_names=["y"]
+        )
+        result = python_op(operand)
+        if not is_send:
+            op.result(0).replace_all_uses_with(result)
+        op.erase()
+
+
+@cache
+def _channel(sender: int, receiver: int) -> _Channel:
+    return _Channel(sender, receiver)
+
+
+def _as_message(array: np.ndarray) -> Tensor:
+    return _tensor(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+
+
+def _tensor(array: np.ndarray) -> Tensor:
+    """Also in static mode, in which the executor calls an operator."""
+    tensor: Tensor = paddle.base.core.eager.Tensor(value=array, place=paddle.CPUPlace())
+    return tensor
