@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import cache, cached_property
-from itertools import chain
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from legacy_migration.checker.analysis.call_graph import AS_SCRIPT, CallGraphBui
 from legacy_migration.checker.analysis.dynamic_imports import DynamicImports
 from legacy_migration.checker.analysis.engines import ENGINES, RUNTIME_ENGINE, EngineUsage
 from legacy_migration.checker.analysis.flag_scope import HARMLESS_PACKAGES
-from legacy_migration.checker.analysis.graphs import ancestors, descendants
+from legacy_migration.checker.analysis.graphs import ancestors, descendants, reverse
 from legacy_migration.checker.analysis.index import ProjectIndex
 from legacy_migration.checker.analysis.symbols import Definition
 from legacy_migration.checker.parsers.documents import Config
@@ -29,11 +29,16 @@ _MAX_PATH, _MAX_COMMAND = 300, 10_000  # characters that are searched before a s
 
 
 class _Mention(NamedTuple):
-    """A config's name in a file. In its parts, `*` stands for what is computed."""
+    """A config's name in a file."""
 
     path: Path
-    parts: tuple[str, ...]
-    command: str  # the line, with those that backslashes join to it
+    written: str  # with `*` for what is computed
+    text: str  # of the whole file
+    offset: int
+
+    @property
+    def command(self) -> str:
+        return _command_at(self.text, self.offset)
 
 
 class ConfigUsage:
@@ -42,6 +47,7 @@ class ConfigUsage:
     def __init__(self, index: ProjectIndex, engines: EngineUsage, dynamic_imports: DynamicImports) -> None:
         self._index, self._engines, self._dynamic_imports = index, engines, dynamic_imports
         self._engines_of_script, self._scripts_of = cache(self._find_engines), cache(self._find_scripts)
+        self._mentions_by_target = cache(self._find_mentions_by_target)
         self.scripts_in = cache(lambda path: self._scripts_named(index.read(path).text, path))
 
     def engines_of(self, config: Config) -> set[str] | None:
@@ -59,12 +65,17 @@ class ConfigUsage:
         scripts: set[Path] = set()
         queue = list(seen := {config})
         for current in queue:
+            by_target = self._mentions_by_target(current.name)
+            unresolved = (
+                mention for mention in by_target.get(None, ()) if _ends_with(current, mention.written)
+            )
             mentions = [
-                mention for mention in self._mentions.get(current.name, ()) if _names(mention, current)
+                mention for mention in (*by_target.get(current, ()), *unresolved) if mention.path != current
             ]
-            if not (mentions := [mention for mention in mentions if mention.path != current]):
+            if not mentions:
                 return None
-            for mention in *mentions, *(other for other in self._mentions["*"] if _names(other, current)):
+            mentions += [mention for mention in self._mentions["*"] if _ends_with(current, mention.written)]
+            for mention in mentions:
                 users = self._users(mention)
                 if users == set() and _CONFIG_SUFFIX.fullmatch(mention.path.suffix):
                     queue += {mention.path} - seen
@@ -73,6 +84,12 @@ class ConfigUsage:
                     return None
                 scripts.update(users or ())
         return scripts
+
+    def _find_mentions_by_target(self, name: str) -> dict[Path | None, list[_Mention]]:
+        by_target = defaultdict(list)
+        for mention in self._mentions.get(name, ()):
+            by_target[_nearest(mention.written, mention.path)].append(mention)
+        return by_target
 
     def _users(self, mention: _Mention) -> set[Path] | None:
         """The scripts in the mention's command. If that sets a variable, those of the whole file."""
@@ -85,13 +102,14 @@ class ConfigUsage:
     def _scripts_named(self, text: str, path: Path) -> set[Path] | None:
         scripts: set[Path] = set()
         for file, module in _SCRIPT.findall(text):
-            parts = _parts(file or f"{module.replace('.', '/')}.py")
-            same_name = self._by_name.get(parts[-1], ())
-            if not (matches := {script for script in same_name if _ends_with(script, parts)}):
+            written = _COMPUTED.sub("*", file) or f"{module.replace('.', '/')}.py"
+            if (near := _nearest(written, path)) and near in self._index.python_texts:
+                scripts.add(near)
+                continue
+            same_name = self._by_name.get(os.path.basename(written), ())
+            if not (matches := {script for script in same_name if _ends_with(script, written)}):
                 return None
-            # A command mostly starts in its own folder, or in one above.
-            near = (folder.joinpath(*parts) for folder in path.parents)
-            scripts |= next(({script} for script in near if script in matches), matches)
+            scripts |= matches
         return scripts
 
     def _find_engines(self, script: Path) -> set[str] | None:
@@ -109,11 +127,16 @@ class ConfigUsage:
             is_known = imported.module.partition(".")[0] in HARMLESS_PACKAGES
             if not is_known and not index.files.finder.has_source(imported, script):
                 return None
-        return None if not files.isdisjoint(self._engine_loaders) or script in self._engines.files else set()
+        # The calls tell about what is imported, unless the script itself looks it up by a computed name.
+        loaded = (engine for path in files for engine in self._loaded_engines.get(path, ()))
+        if script in self._engines.files or script in self._loaded_engines or not files.issuperset(loaded):
+            return None
+        return set()
 
     @cached_property
-    def _engine_loaders(self) -> set[Path]:
-        return {loader for path in self._engines.files for loader in self._dynamic_imports.loaders_of(path)}
+    def _loaded_engines(self) -> dict[Path, list[Path]]:
+        """The files with an Engine that each file may load by a computed name or path."""
+        return reverse({path: set(self._dynamic_imports.loaders_of(path)) for path in self._engines.files})
 
     @cached_property
     def _calls(self) -> tuple[dict[Node, list[Node]], dict[Node, set[str]]]:
@@ -140,7 +163,8 @@ class ConfigUsage:
         mentions = defaultdict(list)
         for path, text in chain(self._index.python_texts.items(), self._index.other_texts()):
             for mention in _mentions_in(text, path) if path.suffix != ".toml" else ():
-                mentions["*" if "*" in mention.parts[-1] else mention.parts[-1]].append(mention)
+                name = os.path.basename(mention.written)
+                mentions["*" if "*" in name else name].append(mention)
         return mentions
 
 
@@ -148,28 +172,23 @@ def _mentions_in(text: str, path: Path) -> Iterator[_Mention]:
     for suffix in _CONFIG_SUFFIX.finditer(text):
         backwards = _PATH_BACKWARDS.match(text[max(0, suffix.start() - _MAX_PATH) : suffix.start()][::-1])
         if backwards and backwards[0].strip("./"):
-            yield _Mention(path, _parts(backwards[0][::-1] + suffix[0]), _command_at(text, suffix.start()))
+            yield _Mention(path, _COMPUTED.sub("*", backwards[0][::-1] + suffix[0]), text, suffix.start())
 
 
 def _command_at(text: str, offset: int) -> str:
+    """The line, with those that backslashes join to it."""
     before, after = text[max(0, offset - _MAX_COMMAND) : offset], text[offset : offset + _MAX_COMMAND]
     return before.replace("\\\n", " ").rpartition("\n")[2] + after.replace("\\\n", " ").partition("\n")[0]
 
 
-def _parts(written: str) -> tuple[str, ...]:
-    """The end of a path, after its last `..` or computed folder."""
-    *folders, name = os.path.normpath(_COMPUTED.sub("*", written)).split("/")
-    start = max((at + 1 for at, part in enumerate(folders) if part in ("", "..") or "*" in part), default=0)
-    return *folders[start:], name
+def _nearest(written: str, mentioning: Path) -> Path | None:
+    """A command mostly starts in its own folder, or in one above."""
+    candidates = (folder / written for folder in mentioning.parents)
+    return next((real_path(path) for path in candidates if os.path.isfile(path)), None)
 
 
-def _names(mention: _Mention, config: Path) -> bool:
-    """A config that lies beside the mention takes the place of its namesakes."""
-    if not _ends_with(config, mention.parts):
-        return False
-    beside = mention.path.parent.joinpath(*mention.parts)
-    return "../" in mention.command or not os.path.isfile(beside) or real_path(beside) == config
-
-
-def _ends_with(path: Path, parts: tuple[str, ...]) -> bool:
-    return all(map(fnmatchcase, reversed(path.parts), reversed(parts)))
+def _ends_with(path: Path, written: str) -> bool:
+    """Only what follows the last `..` or computed folder counts."""
+    *folders, name = os.path.normpath(written).split("/")
+    known = takewhile(lambda folder: folder not in ("", "..") and "*" not in folder, reversed(folders))
+    return all(map(fnmatchcase, reversed(path.parts), [name, *known]))

@@ -33,7 +33,7 @@ def may_build_graph(text: str) -> bool:
 def graph_calls(code: PythonCode) -> list[ast.Call]:
     """The calls that build or run a graph. An Executor that the file does not run is passed to what does."""
     runs = code.calls(*(f"{executor}().run" for executor in _EXECUTORS))
-    own_runs = [call for call in runs if not re.search("startup|engine", code.written(call)[:200])]
+    own_runs = [call for call in runs if "startup" not in code.written(call)[:200]]
     return [*code.calls(*_BUILDERS), *own_runs, *(() if runs else code.calls(*_EXECUTORS))]
 
 

@@ -9,7 +9,7 @@ from legacy_migration import removed
 from legacy_migration.checker.parsers.edits import Fix
 from legacy_migration.checker.parsers.text import Source
 
-WATCHED = removed.FLAGS | removed.PIR_FLAGS
+WATCHED: set[str] = removed.FLAGS | removed.PIR_FLAGS
 NAME = re.compile(rf"(?:\b|(?<=\\n))(?:{'|'.join(sorted(WATCHED))})\b", re.ASCII)
 # The name of a setting whose value is for people.
 PROSE = re.compile(r"(desc|description|comment|note|doc|help|title|summary|message)s?[\d_]*$|^//|^#", re.I)

@@ -20,16 +20,16 @@ MEMBERS = {
     *("_model", "_loss", "_optimizer", "_metrics", "_strategy", "_mode"),
     *("startup_program", "serial_main_program", "serial_startup_program", "feed_vars", "fetch_vars"),
     *("enable_job_schedule_profiler", "_dp_world_sizes", "_dp_ranks", "_executor", "_place", "_cur_rank"),
-    *("_nranks", "_acc_steps", "_has_prepared", "_inputs_spec", "_labels_spec"),
+    *("_nranks", "_acc_steps", "_has_prepared", "_inputs_spec", "_labels_spec", "_inputs", "_labels"),
+    *("history", "get_feed_list", "_switch_mode", "_reset_metrics", "_logger"),
+    *(f"get_{kind}_{name}_program" for kind in ("dist", "serial") for name in ("main", "startup")),
 }
 # A job that sets one of these, or a private field, expects an effect. Other fields that it sets are its own.
-_OLD_FIELDS = {"concrete_program", "history", "program_helper"}
+_OLD_FIELDS = {"concrete_program", "program_helper"}
 # These identify an Engine even where it comes from another file.
-_DISTINCTIVE_MEMBERS = (
-    *("dist_context", "program_helper", "_dist_contexts", "_fwd_main_progs"),
-    *(f"get_{kind}_{name}_program" for kind in ("dist", "serial") for name in ("main", "startup")),
-)
+_DISTINCTIVE_MEMBERS = "dist_context", "program_helper", "_dist_contexts", "_fwd_main_progs"
 _INSTANCES = {f"{engine}()" for engine in ENGINES}
+_MAIN_PROGRAMS = {f"{engine}.main_program" for engine in _INSTANCES}
 
 
 def _find(code: PythonCode, project: Project) -> Iterator[Violation]:
@@ -49,6 +49,11 @@ def _find(code: PythonCode, project: Project) -> Iterator[Violation]:
             yield Violation.at_node(code, call, message, remedy)
     for call in programs_given(code):
         yield Violation.at_node(code, call, "The runtime's Engine takes no program", USE_A_LAYER)
+    for call in code.calls("paddle.static.Executor().run"):
+        program = call.args[0] if call.args else keywords_of(call).get("program")
+        if program and not code.qualified_names(program).isdisjoint(_MAIN_PROGRAMS):
+            message = "Another Executor would run the Engine's program without its schedule"
+            yield Violation.at_node(code, call, message, "Call engine.run")
     yield from _on_unknown_owners(code, project)
 
 

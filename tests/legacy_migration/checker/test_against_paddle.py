@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import re
 import shutil
 from contextlib import suppress
 
@@ -77,7 +78,8 @@ def test_the_passes_and_the_generator_are_gone():
 def test_the_members_are_those_of_our_engine():
     members = set(dir(Engine(Mlp())))
     assert members >= engine_internals.MEMBERS
-    assert {name for name in members & set(dir(PaddleEngine)) if name[0] != "_"} <= engine_internals.MEMBERS
+    paddles = set(re.findall(r"(?:self\.|def )((?!__)\w+)", inspect.getsource(PaddleEngine)))
+    assert members & paddles - {"_build"} <= engine_internals.MEMBERS  # ours takes another argument
 
 
 def test_the_defaults_are_paddles():

@@ -172,7 +172,7 @@ def test_a_library_waits_for_a_job_and_for_all_jobs(repo):
 
 
 RUNNER = f"""
-    import net
+    import net, paddle
     from paddle.distributed.fleet import auto
     class Runner:
         def __init__(self):
@@ -180,7 +180,10 @@ RUNNER = f"""
         def fit(self):
             self.engine.fit(data)
         def export(self):
+            paddle.enable_static()
+            program, feeds, _ = paddle.static.load_inference_model(path, paddle.static.Executor())
             self.{PREPARE}
+            paddle.disable_static()
 """
 
 
@@ -189,7 +192,7 @@ def test_a_program_by_hand_holds_a_job_only_if_that_needs_it(repo):
     files = {"net.py": NET, "runner.py": RUNNER, "export.py": script + "runner.export()"}
     assert changed(repo.write(files | {"train.py": script + "runner.fit()\nrunner.export()"}))[1] == set()
     assert changed(repo.write({"train.py": script + "runner.fit()"}))[1] == {"net.py", "runner.py"}
-    assert repo.locations() == ["runner.py:10 engine-internals"]
+    assert repo.locations() == ["runner.py:12 engine-internals"]
 
 
 def test_a_moved_job_keeps_its_seed_beside_one_that_stays(repo):
@@ -235,6 +238,12 @@ USES = {
     "opened for an Engine": {
         "load.py": "open('a.yaml')",
         "job.py": "import load, lib\nlib.Static()",
+        "a.yaml": REPORTED,
+    },
+    "an Engine by a computed name": {
+        "a.sh": "python job.py -c a.yaml",
+        "job.py": "import load\nload.build()",
+        "load.py": "import importlib\ndef build(): importlib.import_module(name)",
         "a.yaml": REPORTED,
     },
     "no known user": {"a.yaml": REPORTED},

@@ -62,11 +62,11 @@ SAMPLES = {
         engine = Engine(m)
         engine.note = 1
         engine.fit(data), engine.note, engine.main_program, engine.dataloader_from_generator(data)._steps
-        engine.get_dist_main_program('train')  <- engine-internals
+        engine.concrete_program  <- engine-internals
         engine.save("path", training=False)  <- engine-internals
         engine.save("path", training=training)  <- engine-internals?
         engine.save("path", True)
-        engine.history = engine._skip_build = True  <- engine-internals engine-internals
+        engine.program_helper = engine._skip_build = True  <- engine-internals engine-internals
         def given(other: Engine):
             return other.dist_context  <- engine-internals
     """,
@@ -77,6 +77,7 @@ SAMPLES = {
         paddle.static.global_scope().find_var(name), engine.main_program.set_state_dict(weights)
         engine.prepare(specs, None, None, mode="train"), engine.serial_main_program, engine._dp_world_sizes
         engine.prepare(main_program=program)  <- engine-internals
+        paddle.static.Executor().run(engine.main_program)  <- engine-internals
         engine.prepare(None, None, feeds)  <- engine-internals
     """,
     "static mode": """

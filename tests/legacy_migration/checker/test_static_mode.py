@@ -3,6 +3,7 @@
 import pytest
 
 from tests.legacy_migration.checker.marks import OLD_ENGINE, assert_marks
+from tests.processes import python
 
 ERROR, WARNING = "  <- static-mode", "  <- static-mode?"
 MOVED = "from legacy_migration.runtime import Engine\n"
@@ -225,3 +226,27 @@ def test_a_library_keeps_a_call_that_the_job_only_may_reach(repo):
     library = "import paddle\nclass Task:\n    def predict(self): paddle.enable_static()\n"
     repo.write({"lib.py": library, "job.py": f"import lib\nlib.Task()\n{OLD_ENGINE}"}).fix()
     assert (repo.read("lib.py"), repo.locations()) == (library, ["lib.py:3 static-mode"])
+
+
+def test_a_job_of_several_files_trains_once_it_is_fixed(repo):
+    net = """
+        import paddle
+        from paddle.distributed.fleet import auto
+        class Net(paddle.nn.Linear):
+            def forward(self, x):
+                auto.shard_tensor(self.weight, auto.ProcessMesh([0]), [None, None])
+                return super().forward(x)
+    """
+    job = """
+        import numpy, paddle, env, net
+        from paddle.distributed.fleet import auto
+        from paddle.static import InputSpec
+        env.setup()
+        model = net.Net(1, 1, paddle.nn.initializer.Constant(0.0), bias_attr=False)
+        engine = auto.Engine(model, paddle.nn.MSELoss(), paddle.optimizer.SGD(0.25))
+        engine.prepare([InputSpec([1, 1], name="x")], [InputSpec([1, 1], name="y")], mode="train")
+        ones = numpy.ones([1, 1], "float32")
+        print([float(engine.run({"x": ones, "y": ones})["loss"]) for _ in range(3)])
+    """
+    assert repo.write({"env.py": SETUP, "net.py": net, "job.py": job}).fix().status == 0
+    assert python("job.py").stdout.splitlines()[-1] == "[1.0, 0.25, 0.0625]"
