@@ -311,13 +311,15 @@ def test_auto_is_followed_through_the_projects_modules(repo):
     }
     assert_marks(repo, files)
     repo.fix()
-    assert repo.locations() == ["a.py:4 engine-internals", "b.py:2 auto-engine", "lib/net.py:2 auto-annotation"]
+    assert repo.locations() == [
+        "a.py:4 engine-internals",
+        "b.py:2 auto-engine",
+        "lib/net.py:2 auto-annotation",
+    ]
 
 
 def test_an_engine_from_another_file_is_known_by_its_name_and_its_members(repo):
-    hooks = (
-        "def dump(engine, helper):\n    engine.program_helper{}\n    helper.dist_context, engine.cost"
-    )
+    hooks = "def dump(engine, helper):\n    engine.program_helper{}\n    helper.dist_context, engine.cost"
     assert_marks(repo, {"hooks.py": hooks.format("")})
     job = "from legacy_migration.runtime import Engine\nEngine(m)"
     assert_marks(repo, {"hooks.py": hooks.format("  <- engine-internals?"), "job.py": job})
