@@ -29,9 +29,9 @@ def compare(arguments: Namespace) -> int:
     old_command, new_command = _commands(arguments)
     old_script = _old_script(arguments, script)
     writable = [str(_existing_folder(folder, "--writable")) for folder in arguments.writable]
+    old_version = processes.old_paddle_version(old_command.python)
     folder = _new_folder(arguments.output)
     with ExitStack() as cleanup:
-        old_version = processes.old_paddle_version(old_command.python, folder / "import.log")
         settings = Settings(
             side=OLD,
             folder=str(folder),

@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -17,7 +18,7 @@ from legacy_migration.compare.recorder.settings import Settings
 from legacy_migration.errors import MigrationError
 
 _START = Path(__file__).with_name("recorder") / "start.py"
-_VERSION_MARK = "Paddle's version: "
+_VERSION_MARK = "Version: "
 _IMPORT_SECONDS = 600
 _GRACE_SECONDS = 10
 _NAME_THE_PYTHON = "Name the bin/python of the environment in which the job ran on Paddle 2.6"
@@ -39,16 +40,16 @@ def find_old_python(name: str) -> str:
     return os.path.abspath(path)
 
 
-def old_paddle_version(python: str, log: Path) -> str:
-    script = (
-        f"import sys; del sys.path[0]; import paddle; print('\\n' + {_VERSION_MARK!r} + paddle.__version__)"
-    )
-    try:
-        with _process([python, "-c", script], log, Path(), os.environ) as process:
-            _wait(lambda: process.poll() is not None, _IMPORT_SECONDS)
-    except OSError as error:
-        raise MigrationError(python, f"it does not start ({error.strerror})", _NAME_THE_PYTHON) from None
-    lines = log.read_text(errors="replace").splitlines()
+def old_paddle_version(python: str) -> str:
+    # The current folder is not on the job's path either.
+    script = f"import sys; del sys.path[0]; import paddle; print('\\n{_VERSION_MARK}' + paddle.__version__)"
+    with tempfile.NamedTemporaryFile("r", errors="replace") as log:
+        try:
+            with _process([python, "-c", script], Path(log.name), Path(), os.environ) as process:
+                _wait(lambda: process.poll() is not None, _IMPORT_SECONDS)
+        except OSError as error:
+            raise MigrationError(python, f"it does not start ({error.strerror})", _NAME_THE_PYTHON) from None
+        lines = log.read().splitlines()
     version = next(
         (line.removeprefix(_VERSION_MARK) for line in lines if line.startswith(_VERSION_MARK)), None
     )

@@ -24,6 +24,7 @@ class End(NamedTuple):
     """How a rank's record ends."""
 
     how: str
+    time: float = 0
     error: str = ""
     place: str = ""
     module: str = ""  # that could not be imported

@@ -1,5 +1,6 @@
 """Judging two runs. They are equal only if nothing differs, and nothing stood in the way of seeing that."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +11,12 @@ from legacy_migration.compare.recorder.recording import (
     DROPOUT,
     ENGINE,
     LOSS,
+    NAME_REUSED,
     PARAMETER,
     STOPPED,
+    TRAIN,
     UNCONFINED,
+    UPDATES,
 )
 from legacy_migration.compare.recorder.settings import Settings
 from legacy_migration.compare.records import Run
@@ -62,15 +66,15 @@ def judge(old: Run, new: Run | None, settings: Settings, tolerance: Tolerance) -
 
 def _failures(run: Run) -> Iterator[str]:
     failed = [(number, rank) for number, rank in enumerate(run.ranks) if rank.has_failed]
-    # The launcher ends the other ranks when one fails, so one that knows its error comes first.
-    for number, rank in sorted(failed, key=lambda item: item[1].end is None)[:1]:
+    # When one rank fails, the others lose their connections or are ended by the launcher.
+    for number, rank in sorted(failed, key=lambda item: item[1].end.time if item[1].end else math.inf)[:1]:
         who = f"Rank {number} of the {run.side} run" if len(run.ranks) > 1 else f"The {run.side} run"
-        what = run.exit
+        steps = counted(rank.step_count, "step")
         if rank.end:
-            what = f"failed with {rank.end.error.rstrip('.')}" + (
-                f" at {rank.end.place}" if rank.end.place else ""
-            )
-        yield f"{who} {what}, after {counted(rank.step_count, 'step')}. See {rank.log}"
+            place = f" at {rank.end.place}" * bool(rank.end.place)
+            yield f"{who} failed{place} after {steps}, with {rank.end.error.rstrip('.')}. See {rank.log}"
+        else:
+            yield f"{who} {run.exit}. It had done {steps}. See {rank.log}"
         if rank.end and rank.end.error == "PermissionError":
             yield "Only Python code and Paddle may write files here. For other programs, see --writable."
 
@@ -80,6 +84,8 @@ def _blind_spots(old: Run, new: Run, steps: StepComparison) -> Iterator[str]:
         yield f"From step {min(steps.not_finite)} on both runs give NaN or infinity, which shows nothing."
     if steps.without_results:
         yield f"No loss or output of step {min(steps.without_results)} was seen in both runs."
+    if old.fact(UPDATES) and not (steps.modes[TRAIN] or steps.first or new.has_failed):
+        yield "The job trains, but no loss was seen: its main thread never calls `backward`."
     if steps.without_batch and old.fact(ENGINE):
         yield f"The batch of step {min(steps.without_batch)} was not seen in both runs."
     counts = [[rank.step_count for rank in run.ranks] for run in (old, new)]
@@ -132,6 +138,11 @@ def _causes(
             f"Paddle 2.6 put the initial weights back when it prepared the mode {reset.mode!r}, just "
             "before this step. That was a bug, and the new run keeps the trained ones. To compare the rest, "
             "add --keep-trained-weights."
+        )
+    if reused := sorted(old.fact(NAME_REUSED)):
+        yield (
+            f"On Paddle 2.6 two Engines' models shared the weights {some_of(reused)}, whose names are "
+            "the same. In the new run each has its own."
         )
     if settings.keep_dropout and old.fact(DROPOUT):
         yield "Dropout draws other masks on the two versions. Leave out --keep-dropout."

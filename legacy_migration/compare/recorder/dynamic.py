@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Iterator
 
 import paddle
@@ -11,7 +12,7 @@ from paddle.io.dataloader import dataloader_iter
 
 from . import hooks
 from .hooks import Function
-from .recording import DATA, INPUT, LOSS, TRAIN, Recording
+from .recording import DATA, INPUT, LOSS, TRAIN, UPDATES, Recording
 from .summaries import Summary, fields, summarize
 from .weights import InitialWeights
 
@@ -34,6 +35,8 @@ class DynamicSteps:
         hooks.wrap(paddle.Tensor, "backward", self._backward)
         hooks.wrap(paddle.autograd, "backward", self._backward)
         hooks.wrap(paddle.amp.AmpScaler, "scale", self._scale)
+        for optimizer in hooks.classes_defining(paddle.optimizer.Optimizer, "step"):
+            hooks.before(optimizer, "step", partial(recording.fact, UPDATES))
 
     @contextmanager
     def suspended(self) -> Iterator[None]:

@@ -35,6 +35,11 @@ def before(owner: object, name: str, action: Callable[[], object]) -> None:
     wrap(owner, name, act_and_call)
 
 
+def classes_defining(base: type, name: str) -> list[type]:
+    """Among the class and its direct subclasses, which do not all call its method."""
+    return [owner for owner in [base, *base.__subclasses__()] if name in vars(owner)]
+
+
 def rebind(owners: Iterable[object], replacements: dict[Function, Function]) -> None:
     """Replace functions under every name that these modules or classes have for them."""
     by_id = {id(original): replacement for original, replacement in replacements.items()}

@@ -21,6 +21,8 @@ _QUOTED_ERRORS = {"ImportError", "ModuleNotFoundError", "AttributeError", "NameE
 
 def record(settings_path: str) -> None:
     settings = Settings.load(settings_path)
+    if (launched := int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))) != settings.ranks:
+        sys.exit(f"compare asked for {settings.ranks} ranks, and the launcher started {launched}.")
     confinement.end_with_compare(settings)
     is_confined = confinement.forbid_writes(settings)  # before NumPy starts threads, which would be exempt
 
@@ -74,7 +76,7 @@ def _run(settings: Settings) -> None:
 
 def _watch_paddle(recording: Any, last_steps: ExitStack) -> None:
     """Not before the job imports it: Paddle reads its flags then, and scripts set them just before."""
-    from . import dynamic, new_engine, randomness, static
+    from . import dynamic, new_engine, old_cpu, old_engine, randomness, static
     from .weights import InitialWeights
 
     randomness.seed_paddle()
@@ -84,13 +86,10 @@ def _watch_paddle(recording: Any, last_steps: ExitStack) -> None:
     last_steps.callback(dynamic_steps.flush)
     static_steps = static.StaticSteps(recording, weights)
     if recording.settings.side == OLD:
-        from . import old_cpu, old_engine
-
         old_cpu.let_the_engine_run(recording.settings)
         old_engine.OldEngineSteps(recording, weights, static_steps)
     else:
-        watch = partial(new_engine.NewEngineSteps, recording, weights, dynamic_steps, static_steps)
-        hooks.after_import("legacy_migration.runtime.engine", watch)
+        new_engine.NewEngineSteps(recording, weights, dynamic_steps, static_steps)
 
 
 def _describe(error: BaseException) -> dict[str, str]:

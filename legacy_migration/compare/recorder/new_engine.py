@@ -1,9 +1,11 @@
-"""The steps of our Engine. Its loops all call its `run`."""
+"""The steps of an Engine on today's Paddle. They all go through its `run`."""
 
 from __future__ import annotations
 
 import sys
 from typing import Any
+
+from paddle.distributed.auto_parallel.static import engine as paddle_engine
 
 from . import hooks, randomness
 from .dynamic import DynamicSteps
@@ -27,11 +29,19 @@ class NewEngineSteps:
         self._recording, self._weights = recording, weights
         self._dynamic_steps, self._static_steps = dynamic_steps, static_steps
         self._batch: dict[str, Summary] = {}
-        engine = sys.modules["legacy_migration.runtime.engine"].Engine
-        hooks.before(engine, "__init__", self._note_engine)
-        hooks.wrap(engine, "_build", self._build)
-        hooks.wrap(engine, "run", self._run)
+        # `dist.to_static` uses Paddle's own Engine, on both versions.
+        self._watch(paddle_engine.Engine, "_prepare_program")
+        hooks.wrap(paddle_engine.Engine, "_prepare_feed", self._prepare_feed)
+        hooks.after_import("legacy_migration.runtime.engine", self._watch_ours)
+
+    def _watch_ours(self) -> None:
+        self._watch(sys.modules["legacy_migration.runtime.engine"].Engine, "_build")
         hooks.wrap(sys.modules["legacy_migration.runtime.program"].Program, "run", self._feed)
+
+    def _watch(self, engine: type, build: str) -> None:
+        hooks.before(engine, "__init__", self._note_engine)
+        hooks.wrap(engine, build, self._build)
+        hooks.wrap(engine, "run", self._run)
 
     def _note_engine(self) -> None:
         self._recording.has_engine = True
@@ -58,3 +68,9 @@ class NewEngineSteps:
         if self._recording.is_active:
             self._batch = summarize_feed(feed)
         return run(program, feed, *arguments, **named)
+
+    def _prepare_feed(self, prepare: Function, /, *arguments: Any, **named: Any) -> Any:
+        feed = prepare(*arguments, **named)
+        if self._recording.is_active:
+            self._batch = summarize_feed(feed)
+        return feed

@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import sysconfig
+import time
 import traceback
 from types import FrameType
 from typing import Any, Iterable, Mapping
@@ -19,6 +20,8 @@ FINISHED, STOPPED, FAILED = "finished", "stopped", "failed"
 PARAMETER, COPY, BUFFER = "parameter", "copy", "buffer"  # kinds of weights
 # Facts about a run
 ENGINE, OWN_PROGRAMS, DROPOUT, UNCONFINED = "engine", "own programs", "dropout", "unconfined"
+NAME_REUSED = "name reused"  # by the parameters of two Engines
+UPDATES = "updates"  # an optimizer has stepped in dynamic mode
 
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _LIBRARIES = (
@@ -95,6 +98,6 @@ class Recording:
 
     def end(self, how: str, **fields: Any) -> None:
         if self.is_active:
-            self.write("end", how=how, **fields)
+            self.write("end", how=how, time=time.time(), **fields)
             self.has_ended = True
             open(self.settings.end_path(self.rank), "x").close()

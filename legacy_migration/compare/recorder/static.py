@@ -36,9 +36,8 @@ class StaticSteps:
         self._losses: list[Any] = []  # that an optimizer minimizes
         self._signature = inspect.signature(paddle.static.Executor.run)
         hooks.wrap(paddle.static.Executor, "run", self._run)
-        for optimizer in [paddle.optimizer.Optimizer, *paddle.optimizer.Optimizer.__subclasses__()]:
-            if "backward" in vars(optimizer):
-                hooks.wrap(optimizer, "backward", self._note_loss)
+        for optimizer in hooks.classes_defining(paddle.optimizer.Optimizer, "backward"):
+            hooks.wrap(optimizer, "backward", self._note_loss)
 
     @contextmanager
     def suspended(self) -> Iterator[None]:

@@ -17,7 +17,7 @@ import paddle
 
 from . import hooks, randomness
 from .hooks import Function
-from .recording import BUFFER, COPY, PARAMETER, Recording
+from .recording import BUFFER, COPY, NAME_REUSED, PARAMETER, Recording
 from .settings import OLD
 from .summaries import Array, as_array, decode_bfloat16, digest_of
 
@@ -39,6 +39,7 @@ class InitialWeights:
         self._recording, self._settings = recording, recording.settings
         self._counts: Counter[str] = Counter()
         self._pending: list[Weight] = []
+        self._names: set[str] = set()  # of the parameters that are shared already
         self._new_layers: list[Any] = []
         self._stored = {} if self._settings.side == OLD else self._read_old_records()
         hooks.wrap(paddle.base.layer_helper_base.LayerHelperBase, "create_parameter", self._create)
@@ -47,9 +48,8 @@ class InitialWeights:
         # Before a load, so that what is loaded is compared and not copied.
         for name in "set_state_dict", "set_dict", "load_dict":
             hooks.before(paddle.nn.Layer, name, self.share_tensors)
-        for optimizer in [paddle.optimizer.Optimizer, *paddle.optimizer.Optimizer.__subclasses__()]:
-            if "__init__" in vars(optimizer):
-                hooks.before(optimizer, "__init__", self._note_optimizer)
+        for optimizer in hooks.classes_defining(paddle.optimizer.Optimizer, "__init__"):
+            hooks.before(optimizer, "__init__", self._note_optimizer)
 
     def share_tensors(self, initialize: bool = False) -> None:
         """Those of dynamic mode. `initialize` includes the ones that were made under `LazyGuard`."""
@@ -78,8 +78,12 @@ class InitialWeights:
         """Those that a startup program has initialized. `placements` are the Engine's, by name."""
         if not self._recording.is_active:
             return
-        waiting, self._pending = self._pending, []
+        waiting, self._pending, earlier = self._pending, [], set(self._names)
         for weight in waiting:
+            if placements is not None and weight.value.name in earlier:
+                # The variable holds another model's trained values, which are no initial weights.
+                self._recording.fact(NAME_REUSED, weight.value.name)
+                continue
             variable = scope.find_var(weight.value.name)
             if variable is None or not (tensor := variable.get_tensor())._is_initialized():
                 self._pending.append(weight)
@@ -124,6 +128,7 @@ class InitialWeights:
 
     def _share(self, weight: Weight, own: Array, offset: list[int] | None = None) -> Array | None:
         """Returns the values that the weight must be given, if it has others."""
+        self._names.add(weight.value.name)
         if self._settings.side == OLD:
             self._store(weight, own, offset)
             return None

@@ -75,6 +75,19 @@ def test_the_old_engines_reset_of_the_weights_is_explained_and_can_be_undone():
     assert compare("--keep-trained-weights", ENGINE, "evaluate", status=0)["steps"] == 14
 
 
+@slow
+def test_a_second_engine_gets_its_own_initial_weights_and_never_the_first_ones_trained_weights():
+    assert compare(ENGINE, "static", "second-engine", status=0)["steps"] == 16
+    report = compare(ENGINE, "static", "second-engine", "same-names", status=1)
+    assert first_difference(report) == (11, "loss", "loss")
+    assert "two Engines' models shared the weights" in report["possible_causes"][0]
+
+
+@slow
+def test_a_job_with_dist_to_static_is_equal():
+    assert compare(JOBS / "dist_model_job.py", status=0)["modes"] == {"train": 3}
+
+
 def test_both_runs_resume_from_the_users_checkpoint_and_neither_changes_it(project, tmp_path):
     run_one_side(tmp_path / "earlier", ENGINE, "resume", python=OLD_PYTHON, writable=[str(project)])
     before = contents(project)
@@ -111,7 +124,7 @@ def test_a_model_under_to_static_is_equal():
 def test_a_crash_is_inconclusive_and_its_message_stays_in_the_log():
     text = compare_text(DYNAMIC, "crash", "extra-weight", status=2)
     assert text.startswith("Inconclusive. No difference was found in 3 steps (3 train), but:")
-    assert f"The new run failed with ValueError at {DYNAMIC}:" in text
+    assert re.search(r"The new run failed at .*dynamic_job.py:\d+ after 3 steps, with ValueError\.", text)
     assert "'embedding_0.w_0' could not be matched" in text
     assert "hunter2" not in text
     assert "hunter2" in Path(text.split()[-1]).read_text()

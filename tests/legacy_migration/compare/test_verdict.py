@@ -137,6 +137,12 @@ def test_runs_are_equal_only_if_all_was_seen_and_agrees(old, new, result, words)
     assert words in text
 
 
+def test_training_whose_losses_were_not_seen_is_inconclusive():
+    record = rank(1.0, updates={""})
+    record.steps[0] = record.steps[0]._replace(mode="eval")
+    assert "never calls `backward`" in verdict_on([record], [record])[0].problems[0]
+
+
 def test_kept_dropout_is_named_as_a_cause():
     verdict, _ = verdict_on([rank(1.0, dropout={"0.1"})], [rank(2.0, dropout={"0.1"})], keep_dropout=True)
     assert verdict.causes == ["Dropout draws other masks on the two versions. Leave out --keep-dropout."]

@@ -63,6 +63,10 @@ if "own-loop" in OPTIONS:
         engine.run(batch, mode="train")
 else:
     engine.fit(Data(), batch_size=4, epochs=2, steps_per_epoch=4, verbose=0)
+if "second-engine" in OPTIONS:
+    with paddle.utils.unique_name.guard("" if "same-names" in OPTIONS else "second"):
+        engine = new_engine()
+    engine.fit(Data(), batch_size=4, verbose=0)
 if "evaluate" in OPTIONS:
     engine.evaluate(Data(), batch_size=4, steps=2, verbose=0)
     engine.predict(Data(), batch_size=4, steps=2, verbose=0)
