@@ -66,6 +66,7 @@ def check(
     only: Collection[str] | None = None,
 ) -> Report:
     """`refusals` are the files that `fix` cannot write, with the causes. `only` narrows a later round."""
+    index.preload()
     checker = _Checker(rules, Project(index), files, refusals or {})
     files = [file for file in files if only is None or str(file.path) in only]
     results = workers.parallel_map(checker.check, files)

@@ -37,6 +37,7 @@ class ProjectFiles:
         self.is_too_large = len(files) > MAX_FILES  # then it is left empty, and the rules assume the worst
         self.is_complete = not self.is_too_large  # all of its code and settings could be read
         self.python: dict[Path, str] = {}  # texts by real path
+        self.scripts: dict[Path, Source] = {}  # as read, by their paths as they were found
         self.others: dict[Path, None] = {}  # real paths, in order
         self.with_engine_or_flag: list[Path] = []  # by a search of their text
         self._links: dict[tuple[int, int], set[Path]] = defaultdict(set)  # by inode
@@ -73,6 +74,8 @@ class ProjectFiles:
             self.python[real] = source.text
         if not is_python or isinstance(source, Notebook):  # whose magics may name any module
             self.others[real] = None
+        else:
+            self.scripts[path] = source
         if may_have_engine(source.text) or ("FLAGS_" in source.text and flags.NAME.search(source.text)):
             self.with_engine_or_flag.append(path)
 
@@ -83,6 +86,7 @@ class ProjectIndex:
     def __init__(self, paths: Sequence[Path]) -> None:
         self.paths, self._files = paths, cache(lambda: ProjectFiles(paths))
         self._edited: dict[Path, Source] = {}
+        self._read: Mapping[Path, Source] = {}
         self._tables: dict[Path, SymbolTable | None] = {}
 
     def with_edits(self, edited: Mapping[Path, Source]) -> "ProjectIndex":
@@ -95,8 +99,14 @@ class ProjectIndex:
     def files(self) -> ProjectFiles:
         return self._files()
 
+    def preload(self) -> None:
+        """If the whole project is to be checked, read it once now, and not again in each worker."""
+        if set(roots_of(self.paths)) <= set(map(real_path, self.paths)):
+            self._read = self.files.scripts
+
     def read(self, path: Path) -> Source:
-        return (self._edited and self._edited.get(real_path(path))) or parsers.read(path)
+        edited = self._edited and self._edited.get(real_path(path))
+        return edited or self._read.get(path) or parsers.read(path)
 
     def parse(self, source: Source) -> ParsedFile:
         """Parse a file, and resolve the names that reach Paddle's `auto` through the project's modules."""
