@@ -10,7 +10,9 @@ from paddle import pir
 from paddle.jit.dy2static import convert_call_func
 
 from legacy_migration.errors import MigrationError
+from legacy_migration.runtime import result_names
 from legacy_migration.runtime.aliases import alias
+from legacy_migration.runtime.captured_tensors import traced_as_values
 from paddle_ucx._util import patching
 from paddle_ucx.backend.protocols import Tensor
 
@@ -49,6 +51,10 @@ class Annotation(NamedTuple):
 class Recorder(Protocol):
     """The receiver of a model's annotations during a trace."""
 
+    @property
+    def local_axis(self) -> str | None:
+        """The mesh axis along which the traced tensors are already split."""
+
     def annotate(self, tensor: Traced, annotation: Annotation) -> None: ...
 
     def enter_mesh(self, mesh: dist.ProcessMesh) -> None: ...
@@ -56,6 +62,7 @@ class Recorder(Protocol):
     def fetch(self, tensor: Traced, name: str | None) -> None: ...
 
 
+fetches_by_name: dict[str, str] = {}  # by their key in the logs. As on 2.6, they hold for all Engines.
 _recorders: list[Recorder] = []
 _entered_meshes: list[dist.ProcessMesh] = []
 
@@ -73,7 +80,7 @@ def record_annotations(recorder: Recorder) -> Iterator[None]:
     _recorders.append(recorder)
     try:
         # Paddle's `with mesh` fails on PIR programs.
-        with patching.replaced(dist.ProcessMesh, __enter__=enter, __exit__=leave):
+        with patching.replaced(dist.ProcessMesh, __enter__=enter, __exit__=leave), traced_as_values():
             yield
     except Exception as error:
         # to_static rebuilds each error from its message alone, which fails for a MigrationError.
@@ -104,12 +111,10 @@ def shard_tensor(
 ) -> Any:
     """Place `x` on a mesh. As on 2.6 this changes `x` itself, so the result may be ignored."""
     if isinstance(x, str):
-        raise MigrationError(
-            f"shard_tensor({x!r})", "variables have no names any more", "Pass the tensor itself"
-        )
+        x = _traced_value(x)
     mesh = _resolve_mesh(process_mesh)
     if shard_spec is not None:
-        _check_spec(shard_spec, x.shape, mesh)
+        _check_spec(shard_spec, x.shape, mesh, _recorders[-1].local_axis if _recorders else None)
         # A mesh axis of one rank shards nothing, but Paddle would still reduce along it.
         shard_spec = [axis if axis and mesh.get_dim_size(axis) > 1 else None for axis in shard_spec]
     if _recorders:
@@ -151,15 +156,25 @@ def shard_op(
 @not_to_static
 def fetch(tensor: Any, name: str | None = None, logging: bool = False) -> None:
     """Have each step's logs hold the tensor, under `fetches`. With `logging` the progress bar shows it."""
-    if isinstance(tensor, str) or not _recorders:
-        raise MigrationError(
-            "fetch",
-            "it takes a tensor, while the model or the loss runs",
-            "Call it there, or give the name to Engine.run in fetch_list",
-        )
-    _recorders[-1].fetch(tensor, name)
+    if isinstance(tensor, pir.Value) and _recorders:
+        _recorders[-1].fetch(tensor, name)
+    elif isinstance(tensor, str | pir.Value | paddle.base.framework.EagerParamBase):
+        source = tensor if isinstance(tensor, str) else tensor.name
+        fetches_by_name[name or source] = source
+    else:
+        remedy = "Pass a parameter, a name, or a tensor while the model or the loss runs"
+        raise MigrationError("fetch", f"a {type(tensor).__name__} is no variable of a program", remedy)
     if logging and name:
         dist.auto_parallel.interface.add_to_collection("logging", name, name)
+
+
+def _traced_value(name: str) -> pir.Value:
+    for op in paddle.static.default_main_program().global_block().ops[::-1] if _recorders else ():
+        for result in filter(pir.Value.initialized, op.results()):
+            if result_names.name_of(result) == name:
+                return result
+    cause = "the model has not used or computed a tensor of this name"
+    raise MigrationError(f"shard_tensor({name!r})", cause, "Pass the tensor itself")
 
 
 def _resolve_mesh(given: object) -> dist.ProcessMesh:
@@ -171,11 +186,14 @@ def _resolve_mesh(given: object) -> dist.ProcessMesh:
     return mesh
 
 
-def _check_spec(spec: ShardSpec, shape: Sequence[int], mesh: dist.ProcessMesh) -> None:
+def _check_spec(
+    spec: ShardSpec, shape: Sequence[int], mesh: dist.ProcessMesh, local_axis: str | None
+) -> None:
     axes = [axis for axis in spec if axis is not None]
     fits = len(spec) == len(shape) and len(set(axes)) == len(axes) and set(axes) <= set(mesh.dim_names)
     if not fits or any(
-        axis and size > 0 and size % mesh.get_dim_size(axis) for axis, size in zip(spec, shape, strict=True)
+        axis not in (None, local_axis) and size > 0 and size % mesh.get_dim_size(axis)
+        for axis, size in zip(spec, shape, strict=True)
     ):
         raise MigrationError(
             f"shard_spec {list(spec)}",

@@ -1,17 +1,14 @@
 """What old loops read from an Engine, private attributes among it."""
 
 import logging
-from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import paddle
 from paddle import pir
 from paddle.static import InputSpec
 
-from legacy_migration.errors import MigrationError
 from legacy_migration.runtime import strategy as strategies
 from legacy_migration.runtime.base import MODES, EngineBase
-from legacy_migration.runtime.specs import as_list
 from paddle_ucx.backend import places, ranks
 from paddle_ucx.backend.protocols import Place
 
@@ -20,6 +17,7 @@ class Attributes(EngineBase):
     """The part of the Engine that describes the current mode."""
 
     _logger = logging.getLogger("auto_parallel")
+    _dygraph_mode = True
 
     @property
     def main_program(self) -> pir.Program:
@@ -103,8 +101,8 @@ class Attributes(EngineBase):
         return {mode: mode in self._programs for mode in MODES}
 
     @property
-    def _executor(self) -> "_Executor":
-        return _Executor(self)
+    def _executor(self) -> paddle.static.Executor:
+        return paddle.static.Executor(self._place)
 
     def _switch_mode(self, mode: str) -> None:
         self.to_mode(mode)
@@ -115,30 +113,3 @@ class Attributes(EngineBase):
             f"This Engine has no {name!r}. Paddle 2.6's contexts, planners and cost model are gone: use "
             "`main_program` for the weights, and fetch_list or fetch() for what the model computes."
         )
-
-
-class _Executor:
-    """For loops that run `main_program` themselves. Paddle's executor would miss the Engine's schedule."""
-
-    def __init__(self, engine: Attributes) -> None:
-        self._engine = engine
-
-    def run(
-        self,
-        program: pir.Program,
-        feed: object = None,
-        fetch_list: Sequence[object] | None = None,
-        **_: object,
-    ) -> list[Any]:
-        engine = self._engine
-        if not program.global_block().ops:
-            return []
-        mode = next((mode for mode, own in engine._programs.items() if own.main is program), None)
-        if mode is None:
-            raise MigrationError(
-                "_executor.run", "it is not one of this Engine's programs", "Pass `main_program`"
-            )
-        engine.to_mode(mode)
-        names = [engine._fetch_name(item) for item in as_list(fetch_list)]
-        fetches = engine.run(feed, fetch_list=names)["fetches"]
-        return [fetches.get(name) for name in names]

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -13,7 +14,15 @@ from paddle.metric import Metric
 from paddle.static import InputSpec
 
 from legacy_migration.errors import MigrationError
-from legacy_migration.runtime import communication, global_scope, result_names, state, variables
+from legacy_migration.runtime import (
+    annotations,
+    communication,
+    global_scope,
+    result_names,
+    state,
+    static_mode,
+    variables,
+)
 from legacy_migration.runtime import strategy as strategies
 from legacy_migration.runtime.layout import Layout, LossFunction, distribute_parameters
 from legacy_migration.runtime.layout_inference import infer_layout
@@ -121,7 +130,9 @@ class EngineBase:
             batch = self._generator_loaders[mode].next_feed()
         if program.is_training:
             self._progress.start_training()
-        for name in self._fetch_names:  # as on 2.6, they hold for later runs and for other modes
+        # As on 2.6, they hold for later runs and other modes, and those that a program lacks are left out.
+        requested = annotations.fetches_by_name | {name: name for name in self._fetch_names}
+        for name in requested.values():
             program.add_result(name)
         program.profiles_jobs = self.enable_job_schedule_profiler
         with global_scope.showing(program):
@@ -141,10 +152,17 @@ class EngineBase:
                 f"out{index}": values[name] for index, name in enumerate(names.outputs) if name in values
             }
         logs["fetches"] = {key: values[name] for key, name in names.fetches.items() if name in values}
-        for name in self._fetch_names:
+        for key, name in requested.items():
             if (value := values.get(name, batch.get(name, state.find_tensor(program, name)))) is not None:
-                logs["fetches"][name] = np.array(value)
+                logs["fetches"][key] = np.array(value)
         return logs
+
+    def _run_as_executor(self, mode: str, feed: object, fetch_list: object) -> list[Any]:
+        """For loops that run `main_program` themselves. Paddle's executor would miss our schedule."""
+        self.to_mode(mode)
+        names = list(map(self._fetch_name, as_list(fetch_list)))
+        fetches = self.run(feed, fetch_list=names)["fetches"]
+        return list(map(fetches.get, names))
 
     def _select_mode(self, mode: str | None = None) -> str:
         """Switch to the mode, if one is given. Returns the current one."""
@@ -184,6 +202,7 @@ class EngineBase:
         if mode == "predict":
             micro_batch, loss = BatchSpec(micro_batch.inputs, []), None
         variables.add_missing_members()
+        static_mode.allow_static_calls()
         layout = self._layout or infer_layout(self._model, loss, micro_batch)
         if strategy.seed:
             for seed in paddle.seed, np.random.seed, random.seed:
@@ -203,6 +222,8 @@ class EngineBase:
                 self.optimizer, self._model, strategy, layout
             )
         optimizer = self._distributed_optimizer if is_training else None
+        if is_training:
+            strategies.forget_programs(self.optimizer)
         # With loss scaling, the LossScaler averages the gradients instead.
         factor = (
             1 if strategies.scales_loss(strategy) else strategies.gradient_factor(strategy, layout.replicas)
@@ -215,7 +236,7 @@ class EngineBase:
         if is_training:
             self._pending_restore = None
             self._progress.follow(program.generators)
-        variables.equip(program)
+        variables.equip(program, partial(self._run_as_executor, mode))
         global_scope.show(program)
 
     def _fetch_name(self, item: object) -> str:

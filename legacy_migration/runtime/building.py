@@ -1,6 +1,6 @@
 """Building one mode's program with `dist.to_static`, and our passes among Paddle's."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -38,6 +38,7 @@ from legacy_migration.runtime.optimizer_patches import paddle26_optimizer_patche
 from legacy_migration.runtime.precision import ParamsGrads
 from legacy_migration.runtime.specs import BatchSpec
 from legacy_migration.runtime.tracing import ProgramTracer
+from legacy_migration.runtime.warning import warn
 from paddle_ucx._util import patching
 from paddle_ucx.backend import places, ranks
 from paddle_ucx.backend.protocols import Layer, Optimizer
@@ -55,9 +56,8 @@ def build(
     if strategies.scales_loss(strategy):
         scaler = precision.LossScaler(strategy.amp, strategies.gradient_factor(strategy, layout.replicas))
     translated = strategies.translate(strategy, layout, is_training=optimizer is not None)
-    trainable = [parameter.name for parameter in model.parameters() if not parameter.stop_gradient]
     loss = not_to_static(lambda *values: tracer.trace_loss(*values))
-    backward = partial(_backward, tracer, set(trainable))
+    backward = partial(_backward, tracer)
     place, specs = places.place_of(places.current_device()), layout.local_batch(micro_batch)
     try:
         with (
@@ -69,9 +69,13 @@ def build(
             patching.wrapped(AutoParallelRecomputePIRPass, _apply_single_impl=_recompute_if_marked),
             paddle26_optimizer_patches(model, optimizer, scaler),
             patching.wrapped(ProgramHelper, build_program=partial(_trace, tracer, micro_batch)),
-            patching.wrapped(paddle_engine, apply_mix2dist_pass=partial(_pre_mix2dist, tracer, micro_batch)),
+            patching.wrapped(
+                paddle_engine, apply_mix2dist_pass=partial(_pre_mix2dist, tracer, micro_batch, translated)
+            ),
             # Paddle's method serves only training, and takes the weights away from the model.
             patching.replaced(ProgramHelper, init_pir=lambda helper, *_: _share_weights(helper, scope)),
+            # It is left from the old IR, and fails for a model that lists no parameter.
+            patching.replaced(ProgramHelper, _build_startup_program=lambda _: None),
             # Paddle calls the first, or with AMP the second.
             patching.wrapped(ir_backward, append_backward=backward),
             patching.wrapped(OptimizerWithMixedPrecision, backward=backward),
@@ -79,7 +83,7 @@ def build(
             patching.replaced(pir_pass, get_pp_stage_by_pp_degree=lambda _: layout.stage),
         ):
             dist_model = dist.to_static(model, None, loss, optimizer, translated, input_spec=list(specs))
-            dist_model._engine._parameter_name_list = trainable
+            dist_model._engine._parameter_name_list = tracer.trainable
             dist_model.eval() if optimizer is None else dist_model.train()
     finally:
         paddle.disable_static(place)
@@ -109,10 +113,23 @@ def _trace(tracer: ProgramTracer, micro_batch: BatchSpec, trace: Any, mode: str)
     with tracer.recording(model), batch.local_trace() if has_replicas else nullcontext():
         trace(mode)
     result_names.label_operators(helper.main_program)
+    # As on 2.6, the model's own parameters train, whatever the optimizer was given, and no others.
+    used = {tensor.name for tensor in helper.concrete_program.parameters[0]}
+    tracer.trainable += [
+        tensor.name for tensor in model.parameters() if not tensor.stop_gradient and tensor.name in used
+    ]
+    if tracer.is_training and not tracer.trainable:
+        warn(
+            "Nothing trains, as on 2.6: `model.parameters()` lists no trainable parameter that the loss uses."
+        )
 
 
 def _pre_mix2dist(
-    tracer: ProgramTracer, micro_batch: BatchSpec, mix2dist: Callable[..., None], program: pir.Program
+    tracer: ProgramTracer,
+    micro_batch: BatchSpec,
+    strategy: dist.Strategy,
+    mix2dist: Callable[..., None],
+    program: pir.Program,
 ) -> None:
     """Our passes on the forward program. Paddle calls its own pass again after the backward pass."""
     layout = tracer.layout
@@ -121,7 +138,8 @@ def _pre_mix2dist(
             sources = {name: attribute.process_mesh for name, attribute in tracer.weights.items()}
             sources |= {spec.name: layout.feed_mesh(spec, is_label=False) for spec in micro_batch.inputs}
             sources |= {spec.name: layout.feed_mesh(spec, is_label=True) for spec in micro_batch.labels}
-            stages.place_operators(program, layout.meshes, sources)
+            if stages.place_operators(program, layout.meshes, sources):
+                strategies.check_sending_back(strategy)
         aliases.remove_aliases(program)
         if tracer.is_training:
             randomness.label_streams(program, layout.replica)
@@ -132,14 +150,12 @@ def _pre_mix2dist(
 
 def _backward(
     tracer: ProgramTracer,
-    trainable: Collection[str],
     backward: Callable[..., ParamsGrads],
     loss: pir.Value,
     *arguments: object,
     **named: object,
 ) -> ParamsGrads:
-    """As on 2.6, the model's own parameters train, whatever the optimizer was given, and no others."""
-    program = loss.block.program
+    program, trainable = loss.block.program, set(tracer.trainable)
     for weight in program.global_block().all_parameters():
         weight.stop_gradient = weight.name not in trainable
     params_grads = [pair for pair in backward(loss, *arguments, **named) if pair[0].name in trainable]

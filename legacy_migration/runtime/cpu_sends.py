@@ -73,7 +73,10 @@ class CpuSends:
                     self._replace(op)
 
     def _replace(self, op: pir.Operation) -> None:
-        peer, is_send = get_process_group(op.int_attr("ring_id")).ranks[op.int_attr("peer")], op.name() == _SEND
+        peer, is_send = (
+            get_process_group(op.int_attr("ring_id")).ranks[op.int_attr("peer")],
+            op.name() == _SEND,
+        )
         channel = _channel(ranks.rank(), peer) if is_send else _channel(peer, ranks.rank())
         pir.set_insertion_point(op)
         operand = op.operand_source(0) if is_send else paddle.zeros([1])

@@ -7,7 +7,6 @@ from paddle.io import Dataset
 from legacy_migration import removed
 from legacy_migration.runtime import strategy as strategies
 from legacy_migration.runtime.base import EngineBase, as_feed
-from legacy_migration.runtime.layout import Layout
 from legacy_migration.runtime.loaders import (
     BatchLoader,
     CollateFunction,
@@ -47,7 +46,7 @@ class DataLoading(EngineBase):
             dataset,
             list(self._program().feed_specs),
             DataShard(layout.replica, layout.replicas),
-            self._loader_batch_size(batch_size, layout),
+            self._validate_batch_size(batch_size),
             shuffle=shuffle,
             drop_last=drop_last,
             collate_fn=collate_fn,
@@ -74,12 +73,12 @@ class DataLoading(EngineBase):
         sample_split: int | None = 1,
         mode: str | None = None,
     ) -> GeneratorLoader:
-        layout = self._build_for(dataset, sample_split, batch_size, mode)
+        self._build_for(dataset, sample_split, batch_size, mode)
         return self._prepare_dataloader_from_generator(
             dataset,
             capacity,
             drop_last=drop_last,
-            batch_size=self._loader_batch_size(batch_size, layout),
+            batch_size=self._validate_batch_size(batch_size),
             steps_per_epoch=steps_per_epoch,
             collate_fn=collate_fn,
         )
@@ -118,6 +117,12 @@ class DataLoading(EngineBase):
         )
         return self._generator_loaders[mode]
 
+    def _validate_batch_size(self, batch_size: int | None) -> int | None:
+        self._program()
+        assert self._layout
+        parts = self._layout.replicas if self._new_executor else strategies.accumulation_steps(self._strategy)
+        return None if batch_size is None else divide_batch_size(batch_size, parts)
+
     def _validate_batch(self, batch: object) -> Sequence[Feed | None]:
         """Old loops call this to split a batch of `dataloader` into the runs of one optimizer step."""
         return (
@@ -129,10 +134,6 @@ class DataLoading(EngineBase):
     @property
     def _new_executor(self) -> bool:
         return removed.use_new_executor() if self._chosen_executor is None else self._chosen_executor
-
-    def _loader_batch_size(self, batch_size: int | None, layout: Layout) -> int | None:
-        parts = layout.replicas if self._new_executor else strategies.accumulation_steps(self._strategy)
-        return None if batch_size is None else divide_batch_size(batch_size, parts)
 
     def _default_loader(self) -> Callable[..., Loader]:
         return self.dataloader if self._new_executor else self.dataloader_from_generator

@@ -83,6 +83,8 @@ class _LayerCall(NamedTuple):
 class LayoutTracer:
     """The recorder of the first trace, which derives the `Layout` from the order of annotations and calls."""
 
+    local_axis = None
+
     def __init__(self, model: Layer, first_input: str) -> None:
         self._first_input = first_input
         self._activations_batch_axis: str | None = None

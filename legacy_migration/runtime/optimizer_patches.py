@@ -51,10 +51,11 @@ def _apply_with_parameter_settings(
     settings: Mapping[str, _Settings], apply: Callable[..., object], *arguments: Any, **named: Any
 ) -> object:
     """to_static drops each parameter's regularizer and learning rate factor."""
-    for parameter, _ in named["params_grads"] if "params_grads" in named else arguments[-1]:
+    params_grads = named["params_grads"] if "params_grads" in named else arguments[-1]
+    for parameter, _ in params_grads:
         if parameter.name in settings:
             parameter.regularizer, parameter.optimize_attr = settings[parameter.name]
-    return apply(*arguments, **named)
+    return apply(*arguments, **named) if params_grads else []  # Paddle fails with nothing to update
 
 
 def _clip_by_value(clip: paddle.nn.ClipGradByValue, params_grads: ParamsGrads) -> ParamsGrads:

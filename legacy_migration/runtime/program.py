@@ -90,15 +90,17 @@ class Program:
         return self._asked_for[name]
 
     def _add_result(self, name: str) -> bool:
-        if (traced := result_names.find(name, [self.serial])) is None:
-            return False
-        if traced.is_dist() and traced.dist_attr().partial_dims:
+        traced = result_names.find(name, [self.serial])
+        if traced is not None and traced.is_dist() and traced.dist_attr().partial_dims:
             cause = "each rank has only a part of this sum when the operator ends"
             raise MigrationError(name, cause, "Call fetch(tensor, name) where the model computes it")
-        if (value := result_names.find(name, self._job_programs)) is not None:
+        value = result_names.find(name, self._job_programs)
+        if traced is None and self._engine._job_plan is None:  # else most runs have no update
+            value = result_names.find_gradient(name, self.main)
+        if value is not None:
             self._local_results[name] = value
             self._make_executors()
-        return True
+        return traced is not None or value is not None
 
     def run(self, feed: Feed) -> dict[str, "Array | core.DenseTensor"]:
         """Returns the results that this rank holds, by name."""

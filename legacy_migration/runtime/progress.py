@@ -130,7 +130,9 @@ class Progress:
 
         try:
             rates = values.decode(saved["rates"], resolve)
-            plan = learning_rates.plan(self._scheduler, {}, rates, path, Exactness("other_lr_scheduler", "load"))
+            plan = learning_rates.plan(
+                self._scheduler, {}, rates, path, Exactness("other_lr_scheduler", "load")
+            )
         except CheckpointError as error:
             remedy = f"{error.remedy}, or pass load_optimizer=False"
             raise MigrationError(error.subject, error.cause, remedy) from error

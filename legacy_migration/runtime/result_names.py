@@ -12,7 +12,8 @@ from paddle import pir
 from legacy_migration.runtime.aliases import is_alias
 
 _ATTRIBUTE = "legacy_name"  # it survives Paddle's copies of the program
-_RESULT = ".result_"
+_NAMED = "builtin.parameter", "pd_op.data"
+_RESULT, _GRADIENT = ".result_", "@GRAD"
 
 
 def name_of(value: pir.Value) -> str:
@@ -20,7 +21,7 @@ def name_of(value: pir.Value) -> str:
     op = value.get_defining_op()
     if is_alias(op):
         return name_of(op.operand_source(0))
-    if op.name() in ("builtin.parameter", "pd_op.data"):
+    if op.name() in _NAMED:
         return str(value.name)
     index = next(index for index, result in enumerate(op.results()) if result.is_same(value))
     if is_labelled(op):
@@ -32,7 +33,8 @@ def name_of(value: pir.Value) -> str:
 
 def label_operators(program: pir.Program) -> None:
     for op, label in _labels(program.global_block()):
-        op.set_str_attr(_ATTRIBUTE, label)
+        if op.name() not in _NAMED:
+            op.set_str_attr(_ATTRIBUTE, label)
 
 
 def is_labelled(op: pir.Operation) -> bool:
@@ -45,6 +47,16 @@ def find(name: str, programs: Iterable[pir.Program]) -> pir.Value | None:
     for op in (op for program in programs for op in program.global_block().ops):
         if is_labelled(op) and op.str_attr(_ATTRIBUTE) == label and index.isdecimal():
             return op.result(int(index)) if int(index) < op.num_results() else None
+    return None
+
+
+def find_gradient(name: str, program: pir.Program) -> pir.Value | None:
+    """For a name such as `linear_0.w_0@GRAD`, what the optimizer gets."""
+    for op in program.global_block().ops if name.endswith(_GRADIENT) else ():
+        if op.name().startswith("pd_op.") and op.name().endswith("_"):
+            operands = dict(zip(op.get_input_names(), op.operands_source(), strict=False))
+            if {"param", "grad"} <= operands.keys() and name_of(operands["param"]) + _GRADIENT == name:
+                return operands["grad"]
     return None
 
 

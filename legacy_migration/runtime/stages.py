@@ -31,11 +31,13 @@ class _Home(NamedTuple):
 
 def place_operators(
     program: pir.Program, meshes: Sequence[dist.ProcessMesh], sources: Mapping[str, dist.ProcessMesh]
-) -> None:
-    """`sources` gives the mesh of each weight and input."""
+) -> bool:
+    """`sources` gives the mesh of each weight and input. Returns whether a tensor goes to an earlier stage."""
+    placer = _Placer(program.global_block(), meshes, sources)
     with paddle.static.program_guard(program):
-        _Placer(program.global_block(), meshes, sources).place_all()
+        placer.place_all()
         pir.reset_insertion_point_to_end()
+    return placer.sends_back
 
 
 class _Placer:
@@ -44,9 +46,10 @@ class _Placer:
     ) -> None:
         self._block, self._meshes, self._sources = block, meshes, sources
         self._homes = ValueDict()  # a value without one is a constant, which each stage computes itself
-        self._copies = ValueDict()  # of each value, by mesh, in the order in which they were made
+        self._copies = ValueDict()  # of each value, by mesh
         self._unused_weights = ValueDict()
         self._latest = _Home(0, 0)
+        self.sends_back = False
         self._segment: list[pir.Operation] = []  # the operators so far of the current recomputed segment
 
     def place_all(self) -> None:
@@ -103,12 +106,12 @@ class _Placer:
         copies = self._copies[value]
         if mesh not in copies:
             # A receiver must know the shape beforehand.
-            is_sent = value in self._homes and -1 not in value.shape
-            copies[mesh] = (
-                self._send(copies[next(reversed(copies))], mesh, user)
-                if is_sent
-                else self._compute_again(value, mesh, user)
-            )
+            if value in self._homes and -1 not in value.shape:
+                nearest = max(copies, key=lambda other: (other < mesh, -abs(other - mesh)))
+                self.sends_back |= nearest > mesh
+                copies[mesh] = self._send(copies[nearest], mesh, user)
+            else:
+                copies[mesh] = self._compute_again(value, mesh, user)
             self._copies[copies[mesh]] = copies
         return copies[mesh]
 

@@ -3,12 +3,15 @@
 import inspect
 from collections.abc import Callable
 from functools import cache, partial
+from typing import Any
 
 import paddle
 from paddle import pir
-from paddle.base import framework
+from paddle.base import core, framework
+from paddle.base.dygraph.base import switch_to_static_graph
 
 from legacy_migration.errors import MigrationError
+from legacy_migration.runtime import global_scope, variables
 from paddle_ucx._util import patching
 
 
@@ -19,7 +22,21 @@ def enable_static() -> None:
         init = vars(optimizer_class).get("__init__")
         if init and "parameters" in inspect.signature(init).parameters:
             patching.wrap(optimizer_class, __init__=_init_with_placeholder)
-    patching.wrap(paddle.static, data=_data)
+    patching.wrap(paddle.static, data=_data, create_global_var=_create_global_var)
+    patching.replace(framework.EagerParamBase, get_value=_get_value)
+    allow_static_calls()
+
+
+@cache
+def allow_static_calls() -> None:
+    """Those that take a program. 2.6's Engine left Paddle in static mode, so any of its jobs may make them."""
+    patching.wrap(paddle.static.Executor, run=_run)
+    patching.wrap(
+        paddle.static, save=_on_engines_scope, load=_on_engines_scope, set_program_state=_on_engines_scope
+    )
+    patching.replace(
+        paddle.static, load_program_state=switch_to_static_graph(paddle.static.load_program_state)
+    )
 
 
 def allow_switching_programs() -> None:
@@ -43,6 +60,54 @@ def _init_with_placeholder(init: Callable[..., None], *arguments: object, **name
     if call.arguments.get("parameters") is None and paddle.in_dynamic_mode():
         call.arguments["parameters"] = [paddle.zeros([1])]
     init(*call.args, **call.kwargs)
+
+
+def _run(
+    run: Callable[..., Any],
+    program: Any = None,
+    feed: object = None,
+    fetch_list: object = None,
+    *rest: object,
+    **named: object,
+) -> Any:
+    if paddle.in_dynamic_mode() and isinstance(program, pir.Program):
+        if hasattr(program, variables.RUN):
+            return getattr(program, variables.RUN)(feed, fetch_list)
+        if not program.global_block().ops:  # a startup program, whose layers have their weights already
+            return []
+    return run(program, feed, fetch_list, *rest, **named)
+
+
+def _on_engines_scope(
+    function: Callable[..., Any], program: object, *arguments: object, **named: object
+) -> Any:
+    if (owner := getattr(program, variables.OWNER, None)) is None:
+        return function(program, *arguments, **named)
+    # `save` would also write the program, and fails on one that auto parallel has made.
+    without_program = patching.replaced(core, serialize_pir_program=lambda *_: None)
+    with global_scope.showing(owner), paddle.static.scope_guard(owner.scope), without_program:
+        return switch_to_static_graph(function)(program, *arguments, **named)
+
+
+def _create_global_var(
+    create: Callable[..., Any],
+    shape: list[int],
+    value: float,
+    dtype: Any,
+    persistable: bool = False,
+    force_cpu: bool = False,
+    name: str | None = None,
+) -> Any:
+    """In dynamic mode Paddle's has no memory."""
+    if not paddle.in_dynamic_mode():
+        return create(shape, value, dtype, persistable, force_cpu, name)
+    tensor = paddle.full(shape, value, dtype)
+    tensor.name, tensor.persistable = name or paddle.utils.unique_name.generate("global_var"), persistable
+    return tensor
+
+
+def _get_value(parameter: Any, scope: object = None) -> core.DenseTensor:
+    return (parameter._local_value() if parameter.is_dist() else parameter).get_tensor()
 
 
 def _data(data: Callable[..., pir.Value], *arguments: object, **named: object) -> pir.Value:

@@ -80,6 +80,25 @@ def translate(strategy: Strategy, layout: Layout, is_training: bool) -> dist.Str
     return translated
 
 
+def check_sending_back(translated: dist.Strategy) -> None:
+    """For a forward pass in which a tensor goes to an earlier stage. 1F1B would wait for it forever."""
+    if translated.pipeline.enable and translated.pipeline.schedule_mode != "FThenB":
+        remedy = 'Use "FThenB", since the forward pass comes back to ranks that it has left'
+        _refuse("pipeline.schedule_mode", translated.pipeline.schedule_mode, remedy)
+
+
+def forget_programs(optimizer: Optimizer) -> None:
+    """Drop its state, which belongs to an earlier Engine's program. 2.6 gave each Engine a copy of it."""
+    for name in (
+        "_accumulators",
+        "_master_weights",
+        "_already_create_accumulator",
+        "_auxiliary_vars",
+        "_learning_rate_map",
+    ):
+        getattr(optimizer, name).clear()
+
+
 def decorate_for_amp(model: Layer, optimizer: Optimizer | None, strategy: Strategy) -> None:
     """2.6's Engine cast the weights for O2 itself."""
     if strategy.amp.enable and strategy.amp.level.lower() == "o2":
@@ -89,7 +108,13 @@ def decorate_for_amp(model: Layer, optimizer: Optimizer | None, strategy: Strate
 def distribute_optimizer(optimizer: Optimizer, model: Layer, strategy: Strategy, layout: Layout) -> Optimizer:
     """Give it the model's distributed parameters, and shard its state if the strategy says so."""
     sharding, replicas = strategy.sharding, layout.replicas
-    internals(optimizer)._parameter_list = model.parameters()
+    # Stage 3 shards all of these, and each replica has a BatchNorm's statistics of its own.
+    statistics = {
+        id(getattr(layer, name, None)) for layer in model.sublayers(True) for name in ("_mean", "_variance")
+    }
+    internals(optimizer)._parameter_list = [
+        parameter for parameter in model.parameters() if id(parameter) not in statistics
+    ]
     if not sharding.enable or 1 in (replicas, sharding.degree):
         return optimizer
     if sharding.degree != replicas:
@@ -114,9 +139,6 @@ def _schedule_mode(strategy: Strategy, stages: list[frozenset[int]]) -> str:
     pipeline = strategy.pipeline
     if pipeline.schedule_mode == "FThenB" or pipeline.accumulate_steps < len(stages):
         return "FThenB"
-    if sum(map(len, stages)) > ranks.world_size():
-        remedy = 'Use "FThenB", since the forward pass comes back to ranks that it has left'
-        _refuse("pipeline.schedule_mode", pipeline.schedule_mode, remedy)
     return "1F1B"
 
 

@@ -52,9 +52,14 @@ class ProgramTracer:
     results: ResultNames = field(default_factory=ResultNames)
     fetch_vars: dict[str, list[object]] = field(default_factory=dict)  # 2.6's attribute of this name
     weights: dict[str, DistAttribute] = field(default_factory=dict)  # where they really lie, by name
+    trainable: list[str] = field(default_factory=list)  # the names of the parameters
     generators: dict[str, str] = field(default_factory=dict)  # the name of each random stream's
     # Earlier traces. A model may keep their values, which would dangle without their program.
     programs: list[pir.Program] = field(default_factory=list)
+
+    @property
+    def local_axis(self) -> str | None:
+        return self.layout.data_axis
 
     @contextmanager
     def recording(self, model: Layer) -> Iterator[None]:
@@ -105,15 +110,11 @@ class ProgramTracer:
 
     def _whole_weight(self, get: Callable[..., pir.Value], program: pir.Program, tensor: Tensor) -> pir.Value:
         """The trace sees a weight on its own mesh, and all of one that the replicas have sharded."""
-        weight, mesh = get(program, tensor), self.layout.first_mesh
-        if weight.is_dist():
+        weight, placements = get(program, tensor), []
+        if tensor.is_dist():
             self.weights.setdefault(weight.name, weight.dist_attr())
-        placements = (
-            dist_attrs.with_placement(weight, self.layout.data_axis, dist.Replicate())
-            if weight.is_dist()
-            else []
-        )
-        dist_attrs.declare(weight, dist_attrs.dist_attr(weight, mesh, placements))
+            placements = dist_attrs.with_placement(weight, self.layout.data_axis, dist.Replicate())
+        dist_attrs.declare(weight, dist_attrs.dist_attr(weight, self.layout.first_mesh, placements))
         return weight
 
     def _declare_fed_data(self, *_: object) -> None:

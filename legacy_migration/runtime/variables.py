@@ -17,11 +17,26 @@ from legacy_migration.runtime.warning import warn
 from paddle_ucx._util import patching
 from paddle_ucx.errors import some_of
 
-_OWNER = "legacy_program"
+OWNER, RUN = "legacy_program", "legacy_run"  # attributes of the programs that an Engine shows
 _KEYS_TO_NAMES = "StructuredToParameterName@@"  # paddle.load(keep_name_table=True) leaves it in the dict
 
 
-def equip(program: Program) -> None:
+class _LiveTensor(core.DenseTensor):  # type: ignore[misc]
+    """A variable's value in a `state_dict`. Unlike Paddle's class, `paddle.save` takes it in dynamic mode."""
+
+    def __init__(self, program: Program, name: str) -> None:
+        super().__init__()
+        self._share_data_with(state.find_tensor(program, name))
+        self._program, self._name = program, name
+
+    def set(self, array: object, place: object = None) -> None:
+        _set_state_dict(self._program, {self._name: array})
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return np.array(self).__reduce_ex__(protocol)
+
+
+def equip(program: Program, run: Callable[[object, object], list[Any]]) -> None:
     """Give `main_program` and `serial_main_program` 2.6's methods, on the Engine's scope."""
     for exposed in program.main, program.serial:
         patching.replace(
@@ -29,8 +44,9 @@ def equip(program: Program) -> None:
             state_dict=partial(_state_dict, program),
             set_state_dict=partial(_set_state_dict, program),
             all_parameters=partial(_all_parameters, exposed),
-            **{_OWNER: program},
+            **{OWNER: program},
         )
+    patching.replace(program.main, **{RUN: run})
 
 
 @cache
@@ -47,7 +63,7 @@ def _state_dict(program: Program, mode: str = "all", scope: object = None) -> di
         raise MigrationError("state_dict", f"its mode is {mode!r}", 'Use "param", "opt" or "all"')
     global_scope.show(program)
     return {
-        name: state.find_tensor(program, name)
+        name: _LiveTensor(program, name)
         for name, variable in state.local_variables(program).items()
         if mode in ("all", "param" if variable.is_parameter else "opt")
     }
@@ -65,7 +81,7 @@ def _set_state_dict(program: Program, state_dict: Mapping[str, Any], scope: obje
 
 
 def _all_parameters(exposed: pir.Program) -> list[pir.Value]:
-    names = getattr(exposed, _OWNER).parameter_names
+    names = getattr(exposed, OWNER).parameter_names
     return [value for value in exposed.global_block().all_parameters() if value.name in names]
 
 
@@ -93,9 +109,9 @@ def _has_variable(block: pir.Block, name: str) -> bool:
 
 
 def _get_value(value: pir.Value, scope: object = None) -> core.DenseTensor:
-    if (tensor := state.find_tensor(_owner_of(value), value.name)) is None:
+    if state.find_tensor(_owner_of(value), value.name) is None:
         raise MigrationError(value.name, "this rank stores no value for it", "Pass it to `run` in fetch_list")
-    return tensor
+    return _LiveTensor(_owner_of(value), value.name)
 
 
 def _set_value(value: pir.Value, array: object, scope: object = None) -> None:
@@ -104,7 +120,7 @@ def _set_value(value: pir.Value, array: object, scope: object = None) -> None:
 
 
 def _owner_of(value: pir.Value) -> Program:
-    owner: Program | None = getattr(value.block.program, _OWNER, None)
+    owner: Program | None = getattr(value.block.program, OWNER, None)
     if owner is None:
         raise MigrationError(
             "the variable", "it is not of an Engine's program", "Take it from `main_program`"
