@@ -82,7 +82,6 @@ SUCCESSORS = {
     "checkpoint": "paddle.distributed.flex_checkpoint.dcp",
     "pipeline_pass_base": "paddle.distributed.passes.pipeline_scheduler_pass.pipeline_pass_base",
     "swith_rng_state_tracker": "paddle.distributed.fleet.recompute.recompute.switch_rng_state_tracker",
-    "MKLDNNQuantizer": "paddle.static.quantization.quant_config.ONEDNNQuantizer",
     "all_parameters": f"{_PROGRAM}.global_block().all_parameters",
     "current_block": f"{_PROGRAM}.global_block",
     "c_broadcast": "paddle.distributed.broadcast",

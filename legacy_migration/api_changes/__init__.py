@@ -5,6 +5,7 @@ docs/api-changes.md describes them. Each is read when it is first needed. In a p
 
 import json
 import pkgutil
+from collections.abc import Set
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -36,12 +37,17 @@ class Function(NamedTuple):
 
 def _step(owner: str | None, part: str, is_module: bool = False) -> str | None:
     entry = table("names").get(owner or "", {})
-    members, modules = entry.get("members", {}), entry.get("modules", {})
+    members: dict[str, str] = entry.get("members", {})
+    modules: dict[str, str] = entry.get("modules", {})
     if part.endswith("()"):  # a function's result, or an instance
-        target: str | None = members.get(part) or members.get(part[:-2])
-    else:  # a package may have a function with the name of its module
-        target = (is_module and modules.get(part)) or members.get(part) or modules.get(part)
-    return target
+        target = members.get(part) or members.get(part[:-2])
+        return target if target and _is_class(target) else None
+    # A package may have a function with the name of its module.
+    return (is_module and modules.get(part)) or members.get(part) or modules.get(part)
+
+
+def _is_class(owner: str) -> bool:
+    return "is_class" in table("names")[owner]
 
 
 @lru_cache(_CACHED_PATHS)
@@ -96,6 +102,7 @@ class _Words(NamedTuple):
     removed: frozenset[str]
     owners: dict[str, list[str]]
     functions: dict[str, Function]
+    words: frozenset[str]  # all of these
 
 
 @cache
@@ -110,28 +117,45 @@ def _words_of(owner: str) -> _Words:
         owners.setdefault(name.rstrip("()"), []).append(target)
         if not name.endswith("()") and (key := _constructor(target)):
             functions[name] = Function(key, 1)
-    return _Words(
-        frozenset([*entry.get("removed", ()), *entry.get("removed_modules", ())]), owners, functions
-    )
+    removed = frozenset([*entry.get("removed", ()), *entry.get("removed_modules", ())])
+    return _Words(removed, owners, functions, removed.union(owners, functions))
 
 
 class Reach(NamedTuple):
-    """The removed names and the functions to which a path of some words leads, each with its last word."""
+    """The removed names and the functions to which some paths lead, each with its last word."""
 
-    removed: set[str]
-    functions: set[tuple[str, Function]]
+    removed: Set[str]
+    functions: Set[tuple[str, Function]]
+    variables: Set[str]  # the words that may stand for such a function with no dot before them
 
 
-@lru_cache(1)  # several rules ask, one file after the other
-def within_reach(words: frozenset[str]) -> Reach:
-    reach, waiting = Reach(set(), set()), list(seen := {"paddle"})
+def within_reach(words: frozenset[str], starts: Set[str]) -> Reach:
+    """From these modules and classes, by the words in any order."""
+    removed, functions, waiting = set(), set(), list(seen := set(starts))
     for entry in map(_words_of, waiting):
-        reach.removed.update(entry.removed & words)
-        reach.functions.update((name, entry.functions[name]) for name in entry.functions if name in words)
-        new = {owner for name in entry.owners if name in words for owner in entry.owners[name]} - seen
-        seen |= new
-        waiting += new
-    return reach
+        for word in entry.words & words:
+            if word in entry.removed:
+                removed.add(word)
+            if word in entry.functions:
+                functions.add((word, entry.functions[word]))
+            for owner in entry.owners.get(word, ()):
+                if owner not in seen:
+                    seen.add(owner)
+                    waiting.append(owner)
+    return Reach(removed, functions, words)
+
+
+@lru_cache(_CACHED_PATHS)
+def along_path(path: str) -> tuple[Reach, Set[str], Set[str]]:
+    """What the path itself meets, the classes on its way, and the modules that it may end at."""
+    removed, functions, owners, classes = set(), set(), {"paddle"}, set()
+    for name in path.split(".")[1:]:
+        entries = list(map(_words_of, owners))
+        removed |= {name for entry in entries if name in entry.removed}
+        functions |= {(name, entry.functions[name]) for entry in entries if name in entry.functions}
+        owners = {owner for entry in entries for owner in entry.owners.get(name, ())}
+        classes |= set(filter(_is_class, owners))
+    return Reach(removed, functions, set()), classes, owners - classes
 
 
 class InBase(NamedTuple):

@@ -1,6 +1,6 @@
 """Which of a tree's names of Paddle's fail on the installed version: `python checker_oracle.py TREE RESULT`.
 
-It shares nothing with the checker. It reads the imports itself, and then really imports and looks up each name.
+It shares nothing with the checker. It reads the imports itself, and really imports and looks up each name.
 """
 
 import ast

@@ -8,7 +8,7 @@ is bound twice has two qualified names. The empty one stands for anything outsid
 import ast
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 AUTO = "paddle.distributed.auto_parallel"
 RUNTIME = "legacy_migration.runtime"
@@ -35,12 +35,28 @@ _SAME = {
         "paddle.distributed.fleet.DistributedStrategy"
     ),
 }
-_LEAVES = {ast.Name, ast.Constant}
+_WITHOUT_NODES = {"ctx", "id", "attr", "arg", "asname", "kind", "type_comment"}
+# For each kind of node, the fields that may hold others, last first.
+_CHILDREN: dict[type, list[str]] = {
+    kind: [
+        field for field in reversed(kind._fields) if field not in _WITHOUT_NODES and kind is not ast.Constant
+    ]
+    for kind in vars(ast).values()
+    if isinstance(kind, type) and issubclass(kind, ast.AST)
+}
+_BINDERS = {
+    ast.Name,
+    ast.Attribute,
+    ast.arg,
+    *(kind for kind in _CHILDREN if "name" in vars(kind).get("_fields", ())),
+}
+_OUTSIDE_ITS_SCOPE = {"decorator_list", "bases"}
 _SCOPES = {ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef}
 _SCOPES |= {ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp}
 _MAX_NAMES, _MAX_LENGTH = 8, 200
 
 
+@lru_cache(10_000)
 def member(path: str, name: str) -> str:
     for part in name.split("."):
         path = f"{path}.{part}" if path else part
@@ -127,14 +143,14 @@ class Names:
         return names
 
     def _of(self, node: ast.AST) -> frozenset[str]:
-        if isinstance(node, ast.Name):
+        if type(node) is ast.Name:
             if (key := self._key(node)) in self._bindings:
                 return self._of_variable(key)
             return _followed(member(module, node.id) for module in self._stars) if self._stars else UNKNOWN
-        if isinstance(node, ast.Attribute):
-            if is_on_self(node):
+        if type(node) is ast.Attribute:
+            if type(owner := node.value) is ast.Name and owner.id == "self":
                 return self._of_variable(self._key(node))
-            return self._members(node.value, node.attr)
+            return UNKNOWN if self.qualified_names(owner) is UNKNOWN else self._members(owner, node.attr)
         if isinstance(node, ast.IfExp):
             return _followed(self.qualified_names(node.body) | self.qualified_names(node.orelse))
         if not isinstance(node, ast.Call):
@@ -193,7 +209,7 @@ class Names:
         return scope
 
     def _binders(self) -> Iterator[tuple[str, ast.AST]]:
-        for node in self.parent:
+        for node in [node for node in self.parent if type(node) in _BINDERS]:
             if type(node) is ast.Name:
                 if type(node.ctx) is ast.Store:
                     yield node.id, node
@@ -208,21 +224,22 @@ class Names:
                 yield name, node
 
     def _walk(self) -> None:
-        waiting: list[tuple[ast.AST, ast.AST]] = [(self.tree, self.tree)]
+        """This is the checker's innermost loop."""
+        parents, scopes, nodes = self.parent, self.scope, self.nodes
+        scopes[self.tree] = self.tree
+        waiting: list[ast.AST] = [self.tree]
         while waiting:
-            node, scope = waiting.pop()
-            self.scope[node] = scope
-            self.nodes[type(node)].append(node)
-            if type(node) in _LEAVES:
+            nodes[kind := type(node := waiting.pop())].append(node)
+            if not (fields := _CHILDREN[kind]):
                 continue
-            opens = type(node) in _SCOPES
-            outside = [*getattr(node, "decorator_list", ()), *getattr(node, "bases", ())] if opens else ()
-            for field in reversed(node._fields):  # quicker than ast.iter_child_nodes
-                value = getattr(node, field, None)
-                for child in reversed(value) if type(value) is list else (value,):
-                    if isinstance(child, ast.AST) and field != "ctx":
-                        self.parent[child] = node
-                        waiting.append((child, node if opens and child not in outside else scope))
+            inner = node if kind in _SCOPES else scopes[node]
+            for field in fields:
+                value = getattr(node, field)
+                scope = scopes[node] if field in _OUTSIDE_ITS_SCOPE else inner
+                for child in value[::-1] if type(value) is list else (value,):
+                    if type(child) in _CHILDREN:
+                        parents[child], scopes[child] = node, scope
+                        waiting.append(child)
 
 
 def _followed(names: Iterable[str]) -> frozenset[str]:

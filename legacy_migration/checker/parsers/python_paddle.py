@@ -24,7 +24,7 @@ class RemovedUse(NamedTuple):
 
     @property
     def spelled(self) -> str:
-        path = self.removal.path.replace("()", "")
+        path = self.removal.path
         return path.replace("paddle.base", removed.FLUID, 1) if self.is_fluid else path
 
 
@@ -43,7 +43,7 @@ def imported_parts(code: PythonCode, node: ast.AST, path: str) -> int:
 @lru_cache(1)  # three rules ask, one file after the other
 def removed_uses(code: PythonCode) -> list[RemovedUse]:
     """What is then done with an imported name, or with the members of a removed one, is left out."""
-    uses = {}
+    uses: dict[ast.AST, RemovedUse] = {}
     for node, spelled in *code.references, *_inherited_members(code):
         path = as_base(spelled) if (is_fluid := is_within(spelled, removed.FLUID)) else spelled
         modules = imported_parts(code, node, path)
@@ -53,7 +53,7 @@ def removed_uses(code: PythonCode) -> list[RemovedUse]:
 
 
 def paddle_base_of(code: PythonCode, definition: ast.AST, member: str, own: bool = True) -> frozenset[str]:
-    """The class of Paddle's from which a class in this file takes the member. With `own`, it may define it."""
+    """The class of Paddle's from which a class inherits the member. `own` is False for `super()`."""
     for _ in range(_MAX_SUBCLASSING):
         if not isinstance(definition, ast.ClassDef) or not definition.bases:
             break
@@ -108,10 +108,10 @@ def paddle_calls(code: PythonCode, names: Container[str] | None = None) -> Itera
 
 
 def _paths_of(code: PythonCode, function: ast.expr) -> frozenset[str]:
+    if isinstance(function, ast.Attribute) and (inherited := inherited_paths(code, function)):
+        return frozenset(inherited)
     if any(paths := code.qualified_names(function)):
         return paths
-    if isinstance(function, ast.Attribute):
-        return frozenset(inherited_paths(code, function))
     bindings = code.bindings(function) if isinstance(function, ast.Name) else []
     return paddle_base_of(code, bindings[0], "__init__") if len(bindings) == 1 else frozenset()
 

@@ -2,18 +2,22 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 MANY = 1000  # arguments, where they cannot be counted
 
 _ONLY_WORDS = re.sub(rb"\W", b" ", bytes(range(256)))  # a table for bytes.translate
 _OPTION = re.compile(r"-[-o]([\w.-]+)")
-_LOOK_BACK, _LONGEST_CALL = 200, 4000
+_LOOK_BACK, _LONGEST_CALL, _MAX_SPELLINGS = 200, 4000, 20
 _TOKEN = re.compile(
     r"""[()\[\]{},]|#.*|'''|\"\"\"|'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|['"]|(?<![=!<>:])=(?!=)|\blambda\b"""
 )
-_EMPTY = re.compile(r"(?:\s|#.*)*\)")
+_COMMENT_LINE = re.compile(r"[ \t]*# (?!.*(?:\\n|\r|{|\"\"\"|'''))")
+_CALL = re.compile(r"[\s\\)]*\(")
+_AS_VALUE = re.compile(r"""\s+as\s+(\w+)|(?=[ \t]*(?:[\n#;)]|\Z|if\b|["']\)|\.__init__))|(?=,)""")
+_KEYWORD = re.compile(r"(?:\s|#.*\n)*(\w*)")
+_EMPTY = re.compile(r"(?:\s|#.*\n)*\)")
 _SUBCLASS = re.compile(r"\bclass\s+(\w+)\s*\(\s*[\w.]*\Z")
 _ASSIGNMENT = re.compile(
     r"""\s*((?:[\w.]+\s*(?::[^=]+)?=\s*)+)(?:.*\belse\s+)?\(?(?:getattr\([\w.]+, *["'])?[\w.]*"""
@@ -24,8 +28,9 @@ _TARGET = re.compile(r"(\w+)\s*(?::[^=]+)?=")
 class CallSite(NamedTuple):
     """What looks like a call. It may stand in a comment, or be a definition."""
 
-    owner: str  # the end of the text before the name
+    owner: str  # the end of the text before the name, without blanks
     positional: int  # at least as many as there are
+    keywords: set[str] | None  # None if the call could not be read to its end
 
 
 @lru_cache(1)  # for the prefilter, and then for the rules
@@ -35,56 +40,76 @@ def words_of(text: str) -> frozenset[str]:
     return frozenset(words.encode("ascii", "replace").translate(_ONLY_WORDS).decode().split())
 
 
+def is_outside_comments(text: str, word: str) -> bool:
+    """Whether it is on a line that may be more than a comment. An option may spell it with dashes."""
+    for spelling in word, word.replace("_", "-"):
+        start = text.find(spelling)
+        while start >= 0:
+            if not _COMMENT_LINE.match(text, text.rfind("\n", 0, start) + 1):
+                return True
+            start = text.find(spelling, text.find("\n", start) % (len(text) + 1))
+    return word not in text
+
+
+def occurrences(text: str, name: str, following: re.Pattern[str]) -> Iterator[re.Match[str]]:
+    """What follows each occurrence of a word. A whole pattern for each word would take long to compile."""
+    ends = map(re.Match.end, _word(name).finditer(text))
+    return filter(None, map(partial(following.match, text), ends))
+
+
 @lru_cache(1000)
-def _patterns(name: str) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    word = rf"{name}(?<!\w{name})"  # a literal first, which makes the search quick
-    as_value = r"""\s+as\s+(\w+)|(?=[ \t]*(?:[\n#;,)]|\Z|if\b|["']\)|\.__init__))"""
-    return re.compile(rf"{word}[\s\\)]*\("), re.compile(rf"{word}(?:{as_value})")
+def _word(name: str) -> re.Pattern[str]:
+    return re.compile(rf"{name}\b(?<!\w{name})")  # a literal first, which makes the search quick
 
 
-def spellings(text: str, name: str) -> set[str]:
-    """The names under which a file may call it: its own, its aliases' and its subclasses'."""
-    waiting = list(names := {name})
+def before(match: re.Match[str], name: str, length: int) -> str:
+    """The text before an occurrence."""
+    start = match.start() - len(name)
+    return match.string[max(0, start - length) : start]
+
+
+def aliases(text: str, name: str) -> set[str]:
+    """The names that a file may give to a function or class, by imports, assignments and subclasses."""
+    waiting, names = [name], set[str]()
     for known in waiting:
         new = set(_other_names(text, known)) - names
         names |= new
-        waiting += new
+        waiting += new if len(names) < _MAX_SPELLINGS else ()
     return names
 
 
 def _other_names(text: str, name: str) -> Iterable[str]:
-    for match in _patterns(name)[1].finditer(text):
-        before = text[max(0, match.start() - _LOOK_BACK) : match.start()]
+    for match in occurrences(text, name, _AS_VALUE):
+        head = before(match, name, _LOOK_BACK)
         if match[1]:
             yield match[1]
         elif text.startswith(".__init__", match.end()):
             yield "__init__"
-        elif "class" in before and (subclass := _SUBCLASS.search(before)):
+        elif name[0].isupper() and "class" in head and (subclass := _SUBCLASS.search(head)):
             yield from (subclass[1], "__init__")
-        elif text[match.end() : match.end() + 1] != "," and (
-            assignment := _ASSIGNMENT.fullmatch(before.rpartition("\n")[2])
+        elif not text.startswith(",", match.end()) and (
+            line := _ASSIGNMENT.fullmatch(head.rpartition("\n")[2])
         ):
-            yield from _TARGET.findall(assignment[1])
+            yield from _TARGET.findall(line[1])
 
 
 def call_sites(text: str, name: str) -> Iterator[CallSite]:
-    for match in _patterns(name)[0].finditer(text):
-        positional = _count_positional(text, match.end())
-        yield CallSite(text[max(0, match.start() - 12) : match.start()], positional)
+    for match in occurrences(text, name, _CALL):
+        yield CallSite(before(match, name, 40).rstrip(" \t\n\\"), *_arguments(text, match.end()))
 
 
-def _count_positional(text: str, start: int) -> int:
+def _arguments(text: str, start: int) -> tuple[int, set[str] | None]:
     depth, commas, last = 0, 0, start
+    keywords: set[str] = set()
     for token in _TOKEN.finditer(text, start, start + _LONGEST_CALL):
         if (mark := token[0]) in "([{":
             depth += 1
         elif mark in ")]}" and (depth := depth - 1) < 0:
-            return commas + (not _EMPTY.match(text, last))
+            return commas + (not _EMPTY.match(text, last)) - len(keywords), keywords
         elif mark in ("'", '"', "'''", '"""') or (mark == "lambda" and not depth):
             break
         elif mark == "," and not depth:
             commas, last = commas + 1, token.end()
-        elif mark == "=" and not depth:
-            # Only *arguments can follow a keyword, and those are not counted anywhere.
-            return commas
-    return MANY
+        elif mark == "=" and not depth and (keyword := _KEYWORD.match(text, last)):
+            keywords.add(keyword[1])
+    return MANY, None

@@ -2,6 +2,7 @@
 
 import ast
 import warnings
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
@@ -12,6 +13,7 @@ from legacy_migration.checker.parsers.python_code import syntax_tree
 from legacy_migration.checker.parsers.text import Source, SourceError
 
 _DOCUMENTED = ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef
+_WITHOUT_STATEMENTS = ast.expr, ast.expr_context, ast.keyword, ast.arg, ast.operator
 _NAME_FIELDS = {ast.ImportFrom: "module", ast.Attribute: "attr", ast.alias: "name", ast.keyword: "arg"}
 
 
@@ -26,16 +28,18 @@ def syntax(source: Source, changes: Collection[TreeChange]) -> list[object]:
         tree = _tree(source)
         items: list[object] = [_compiles(tree)]
     expected = _Changes(changes)
-    waiting: list[object] = [tree]
+    waiting: list[Any] = [tree]
     while waiting:
-        if not isinstance(node := waiting.pop(), ast.AST):
-            items.append((type(node), node))
+        items.append(kind := type(node := waiting.pop()))
+        if not isinstance(node, ast.AST):
+            items.append(node)
             continue
-        items.append(type(node))
-        if isinstance(node, _DOCUMENTED):
-            items.append(ast.get_docstring(node, clean=False))
-        for value in expected.fields(node).values():
-            if isinstance(value, list):
+        if kind in _DOCUMENTED:
+            items.append(ast.get_docstring(node, clean=False))  # type: ignore[arg-type]
+        # Only a statement holds `pass`, and most expressions are on no changed line.
+        is_plain = isinstance(node, _WITHOUT_STATEMENTS) and not expected.touches(node)
+        for value in map(node.__getattribute__, node._fields) if is_plain else expected.fields(node).values():
+            if type(value) is list:
                 items.append(len(value))
                 waiting += value
             else:
@@ -68,6 +72,14 @@ class _Changes:
         for target, action, text in changes:
             self.pending.setdefault(target, defaultdict(list))[action].append(text)
         self._lines = {target[1] for target in self.pending if isinstance(target, tuple)}
+        self._lines_in_order = sorted(self._lines)
+
+    def touches(self, node: ast.AST) -> bool:
+        """Whether a change is on one of the node's lines."""
+        if not self.pending or not (first := getattr(node, "lineno", 0)):
+            return False
+        at = bisect_left(self._lines_in_order, first)
+        return at < len(self._lines_in_order) and self._lines_in_order[at] <= vars(node)["end_lineno"]
 
     def fields(self, node: ast.AST) -> dict[str, object]:
         """The node's fields, with the changes made to its children."""

@@ -1,7 +1,9 @@
 """The table of rules, and the prefilter that their identifiers make. An id never changes its meaning."""
 
-from legacy_migration.checker.parsers.python_search import words_of
+from legacy_migration.checker.parsers.python_reach import reach_by_paths, reach_by_words
+from legacy_migration.checker.parsers.python_search import is_outside_comments, words_of
 from legacy_migration.checker.rules import (
+    call_matching,
     changed_calls,
     dtype_comparison,
     engine,
@@ -37,7 +39,7 @@ RULES = {rule.id: rule for module in (*_MODULES, unchecked_file) for rule in mod
 _SEARCHES = {
     removed_api.may_find: [RULES["removed-name"]],
     static_programs.may_find: [*static_programs.RULES],
-    changed_calls.may_find: [*changed_calls.RULES],
+    call_matching.may_find: [*changed_calls.RULES],
 }
 _SEARCHED = {rule for rules in _SEARCHES.values() for rule in rules}
 _GROUPS = [group for rule in RULES.values() if rule not in _SEARCHED for group in rule.identifiers]
@@ -45,5 +47,9 @@ _GROUPS = [group for rule in RULES.values() if rule not in _SEARCHED for group i
 
 def matches_prefilter(text: str) -> bool:
     """Whether any rule can find something in the text. Most files then need no syntax tree."""
-    words = words_of(text)
-    return any(map(words.issuperset, _GROUPS)) or any(may_find(text, words) for may_find in _SEARCHES)
+    groups = filter(words_of(text).issuperset, _GROUPS)
+    if any(all(is_outside_comments(text, word) for word in group) for group in groups):
+        return True
+    searches = [may_find for may_find in _SEARCHES if may_find(text, reach_by_words(text))]
+    exact = reach_by_paths(text) if searches else None
+    return any(exact and may_find(text, exact) for may_find in searches)

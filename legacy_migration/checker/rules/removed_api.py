@@ -3,7 +3,8 @@
 import ast
 from collections.abc import Iterator
 
-from legacy_migration import api_changes, removed
+from legacy_migration import removed
+from legacy_migration.api_changes import Reach
 from legacy_migration.checker.analysis.engines import PADDLE_ENGINE
 from legacy_migration.checker.analysis.project import Project
 from legacy_migration.checker.parsers.python_code import PythonCode
@@ -60,9 +61,9 @@ def _runs_at(code: PythonCode, node: ast.AST) -> int:
     return code.span(code.parent[node])[1] if is_target else code.span(node)[0]
 
 
-def may_find(_: str, words: frozenset[str]) -> bool:
+def may_find(_: str, reach: Reach) -> bool:
     """The prefilter of removed-name."""
-    return "paddle" in words and bool(api_changes.within_reach(words).removed)
+    return bool(reach.removed)
 
 
 RULES = (

@@ -5,10 +5,13 @@ import re
 from collections.abc import Callable, Iterator
 
 from legacy_migration import api_changes
+from legacy_migration.api_changes import Reach
 from legacy_migration.checker.analysis.project import Project
 from legacy_migration.checker.parsers.python_code import PythonCode
 from legacy_migration.checker.parsers.python_names import is_within, keywords_of, last_name, text_of
 from legacy_migration.checker.parsers.python_paddle import PaddleCall, knows_pir, paddle_calls, scope_mentions
+from legacy_migration.checker.parsers.python_reach import reach_by_words
+from legacy_migration.checker.parsers.python_search import words_of
 from legacy_migration.checker.rules.base import Rule, Violation
 
 _PROGRAM, _EXECUTOR = "paddle.static.Program()", "paddle.static.Executor()"
@@ -30,14 +33,13 @@ _LAYERS = {
     **{"batch_norm": "BatchNorm", "group_norm": "GroupNorm", "layer_norm": "LayerNorm", "prelu": "PReLU"},
     **{"instance_norm": "InstanceNorm2D", "embedding": "Embedding", "bilinear_tensor_product": "Bilinear"},
 }
+_IN_ANOTHER_ORDER = "append_backward", "all_parameters"  # which matters only to some code
 _SAME_IN_STATIC = ("default_main_program", "default_startup_program", "program_guard", "Program")
 # By the function's name. A test runs each.
 REMEDIES = {
     **{name: f"Use paddle.nn.{layer}" for name, layer in _LAYERS.items()},
     **{name: f"Use paddle.static.{name}" for name in _SAME_IN_STATIC},
-    **dict.fromkeys(
-        ("append_backward", "all_parameters"), "Go by the parameters' names: their order is another"
-    ),
+    **dict.fromkeys(_IN_ANOTHER_ORDER, "Go by the parameters' names: their order is another"),
     "auc": "Fetch the predictions, and give them to a paddle.metric.Auc",
     "CompiledProgram": "Give the program itself to Executor.run",
     "create_global_var": "Use paddle.static.create_parameter, and set its stop_gradient",
@@ -49,6 +51,12 @@ REMEDIES = {
 }
 
 
+def _values(code: PythonCode, node: ast.expr) -> list[ast.expr]:
+    """The expression, and for a variable the first values that it is given."""
+    bindings = code.bindings(node)[:_MAX_VALUES] if isinstance(node, ast.Name) else []
+    return [node, *filter(None, map(code.assigned, bindings))]
+
+
 def _is_unpacked(code: PythonCode, call: ast.Call) -> bool:
     targets = getattr(code.parent[call], "targets", [])
     return any(
@@ -58,7 +66,7 @@ def _is_unpacked(code: PythonCode, call: ast.Call) -> bool:
 
 def _fetches_name(code: PythonCode, call: ast.Call) -> bool:
     fetched = [*filter(None, [keywords_of(call).get("fetch_list")]), *call.args[2:3]]
-    lists = code.with_assigned_values(fetched)[:_MAX_VALUES]
+    lists = [value for node in fetched for value in _values(code, node)]
     items = (item for value in lists for item in getattr(value, "elts", [getattr(value, "elt", value)]))
     return any(text_of(item) or getattr(item, "attr", None) == "name" for item in items)
 
@@ -92,7 +100,8 @@ CONDITIONS: dict[str, Callable[[PythonCode, ast.Call], bool]] = {
 
 
 def _find(code: PythonCode, _: Project) -> Iterator[Violation]:
-    if not code.imports_paddle:
+    text = code.source.text
+    if not may_find(text, reach_by_words(text)) or not code.imports_paddle:
         return
     for call, path, function, is_sure in *paddle_calls(code), *_on_unknown_objects(code):
         results = api_changes.table("static").get(function.key, {})
@@ -100,12 +109,13 @@ def _find(code: PythonCode, _: Project) -> Iterator[Violation]:
         when = next((when for when in failing if CONDITIONS[when](code, call)), None)
         if when is None or knows_pir(code, call):
             continue
-        path = path.removesuffix(".__init__").replace("()", "")
+        path = path.removesuffix("().__init__").removesuffix(".__init__")
         effect = "fails" if results[when] == "raises" else "gives another result"
         message = f"{path} {effect} in PIR mode {when}".rstrip()
         violation = Violation.at_node(code, call.func, message, REMEDIES.get(path.rpartition(".")[2]))
         may_be_avoided = code.is_avoided(call) or scope_mentions(code)(call, _DYNAMIC_BRANCH)
-        yield violation if is_sure and effect == "fails" and not may_be_avoided else violation.as_warning()
+        is_error = is_sure and not may_be_avoided and not path.endswith(_IN_ANOTHER_ORDER)
+        yield violation if is_error else violation.as_warning()
     for node in code.of(ast.Attribute) if "global_block" in code.source.text else ():
         is_gone = api_changes.find_removal(f"{_PROGRAM}.global_block().{node.attr}")
         if is_gone and _is_unknown_block(code, node.value) and not knows_pir(code, node):
@@ -132,22 +142,19 @@ def _is_unknown(code: PythonCode, method: ast.Attribute) -> bool:
 
 
 def _is_unknown_block(code: PythonCode, node: ast.expr) -> bool:
-    values = code.with_assigned_values([node])[:_MAX_VALUES]
-    methods = (value.func for value in values if isinstance(value, ast.Call))
+    methods = (value.func for value in _values(code, node) if isinstance(value, ast.Call))
     return any(
         isinstance(method, ast.Attribute) and method.attr == "global_block" and _is_unknown(code, method)
         for method in methods
     )
 
 
-def may_find(_: str, words: frozenset[str]) -> bool:
+def may_find(text: str, reach: Reach) -> bool:
     """The prefilter of this rule."""
-    if "paddle" not in words:
-        return False
-    functions = api_changes.within_reach(words).functions
+    words = words_of(text)
     is_distinctive = any((keyword or name) in words for name, (_, keyword) in _DISTINCTIVE.items())
-    results = (api_changes.table("static").get(function.key, {}).values() for _, function in functions)
-    return is_distinctive or any(set(outcomes) - {"same"} for outcomes in results)
+    results = (api_changes.table("static").get(function.key, {}).values() for _, function in reach.functions)
+    return (is_distinctive and "paddle" in words) or any(set(outcomes) - {"same"} for outcomes in results)
 
 
 RULES = (
@@ -155,9 +162,9 @@ RULES = (
         id="static-program",
         severity="error",
         summary="A call that builds, reads or runs a static program, and fails or differs in PIR mode",
-        reason="Most layers of `paddle.static.nn`, `CompiledProgram`, `clone(for_test=True)`, fetching by name "
-        "and `train_from_dataset` fail, and `paddle.static.auc` gives other results. "
-        "[The comparison](api-changes.md) runs each on both versions. It is a warning if the result only "
+        reason="Most layers of `paddle.static.nn`, `CompiledProgram`, `clone(for_test=True)`, fetching by "
+        "name and `train_from_dataset` fail, and `paddle.static.auc` forgets earlier batches. "
+        "[The comparison](api-changes.md) runs each on both versions. It is a warning if only an order "
         "differs, if the function has a branch for dynamic mode, or if the program comes from elsewhere",
         replacement="Build the model from the layers of `paddle.nn`, and train it in dynamic mode",
         identifiers=[{"paddle"}],

@@ -1,4 +1,4 @@
-"""The arguments with which the candidates are run. An optional one differs from its default, so that it shows."""
+"""The arguments with which the candidates are run. Optional ones differ from their defaults."""
 
 from unittest import mock
 

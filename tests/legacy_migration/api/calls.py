@@ -15,7 +15,7 @@ def _positional(parameters):
 
 
 def _is_changed(old, new):
-    """Defaults that are objects, such as dtypes, have other classes now and cannot be written as a keyword."""
+    """A default that is an object, such as a dtype, has another class now and cannot be compared."""
     if old in (None, OBJECT):
         return False
     return new in (None, OBJECT) or (

@@ -84,6 +84,8 @@ class Comparison:
         }:
             kept |= more
         for pair in kept & entries.keys():
+            if "modules" not in self.old["namespaces"][pair[0]]:
+                entries[pair]["is_class"] = True
             for (kind, name), target in self.edges[pair].items():
                 is_member_too = kind == "modules" and self.edges[pair].get(("members", name)) == target
                 if target in kept and not is_member_too:
@@ -111,7 +113,7 @@ class Comparison:
 
 
 def base_table(new):
-    """What exists in `paddle.base`, for moving `paddle.fluid` to it. A member is None where the table ends."""
+    """What exists in `paddle.base`, for moving `paddle.fluid` to it. None is where the table ends."""
     table, waiting, loaded = {}, ["paddle.base"], set(new["loaded"])
 
     def followed(target):

@@ -87,7 +87,7 @@ def is_paddles(value):
 
 
 def default_of(parameter):
-    """Its source if it is a literal, OBJECT if it is a dtype, a place or the like, and None if there is none."""
+    """Its source if it is a literal, OBJECT for a dtype, a place or the like, and None if there is none."""
     if parameter.default is parameter.empty:
         return None
     try:

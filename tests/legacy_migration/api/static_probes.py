@@ -108,10 +108,10 @@ def with_feeds(function):
 
 def auc():
     """Over two batches, of which it keeps the statistics."""
-    whole, _, states = static.auc(paddle.nn.functional.softmax(data(4, 2)), labels(), slide_steps=0)
-    first = run(whole, executor=(executor := started()))
+    whole, batch, _ = static.auc(paddle.nn.functional.softmax(data(4, 2)), labels(), slide_steps=0)
+    first = run(whole, batch, executor=(executor := started()))
     FEED["input1"] = 1 - FEED["input1"]
-    return first, run(whole, executor=executor), len(states)
+    return first, run(whole, batch, executor=executor)
 
 
 def auc_states():

@@ -7,15 +7,15 @@ import pytest
 from legacy_migration.checker import workers
 from tests.legacy_migration.checker.marks import OLD_ENGINE, assert_marks
 
-FLUID = "import paddle.fluid as fluid\nfluid.io\n"
+FLUID = "import paddle.fluid as fluid\nfluid.layers.fc\n"
 
 
 def test_select_and_ignore_hold_for_fix_too(repo):
-    repo.write({"a.py": OLD_ENGINE + "from paddle.fluid import core\n"})
+    repo.write({"a.py": OLD_ENGINE + "from paddle.fluid import core; core.Scope()\n"})
     assert repo.locations("--select", "fluid,removed-flag") == ["a.py:3 fluid"]
     assert repo.locations("--ignore", "fluid", "--ignore", "removed-flag") == ["a.py:2 auto-engine"]
     assert repo.fix("--select", "fluid").status == 0
-    assert repo.read("a.py") == OLD_ENGINE + "from paddle.base import core\n"
+    assert repo.read("a.py") == OLD_ENGINE + "from paddle.base import core; core.Scope()\n"
 
 
 def test_the_flag_stays_if_the_engine_is_not_to_move(repo):

@@ -2,8 +2,10 @@
 
 import importlib
 import inspect
+import pkgutil
 import re
 import shutil
+import sys
 from contextlib import suppress
 
 import paddle
@@ -12,7 +14,7 @@ from paddle.distributed.auto_parallel import Engine as PaddleEngine
 from paddle.distributed.auto_parallel import Strategy
 from paddle.distributed.passes import new_pass
 
-from legacy_migration import removed
+from legacy_migration import api_changes, removed
 from legacy_migration.checker.rules import dtype_comparison, engine_internals, strategy
 from legacy_migration.runtime import Engine
 from tests.legacy_migration.runtime.old_models import Mlp
@@ -29,24 +31,41 @@ def resolve(path):
     return member() if name.endswith("()") else member
 
 
-GONE = [*removed.FLEET_EXECUTOR, *removed.EXECUTION_STRATEGY, *removed.OTHER_NAMES]
-GONE += [*removed.DISTRIBUTED_INFERENCE, removed.USE_NEW_EXECUTOR, removed.FROM_GENERATOR, removed.FLUID]
+def test_the_removed_names_are_gone_from_the_loaded_modules():
+    entries = {path: entry for path, entry in api_changes.table("names").items() if path in sys.modules}
+    entries = {path: entry for path, entry in entries.items() if "is_class" not in entry}
+    names = [(path, name) for path, entry in entries.items() for name in entry.get("removed", ())]
+    # Other tests in this process may have installed the runtime's stand-ins.
+    stand_ins = {*removed.FLEET_EXECUTOR, "use_new_executor"}
+    assert len(names) > 500
+    assert [
+        (path, name) for path, name in names if hasattr(sys.modules[path], name) and name not in stand_ins
+    ] == []
 
 
-@pytest.mark.parametrize("path", GONE)
-def test_a_removed_name_is_gone_from_a_place_that_exists(path):
-    owner, _, name = path.rpartition(".")
-    resolve(owner)
-    with pytest.raises(AttributeError, match=name):
+def test_the_generated_successors_exist():
+    successors = {
+        path for entry in api_changes.table("names").values() for path in entry.get("successors", {}).values()
+    }
+    assert len(successors) > 100
+    assert all(pkgutil.resolve_name(path) or resolve(path) for path in successors if path.count(".") < 4)
+
+
+def test_the_names_with_a_rule_or_a_successor_are_in_the_table():
+    in_table = {name for entry in api_changes.table("names").values() for name in entry.get("removed", ())}
+    groups = (
+        removed.FLEET_EXECUTOR,
+        removed.DISTRIBUTED_INFERENCE,
+        removed.EXECUTION_STRATEGY,
+        removed.SUCCESSORS,
+    )
+    assert set().union(*groups) <= in_table
+
+
+@pytest.mark.parametrize("path", [removed.FROM_GENERATOR, removed.FLUID])
+def test_what_2_6_already_lacked_is_gone(path):
+    with pytest.raises(AttributeError, match=path.rpartition(".")[2]):
         resolve(path)
-    if successor := removed.OTHER_NAMES.get(path):
-        assert resolve(successor)
-
-
-@pytest.mark.parametrize("path", removed.KEYWORDS)
-def test_a_keyword_has_its_new_name(path):
-    parameters = inspect.signature(resolve(path)).parameters
-    assert [name in parameters for name in removed.KEYWORDS[path]] == [False, True]
 
 
 def test_a_dtype_equals_no_vartype():

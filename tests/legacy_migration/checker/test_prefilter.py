@@ -1,12 +1,15 @@
 """The prefilter changes no finding. `assert_marks` also asserts that for every sample."""
 
+import ast
+import re
+from pathlib import Path
+
 import pytest
 
-from legacy_migration import removed
+from legacy_migration import api_changes
 from legacy_migration.checker.rules import matches_prefilter
+from tests.legacy_migration.checker.marks import tidy
 
-PATHS = [*removed.FLEET_EXECUTOR, *removed.DISTRIBUTED_INFERENCE, *removed.EXECUTION_STRATEGY]
-PATHS += [*removed.OTHER_NAMES, removed.USE_NEW_EXECUTOR, removed.FROM_GENERATOR, removed.FLUID]
 SPELLINGS = {
     "alias.py": "from paddle.jit import api as a\n@a.not_to_static\ndef f(): pass",
     "libpaddle.py": "from paddle.base import libpaddle as c\nc.get_spmd_rule",
@@ -15,15 +18,48 @@ SPELLINGS = {
     "option.sh": "python paddle_job.py --use-new-executor",
     "attached.sh": "python train.py -oEngine.max_steps=5",
     "escaped.json": r'{"script": "cd x\n@INERT=0 python train.py"}',
+    "slurm.sh": "#!/bin/bash\n#SBATCH --export=@INERT=0\npython train.py",
+    "string.py": 'import paddle\nf"""\n# {paddle.fluid}\n"""',
+    "instance.py": "import paddle\ndef f(c: paddle.inference.Config):\n    c.enable_lite_engine()",
+    "inherited.py": "from paddle import amp\nclass S(amp.GradScaler):\n def f(self): self._cache_founf_inf",
+    "own name.py": "import paddle\nuniform = paddle.uniform\nuniform([2])",
 }
-
-
-@pytest.mark.parametrize("path", PATHS)
-def test_a_removed_name_is_found_when_no_two_of_its_parts_are_adjacent(repo, path):
-    first, *others = path.split(".")
-    steps = "".join(f"x{number + 1} = x{number} . {part}\n" for number, part in enumerate(others))
-    assert repo.write({"a.py": f"import {first} as x0\n{steps}"}).findings()
-    assert repo.findings() == repo.findings_without_prefilter()
+# Ways from a module, its parent and its name to a variable.
+MODULES = [
+    "import {module} as m",
+    "import os, {module} as m",
+    "from {parent} import (  # a comment, with a bracket)\n    {last} as m,\n)",
+    "from {parent} \\\n    import {last} as m",
+    "if True: import paddle; m = {module}",
+    "try: from {parent} import {last} as m\nexcept KeyError: pass",
+    "from {parent} import *\nm = {last}",
+    "import paddle\nm = (  # a comment\n    {module}\n)",
+    "import paddle\nm = ({parent}  # a comment\n    .{last})",
+    "import paddle\nm = {parent} . {last}",
+    "import paddle\nm = other if test else {module}",
+    "import paddle\nm = ({module}\n    if test else other)",
+    "import paddle\nm: object = {module}",
+    "import paddle\n(m := {module})",
+    "import paddle\nwith other, {module} as m: pass",
+    "import paddle\nm = getattr({parent}, '{last}')",
+    "import paddle\nm = getattr(\n    {parent},\n    '{last}',\n)",
+    "import importlib\nm = importlib.import_module('{module}')",
+]
+USES = {
+    "paddle.jit.api": ["m.not_to_static", "getattr(m, 'not_to_static')", "(m\n    .not_to_static)"],
+    "paddle.static.nn": ["m.conv2d(x, 8, 3)", "f = m.conv2d\nf(x, 8, 3)"],
+    "paddle.nn": [
+        "m.Dropout(0.5, 1)",
+        "m.Dropout \\\n    (0.5,  # it's p=1)\n    axis)",
+        "m.Dropout(f(a=')'), [1, 2])",
+        "m.Dropout(lambda a=1: a, 1)",
+        "m.Dropout(a == b, '''\n)''')",
+        "D = E = m.Dropout\nD(0.5, 1)",
+        "self.kind = m.Dropout\nkind = self.kind\nkind(0.5, 1)",
+        "D = getattr(m, 'Dropout')\nD(0.5, 1)",
+        "class D(m.Dropout, Other):\n    def __init__(self): super().__init__(0.5, 1)",
+    ],
+}
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
@@ -32,5 +68,50 @@ def test_an_unusual_spelling_is_found(repo, name):
     assert repo.findings() == repo.findings_without_prefilter()
 
 
-def test_ordinary_code_is_filtered_out():
-    assert not matches_prefilter("import paddle\npaddle.seed(1)  # automatic checkpoints, with an Engine")
+@pytest.mark.parametrize("module", USES)
+def test_each_way_to_a_module_leads_to_each_use(repo, module):
+    parent, _, last = module.rpartition(".")
+    ways = [way.format(module=module, parent=parent, last=last) for way in MODULES]
+    jobs = [f"{way}\n{use}\n".encode() for way in ways for use in USES[module]]
+    findings = repo.write({f"{number}.py": job for number, job in enumerate(jobs)}).findings()
+    reported = {finding["path"] for finding in findings if finding["rule"] != "unchecked-file"}
+    assert [job for number, job in enumerate(jobs) if f"{number}.py" not in reported] == []
+    assert findings == repo.findings_without_prefilter()
+
+
+def test_every_removed_name_passes_when_no_two_of_its_parts_are_adjacent():
+    for owner, entry in api_changes.table("names").items():
+        for name in entry.get("removed", ())[:3] if "'" not in owner else ():
+            parts = [*owner.split(".")[1:], name]
+            steps = "".join(f"x{number + 1} = x{number} . {part}\n" for number, part in enumerate(parts))
+            assert matches_prefilter(f"import paddle as x0\n{steps}"), (owner, name)
+
+
+def test_no_text_in_the_checkers_tests_gives_other_findings_without_the_prefilter(repo):
+    trees = (ast.parse(path.read_bytes()) for path in sorted(Path(__file__).parent.glob("test_*.py")))
+    constants = (node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    texts = {
+        re.sub("  <- .*", "", tidy(text)) for text in constants if isinstance(text, str) and len(text) < 3000
+    }
+    files = {
+        f"{number}{suffix}": text.encode(errors="replace")
+        for number, text in enumerate(sorted(texts))
+        for suffix in (".py", ".sh", ".yaml")
+        if re.search(r"\w.*[\n=]", text) and not matches_prefilter(text)
+    }
+    assert len(files) > 500
+    with_prefilter, without = repo.write(files).findings(), repo.findings_without_prefilter()
+    # Only a file that a rule needs must suit the shell's grammar.
+    assert [item for item in without if item not in with_prefilter and item["rule"] != "unchecked-file"] == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "import paddle\npaddle.seed(1)  # automatic checkpoints, with an Engine",
+        "import paddle\n# from paddle import fluid\nimport numpy as np\nlayers = getattr(paddle.nn, name)",
+        "from paddle import nn\ndropout = nn.Dropout(config.dropout)\nnn.Conv2D(3, 8, (3, 3), groups=1)",
+    ],
+)
+def test_ordinary_code_is_filtered_out(text):
+    assert not matches_prefilter(text)

@@ -198,6 +198,38 @@ SAMPLES = {
         except ImportError:
             from paddle.jit.dy2static.utils_helper import set_dynamic_shape
     """,
+    "names from the comparison": """
+        import paddle
+        from paddle.base import core
+        from paddle.distributed.fleet.proto import index_dataset_pb2  <- removed-name
+        from paddle.nn.initializer.Bilinear import Bilinear  <- removed-name
+        from paddle.amp.auto_cast import amp_state
+        paddle.nn.initializer.Bilinear(), paddle.amp.auto_cast()
+        paddle.base.framework.Program.parse_from_string
+        paddle.static.Program.parse_from_string  <- removed-name
+        paddle._legacy_C_ops.c_broadcast  <- removed-name
+        paddle.nn.functional.common.paddle.incubate.nn.FusedEcMoe.forward  <- removed-name
+        core.GraphPyClient  <- removed-name
+        core.rpc_start_worker  <- removed-name?
+        core.CUDAPinnedPlace, core.only_in_a_gpu_build
+        def annotated(x: paddle.tensor):
+            x.templatedoc, x.math.templatedoc
+    """,
+    "names that the file supplies": """
+        import paddle
+        paddle.jit.api.not_to_static = wrap(paddle.jit.api.not_to_static)  <- removed-name removed-name?
+        paddle.jit.api.not_to_static(f)
+    """,
+    "inherited members": """
+        import paddle
+        class Scaler(paddle.amp.GradScaler):
+            def skipped(self):
+                return self._cache_founf_inf  <- removed-name
+        class Own(paddle.amp.GradScaler):
+            def skipped(self):
+                self._cache_founf_inf = False
+                return self._cache_founf_inf
+    """,
     "the checkpoint module": "from paddle.distributed.checkpoint.metadata import Metadata  <- removed-name",
     "the checkpoint module by name": "from paddle.distributed import fleet, checkpoint  <- removed-name",
     "that module as a member": "import paddle.distributed as d\nd.checkpoint.utils  <- removed-name",
