@@ -48,7 +48,7 @@ $(FOLDERS): $(CORE)/ready
 	$(CORE)/bin/pytest -m '$(MARKS)' $@ $(ARGS)
 
 # Its tests run jobs on the real Paddle 2.6.2 too.
-tests/legacy_migration: .venv/paddle2/ready
+tests/legacy_migration: .venv/paddle2/ready .venv/paddlenlp2/ready
 
 test-top: $(CORE)/ready
 	$(CORE)/bin/pytest -m '$(MARKS)' tests/test_*.py $(ARGS)
@@ -110,7 +110,7 @@ api-tables: $(CORE)/ready .venv/paddle2/ready
 soak: $(CORE)/ready
 	$(CORE)/bin/python -m tests.pipeline.soak $(ARGS)
 
-record-legacy: .venv/paddle2/ready
+record-legacy: .venv/paddle2/ready .venv/paddle2-paddlenlp2/ready
 	.venv/paddle2/bin/python -m tests.legacy_migration.runtime.record $(ARGS)
 
 # uv links the packages from its cache and compiles none, so an environment takes seconds.

@@ -1,13 +1,9 @@
 """Jobs as they were written for Paddle 2.6.2, on which record.py runs them. Each returns what it saw.
 
-As a script, with RESULTS, CHECKPOINTS and JOB, a rank writes RESULTS/JOB.RANK.json.
-Without arguments it lists the jobs. A job's name is that of its recording in tests/data.
+A job's name is that of its recording in tests/data.
 """
 
-import json
-import os
 import random
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -416,37 +412,3 @@ def replicated_transformer(folders):
 def replicas_that_start_apart():
     model = nn.Linear(WIDTH, 2, weight_attr=fixed(paddle.distributed.get_rank(), WIDTH, 2))
     return trained(model, paddle.optimizer.SGD(0.05, parameters=model.parameters()))
-
-
-def enable_paddle26_on_cpu(ranks):
-    """2.6.2 assumes a GPU. These let it run on the CPU, and are no part of any job."""
-    paddle.static.cuda_places = lambda *_: paddle.static.cpu_places(1)
-    os.environ.pop("POD_NAME", None)
-    if ranks > 1:
-        paddle.distributed.auto_parallel.static.process_group.ProcessGroup.instantiate = lambda _: None
-        paddle.distributed.gloo_init_parallel_env(
-            paddle.distributed.get_rank(), ranks, os.environ["GLOO_ADDRESS"]
-        )
-
-
-def run(name, folders):
-    """Returns what the job saw, as JSON."""
-    function, executor, ranks = JOBS[name]
-    os.environ[FLAG] = str(executor == "new")
-    if paddle.__version__ == "2.6.2":
-        enable_paddle26_on_cpu(ranks)
-    if ranks > 1:
-        paddle.enable_static()
-    with paddle.utils.unique_name.guard():
-        seen = function(folders) if function.__code__.co_argcount else function()
-    return json.dumps(seen, default=lambda array: array.tolist())
-
-
-if __name__ == "__main__":
-    if sys.argv[1:]:
-        results, stored, name = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3]
-        (results / f"{name}.{paddle.distributed.get_rank()}.json").write_text(
-            run(name, Folders(results, stored))
-        )
-    else:
-        print(json.dumps({name: old_job.ranks for name, old_job in JOBS.items()}))

@@ -1,6 +1,6 @@
 """PaddleNLP 2.7.2's auto-parallel Llama, tiny, driven as that release's users drove it.
 
-It runs on Paddle 2.6.2 too. Its arguments are a folder for each rank's losses, and the trainer's options.
+It runs on Paddle 2.6.2 too. Its arguments are a folder for each rank's losses, and keys of LAYOUTS.
 """
 
 import json
@@ -16,10 +16,16 @@ from paddlenlp.trainer import PdArgumentParser, TrainingArguments
 from paddlenlp.transformers import LlamaConfig
 from paddlenlp.transformers.llama.modeling_auto import LlamaForCausalLMAuto
 
-from tests.legacy_migration.runtime.old_jobs import enable_paddle26_on_cpu
 from tests.legacy_migration.runtime.old_models import cluster
+from tests.legacy_migration.runtime.running import enable_paddle26_on_cpu
 
 WORDS, LENGTH, BATCH, STEPS = 32, 6, 4, 4
+LAYOUTS = {
+    "data": "",
+    "tensor": "--tensor_parallel_degree 2",
+    "pipeline": "--pipeline_parallel_degree 2 --gradient_accumulation_steps 2 --recompute 1",
+    "sharding": "--sharding stage1 --gradient_accumulation_steps 2 --recompute 1",
+}
 
 
 @dataclass
@@ -73,9 +79,9 @@ def set_weights(engine, model):
             engine.main_program.set_state_dict({parameter.name: values})
 
 
-def main(folder, *arguments):
+def train(folder, layout):
     (options,) = PdArgumentParser(Options).parse_args_into_dataclasses(
-        ["--output_dir", folder, "--device", "cpu", *arguments]
+        ["--output_dir", folder, "--device", "cpu", *LAYOUTS[layout].split()]
     )
     if paddle.__version__ == "2.6.2":
         enable_paddle26_on_cpu(paddle.distributed.get_world_size())
@@ -84,7 +90,9 @@ def main(folder, *arguments):
     optimizer = paddle.optimizer.AdamW(
         schedule, epsilon=1e-4, parameters=model.parameters(), grad_clip=paddle.nn.ClipGradByGlobalNorm(1.0)
     )
-    engine = auto.Engine(model, lambda loss, logits: loss, optimizer, cluster=cluster(), strategy=options.strategy)
+    engine = auto.Engine(
+        model, lambda loss, logits: loss, optimizer, cluster=cluster(), strategy=options.strategy
+    )
     specs = [paddle.static.InputSpec([BATCH, LENGTH], "int64", name) for name in ("input_ids", "labels")]
     engine.prepare(specs, mode="train")
     set_weights(engine, model)
@@ -94,9 +102,11 @@ def main(folder, *arguments):
         runs = [engine.run(micro_batch, mode="train") for micro_batch in engine._validate_batch(batch)]
         engine.optimizer._learning_rate.step()
         losses += [float(np.mean([logs["loss"] for logs in runs]))] if "loss" in runs[0] else []
-    engine.save(f"{folder}/auto")
-    Path(folder, f"{paddle.distributed.get_rank()}.json").write_text(json.dumps(losses))
+    engine.save(f"{folder}/{layout}")
+    Path(folder, f"{layout}.{paddle.distributed.get_rank()}.json").write_text(json.dumps(losses))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    for name in sys.argv[2:]:
+        with paddle.utils.unique_name.guard():
+            train(sys.argv[1], name)

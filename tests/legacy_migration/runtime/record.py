@@ -1,4 +1,4 @@
-"""Records old_jobs.py on Paddle 2.6.2, whose Python must run this: `make record-legacy`."""
+"""Records the old jobs on Paddle 2.6.2, whose Python must run this: `make record-legacy`."""
 
 import json
 import shutil
@@ -10,7 +10,7 @@ import paddle
 
 from tests.processes import ROOT, free_port, launch, python
 
-JOBS, DATA = Path(__file__).with_name("old_jobs.py"), ROOT / "tests" / "data" / "legacy"
+JOBS, DATA = Path(__file__).with_name("running.py"), ROOT / "tests" / "data" / "legacy"
 
 
 def record(name, ranks, folder):
@@ -31,6 +31,24 @@ def record(name, ranks, folder):
         )
 
 
+def record_llama(folder):
+    def losses(ranks):
+        program = ROOT / ".venv" / "paddle2-paddlenlp2" / "bin" / "python"
+        address = {"GLOO_ADDRESS": f"127.0.0.1:{free_port()}"}
+        launch(
+            program,
+            JOBS.with_name("paddlenlp_llama.py"),
+            folder,
+            "data",
+            logs=folder,
+            ranks=ranks,
+            env=address,
+        )
+        return [json.loads((folder / f"data.{rank}.json").read_text()) for rank in range(ranks)]
+
+    (DATA / "llama.json").write_text(json.dumps({"one_rank": losses(1)[0], "replicas": losses(2)}) + "\n")
+
+
 if __name__ == "__main__":
     assert paddle.__version__ == "2.6.2"
     (DATA / "recorded").mkdir(parents=True, exist_ok=True)
@@ -39,3 +57,6 @@ if __name__ == "__main__":
             print(name, flush=True)
             with tempfile.TemporaryDirectory() as folder:
                 record(name, ranks, Path(folder))
+    if "llama" in sys.argv[1:] or not sys.argv[1:]:
+        with tempfile.TemporaryDirectory() as folder:
+            record_llama(Path(folder))

@@ -11,6 +11,7 @@ from paddle.distributed.fleet import auto
 
 import legacy_migration
 from legacy_migration import LegacyWarning, MigrationError
+from legacy_migration.runtime import fallbacks
 from paddle_ucx._util.patching import wrapped
 from tests import plugin_device
 from tests.launching import Job, runs_on
@@ -172,6 +173,22 @@ def test_operators_on_the_cpu_are_named():
     with pytest.warns(LegacyWarning, match="mlu:0 has no kernels for .*mean"):
         trained(mlp_engine())
     assert not paddle.get_flags("FLAGS_benchmark")["FLAGS_benchmark"]
+
+
+def test_an_operator_that_the_device_has_only_for_other_dtypes_is_waited_for(monkeypatch):
+    def between(hidden):
+        wide = hidden.astype("float64")
+        return (wide + wide).astype("float32") / 2
+
+    expected, registered = trained(mlp_engine()), fallbacks._cpu_only_operators
+
+    def only_other_dtypes(programs):
+        """So that no other missing kernel makes the Engine wait."""
+        return {op: name for op, name in registered(programs).items() if " in " in name}
+
+    monkeypatch.setattr(fallbacks, "_cpu_only_operators", only_other_dtypes)
+    with pytest.warns(LegacyWarning, match="no kernels for .*add in float64"):
+        assert_same(list(map(float, trained(mlp_engine(Mlp(between))))), list(map(float, expected)))
 
 
 def test_statistics_that_the_cpu_would_update_are_refused():

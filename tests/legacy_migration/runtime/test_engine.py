@@ -8,7 +8,7 @@ from paddle.distributed.auto_parallel import Strategy
 from paddle.static import InputSpec
 
 from legacy_migration import MigrationError, removed
-from legacy_migration.runtime import Engine, shard_tensor
+from legacy_migration.runtime import Engine, fetch, shard_tensor
 from legacy_migration.runtime import strategy as strategies
 from legacy_migration.runtime.layout import Layout
 from tests.legacy_migration.runtime.old_models import (
@@ -397,6 +397,10 @@ ONE_RANK = paddle.distributed.ProcessMesh([0], dim_names=["x"])
         (lambda: Engine(Mlp(), lambda *both: both).evaluate(points(2)), "returns 2 tensors"),
         (lambda: mlp(loss=nn.MSELoss("none")).fit(points(2)), r"has the shape \[1, 2\]"),
         (lambda: prepared().run({"input0": np.ones(WIDTH, "float32"), "label0": np.ones(2)}), r"shape \[8\]"),
+        (lambda: fetch(paddle.ones([1])), "no variable of a program"),
+        (lambda: shard_tensor("tmp_0", ONE_RANK), "Pass the tensor itself"),
+        (lambda: prepared().main_program.set_state_dict({"linear_0.b_0": np.ones(3)}), r"shape \[3\]"),
+        (lambda: prepared().main_program.global_block().var("tmp_0"), "no such variable"),
         (lambda: prepared().load("absent/step"), "no such file"),
         (lambda: shard_tensor(paddle.ones([2]), ONE_RANK, ["y"]), "does not fit"),
     ],

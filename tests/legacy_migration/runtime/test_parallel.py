@@ -21,7 +21,6 @@ from tests.legacy_migration.runtime import annotated_gpt, annotated_mlp
 from tests.legacy_migration.runtime.cpu_collectives import gradients_in_two_dtypes, through_files
 from tests.legacy_migration.runtime.launches import FOUR_RANKS, TWO_RANKS
 from tests.legacy_migration.runtime.old_models import (
-    Branching,
     Mlp,
     float16,
     linear,
@@ -158,9 +157,10 @@ def sharded_momentum():
 
 
 REFUSED = {
-    "batch_norm": (lambda: mlp_engine(Mlp(nn.BatchNorm1D(12))), "BatchNorm"),
-    "batch_norm_in_a_branch": (lambda: mlp_engine(Mlp(Branching())), "BatchNorm"),
-    "mean_of_samples": (lambda: mlp_engine(Mlp(lambda x: x - x.mean(0))), "reduces over samples"),
+    "loop_over_samples": (
+        lambda: mlp_engine(Mlp(lambda x: paddle.stack([x[row] * 2 for row in range(x.shape[0])]))),
+        "other operators for one replica's batch",
+    ),
     "1F1B_that_returns": (
         lambda: mlp_engine(on_ranks(0, 1, 0), pipeline={"accumulate_steps": 4}),
         "comes back",

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from legacy_migration.runtime import captured_tensors, local_batch
 from paddle_ucx._util import patching
 from paddle_ucx.backend.patches import PATCHES
 from tests.launching import runs_on
@@ -20,6 +21,8 @@ def test_a_build_makes_and_undoes_the_listed_patches(monkeypatch):
     monkeypatch.setattr(patching, "replace", counted)
     engine.dataloader(points(8), 4, mode="train")
     listed = [patch for patch in PATCHES if patch.duration == "while an Engine builds a program"]
+    unlisted = {*captured_tensors._BINARY, *local_batch._ELEMENTWISE}  # the table names them in words
+    permanent = {name for patch in PATCHES if patch not in listed for name in patch.attributes.split()}
     undone = {name for name, count in changes.items() if count % 2 == 0}
-    assert undone == {name for patch in listed for name in patch.attributes.split()}
-    assert changes.keys() - undone == {"get_pir_program_and_executor"}
+    assert undone - permanent == {name for patch in listed for name in patch.attributes.split()} | unlisted
+    assert changes.keys() - undone <= permanent

@@ -8,7 +8,7 @@ import paddle
 import pytest
 
 from tests.launching import runs_on
-from tests.legacy_migration.runtime import old_jobs
+from tests.legacy_migration.runtime import old_jobs, running
 from tests.legacy_migration.runtime.launches import ONE_RANK, TWO_RANKS
 from tests.legacy_migration.runtime.recordings import (
     COMMAND,
@@ -33,7 +33,7 @@ def recorded_on(ranks):
 
 
 def assert_as_recorded(name, save_to, load_from=DATA / "checkpoints", tolerance=1e-6):
-    seen = json.loads(old_jobs.run(name, old_jobs.Folders(save_to, load_from)))
+    seen = json.loads(running.run(name, old_jobs.Folders(save_to, load_from)))
     assert_same(seen, RECORDED[name][paddle.distributed.get_rank()], tolerance=tolerance)
 
 
@@ -75,7 +75,7 @@ def test_replicas_see_what_they_saw_on_paddle26(tmp_path, name):
 
 @runs_on(ONE_RANK)
 @pytest.mark.parametrize("moment", SAVE_AND_CONTINUE)
-@pytest.mark.parametrize("sample", ["v1", "v2", pytest.param("new", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("sample", ["v1", "v2", "v3", pytest.param("new", marks=pytest.mark.slow)])
 def test_a_job_continues_from_our_files_as_from_those_of_paddle26(tmp_path, sample, moment):
     saving, continuing = SAVE_AND_CONTINUE[moment]
     if sample == "new":

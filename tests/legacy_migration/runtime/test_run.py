@@ -64,3 +64,23 @@ def test_a_missing_script_is_explained():
     assert (
         "'absent.py' is not a file" in python("-m", "legacy_migration", "run", "absent.py", status=2).stderr
     )
+
+
+def test_a_warning_from_a_traced_model_names_its_line_once(tmp_path):
+    (tmp_path / "job.py").write_text("""\
+import paddle
+from paddle.distributed.fleet import auto
+class Block(paddle.nn.Linear):
+    def forward(self, x):
+        if x.shape[0] > 1:
+            auto.shard_tensor(self.weight, auto.ProcessMesh([0]), [None, None])
+        return paddle.matmul(x, self.weight)
+engine = auto.Engine(paddle.nn.Sequential(Block(2, 2), Block(2, 2)), paddle.mean)
+for mode in "predict", "eval":
+    engine.prepare([paddle.static.InputSpec([4, 2], "float32", "x")], mode=mode)
+""")
+    warned = python("-m", "legacy_migration", "run", tmp_path / "job.py").stderr
+    assert re.findall(r"(\w+\.py):(\d+): LegacyWarning: auto\.(\w+)", warned) == [
+        ("job.py", "8", "Engine"),
+        ("job.py", "6", "shard_tensor"),
+    ]
