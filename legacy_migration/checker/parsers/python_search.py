@@ -13,9 +13,11 @@ _LOOK_BACK, _LONGEST_CALL, _MAX_SPELLINGS = 200, 4000, 20
 _TOKEN = re.compile(
     r"""[()\[\]{},]|#.*|'''|\"\"\"|'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|['"]|(?<![=!<>:])=(?!=)|\blambda\b"""
 )
-_COMMENT_LINE = re.compile(r"[ \t]*# (?!.*(?:\\n|\r|{|\"\"\"|'''))")
+_COMMENT_LINE = re.compile(r"[ \t]*# (?!.*(?: ; |{|\"\"\"|'''))")
+_NO_WORD = re.compile(r"(?! (?!(?:as|if|else|for|async|import|from|in|is|not|and|or)\b)[A-Za-z])")
 _CALL = re.compile(r"[\s\\)]*\(")
-_AS_VALUE = re.compile(r"""\s+as\s+(\w+)|(?=[ \t]*(?:[\n#;)]|\Z|if\b|["']\)|\.__init__))|(?=,)""")
+_AS_VALUE = re.compile(r"""\s+as\s+(\w+)|(?=[ \t]*(?:[\n#;)]|\Z|if\b|["']\)))""")
+_AS_CLASS = re.compile(rf"{_AS_VALUE.pattern}|(?=,|\.__init__)")
 _KEYWORD = re.compile(r"(?:\s|#.*\n)*(\w*)")
 _EMPTY = re.compile(r"(?:\s|#.*\n)*\)")
 _SUBCLASS = re.compile(r"\bclass\s+(\w+)\s*\(\s*[\w.]*\Z")
@@ -40,15 +42,26 @@ def words_of(text: str) -> frozenset[str]:
     return frozenset(words.encode("ascii", "replace").translate(_ONLY_WORDS).decode().split())
 
 
-def is_outside_comments(text: str, word: str) -> bool:
-    """Whether it is on a line that may be more than a comment. An option may spell it with dashes."""
-    for spelling in word, word.replace("_", "-"):
-        start = text.find(spelling)
-        while start >= 0:
-            if not _COMMENT_LINE.match(text, text.rfind("\n", 0, start) + 1):
+def is_outside_prose(text: str, word: str, is_python: bool) -> bool:
+    """Whether it is anywhere but on comment lines, and in sentences."""
+    # No word can follow a name in Python, or a config's section such as `Global`.
+    is_name = is_python or (word.istitle() and word.isalpha())
+    for spelling in {word, word.replace("_", "-")}:  # as an option
+        for line in _lines_with(text, spelling):
+            if not _COMMENT_LINE.match(line) and (not is_name or _is_name_in(line, word)):
                 return True
-            start = text.find(spelling, text.find("\n", start) % (len(text) + 1))
-    return word not in text
+    return False
+
+
+def _is_name_in(line: str, word: str) -> bool:
+    return any(_NO_WORD.match(rest) for rest in line.split(word)[1:])
+
+
+def _lines_with(text: str, word: str) -> Iterator[str]:
+    end = 0
+    while (start := text.find(word, end)) >= 0:
+        end = text.find("\n", start) % (len(text) + 1)
+        yield text[text.rfind("\n", 0, start) + 1 : end].replace("\\n", " ; ")
 
 
 def occurrences(text: str, name: str, following: re.Pattern[str]) -> Iterator[re.Match[str]]:
@@ -79,18 +92,16 @@ def aliases(text: str, name: str) -> set[str]:
 
 
 def _other_names(text: str, name: str) -> Iterable[str]:
-    for match in occurrences(text, name, _AS_VALUE):
+    for match in occurrences(text, name, _AS_CLASS if name[0].isupper() else _AS_VALUE):
         head = before(match, name, _LOOK_BACK)
         if match[1]:
             yield match[1]
-        elif text.startswith(".__init__", match.end()):
+        elif text.startswith(".", match.end()):
             yield "__init__"
-        elif name[0].isupper() and "class" in head and (subclass := _SUBCLASS.search(head)):
+        elif match.re is _AS_CLASS and "class" in head and (subclass := _SUBCLASS.search(head)):
             yield from (subclass[1], "__init__")
-        elif not text.startswith(",", match.end()) and (
-            line := _ASSIGNMENT.fullmatch(head.rpartition("\n")[2])
-        ):
-            yield from _TARGET.findall(line[1])
+        elif "=" in (line := head.rpartition("\n")[2]) and (assignment := _ASSIGNMENT.fullmatch(line)):
+            yield from _TARGET.findall(assignment[1])
 
 
 def call_sites(text: str, name: str) -> Iterator[CallSite]:

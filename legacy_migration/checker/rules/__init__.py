@@ -1,7 +1,7 @@
 """The table of rules, and the prefilter that their identifiers make. An id never changes its meaning."""
 
 from legacy_migration.checker.parsers.python_reach import reach_by_paths, reach_by_words
-from legacy_migration.checker.parsers.python_search import is_outside_comments, words_of
+from legacy_migration.checker.parsers.python_search import is_outside_prose, words_of
 from legacy_migration.checker.rules import (
     call_matching,
     changed_calls,
@@ -42,14 +42,21 @@ _SEARCHES = {
     call_matching.may_find: [*changed_calls.RULES],
 }
 _SEARCHED = {rule for rules in _SEARCHES.values() for rule in rules}
-_GROUPS = [group for rule in RULES.values() if rule not in _SEARCHED for group in rule.identifiers]
+# Each set of identifiers, with whether only Python's own syntax can hold them.
+_GROUPS = [
+    (group, not (rule.in_config or rule.in_flag or rule.in_file))
+    for rule in RULES.values()
+    if rule not in _SEARCHED
+    for group in rule.identifiers
+]
 
 
 def matches_prefilter(text: str) -> bool:
     """Whether any rule can find something in the text. Most files then need no syntax tree."""
-    groups = filter(words_of(text).issuperset, _GROUPS)
-    if any(all(is_outside_comments(text, word) for word in group) for group in groups):
-        return True
+    words = words_of(text)
+    for group, is_python in _GROUPS:
+        if group <= words and all(is_outside_prose(text, word, is_python) for word in group):
+            return True
     searches = [may_find for may_find in _SEARCHES if may_find(text, reach_by_words(text))]
     exact = reach_by_paths(text) if searches else None
     return any(exact and may_find(text, exact) for may_find in searches)

@@ -20,6 +20,7 @@ from legacy_migration.checker.rules.call_matching import (
 )
 from legacy_migration.checker.rules.common import absent
 
+_PORTED = "the call looks as if it was written for Paddle 3"
 _PARAMETER = re.compile("(?i)weight|bias|param|^w$")
 
 
@@ -31,7 +32,8 @@ def _find_moved(code: PythonCode, _: Project) -> Iterator[Violation]:
             now = f"as {new[0]}" if new and new[0] != name else "only as a keyword"
             message = f"{call.name} took this argument as {name}, and now takes it {now}"
             remedy = "Write " + ", ".join(f"{name}=" for name in arguments)
-            yield call.violation(value, message, remedy, _naming(call, arguments), moved["run"])
+            violation = call.violation(value, message, remedy, _naming(call, arguments), moved["run"])
+            yield violation.as_warning() if violation.fix == _PORTED else violation
 
 
 def _naming(call: ChangedCall, arguments: dict[str, ast.expr]) -> Fix | str | None:
@@ -41,7 +43,7 @@ def _naming(call: ChangedCall, arguments: dict[str, ast.expr]) -> Fix | str | No
     if call.has_star:
         return "the positions after * are not known"
     if any(_suggests_other_meaning(call.code, name, value) for name, value in arguments.items()):
-        return "the call looks as if it was written for Paddle 3"
+        return _PORTED
     return python_edits.argument_naming(call.code, call.node, list(arguments))
 
 
@@ -120,8 +122,8 @@ def _is_in_forward(call: ChangedCall) -> bool:
 def _find_keywords(code: PythonCode, _: Project) -> Iterator[Violation]:
     for call in changed_calls(code):
         renamed = call.change.get("renamed", {"run": "same"})
-        new_names = {} if renamed["run"] == "same" or call.key == VSPLIT else renamed["keywords"]
-        for keyword in call.node.keywords:
+        new_names = {} if renamed["run"] == "same" else renamed["keywords"]
+        for keyword in call.node.keywords if call.key != VSPLIT else ():
             message = f"{call.name} takes no {keyword.arg}"
             if new := new_names.get(keyword.arg):
                 edit = Edit(start := code.span(keyword)[0], start + len(keyword.arg or ""), new)

@@ -25,6 +25,7 @@ _DISTINCTIVE = {
     "infer_from_dataset": (_EXECUTOR, None),
 }
 _DYNAMIC_BRANCH = re.compile("dynamic_mode|dygraph_mode|non_static_mode")
+_SIGNS_OF_STATIC_MODE = "enable_static", "Executor", "program_guard"
 _MAX_VALUES = 4
 
 _LAYERS = {
@@ -112,9 +113,12 @@ def _find(code: PythonCode, _: Project) -> Iterator[Violation]:
         path = path.removesuffix("().__init__").removesuffix(".__init__")
         effect = "fails" if results[when] == "raises" else "gives another result"
         message = f"{path} {effect} in PIR mode {when}".rstrip()
-        violation = Violation.at_node(code, call.func, message, REMEDIES.get(path.rpartition(".")[2]))
+        name = path.rpartition(".")[2]
+        violation = Violation.at_node(code, call.func, message, REMEDIES.get(name))
         may_be_avoided = code.is_avoided(call) or scope_mentions(code)(call, _DYNAMIC_BRANCH)
-        is_error = is_sure and not may_be_avoided and not path.endswith(_IN_ANOTHER_ORDER)
+        # In dynamic mode the old default program only serves as a place for an optimizer's state.
+        may_be_avoided |= name in _SAME_IN_STATIC and words_of(text).isdisjoint(_SIGNS_OF_STATIC_MODE)
+        is_error = is_sure and not may_be_avoided and name not in _IN_ANOTHER_ORDER
         yield violation if is_error else violation.as_warning()
     for node in code.of(ast.Attribute) if "global_block" in code.source.text else ():
         is_gone = api_changes.find_removal(f"{_PROGRAM}.global_block().{node.attr}")

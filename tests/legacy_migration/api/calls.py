@@ -1,6 +1,7 @@
 """Finds the calls whose meaning may have changed, and judges them by their runs on both versions."""
 
 import ast
+import difflib
 import math
 
 OBJECT = "<object>"  # a default that is no literal
@@ -81,6 +82,10 @@ def _difference(as_written, corrected):
     return "raises" if "error" in as_written else "same" if same(as_written, corrected) else "differs"
 
 
+def _is_respelled(old, new):
+    return difflib.SequenceMatcher(None, old, new).ratio() >= 0.85 and not any(map(str.isdigit, old))
+
+
 def _steps(old, new):
     """For each call that ran on the old version: its last argument's place, and its outcomes on both."""
     for count, variants in old["steps"].items():
@@ -97,15 +102,20 @@ def verdict(found, old, new):
     wrong = [(index, result) for index, result in results if result in ("differs", "raises")]
     otherwise = "same" if (len(names) - 1, "same") in results else "not run"
     entry = {key: found[key] for key in ("dropped", "required") if found[key]}
-    if wrong or found["moved"] is not None:
-        # One sample that does no harm in another place proves little, so the signature's word counts too.
-        indexes = [index for index, _ in wrong] + [found["moved"]] * (found["moved"] is not None)
+    # A parameter in another's place is its new name if it gives the same result, or corrects its spelling.
+    is_same = bool(found["renamed"]) and _same_effect(old["keywords"][0], new["keywords"][1])
+    renamed = {name: to for name, to in found["renamed"].items() if is_same or _is_respelled(name, to)}
+    replaced = found["renamed"].keys() - renamed.keys()
+    if replaced:
+        entry["dropped"] = sorted({*found["dropped"], *replaced})
+    if renamed:
+        result = _difference(*new["keywords"]) if is_same else "not run"
+        entry["renamed"] = {"keywords": renamed, "run": "raises" if found["is_strict"] else result}
+    # One sample that does no harm in another place proves little, so the signature's word counts too.
+    indexes = [index for index, _ in wrong] + [found["moved"]] * (found["moved"] is not None)
+    if indexes := indexes + [names.index(name) for name in replaced if otherwise == "not run"]:
         worst = min((result for _, result in wrong), default=otherwise)  # "differs" is the silent one
         entry["moved"] = {"first": min(indexes), "run": worst}
-    if found["renamed"]:
-        result = _difference(*new["keywords"]) if "value" in old["keywords"][0] else "not run"
-        result = "raises" if found["is_strict"] else result
-        entry["renamed"] = {"keywords": found["renamed"], "run": result}
     if found["defaults"]:
         # Only if writing the old defaults gives the old result.
         is_cured = _same_effect(old["defaults"][0], new["defaults"][1])

@@ -57,9 +57,16 @@ class Comparison:
 
     def functions(self):
         """Each function's path, with its old and its new description."""
-        for (before, after), path in self.paths.items():
-            if before in self.old["functions"]:
-                yield path, self.old["functions"][before], self.new["functions"][after]
+        edges = (edge for edges in self.edges.values() for edge in edges.items())
+        plain = {target for (kind, _), target in edges if kind == "functions"}
+        for pair, path in self.paths.items():
+            if pair[0] in self.old["functions"]:
+                old, new = self.old["functions"][pair[0]], self.new["functions"][pair[1]]
+                if pair not in plain and old["parameters"] and new["parameters"]:
+                    # What a method calls its own object is of no concern to its callers.
+                    first, *others = new["parameters"]
+                    new = new | {"parameters": [[old["parameters"][0][0], *first[1:]], *others]}
+                yield path, old, new
 
     def function_at(self, path):
         """The path under which `functions` gives this function, or this class's __init__."""

@@ -29,6 +29,7 @@ SAMPLES = {
         paddle.nn.Dropout(0.5, inplace), paddle.nn.Dropout(0.5, True, axis=1), paddle.round(x, decimals)
         paddle.nn.Dropout(0.5, False, 1, "upscale_in_train", None)
         dist.alltoall(out_tensor_list, in_tensor_list)
+        dist.alltoall(outputs, inputs)  <- moved-argument?
         if paddle.__version__ >= "3":
             dist.alltoall(a, b)  <- moved-argument?
     """,

@@ -61,6 +61,12 @@ SAMPLES = {
                 return paddle._C_ops.relu(x)
             LayerHelper("relu").append_op(type="relu")  <- static-program?
     """,
+    "the old default program": """
+        import paddle
+        paddle.base.framework.default_main_program()  <- static-program
+        paddle.static.Executor().run(paddle.base.default_main_program())
+    """,
+    "in dynamic mode": "import paddle.base.framework as f\nf.default_main_program()  <- static-program?",
     "without Paddle": "program.clone(for_test=True).global_block().vars",
 }
 
