@@ -76,9 +76,7 @@ class Attributes(EngineBase):
 
     @property
     def _dp_ranks(self) -> list[int]:
-        sizes = self._dp_world_sizes
-        assert self._layout
-        return [self._layout.replica % size for size in sizes]
+        return [self._program().layout.replica % size for size in self._dp_world_sizes]
 
     @property
     def _cur_rank(self) -> int:

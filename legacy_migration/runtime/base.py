@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, ClassVar, TypeAlias
 
@@ -13,6 +14,7 @@ from paddle.io import Dataset
 from paddle.metric import Metric
 from paddle.static import InputSpec
 
+from legacy_migration import removed
 from legacy_migration.errors import MigrationError
 from legacy_migration.runtime import (
     annotations,
@@ -77,6 +79,7 @@ class EngineBase:
         self._layout: Layout | None = None
         self._distributed_optimizer: Optimizer | None = None
         self._programs: dict[str, Program] = {}
+        self._resized_programs: dict[object, Program] = {}
         self._generator_loaders: dict[str, GeneratorLoader] = {}
         self._fetch_names: list[str] = []
         self._progress = Progress(optimizer)
@@ -128,6 +131,7 @@ class EngineBase:
         batch = {**as_feed(data), **as_feed(feed)}
         if not batch and mode in self._generator_loaders:
             batch = self._generator_loaders[mode].next_feed()
+        program = self._program_for(batch)
         if program.is_training:
             self._progress.start_training()
         # As on 2.6, they hold for later runs and other modes, and those that a program lacks are left out.
@@ -141,8 +145,7 @@ class EngineBase:
         logs = RunLogs({"loss": values[names.loss]} if names.loss in values else {})
         if program.is_training:
             EngineBase._training_runs += 1
-            assert self._layout
-            share_loss(logs, self._layout)
+            share_loss(logs, program.layout)
         for metric, arguments in zip(self._metrics, names.metrics, strict=False):
             if all(name in values for name in arguments):
                 metric.update(*(values[name] for name in arguments))
@@ -163,6 +166,10 @@ class EngineBase:
         names = list(map(self._fetch_name, as_list(fetch_list)))
         fetches = self.run(feed, fetch_list=names)["fetches"]
         return list(map(fetches.get, names))
+
+    @property
+    def _new_executor(self) -> bool:
+        return removed.use_new_executor() if self._chosen_executor is None else self._chosen_executor
 
     def _select_mode(self, mode: str | None = None) -> str:
         """Switch to the mode, if one is given. Returns the current one."""
@@ -186,50 +193,44 @@ class EngineBase:
             with self._progress.building(self._select_mode()):
                 shards = self._strategy.dataset.num_shards
                 self._build(infer_batch_spec(dataset, sample_split, batch_size, shards))
-        assert self._layout
-        return self._layout
+        return self._program().layout
 
     def _build(self, batch: BatchSpec) -> None:
         """Build the current mode's program. The first build also distributes the model."""
-        mode, strategy = self._select_mode(), self._strategy
+        mode = self._select_mode()
         is_training = mode == "train"
         if (mode != "predict" and not self._loss) or (is_training and not self.optimizer):
             raise MigrationError(
                 mode, "the Engine lacks a loss or an optimizer", "Pass them when you make it"
             )
-        strategies.check(strategy)
-        micro_batch, loss = batch.split(strategies.accumulation_steps(strategy)), self._loss
-        if mode == "predict":
-            micro_batch, loss = BatchSpec(micro_batch.inputs, []), None
+        strategies.check(self._strategy)
         variables.add_missing_members()
         static_mode.allow_static_calls()
-        layout = self._layout or infer_layout(self._model, loss, micro_batch)
+        # With the new executor, 2.6 pipelined only training.
+        is_pipelined = is_training or not self._new_executor
+        strategy = self._strategy if is_pipelined else strategies.without_pipeline(self._strategy)
+        micro_batch = batch.split(strategies.accumulation_steps(strategy))
+        if mode == "predict":
+            micro_batch = BatchSpec(micro_batch.inputs, [])
+        layout = self._layout or infer_layout(self._model, self._loss, micro_batch)
+        mode_layout = layout if is_training or not self._programs else layout.for_later_mode()
         if strategy.seed:
             for seed in paddle.seed, np.random.seed, random.seed:
-                seed(strategy.seed + layout.replica)
+                seed(strategy.seed + mode_layout.batch_part)
         if self._layout is None:
             self._layout = layout
             communication.job_id()  # now, since not every rank may call `save`
             distribute_parameters(self._model, layout)
             strategies.decorate_for_amp(self._model, self.optimizer, strategy)
         # Stage 3 shards the weights, which all modes share, so it cannot wait for the training program.
-        if (
-            self.optimizer
-            and not self._distributed_optimizer
-            and (is_training or strategies.shards_weights(strategy))
-        ):
+        is_needed = is_training or strategies.shards_weights(strategy)
+        if self.optimizer and is_needed and not self._distributed_optimizer:
             self._distributed_optimizer = strategies.distribute_optimizer(
                 self.optimizer, self._model, strategy, layout
             )
-        optimizer = self._distributed_optimizer if is_training else None
         if is_training:
             strategies.forget_programs(self.optimizer)
-        # With loss scaling, the LossScaler averages the gradients instead.
-        factor = (
-            1 if strategies.scales_loss(strategy) else strategies.gradient_factor(strategy, layout.replicas)
-        )
-        tracer = ProgramTracer(layout, loss, self._metrics, len(micro_batch.labels), factor, is_training)
-        program = Program(self._model, optimizer, tracer, strategy, micro_batch, self.scope)
+        program = self._new_program(mode, mode_layout, strategy, micro_batch)
         if self._pending_restore:
             self._pending_restore(program)
         self._programs[mode] = program
@@ -238,6 +239,32 @@ class EngineBase:
             self._progress.follow(program.generators)
         variables.equip(program, partial(self._run_as_executor, mode))
         global_scope.show(program)
+
+    def _new_program(self, mode: str, layout: Layout, strategy: Strategy, micro_batch: BatchSpec) -> Program:
+        is_training, loss = mode == "train", None if mode == "predict" else self._loss
+        # With loss scaling, the LossScaler averages the gradients instead.
+        factor = (
+            1 if strategies.scales_loss(strategy) else strategies.gradient_factor(strategy, layout.replicas)
+        )
+        tracer = ProgramTracer(layout, loss, self._metrics, len(micro_batch.labels), factor, is_training)
+        optimizer = self._distributed_optimizer if is_training else None
+        return Program(self._model, optimizer, tracer, strategy, micro_batch, self.scope)
+
+    def _program_for(self, batch: Feed) -> Program:
+        """2.6's programs took any size. Where today's cannot, evaluation gets one for each size."""
+        mode, program = self._select_mode(), self._program()
+        if program.is_training or (resized := program.spec_for_other_sizes(batch)) is None:
+            return program
+        key = mode, tuple(tuple(spec.shape) for spec in resized.inputs + resized.labels)
+        if key not in self._resized_programs:
+            with ExitStack() as modes:
+                for layer, is_training in program.layer_modes:  # as when the mode was prepared
+                    modes.callback(setattr, layer, "training", layer.training)
+                    layer.training = is_training
+                self._resized_programs[key] = self._new_program(
+                    mode, program.layout, program.strategy, resized
+                )
+        return self._resized_programs[key]
 
     def _fetch_name(self, item: object) -> str:
         if isinstance(item, pir.Value):

@@ -27,6 +27,7 @@ from legacy_migration.runtime import (
     randomness,
     replicas,
     result_names,
+    sizes,
     stages,
 )
 from legacy_migration.runtime import strategy as strategies
@@ -65,6 +66,7 @@ def build(
             communication.gloo_communicators(),
             patching.wrapped(libpaddle.pir, apply_dist2dense_pass=partial(_post_dist2dense, tracer)),
             precision.half_passes_dtype_checks(),
+            stages.sends_to_any_user(),
             randomness.keep_unrepeatable_results(),
             patching.wrapped(AutoParallelRecomputePIRPass, _apply_single_impl=_recompute_if_marked),
             paddle26_optimizer_patches(model, optimizer, scaler),
@@ -104,15 +106,16 @@ def _trace(tracer: ProgramTracer, micro_batch: BatchSpec, trace: Any, mode: str)
     """`trace` is the method of Paddle's helper, which has one replica's specs."""
     helper: ProgramHelper = trace.__self__
     model, batch = helper.proxy_layer.inner_layer, LocalBatch(tracer.layout)
-    has_replicas = tracer.layout.replicas > 1
-    if has_replicas:
+    is_split = tracer.layout.batch_parts > 1
+    if is_split:
         global_helper = ProgramHelper(model, helper.proxy_layer.loss_func, [], *micro_batch)
         with tracer.recording(model), batch.global_trace(), paddle.utils.unique_name.guard():
             trace.__func__(global_helper, mode)
         tracer.programs.append(global_helper.main_program)
-    with tracer.recording(model), batch.local_trace() if has_replicas else nullcontext():
+    with tracer.recording(model), batch.local_trace() if is_split else nullcontext():
         trace(mode)
     result_names.label_operators(helper.main_program)
+    tracer.reshapes = sizes.reshape_targets(helper.main_program)
     # As on 2.6, the model's own parameters train, whatever the optimizer was given, and no others.
     used = {tensor.name for tensor in helper.concrete_program.parameters[0]}
     tracer.trainable += [
@@ -171,6 +174,7 @@ def _post_dist2dense(
 ) -> None:
     """Our passes. They need one rank's program, before Paddle splits it into forward, backward and update."""
     dist2dense(program)
+    sizes.reopen_reshapes(program, tracer.reshapes)
     fallbacks.use_unscaled_gradients(program)
     tracer.generators |= randomness.add_seeds(program)
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 from paddle.io import Dataset
 
-from legacy_migration import removed
 from legacy_migration.runtime import strategy as strategies
 from legacy_migration.runtime.base import EngineBase, as_feed
 from legacy_migration.runtime.loaders import (
@@ -45,7 +44,7 @@ class DataLoading(EngineBase):
         return BatchLoader(
             dataset,
             list(self._program().feed_specs),
-            DataShard(layout.replica, layout.replicas),
+            DataShard(layout.batch_part, layout.batch_parts),
             self._validate_batch_size(batch_size),
             shuffle=shuffle,
             drop_last=drop_last,
@@ -99,9 +98,8 @@ class DataLoading(EngineBase):
     ) -> GeneratorLoader:
         """Old jobs call this too. Its batch is one micro-batch of all replicas."""
         program, mode = self._program(), self._select_mode()
-        assert self._layout
         shard = (
-            DataShard(self._layout.replica, self._layout.replicas)
+            DataShard(program.layout.batch_part, program.layout.batch_parts)
             if self._strategy.split_data
             else DataShard()
         )
@@ -109,7 +107,7 @@ class DataLoading(EngineBase):
             dataset,
             {name: shard if spec.is_sharded else DataShard() for name, spec in program.feed_specs.items()},
             batch_size=batch_size,
-            batches_per_run=strategies.micro_batches_per_run(self._strategy),
+            batches_per_run=strategies.micro_batches_per_run(program.strategy),
             steps=steps_per_epoch,
             capacity=capacity or 70,
             drop_last=drop_last,
@@ -118,9 +116,8 @@ class DataLoading(EngineBase):
         return self._generator_loaders[mode]
 
     def _validate_batch_size(self, batch_size: int | None) -> int | None:
-        self._program()
-        assert self._layout
-        parts = self._layout.replicas if self._new_executor else strategies.accumulation_steps(self._strategy)
+        layout = self._program().layout
+        parts = layout.batch_parts if self._new_executor else strategies.accumulation_steps(self._strategy)
         return None if batch_size is None else divide_batch_size(batch_size, parts)
 
     def _validate_batch(self, batch: object) -> Sequence[Feed | None]:
@@ -130,10 +127,6 @@ class DataLoading(EngineBase):
             if batch is None
             else split_feed(as_feed(batch), strategies.runs_per_update(self._strategy))
         )
-
-    @property
-    def _new_executor(self) -> bool:
-        return removed.use_new_executor() if self._chosen_executor is None else self._chosen_executor
 
     def _default_loader(self) -> Callable[..., Loader]:
         return self.dataloader if self._new_executor else self.dataloader_from_generator

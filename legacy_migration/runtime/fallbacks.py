@@ -72,7 +72,7 @@ def _cpu_only_operators(programs: Sequence[pir.Program]) -> dict[pir.Operation, 
     """Each with the name of the kernel that the device lacks, and the dtype if it has others."""
     kernels, missing = core._get_registered_phi_kernels("all"), {}
     for op in (op for program in programs for op in operators(program.global_block()) if op.num_operands()):
-        name, on_cpu, on_device = _kernel_name(op), set(), set()
+        name, on_cpu, on_device = _kernel_name(op), set[str](), set[str]()
         for key in kernels.get(name, ()):  # such as "(CPU, NCHW, float32)"
             (on_cpu if key.startswith(("(CPU", "(ONEDNN")) else on_device).add(key.split(", ")[-1][:-1])
         if on_cpu and not on_device:

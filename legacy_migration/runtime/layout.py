@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 
@@ -26,7 +26,7 @@ LossFunction = Callable[..., pir.Value]
 
 @dataclass(frozen=True)
 class Layout:
-    """The parallel layout of a job, which all its modes share."""
+    """The parallel layout of a job, which all its modes share, but for `splits_batch`."""
 
     first_mesh: dist.ProcessMesh
     last_mesh: dist.ProcessMesh  # the loss's
@@ -35,6 +35,8 @@ class Layout:
     layer_meshes: dict[int, dist.ProcessMesh] = field(default_factory=dict)  # by `id`, in the order of calls
     # Parameters that the job uses and that its model does not list, each with the mesh of its first use.
     loose_parameters: Sequence[tuple[Tensor, dist.ProcessMesh]] = ()
+    is_annotated: bool = False
+    splits_batch: bool = True  # among the replicas; else each gets all of it
     trace: pir.Program | None = None  # a model may keep its values, which would dangle without it
 
     @cached_property
@@ -70,6 +72,18 @@ class Layout:
         mesh = next(mesh for mesh in self.meshes if ranks.rank() in mesh.process_ids)
         return coordinates_in(mesh)[int(mesh.dim_names.index(self.data_axis))]
 
+    @property
+    def batch_parts(self) -> int:
+        return self.replicas if self.splits_batch else 1
+
+    @property
+    def batch_part(self) -> int:
+        return self.replica if self.splits_batch else 0
+
+    def for_later_mode(self) -> "Layout":
+        """Without annotations, 2.6 split the batches only in the mode that it built first."""
+        return self if self.is_annotated else replace(self, splits_batch=False)
+
     def feed_mesh(self, spec: InputSpec, is_label: bool) -> dist.ProcessMesh:
         default = Annotation(self.last_mesh if is_label else self.first_mesh, None)
         return self.annotations.get(spec.name, default).mesh
@@ -77,7 +91,7 @@ class Layout:
     def shards_field(self, spec: InputSpec) -> bool:
         """Whether each replica is fed its own rows of it."""
         shard_spec = self.annotations[spec.name].spec if spec.name in self.annotations else None
-        return self.data_axis is not None and (shard_spec is None or self.data_axis in shard_spec[:1])
+        return self.batch_parts > 1 and (shard_spec is None or self.data_axis in shard_spec[:1])
 
     def local_batch(self, batch: BatchSpec) -> BatchSpec:
         """What one replica is fed."""

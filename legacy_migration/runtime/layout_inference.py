@@ -154,7 +154,9 @@ class LayoutTracer:
         }
         loose = [(parameter, layer_meshes[key]) for key, parameter in self._loose_parameters.items()]
         data_axis = self._data_axis() if named else world.dim_names[0]
-        layout = Layout(first_mesh, latest_mesh, data_axis, annotations, layer_meshes, loose)
+        layout = Layout(
+            first_mesh, latest_mesh, data_axis, annotations, layer_meshes, loose, is_annotated=bool(named)
+        )
         _check_meshes(layout)
         return layout
 

@@ -5,10 +5,10 @@ On 2.6 a model saw the shapes of the global batch, and its program then ran on e
 constant. Here the model is traced at the global size first, and that trace corrects the one that counts.
 """
 
-import inspect
+import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -25,9 +25,31 @@ from paddle_ucx._util import patching
 
 Shape = list[int]
 
-_ELEMENTWISE = "add", "subtract", "multiply", "divide", "maximum", "minimum", "where", "concat"
-_ELEMENTWISE += "logical_and", "logical_or", "bitwise_and", "bitwise_or", "equal", "not_equal"
-_ELEMENTWISE += ("cross_entropy_with_softmax",)
+_ELEMENTWISE = (
+    *("add", "subtract", "multiply", "divide", "maximum", "minimum", "equal", "not_equal"),
+    *(
+        "logical_and",
+        "logical_or",
+        "bitwise_and",
+        "bitwise_or",
+        "where",
+        "concat",
+        "cross_entropy_with_softmax",
+    ),
+)
+# Paddle implements some of these in C++, past `_C_ops`.
+_METHODS = (
+    "__mul__",
+    "__pow__",
+    "__and__",
+    "__or__",
+    "__lt__",
+    "__le__",
+    "__gt__",
+    "__ge__",
+    "__eq__",
+    "__ne__",
+)
 # For each operator, the positions of the numbers that it computes with.
 _NUMBERS = {"scale": (1, 2), "full": (1,), "assign_value_": (3,)}
 _OPERATORS = "reshape", "expand", *_ELEMENTWISE, "slice", *_NUMBERS
@@ -49,14 +71,12 @@ class LocalBatch:
         self._slice = paddle._C_ops.slice  # ours are no part of the model
         self._calls: dict[str, deque[_Call]] = defaultdict(deque)
 
-    @contextmanager
-    def global_trace(self) -> Iterator[None]:
-        with patching.wrapped(paddle._C_ops, **{name: partial(self._record, name) for name in _OPERATORS}):
-            yield
+    def global_trace(self) -> AbstractContextManager[None]:
+        return _intercepted(self._record)
 
     @contextmanager
     def local_trace(self) -> Iterator[None]:
-        with patching.wrapped(paddle._C_ops, **{name: partial(self._correct, name) for name in _OPERATORS}):
+        with _intercepted(self._correct):
             yield
         if any(self._calls.values()):
             raise _other_operators()
@@ -77,7 +97,7 @@ class LocalBatch:
             arguments = _with_global_numbers(name, arguments, call)
         elif list(map(len, shapes)) != list(map(len, call.shapes)):
             pass  # as after `squeeze()` of a batch of one
-        elif name in _ELEMENTWISE:
+        elif name in _ELEMENTWISE or name in _METHODS:
             arguments = self._with_own_rows(arguments, shapes, call.shapes)
         elif name == "slice":
             arguments = self._with_all_rows(arguments, call)
@@ -134,6 +154,23 @@ class LocalBatch:
         return tuple(paddle.utils.map_structure(own_rows, arguments)) if batch_axes else arguments
 
 
+@contextmanager
+def _intercepted(handle: Callable[..., Any]) -> Iterator[None]:
+    """`handle` gets each call's name, Paddle's function and the arguments."""
+
+    def method(name: str) -> Callable[..., Any]:
+        paddles = getattr(pir.Value, name)
+        return lambda value, other: (
+            handle(name, paddles, value, other) if _is_tensor(other) else paddles(value, other)
+        )
+
+    with (
+        patching.wrapped(paddle._C_ops, **{name: partial(handle, name) for name in _OPERATORS}),
+        patching.replaced(pir.Value, **{name: method(name) for name in _METHODS}),
+    ):
+        yield
+
+
 def _with_global_numbers(name: str, arguments: tuple[Any, ...], call: _Call) -> tuple[Any, ...]:
     """Integers stay, since they are sizes and indexes."""
     dtype = arguments[0].dtype if name == "scale" else arguments[2]
@@ -152,7 +189,7 @@ def _with_global_numbers(name: str, arguments: tuple[Any, ...], call: _Call) -> 
 
 def _is_in_kl_div() -> bool:
     """On 2.6 its `batchmean` read the size at run time, and so got the replica's."""
-    return any(frame.function == "kl_div" for frame in inspect.stack(0)[:8])
+    return any(frame.f_code.co_name == "kl_div" for frame, _ in traceback.walk_stack(None))
 
 
 def _is_literal(argument: object) -> bool:

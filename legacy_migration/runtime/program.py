@@ -11,7 +11,7 @@ from paddle.base import core
 from paddle.base.data_feeder import convert_dtype
 from paddle.base.dygraph.base import switch_to_static_graph
 from paddle.distributed.auto_parallel import Strategy
-from paddle.static import Executor, Scope
+from paddle.static import Executor, InputSpec, Scope
 
 from legacy_migration.errors import MigrationError
 from legacy_migration.runtime import building, fallbacks, result_names
@@ -47,7 +47,9 @@ class Program:
         micro_batch: BatchSpec,
         scope: Scope,
     ) -> None:
-        self.micro_batch, self.scope = micro_batch, scope
+        self.micro_batch, self.scope, self.layout = micro_batch, scope, tracer.layout
+        self.strategy = strategy
+        self.layer_modes = [(layer, layer.training) for layer in model.sublayers(include_self=True)]
         self.is_training, self.replicas = optimizer is not None, tracer.layout.replicas
         self.merge_factor = strategies.gradient_factor(strategy, replicas=1)
         self.runs_since_update = 0
@@ -57,8 +59,8 @@ class Program:
         self._return_numpy = strategy.return_numpy
         micro_batches = strategies.micro_batches_per_run(strategy)
         self.feed_specs = _feed_specs(micro_batch, tracer.layout, micro_batches)
-        # As on 2.6, operators take other sizes as they come. What Paddle puts between ranks does not.
-        self._has_fixed_shapes = ranks.world_size() > 1 or micro_batches > 1
+        # As on 2.6, operators take other sizes as they come. What Paddle puts between stages and shards does not.
+        self._has_fixed_shapes = ranks.world_size() > self.replicas or micro_batches > 1
 
         dist_model = building.build(model, optimizer, tracer, strategy, micro_batch, scope)
         self._engine, self._tracer = dist_model._engine, tracer  # they own the programs
@@ -102,6 +104,24 @@ class Program:
             self._make_executors()
         return traced is not None or value is not None
 
+    def spec_for_other_sizes(self, feed: Feed) -> BatchSpec | None:
+        """None if this program takes the feed, or if none would."""
+        shapes = {name: _shape_of(feed[name]) for name in self.feed_specs if name in feed}
+        if not self._has_fixed_shapes or not any(
+            self._differs(name, shape) for name, shape in shapes.items()
+        ):
+            return None
+        if any(len(shape) != len(self.feed_specs[name].shape) for name, shape in shapes.items()):
+            return None
+
+        def resized(spec: InputSpec) -> InputSpec:
+            _, built, is_sharded = self.feed_specs[spec.name]
+            rows, *others = shapes.get(spec.name, built)
+            return InputSpec([rows * self.replicas if is_sharded else rows, *others], spec.dtype, spec.name)
+
+        whole = BatchSpec(*(list(map(resized, specs)) for specs in self.micro_batch))
+        return whole.split(strategies.micro_batches_per_run(self.strategy))
+
     def run(self, feed: Feed) -> dict[str, "Array | core.DenseTensor"]:
         """Returns the results that this rank holds, by name."""
         arrays = {name: self._validate_feed(name, feed) for name in self._fed_names}
@@ -137,15 +157,19 @@ class Program:
             value = value.value().get_tensor()
         elif not isinstance(value, core.DenseTensor | np.ndarray):
             value = np.array(value, dtype)
-        shape = list(value.shape() if isinstance(value, core.DenseTensor) else value.shape)
-        differs = any(0 <= wanted != size for wanted, size in zip(expected, shape, strict=False))
-        if len(shape) != len(expected) or (differs and self._has_fixed_shapes):
+        shape = _shape_of(value)
+        if len(shape) != len(expected) or (self._has_fixed_shapes and self._differs(name, shape)):
             raise MigrationError(
                 name,
                 f"this rank's batch has the shape {shape}, and the program was built for {expected}",
-                "On several ranks or in a pipeline, give all batches of a mode one shape",
+                "With tensor or pipeline parallelism, give all training batches one shape",
             )
         return value
+
+    def _differs(self, name: str, shape: list[int]) -> bool:
+        return any(
+            0 <= built != size for built, size in zip(self.feed_specs[name].shape, shape, strict=False)
+        )
 
     def _make_executors(self) -> None:
         plan = self._engine._job_plan
@@ -182,6 +206,12 @@ class _SingleEntryCache:
             ]
             self._entry = program, executor, feeds
         return self._entry
+
+
+def _shape_of(value: Any) -> list[int]:
+    if isinstance(value, core.DenseTensor):
+        return list(value.shape())
+    return list(value.shape if isinstance(value, paddle.Tensor) else np.shape(value))
 
 
 def _feed_specs(micro_batch: BatchSpec, layout: Layout, micro_batches: int) -> dict[str, FeedSpec]:

@@ -46,7 +46,7 @@ class Progress:
             stream: generators.get_state(get_random_seed_generator(name))
             for stream, name in self._generators.items()
         }
-        progress = {
+        progress: dict[str, object] = {
             "modes": sorted({*modes, *self._saved_modes}),
             "rng": vars(rng.capture()),
             "streams": self._loaded_streams | streams,

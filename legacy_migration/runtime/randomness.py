@@ -46,7 +46,7 @@ def add_seeds(program: pir.Program) -> dict[str, str]:
 
     The program must already be one rank's.
     """
-    streams, generators = defaultdict(list), {}
+    streams, generators = defaultdict(list), dict[str, str]()
     for op in operators(program.global_block()):
         if op.has_attr(_STREAM_ATTRIBUTE):
             streams[op.str_attr(_STREAM_ATTRIBUTE)].append(op)

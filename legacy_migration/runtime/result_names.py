@@ -25,7 +25,7 @@ def name_of(value: pir.Value) -> str:
         return str(value.name)
     index = next(index for index, result in enumerate(op.results()) if result.is_same(value))
     if is_labelled(op):
-        return f"{op.str_attr(_ATTRIBUTE)}{_RESULT}{index}"
+        return f"{label_of(op)}{_RESULT}{index}"
     labels = (label for other, label in _labels(op.get_parent_block()) if other.id() == op.id())
     is_nested = op.get_parent_block().parent_block is not None
     return f"{'nested_' * is_nested}{next(labels)}{_RESULT}{index}"
@@ -41,11 +41,15 @@ def is_labelled(op: pir.Operation) -> bool:
     return bool(op.has_attr(_ATTRIBUTE))
 
 
+def label_of(op: pir.Operation) -> str:
+    return str(op.str_attr(_ATTRIBUTE))
+
+
 def find(name: str, programs: Iterable[pir.Program]) -> pir.Value | None:
     """The first with this name, since a recomputed copy has it too."""
     label, _, index = name.rpartition(_RESULT)
     for op in (op for program in programs for op in program.global_block().ops):
-        if is_labelled(op) and op.str_attr(_ATTRIBUTE) == label and index.isdecimal():
+        if is_labelled(op) and label_of(op) == label and index.isdecimal():
             return op.result(int(index)) if int(index) < op.num_results() else None
     return None
 

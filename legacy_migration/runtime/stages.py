@@ -4,7 +4,8 @@ Paddle refuses an operator whose operands lie on different meshes, where 2.6 mov
 on one mesh, with marks where it names another. Each operator then follows the latest mark behind its operands.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +13,18 @@ import paddle
 import paddle.distributed as dist
 from paddle import pir
 from paddle.autograd.backward_utils import ValueDict
+from paddle.distributed.auto_parallel.static.reshard_funcs.same_status_reshard_func import (
+    SameStatusReshardFunction,
+)
 
 from legacy_migration.errors import MigrationError
 from legacy_migration.runtime import dist_attrs, randomness
 from legacy_migration.runtime.aliases import MESH_ATTRIBUTE, is_alias
 from legacy_migration.runtime.blocks import is_written, operators, writes
+from paddle_ucx._util import patching
 
 _RECOMPUTE = "fwd_recompute_id"
+_NARROW_DTYPES = paddle.bool, paddle.int8, paddle.uint8, paddle.int16
 _SHAPE_OPERATORS = "pd_op.shape", "pd_op.shape64"
 
 
@@ -38,6 +44,16 @@ def place_operators(
         placer.place_all()
         pir.reset_insertion_point_to_end()
     return placer.sends_back
+
+
+def sends_to_any_user() -> AbstractContextManager[None]:
+    """Paddle asks each user of a sent tensor for its mesh, which only VPP needs, and fails if one has none."""
+
+    def reshard(paddles: Callable[..., pir.Value], *arguments: object) -> pir.Value:
+        with patching.replaced(pir.Value, all_used_ops=lambda _: []):
+            return paddles(*arguments)
+
+    return patching.wrapped(SameStatusReshardFunction, reshard=reshard)
 
 
 class _Placer:
@@ -72,7 +88,7 @@ class _Placer:
         if op.name() in ("builtin.parameter", "pd_op.data") and op.result(0).name in self._sources:
             self._unused_weights[op.result(0)] = op.name() == "builtin.parameter"
             return _Home(self._meshes.index(self._sources[op.result(0).name]), -1)
-        homes = []
+        homes: list[_Home] = []
         for value in _inputs(op):
             if value in self._homes:
                 is_first_use = value in self._unused_weights and self._unused_weights.pop(value)
@@ -80,7 +96,7 @@ class _Placer:
                     self._homes[value]._replace(since=position) if is_first_use else self._homes[value]
                 )
                 if value.persistable and writes(op, value):
-                    return self._homes[value]._replace(since=position)
+                    return homes[-1]._replace(since=position)
         if not homes:
             return None if _is_repeatable(op) else self._latest._replace(since=-1)
         if op.has_attr(MESH_ATTRIBUTE):
@@ -119,7 +135,14 @@ class _Placer:
         # Outside a recomputed segment, or the backward pass would send it again.
         is_before_segment = self._segment and value.get_defining_op() not in self._segment
         pir.set_insertion_point(self._segment[0] if is_before_segment else user)
-        received = dist.reshard(value, self._meshes[mesh], value.placements)
+        # Paddle sends neither a tensor without axes nor one of a narrow dtype.
+        message = value.astype("int32") if value.dtype in _NARROW_DTYPES else value
+        message = message if value.shape else message.reshape([1])
+        received = dist.reshard(message, self._meshes[mesh], message.placements)
+        received = received if value.shape else received.reshape([])
+        received = received.astype(value.dtype) if value.dtype in _NARROW_DTYPES else received
+        if user.num_regions():  # its pipeline passes look for a user outside branches and loops
+            received = paddle.assign(received)
         received.stop_gradient = value.stop_gradient
         return received
 

@@ -37,6 +37,14 @@ def check(strategy: Strategy) -> None:
         _refuse("gradient_merge.k_steps", merge.k_steps, remedy)
 
 
+def without_pipeline(strategy: Strategy) -> Strategy:
+    """The stages stay, and a run takes its batch in one piece."""
+    plain = deepcopy(strategy)
+    if strategy.pipeline.enable:
+        plain.pipeline.enable = plain.gradient_merge.enable = False
+    return plain
+
+
 def accumulation_steps(strategy: Strategy) -> int:
     """The micro-batches of one optimizer step."""
     return micro_batches_per_run(strategy) * runs_per_update(strategy)

@@ -53,6 +53,7 @@ class ProgramTracer:
     fetch_vars: dict[str, list[object]] = field(default_factory=dict)  # 2.6's attribute of this name
     weights: dict[str, DistAttribute] = field(default_factory=dict)  # where they really lie, by name
     trainable: list[str] = field(default_factory=list)  # the names of the parameters
+    reshapes: dict[str, list[int]] = field(default_factory=dict)  # their targets, as the model gave them
     generators: dict[str, str] = field(default_factory=dict)  # the name of each random stream's
     # Earlier traces. A model may keep their values, which would dangle without their program.
     programs: list[pir.Program] = field(default_factory=list)

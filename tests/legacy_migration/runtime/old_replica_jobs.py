@@ -90,3 +90,56 @@ def own_loss_from_a_derivative():
     engine = auto.Engine(Slope(), lambda loss: loss, paddle.optimizer.SGD(0.05), cluster=cluster())
     seen = losses(engine, generator(engine, points(12), sample_split=2))
     return seen, engine._dp_world_sizes, engine._dp_ranks, engine._cur_rank, engine._nranks
+
+
+def _in_modes(*modes):
+    """Without annotations only the first mode's batches are split."""
+    engine, seen = mlp_engine(), {}
+    loaders = {mode: engine.dataloader(points(16), 8, mode=mode) for mode in modes}
+    for mode, loader in loaders.items():
+        runs = [engine.run(batch, mode=mode) for batch in loader]
+        seen[mode] = [logs.get("loss", logs.get("outputs")) for logs in runs]
+    return seen, engine._dp_world_sizes[0]
+
+
+@job(["new"], ranks=2)
+def training_prepared_first():
+    return _in_modes("train", "eval", "predict")
+
+
+@job(["new"], ranks=2)
+def evaluation_prepared_first():
+    return _in_modes("eval", "predict")
+
+
+def _other_sizes(**fields):
+    """A short last batch, and an evaluation that is not split into micro-batches."""
+    world = auto.ProcessMesh(list(range(paddle.distributed.get_world_size())), dim_names=["data"])
+
+    class Heads(Mlp):
+        def forward(self, x):
+            return Mlp.forward(self, auto.shard_tensor(x, world, ["data", None]))
+
+    engine = mlp_engine(
+        Heads(lambda x: x.reshape([0, 3, -1]).transpose([0, 2, 1]).reshape([-1, 12])), **fields
+    )
+    loaders = {
+        mode: engine.dataloader(points(12), 8, drop_last=bool(fields), mode=mode)
+        for mode in ("train", "eval")
+    }
+    return [losses(engine, loader, mode) for mode, loader in loaders.items()]
+
+
+@job(["new"], ranks=2)
+def short_batches_on_replicas():
+    return _other_sizes()
+
+
+@job(["new"], ranks=2)
+def entire_batches_under_gradient_merge():
+    return _other_sizes(gradient_merge={"k_steps": 2})
+
+
+@job(["new"])
+def evaluation_in_a_pipeline():
+    return _other_sizes(pipeline={"accumulate_steps": 2, "schedule_mode": "FThenB"})

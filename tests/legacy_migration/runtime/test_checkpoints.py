@@ -390,7 +390,7 @@ BAD_FILES = {
         pickle.dumps({"legacy_migration": {"save_id": "/"}}),
         "did not write",
     ),
-    "newer": ("step_dist0.pdattr", pickle.dumps({"legacy_migration": {"version": 3}}), "Upgrade"),
+    "newer": ("step_dist0.pdattr", pickle.dumps({"legacy_migration": {"version": 4}}), "Upgrade"),
     "missing_weights": ("step_dist0.pdparams", None, "cannot be read"),
     "missing_manifest": ("step_dist1.pdattr", None, "no such file"),
 }

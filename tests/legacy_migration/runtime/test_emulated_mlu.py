@@ -178,7 +178,7 @@ def test_operators_on_the_cpu_are_named():
 def test_an_operator_that_the_device_has_only_for_other_dtypes_is_waited_for(monkeypatch):
     def between(hidden):
         wide = hidden.astype("float64")
-        return (wide + wide).astype("float32") / 2
+        return nn.functional.dropout(wide + wide, 1e-12).astype("float32") / 2
 
     expected, registered = trained(mlp_engine()), fallbacks._cpu_only_operators
 
@@ -187,7 +187,7 @@ def test_an_operator_that_the_device_has_only_for_other_dtypes_is_waited_for(mon
         return {op: name for op, name in registered(programs).items() if " in " in name}
 
     monkeypatch.setattr(fallbacks, "_cpu_only_operators", only_other_dtypes)
-    with pytest.warns(LegacyWarning, match="no kernels for .*add in float64"):
+    with pytest.warns(LegacyWarning, match="no kernels for .*dropout in float64"):
         assert_same(list(map(float, trained(mlp_engine(Mlp(between))))), list(map(float, expected)))
 
 

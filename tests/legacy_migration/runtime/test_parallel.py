@@ -143,6 +143,19 @@ def test_after_a_manual_seed_ranks_that_hold_the_same_tensor_draw_the_same_mask(
     assert first == second != pytest.approx(without_dropout)
 
 
+@pytest.mark.parametrize("layout", ["tensor", "pipeline"])
+def test_evaluation_takes_other_sizes_than_it_was_built_for(layout):
+    model, fields = annotated_mlp.LAYOUTS[layout]()
+    x, y = map(paddle.to_tensor, points(12).columns)
+    errors = (Mlp.forward(model, x) - y).square().numpy()
+    engine = mlp_engine(model, **fields)
+    runs = [engine.run(batch) for batch in engine.dataloader(points(12), 8, drop_last=False, mode="eval")]
+    if layout == "tensor" or dist.get_rank() == 1:
+        assert_same(
+            [float(logs["loss"]) for logs in runs], [float(errors[:8].mean()), float(errors[8:].mean())]
+        )
+
+
 def on_ranks(*ranks):
     model = Mlp(linear(3, 12, 12))
     for layer, rank in zip((model.first, model.between, model.second), ranks, strict=True):

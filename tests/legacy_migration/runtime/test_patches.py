@@ -21,8 +21,14 @@ def test_a_build_makes_and_undoes_the_listed_patches(monkeypatch):
     monkeypatch.setattr(patching, "replace", counted)
     engine.dataloader(points(8), 4, mode="train")
     listed = [patch for patch in PATCHES if patch.duration == "while an Engine builds a program"]
-    unlisted = {*captured_tensors._BINARY, *local_batch._ELEMENTWISE}  # the table names them in words
+    unlisted = {
+        *captured_tensors._BINARY,
+        *local_batch._ELEMENTWISE,
+        *local_batch._METHODS,
+    }  # the table names them in words
     permanent = {name for patch in PATCHES if patch not in listed for name in patch.attributes.split()}
     undone = {name for name, count in changes.items() if count % 2 == 0}
-    assert undone - permanent == {name for patch in listed for name in patch.attributes.split()} | unlisted
+    expected = {name for patch in listed for name in patch.attributes.split()} | unlisted
+    assert undone - permanent <= expected
+    assert expected - undone == {"all_used_ops"}  # only for a send
     assert changes.keys() - undone <= permanent

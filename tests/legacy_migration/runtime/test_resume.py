@@ -54,7 +54,8 @@ def new_engine(schedule=None, between=None, **fields):
 def train(engine, runs=3, rows=Augmented(*points(64).columns)):  # noqa: B008
     seen = []
     for _ in engine.dataloader_from_generator(rows, batch_size=16, steps_per_epoch=runs, mode="train"):
-        seen.append((engine.optimizer.get_lr(), float(engine.run(mode="train")["loss"])))
+        loss = float(engine.run(mode="train")["loss"])
+        seen.append((engine.optimizer.get_lr(), loss))
         engine.optimizer._learning_rate.step()
     return seen
 
@@ -80,6 +81,7 @@ def assert_resumes_exactly(folder, **fields):
         if is_prepared:
             train(second, 1)
         second.load(folder / "step")
+        second.dataloader(Augmented(*points(16).columns), 16, mode="train")  # first, as in the saving job
         assert [evaluation(second), *train(second), evaluation(second)] == expected
 
 

@@ -68,6 +68,7 @@ def recomputed(x, shared):
 SHARED = {
     "mask_of_the_shape": (mask_of_the_shape, paddle.add),
     "mask_of_the_data": (lambda _, x: x > 0, lambda x, mask: paddle.where(mask, x, x / 2)),
+    "one_number": (lambda model, x: (x * model.layers[0].bias.exp()).mean(), paddle.multiply),
     "buffer": (lambda model, _: model.table, paddle.multiply),
     "buffer_that_changes": (counted, paddle.add),
     "tied_weight": (lambda model, _: model.layers[0].weight, paddle.matmul),
@@ -119,7 +120,8 @@ def test_four_stages_share_a_tensor(case):
 
 def test_a_tensor_without_a_fixed_shape_is_explained():
     model = Staged(
-        lambda model, x: paddle.masked_select(model.layers[0](x), x > 0), lambda x, y: x + y.mean()
+        lambda model, x: paddle.masked_select(model.layers[0](x), x > 0),
+        lambda x, y: x + (x.mean() * y).mean(),
     )
     with pytest.raises(MigrationError, match="goes to another stage, and has no fixed shape"):
         mlp_engine(model).fit(points(BATCH), batch_size=BATCH, verbose=0)
