@@ -91,6 +91,11 @@ SUCCESSORS = {
 }
 
 _ONLY_SPEED = "It changes only speed or memory: leave it at its default"
+_LESS_RECOMPUTE = "It changes only speed or memory: take auto.recompute off those layers"
+HARMLESS = (
+    _ONLY_SPEED,
+    _LESS_RECOMPUTE,
+)  # the Engine ignores the fields with these remedies, and refuses others
 _BY_HAND = "Leave it at its default, and choose the settings by hand"
 
 # The fields of auto.Strategy's sections that have no equivalent. The others keep their name and meaning.
@@ -106,8 +111,8 @@ STRATEGY_FIELDS = {
     },
     "recompute": {
         "checkpoints": "Variables have no names any more: wrap the layers in auto.recompute",
-        "no_recompute_segments": "Take auto.recompute off those layers",
-        "sr": "Take auto.recompute off those layers",
+        "no_recompute_segments": _LESS_RECOMPUTE,
+        "sr": _LESS_RECOMPUTE,
         "enable_tuning": _BY_HAND,
     },
     "sharding": {

@@ -1,4 +1,4 @@
-"""`auto.Strategy` as `dist.Strategy`. Every field is carried over, applied by the Engine, or refused."""
+"""`auto.Strategy` as `dist.Strategy`. Each field is carried over or refused, unless it changes no result."""
 
 from copy import deepcopy
 from typing import NoReturn
@@ -10,6 +10,7 @@ from paddle.distributed.auto_parallel import Strategy
 from legacy_migration import removed
 from legacy_migration.errors import MigrationError
 from legacy_migration.runtime.layout import Layout
+from legacy_migration.runtime.warning import warn
 from paddle_ucx.backend import ranks
 from paddle_ucx.backend.protocols import Layer, Optimizer, internals
 
@@ -26,7 +27,11 @@ def check(strategy: Strategy) -> None:
             value = getattr(section, field)
             # Configs spell an empty list as None.
             if value != getattr(default, field) and (value or getattr(default, field)):
-                _refuse(f"{name}.{field}".lstrip("."), value, remedy)
+                if remedy not in removed.HARMLESS:
+                    _refuse(f"{name}.{field}".lstrip("."), value, remedy)
+                warn(
+                    f"strategy.{name}.{field} has no equivalent on today's executor, and is ignored. {remedy}."
+                )
     if strategy.amp.enable and strategy.amp.level.lower() not in ("o1", "o2"):
         _refuse("amp.level", strategy.amp.level, 'Use "o2"')
     if strategy.pipeline.enable and strategy.pipeline.schedule_mode not in _SCHEDULES:
@@ -83,6 +88,7 @@ def translate(strategy: Strategy, layout: Layout, is_training: bool) -> dist.Str
         translated._pipeline.schedule_mode = _schedule_mode(strategy, layout.stages)
     if is_training:
         translated._recompute = deepcopy(strategy.recompute)
+        translated._recompute.sr, translated._recompute.no_recompute_segments = 0, []
         translated.gradient_merge.enable = runs_per_update(strategy) > 1
         translated.gradient_merge.k_steps = runs_per_update(strategy)
     return translated

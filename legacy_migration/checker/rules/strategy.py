@@ -132,8 +132,8 @@ RULES = (
         id="unsupported-option",
         severity="warning",
         summary="An option of `auto.Strategy`, or of a PaddleFleetX config, that has no equivalent",
-        reason="Paddle 3 skips some in silence, quantization among them. The runtime's Engine refuses "
-        "them all",
+        reason="Paddle 3 skips some in silence, quantization among them. The runtime's Engine ignores "
+        "those that change only speed or memory, and refuses the others",
         replacement="Follow the finding's remedy, which depends on the option",
         identifiers=[*through_auto("Strategy"), *map(set, (*_FLEETX_SWITCHES, _NO_RECOMPUTE))],
         in_python=_find_unsupported_fields,

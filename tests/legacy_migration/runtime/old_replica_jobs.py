@@ -112,16 +112,16 @@ def evaluation_prepared_first():
     return _in_modes("eval", "predict")
 
 
+class Replicated(Mlp):
+    def forward(self, x):
+        world = auto.ProcessMesh(list(range(paddle.distributed.get_world_size())), dim_names=["data"])
+        return super().forward(auto.shard_tensor(x, world, ["data", None]))
+
+
 def _other_sizes(**fields):
     """A short last batch, and an evaluation that is not split into micro-batches."""
-    world = auto.ProcessMesh(list(range(paddle.distributed.get_world_size())), dim_names=["data"])
-
-    class Heads(Mlp):
-        def forward(self, x):
-            return Mlp.forward(self, auto.shard_tensor(x, world, ["data", None]))
-
     engine = mlp_engine(
-        Heads(lambda x: x.reshape([0, 3, -1]).transpose([0, 2, 1]).reshape([-1, 12])), **fields
+        Replicated(lambda x: x.reshape([0, 3, -1]).transpose([0, 2, 1]).reshape([-1, 12])), **fields
     )
     loaders = {
         mode: engine.dataloader(points(12), 8, drop_last=bool(fields), mode=mode)

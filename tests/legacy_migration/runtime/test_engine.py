@@ -1,5 +1,7 @@
 """What 2.6.2 got wrong, and what cannot be carried over."""
 
+from functools import partial
+
 import numpy as np
 import paddle
 import pytest
@@ -7,7 +9,7 @@ from paddle import nn
 from paddle.distributed.auto_parallel import Strategy
 from paddle.static import InputSpec
 
-from legacy_migration import MigrationError, removed
+from legacy_migration import LegacyWarning, MigrationError, removed
 from legacy_migration.runtime import Engine, fetch, shard_tensor
 from legacy_migration.runtime import strategy as strategies
 from legacy_migration.runtime.layout import Layout
@@ -356,8 +358,22 @@ def test_a_field_without_an_equivalent_is_named(section, field):
     owner.enable = field != "enable"
     Engine(Mlp(), strategy=old)
     setattr(owner, field, "changed")
-    with pytest.raises(MigrationError, match=rf"strategy\.{section}\.?{field}: 'changed' has no equivalent"):
+    is_ignored = "only speed" in removed.STRATEGY_FIELDS[section][field]
+    expect = partial(pytest.warns, LegacyWarning) if is_ignored else partial(pytest.raises, MigrationError)
+    with expect(match=rf"strategy\.{section}\.?{field}.* has no equivalent"):
         Engine(Mlp(), strategy=old)
+
+
+def test_options_that_change_only_speed_leave_the_losses():
+    def history(**fields):
+        model = Mlp(lambda x: paddle.distributed.fleet.auto.recompute(paddle.tanh)(x))
+        return mlp(model, **fields).fit(points(8), batch_size=4, verbose=0).history["loss"]
+
+    with pytest.warns(LegacyWarning, match="is ignored"):
+        tuned = history(
+            recompute={"no_recompute_segments": [0]}, fused_passes={"fused_passes_list": ["fuse_adamw"]}
+        )
+    assert tuned == history()
 
 
 def test_amp_and_pipeline_fields_reach_the_new_strategy():
