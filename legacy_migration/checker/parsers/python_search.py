@@ -9,12 +9,13 @@ MANY = 1000  # arguments, where they cannot be counted
 
 _ONLY_WORDS = re.sub(rb"\W", b" ", bytes(range(256)))  # a table for bytes.translate
 _OPTION = re.compile(r"-[-o]([\w.-]+)")
+_AFTER_ESCAPE = re.compile(r"\\n(\w+)")
 _LOOK_BACK, _LONGEST_CALL, _MAX_SPELLINGS = 200, 4000, 20
 _TOKEN = re.compile(
     r"""[()\[\]{},]|#.*|'''|\"\"\"|'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|['"]|(?<![=!<>:])=(?!=)|\blambda\b"""
 )
 _COMMENT_LINE = re.compile(r"[ \t]*# (?!.*(?: ; |{|\"\"\"|'''))")
-_NO_WORD = re.compile(r"(?! (?!(?:as|if|else|for|async|import|from|in|is|not|and|or)\b)[A-Za-z])")
+_NO_WORD = re.compile(r"(?!\w| (?!(?:as|if|else|for|async|import|from|in|is|not|and|or)\b)[A-Za-z])")
 _CALL = re.compile(r"[\s\\)]*\(")
 _AS_VALUE = re.compile(r"""\s+as\s+(\w+)|(?=[ \t]*(?:[\n#;)]|\Z|if\b|["']\)))""")
 _AS_CLASS = re.compile(rf"{_AS_VALUE.pattern}|(?=,|\.__init__)")
@@ -38,7 +39,7 @@ class CallSite(NamedTuple):
 @lru_cache(1)  # for the prefilter, and then for the rules
 def words_of(text: str) -> frozenset[str]:
     # In `--schedule-mode`, `-oGlobal.seed` and "a\nFLAGS_b" an identifier is no word by itself.
-    words = " ".join([text.replace("\\n", " "), " ".join(_OPTION.findall(text)).replace("-", "_")])
+    words = " ".join([text, *_AFTER_ESCAPE.findall(text), " ".join(_OPTION.findall(text)).replace("-", "_")])
     return frozenset(words.encode("ascii", "replace").translate(_ONLY_WORDS).decode().split())
 
 

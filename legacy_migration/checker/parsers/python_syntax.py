@@ -13,7 +13,7 @@ from legacy_migration.checker.parsers.python_code import syntax_tree
 from legacy_migration.checker.parsers.text import Source, SourceError
 
 _DOCUMENTED = ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef
-_WITHOUT_STATEMENTS = ast.expr, ast.expr_context, ast.keyword, ast.arg, ast.operator
+_WITHOUT_STATEMENTS = ast.expr, ast.keyword, ast.arg
 _NAME_FIELDS = {ast.ImportFrom: "module", ast.Attribute: "attr", ast.alias: "name", ast.keyword: "arg"}
 
 
@@ -34,6 +34,9 @@ def syntax(source: Source, changes: Collection[TreeChange]) -> list[object]:
         if not isinstance(node, ast.AST):
             items.append(node)
             continue
+        if type(node) is ast.Name:  # a third of all nodes
+            items += node.id, type(node.ctx)
+            continue
         if kind in _DOCUMENTED:
             items.append(ast.get_docstring(node, clean=False))  # type: ignore[arg-type]
         # Only a statement holds `pass`, and most expressions are on no changed line.
@@ -42,8 +45,10 @@ def syntax(source: Source, changes: Collection[TreeChange]) -> list[object]:
             if type(value) is list:
                 items.append(len(value))
                 waiting += value
-            else:
+            elif isinstance(value, ast.AST) and value._fields:
                 waiting.append(value)
+            else:
+                items += type(value), None if isinstance(value, ast.AST) else value
     if expected.pending:
         raise SourceError("Python decodes it in another way")
     return items

@@ -55,7 +55,7 @@ def matches_prefilter(text: str) -> bool:
     """Whether any rule can find something in the text. Most files then need no syntax tree."""
     words = words_of(text)
     for group, is_python in _GROUPS:
-        if group <= words and all(is_outside_prose(text, word, is_python) for word in group):
+        if words >= group and all(is_outside_prose(text, word, is_python) for word in group):
             return True
     searches = [may_find for may_find in _SEARCHES if may_find(text, reach_by_words(text))]
     exact = reach_by_paths(text) if searches else None

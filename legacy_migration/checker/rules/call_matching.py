@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Set
 from functools import cache, lru_cache
 from typing import Any
@@ -128,15 +129,17 @@ def _distinctive_methods() -> dict[str, Function]:
     return methods | {MESH_METHOD: mesh} if mesh else methods
 
 
-def _spellings(text: str, reach: Reach) -> Iterator[tuple[str, Function, bool]]:
+def _spellings(text: str, reach: Reach) -> Iterator[tuple[str, set[Function], bool]]:
     """The names under which the text may call a function that has changed, and whether as a variable."""
-    words, aliases = words_of(text), cache(python_search.aliases)
-    methods = {item for item in _distinctive_methods().items() if item[0] in words}
-    methods = {(name, function) for name, function in methods if "paddle" in words or name == MESH_METHOD}
-    for name, function in reach.functions | methods:
+    words, methods = words_of(text), _distinctive_methods()
+    named = methods.keys() & words if "paddle" in words else {MESH_METHOD} & words
+    functions = defaultdict(set)
+    for name, function in *reach.functions, *((name, methods[name]) for name in named):
         if _is_reported(function.key):
-            yield name, function, name in reach.variables
-            yield from ((alias, function, True) for alias in aliases(text, name))
+            functions[name].add(function)
+    for name in functions:
+        yield name, functions[name], name in reach.variables
+        yield from ((alias, functions[name], True) for alias in python_search.aliases(text, name))
 
 
 @cache
@@ -148,13 +151,13 @@ def _is_reported(key: str) -> bool:
 
 def may_find(text: str, reach: Reach) -> bool:
     """The prefilter of these rules. It counts each call's arguments."""
-    sites = cache(lambda name: list(python_search.call_sites(text, name)))
     spellings = list(_spellings(text, reach))
     return len(spellings) > _MAX_SEARCHES or any(
-        _may_be_affected(site, name, function)
-        for name, function, is_variable in spellings
-        for site in sites(name)
-        if (is_variable or site.owner[-1:] in ".") and not _NOT_PADDLES.search(site.owner)
+        _may_be_affected(site, name, function) and not _NOT_PADDLES.search(site.owner)
+        for name, functions, is_variable in spellings
+        for site in python_search.call_sites(text, name)
+        if is_variable or site.owner[-1:] in "."
+        for function in functions
     )
 
 
