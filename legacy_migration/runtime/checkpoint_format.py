@@ -98,7 +98,7 @@ class Manifest(NamedTuple):
     """A rank's `.pdattr`."""
 
     save_id: str
-    # Ranks whose files the save needs, as far as this rank knows. None unless Engine.save wrote version 2 or later.
+    # Ranks whose files the save needs, as far as this rank knows. None before version 2, or if edited.
     required_ranks: Sequence[int] | None
     weight_ranks: Sequence[int] | None  # those of them that a load without the optimizer needs
     parameter_names: Mapping[str, str]  # Paddle's name for each key of the model; only on rank 0

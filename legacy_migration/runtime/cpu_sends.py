@@ -14,6 +14,7 @@ from paddle.base.dygraph.base import switch_to_static_graph
 from paddle.base.framework import flag_guard
 from paddle.distributed.auto_parallel.static.process_group import get_process_group
 
+from legacy_migration.errors import MigrationError
 from paddle_ucx.backend import groups, ranks
 from paddle_ucx.backend.protocols import Tensor, internals
 
@@ -46,6 +47,10 @@ class CpuSends:
         self._is_used = groups.is_gloo() and len(meshes) > 1
         if not self._is_used:
             return
+        if not hasattr(paddle.static, "register_op"):
+            raise MigrationError(
+                "the pipeline", "this Paddle cannot send between stages on the CPU", "Use Paddle 3.3"
+            )
         for source, target in permutations(meshes, 2):  # every rank must make every group
             for pair in zip(source.process_ids, target.process_ids, strict=True):
                 if len(set(pair)) == 2:

@@ -1,6 +1,6 @@
 """The weights in `paddle.static.global_scope()`, where 2.6 kept them and old scripts read and set them.
 
-Each Engine runs in a scope of its own. The global one shows the same memory, of the Engine that was last used.
+Each Engine runs in a scope of its own. The global one shows the same memory, of the last one used.
 """
 
 from collections.abc import Iterator

@@ -9,7 +9,6 @@ import paddle
 import paddle.distributed as dist
 from paddle import pir
 from paddle.base.framework import EagerParamBase
-from paddle.jit.dy2static.parameter_recorder import ParametersRecorder
 
 from legacy_migration.errors import MigrationError
 from legacy_migration.runtime.annotations import (
@@ -20,6 +19,7 @@ from legacy_migration.runtime.annotations import (
     not_to_static,
     record_annotations,
 )
+from legacy_migration.runtime.captured_tensors import ParametersRecorder
 from legacy_migration.runtime.layout import Layout, LossFunction, source_name
 from legacy_migration.runtime.specs import BatchSpec
 from paddle_ucx._util import patching

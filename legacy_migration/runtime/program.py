@@ -59,7 +59,7 @@ class Program:
         self._return_numpy = strategy.return_numpy
         micro_batches = strategies.micro_batches_per_run(strategy)
         self.feed_specs = _feed_specs(micro_batch, tracer.layout, micro_batches)
-        # As on 2.6, operators take other sizes as they come. What Paddle puts between stages and shards does not.
+        # As on 2.6, operators take any size. What Paddle puts between stages and shards does not.
         self._has_fixed_shapes = ranks.world_size() > self.replicas or micro_batches > 1
 
         dist_model = building.build(model, optimizer, tracer, strategy, micro_batch, scope)

@@ -76,7 +76,7 @@ class Progress:
 
     @contextmanager
     def building(self, mode: str) -> Iterator[None]:
-        """A build may seed and draw. For a mode that the saving job had built, that is in the loaded state."""
+        """A build may seed and draw. If the saving job had built the mode, the loaded state has that."""
         with rng.fork() if mode in self._saved_modes else nullcontext():
             yield
 

@@ -1,7 +1,7 @@
 """Spreading a traced program over the pipeline's stages.
 
 Paddle refuses an operator whose operands lie on different meshes, where 2.6 moved them. So a model is traced
-on one mesh, with marks where it names another. Each operator then follows the latest mark behind its operands.
+on one mesh, with marks where it names another. An operator follows the latest mark behind its operands.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -38,7 +38,7 @@ class _Home(NamedTuple):
 def place_operators(
     program: pir.Program, meshes: Sequence[dist.ProcessMesh], sources: Mapping[str, dist.ProcessMesh]
 ) -> bool:
-    """`sources` gives the mesh of each weight and input. Returns whether a tensor goes to an earlier stage."""
+    """`sources` has each weight's and input's mesh. Returns whether a tensor goes to an earlier stage."""
     placer = _Placer(program.global_block(), meshes, sources)
     with paddle.static.program_guard(program):
         placer.place_all()
@@ -47,7 +47,7 @@ def place_operators(
 
 
 def sends_to_any_user() -> AbstractContextManager[None]:
-    """Paddle asks each user of a sent tensor for its mesh, which only VPP needs, and fails if one has none."""
+    """Paddle asks each user of a sent tensor for its mesh, and fails if one has none. Only VPP needs it."""
 
     def reshard(paddles: Callable[..., pir.Value], *arguments: object) -> pir.Value:
         with patching.replaced(pir.Value, all_used_ops=lambda _: []):

@@ -1,4 +1,4 @@
-"""Static mode around an Engine. Its programs are traced from a dynamic model, so Paddle stays in dynamic mode."""
+"""Static mode around an Engine. Paddle stays in dynamic mode, from which the programs are traced."""
 
 import inspect
 from collections.abc import Callable
@@ -29,7 +29,7 @@ def enable_static() -> None:
 
 @cache
 def allow_static_calls() -> None:
-    """Those that take a program. 2.6's Engine left Paddle in static mode, so any of its jobs may make them."""
+    """Those that take a program. 2.6's Engine left Paddle in static mode, so any job may make them."""
     patching.wrap(paddle.static.Executor, run=_run)
     patching.wrap(
         paddle.static, save=_on_engines_scope, load=_on_engines_scope, set_program_state=_on_engines_scope

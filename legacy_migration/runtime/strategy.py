@@ -29,9 +29,7 @@ def check(strategy: Strategy) -> None:
             if value != getattr(default, field) and (value or getattr(default, field)):
                 if remedy not in removed.HARMLESS:
                     _refuse(f"{name}.{field}".lstrip("."), value, remedy)
-                warn(
-                    f"strategy.{name}.{field} has no equivalent on today's executor, and is ignored. {remedy}."
-                )
+                warn(f"strategy.{name}.{field} has no equivalent today, and is ignored. {remedy}.")
     if strategy.amp.enable and strategy.amp.level.lower() not in ("o1", "o2"):
         _refuse("amp.level", strategy.amp.level, 'Use "o2"')
     if strategy.pipeline.enable and strategy.pipeline.schedule_mode not in _SCHEDULES:

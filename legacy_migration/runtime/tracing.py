@@ -12,13 +12,13 @@ from itertools import chain
 import paddle
 import paddle.distributed as dist
 from paddle import pir
-from paddle.jit.dy2static.parameter_recorder import ParametersRecorder
 from paddle.metric import Metric
 
 from legacy_migration.errors import MigrationError
 from legacy_migration.runtime import dist_attrs, result_names
 from legacy_migration.runtime.aliases import alias
 from legacy_migration.runtime.annotations import Annotation, convert_control_flow, record_annotations
+from legacy_migration.runtime.captured_tensors import ParametersRecorder
 from legacy_migration.runtime.dist_attrs import DistAttribute
 from legacy_migration.runtime.layout import Layout, LossFunction, source_name
 from paddle_ucx._util import patching
@@ -119,7 +119,7 @@ class ProgramTracer:
         return weight
 
     def _declare_fed_data(self, *_: object) -> None:
-        """Paddle's way adds an operator without a gradient, so a model could not differentiate by its input."""
+        """Paddle's way adds an operator without a gradient, and a model may differentiate by its input."""
         for op in paddle.static.default_main_program().global_block().ops:
             if op.name() == "pd_op.data":
                 dist_attrs.declare(op.result(0), dist_attrs.dist_attr(op.result(0), self.layout.first_mesh))

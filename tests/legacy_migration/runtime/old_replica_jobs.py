@@ -115,7 +115,7 @@ def evaluation_prepared_first():
 class Replicated(Mlp):
     def forward(self, x):
         world = auto.ProcessMesh(list(range(paddle.distributed.get_world_size())), dim_names=["data"])
-        return super().forward(auto.shard_tensor(x, world, ["data", None]))
+        return Mlp.forward(self, auto.shard_tensor(x, world, ["data", None]))
 
 
 def _other_sizes(**fields):
