@@ -134,6 +134,8 @@ def move_to_runtime(
 
 
 def _binding_statements(code: PythonCode, name: ast.Name) -> list[ast.AST]:
+    if not code.bindings(name):
+        return _star_imports(code, name) if name.id == "paddle" else []
     if len(code.bindings(name)) > _MAX_BINDINGS:
         return []
     statements = sorted({code.parent[binding] for binding in code.bindings(name)}, key=code.span)
@@ -144,6 +146,15 @@ def _binding_statements(code: PythonCode, name: ast.Name) -> list[ast.AST]:
     statements = [node for node in statements if not isinstance(getattr(node, "value", None), ast.Constant)]
     always_runs = statements and code.parent[statements[0]] is code.scope[statements[0]]
     return statements[:1] if always_runs else statements
+
+
+def _star_imports(code: PythonCode, name: ast.Name) -> list[ast.AST]:
+    """Any of them may bring the name, so it is the last before the name, if that always runs, or else all."""
+    statements = [code.parent[alias] for alias in code.bound_to(code.tree, "*")[: _MAX_BINDINGS + 1]]
+    if len(statements) > _MAX_BINDINGS:
+        return []
+    earlier = [statement for statement in statements if code.span(statement) < code.span(name)]
+    return earlier[-1:] if earlier and code.parent[earlier[-1]] is code.tree else statements
 
 
 def _moved_import(code: PythonCode, alias: ast.alias, name: str) -> Fix | None:

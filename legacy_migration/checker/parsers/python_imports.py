@@ -60,6 +60,8 @@ def bound_imports(text: str) -> tuple[list[tuple[str, str, str]], str]:
             if name and path.partition(".")[0] == "paddle":
                 root = name.partition(".")[0]
                 imports.append((alias or root, path if module or alias else root, path))
+        if "*" in statement["names"]:  # it may bring `paddle`
+            imports.append(("paddle", "paddle", "paddle"))
         if _ONLY_NAMES.fullmatch(statement["names"]):  # or it is prose, with code after it
             rest.append(text[done : statement.start("module" if module else "names")])
             done = statement.end()

@@ -146,6 +146,8 @@ class Names:
         if type(node) is ast.Name:
             if (key := self._key(node)) in self._bindings:
                 return self._of_variable(key)
+            if self._stars and node.id == "paddle":  # a star import also takes the other module's imports
+                return frozenset({"paddle"})
             return _followed(member(module, node.id) for module in self._stars) if self._stars else UNKNOWN
         if type(node) is ast.Attribute:
             if type(owner := node.value) is ast.Name and owner.id == "self":

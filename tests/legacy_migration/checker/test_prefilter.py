@@ -115,3 +115,32 @@ def test_no_text_in_the_checkers_tests_gives_other_findings_without_the_prefilte
 )
 def test_ordinary_code_is_filtered_out(text):
     assert not matches_prefilter(text)
+
+
+@pytest.mark.parametrize("module", USES)
+def test_paddle_from_a_star_import_leads_to_each_use(repo, module):
+    stars = "from common import *", "from .common import*", "from paddle.nn import *\nfrom os import *"
+    uses = [use.replace("m.", f"{module}.").replace("(m", f"({module}") for use in USES[module]]
+    jobs = [f"{star}\n{use}\n" for star in stars for use in uses]
+    findings = repo.write({f"{number}.py": job.encode() for number, job in enumerate(jobs)}).findings()
+    assert len({finding["path"] for finding in findings if finding["rule"] != "unchecked-file"}) == len(jobs)
+    assert findings == repo.findings_without_prefilter()
+
+
+@pytest.mark.parametrize(
+    "head",
+    ["", '"""Text."""\n', "from __future__ import annotations\n", "nonlocal x\n", "return\n", " ", "\f"],
+)
+def test_the_quick_test_of_syntax_agrees_with_the_parser(repo, head):
+    bodies = [
+        "x = 1",
+        "x = (",
+        "print 1",
+        "def f(a, a): pass",
+        "f'{'",
+        "x\n  y",
+        "x = " + "1 + " * 20_000 + "1",
+    ]
+    findings = repo.write({f"{at}.py": (head + body).encode() for at, body in enumerate(bodies)}).findings()
+    assert {"1.py", "2.py", "4.py", "5.py"} <= {finding["path"] for finding in findings}
+    assert findings == repo.findings_without_prefilter()
