@@ -16,7 +16,7 @@ from legacy_migration.checker.rules.engine import USE_A_LAYER
 MEMBERS = {
     *("fit", "evaluate", "predict", "prepare", "run", "dataloader", "dataloader_from_generator", "to_mode"),
     *("save", "load", "main_program", "inputs", "labels", "optimizer", "scope"),
-    *("_prepare_dataloader_from_generator", "_validate_batch"),
+    *("_prepare_dataloader_from_generator", "_validate_batch", "_validate_batch_size", "_dygraph_mode"),
     *("_model", "_loss", "_optimizer", "_metrics", "_strategy", "_mode"),
     *("startup_program", "serial_main_program", "serial_startup_program", "feed_vars", "fetch_vars"),
     *("enable_job_schedule_profiler", "_dp_world_sizes", "_dp_ranks", "_executor", "_place", "_cur_rank"),

@@ -62,7 +62,8 @@ def test_a_layout_that_would_change_the_meaning_gets_another_edit(repo, name):
 UNPROVABLE = {
     "shown.py": ("from paddle.distributed.fleet import auto\nprint(f'{auto.Engine=}')\n", f"{UNUSED}\n"),
     "twice.py": (
-        "import paddle.distributed.fleet.meta_parallel as d\nd.LayerDesc(layer_func=a, layer_func_or_spec=b)\n",
+        "import paddle.distributed.fleet.meta_parallel as d\n"
+        "d.LayerDesc(layer_func=a, layer_func_or_spec=b)\n",
         f"{UNUSED}\n",
     ),
     "carriage.sh": ("echo a\r@INERT=1\nb\n", f"{OTHER}=1\n"),
