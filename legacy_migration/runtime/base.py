@@ -67,7 +67,11 @@ class EngineBase:
                 "Engine", "it needs a Layer and a loss function, not a program", _USE_A_LAYER
             )
         if not paddle.in_dynamic_mode():
-            raise MigrationError("Engine", "Paddle is in static graph mode", "Remove paddle.enable_static()")
+            raise MigrationError(
+                "Engine",
+                "Paddle is in static graph mode",
+                "Call legacy_migration.runtime.enable_static() in place of paddle.enable_static()",
+            )
         self._model: Layer = model
         self._loss, self._metrics = loss, as_list(metrics)
         self.optimizer: Any = optimizer

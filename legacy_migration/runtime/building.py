@@ -14,6 +14,7 @@ from paddle.distributed.auto_parallel import Strategy
 from paddle.distributed.auto_parallel.static import engine as paddle_engine
 from paddle.distributed.auto_parallel.static import pir_pass
 from paddle.distributed.auto_parallel.static.helper import ProgramHelper
+from paddle.distributed.fleet.meta_optimizers.common import OpRole
 from paddle.distributed.passes.auto_parallel_recompute_pir import AutoParallelRecomputePIRPass
 from paddle.static import Scope
 from paddle.static.amp.decorator import OptimizerWithMixedPrecision
@@ -23,6 +24,7 @@ from legacy_migration.runtime import (
     communication,
     dist_attrs,
     fallbacks,
+    partial_sums,
     precision,
     randomness,
     replicas,
@@ -144,11 +146,27 @@ def _pre_mix2dist(
             if stages.place_operators(program, layout.meshes, sources):
                 strategies.check_sending_back(strategy)
         aliases.remove_aliases(program)
-        if tracer.is_training:
-            randomness.label_streams(program, layout.replica)
+        partial_sums.restrict(program.global_block().ops)
+        if not tracer.is_training:
+            _declare_ranks(program, tracer)
         else:
-            dist_attrs.declare_weights(program, tracer.weights)
+            randomness.label_streams(program, layout.replica)
+            if layout.has_only_replicas:
+                return  # its tensors stay plain for the backward pass
+    else:
+        for op in program.global_block().ops:
+            # State of the optimizer that no operator uses, as for a parameter without a gradient.
+            if op.name() == "pd_op.data" and not op.result(0).is_dist():
+                dist_attrs.move_operator(op, layout.first_mesh)
     mix2dist(program)
+
+
+def _declare_ranks(program: pir.Program, tracer: ProgramTracer) -> None:
+    for op in program.global_block().ops if tracer.layout.has_only_replicas else ():
+        if not op.name().startswith("dist_op."):
+            dist_attrs.move_operator(op, tracer.layout.first_mesh)
+    # The operators ask for entire weights, so Paddle gathers those that the replicas have sharded.
+    dist_attrs.declare_weights(program, tracer.weights)
 
 
 def _backward(
@@ -159,14 +177,18 @@ def _backward(
     **named: object,
 ) -> ParamsGrads:
     program, trainable = loss.block.program, set(tracer.trainable)
+    # Such as the loss scale's. Paddle gives roles only in a distributed program.
+    paddle_engine.set_all_ops_op_role(program.global_block(), OpRole.Forward)
     for weight in program.global_block().all_parameters():
         weight.stop_gradient = weight.name not in trainable
-    params_grads = [pair for pair in backward(loss, *arguments, **named) if pair[0].name in trainable]
-    if tracer.layout.data_axis:
-        params_grads = replicas.sum_gradients(params_grads, tracer.layout.data_axis)
-    # The operators so far ask for entire weights, so Paddle gathers those that the replicas have sharded.
-    dist_attrs.declare_weights(program, tracer.weights)
-    return params_grads
+    # That step serves only VPP, and fails where plain and distributed tensors meet.
+    without_chunks = patching.replaced(ir_backward, _complete_grad_op_chunk_id=lambda *_: None)
+    with without_chunks if tracer.layout.has_only_replicas else nullcontext():
+        params_grads = [pair for pair in backward(loss, *arguments, **named) if pair[0].name in trainable]
+    partial_sums.restrict(op for op in program.global_block().ops if op.op_role < 0)
+    _declare_ranks(program, tracer)
+    data_axis = tracer.layout.data_axis
+    return replicas.sum_gradients(params_grads, data_axis) if data_axis else params_grads
 
 
 def _post_dist2dense(

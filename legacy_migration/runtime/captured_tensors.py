@@ -6,8 +6,6 @@ part of the program.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import paddle
@@ -15,10 +13,6 @@ from paddle import pir
 from paddle.pir.core import _convert_into_value
 
 from paddle_ucx._util import patching
-
-# It makes the value that stands for a tensor in a trace. Paddle 3.3 has moved it.
-_PACKAGE = "pir_dy2static" if find_spec("paddle.jit.pir_dy2static") else "dy2static"
-ParametersRecorder = import_module(f"paddle.jit.{_PACKAGE}.parameter_recorder").ParametersRecorder
 
 _ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"
 _BINARY = [f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r")]

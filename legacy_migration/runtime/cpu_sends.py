@@ -4,57 +4,60 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from itertools import permutations
+from itertools import count
 
 import numpy as np
 import paddle
-import paddle.distributed as dist
 from paddle import pir
+from paddle.base import core
 from paddle.base.dygraph.base import switch_to_static_graph
 from paddle.base.framework import flag_guard
 from paddle.distributed.auto_parallel.static.process_group import get_process_group
 
 from legacy_migration.errors import MigrationError
 from paddle_ucx.backend import groups, ranks
-from paddle_ucx.backend.protocols import Tensor, internals
+from paddle_ucx.backend.protocols import Tensor
 
 _SEND, _RECEIVE = "pd_op.send_v2", "pd_op.recv_v2"
+_group_ids = count(1_000_000)  # those of `new_group` and of static programs share one table
 
 
 class _Channel:
     """One direction between two ranks. A send on gloo blocks, and in 1F1B both ends send at once."""
 
     def __init__(self, sender: int, receiver: int) -> None:
-        self._group = groups.new_pair(*sorted([sender, receiver]))
-        self._peer = int((receiver > sender) == (ranks.rank() == sender))  # its index in the pair
+        index = int(ranks.rank() == receiver)
+        with groups.own_store(f"sends {sender} {receiver}", index, 2) as store:
+            self._group = core.ProcessGroupGloo.create(store, index, 2, next(_group_ids))
         self._thread = ThreadPoolExecutor(1)
 
     def send(self, tensor: Tensor) -> Future[object]:
         message = _as_message(tensor.numpy())
-        return self._thread.submit(internals(self._group).process_group.send, message, self._peer, True)
+        return self._thread.submit(self._group.send, message, 1, True)
 
     def receive(self, like: np.ndarray) -> np.ndarray:
         message = _as_message(like)
-        internals(self._group).process_group.recv(message, self._peer, True)
+        self._group.recv(message, 0, True)
         return message.numpy().view(like.dtype).reshape(like.shape)
 
 
 class CpuSends:
     """Those of one mode's programs."""
 
-    def __init__(self, programs: Sequence[pir.Program], meshes: Sequence[dist.ProcessMesh]) -> None:
+    def __init__(self, programs: Sequence[pir.Program]) -> None:
         self._pending: list[Future[object]] = []
-        self._is_used = groups.is_gloo() and len(meshes) > 1
+        transfers = [
+            op for program in programs for op in program.global_block().ops if op.name() in (_SEND, _RECEIVE)
+        ]
+        self._is_used = bool(transfers) and groups.is_gloo()
         if not self._is_used:
             return
         if not hasattr(paddle.static, "register_op"):
             raise MigrationError(
                 "the pipeline", "this Paddle cannot send between stages on the CPU", "Use Paddle 3.3"
             )
-        for source, target in permutations(meshes, 2):  # every rank must make every group
-            for pair in zip(source.process_ids, target.process_ids, strict=True):
-                if len(set(pair)) == 2:
-                    _channel(*pair)
+        for ends in sorted(set(map(_ends, transfers))):  # in one order, since each waits for its other end
+            _channel(*ends)
         for program in programs:
             self._replace_all(program)
 
@@ -78,11 +81,7 @@ class CpuSends:
                     self._replace(op)
 
     def _replace(self, op: pir.Operation) -> None:
-        peer, is_send = (
-            get_process_group(op.int_attr("ring_id")).ranks[op.int_attr("peer")],
-            op.name() == _SEND,
-        )
-        channel = _channel(ranks.rank(), peer) if is_send else _channel(peer, ranks.rank())
+        channel, is_send = _channel(*_ends(op)), op.name() == _SEND
         pir.set_insertion_point(op)
         operand = op.operand_source(0) if is_send else paddle.zeros([1])
         like = operand if is_send else op.result(0)
@@ -107,6 +106,12 @@ class CpuSends:
         op.erase()
 
 
+def _ends(op: pir.Operation) -> tuple[int, int]:
+    """The sender and the receiver."""
+    peer = get_process_group(op.int_attr("ring_id")).ranks[op.int_attr("peer")]
+    return (ranks.rank(), peer) if op.name() == _SEND else (peer, ranks.rank())
+
+
 @cache
 def _channel(sender: int, receiver: int) -> _Channel:
     return _Channel(sender, receiver)
@@ -118,5 +123,5 @@ def _as_message(array: np.ndarray) -> Tensor:
 
 def _tensor(array: np.ndarray) -> Tensor:
     """Also in static mode, in which the executor calls an operator."""
-    tensor: Tensor = paddle.base.core.eager.Tensor(value=array, place=paddle.CPUPlace())
+    tensor: Tensor = core.eager.Tensor(value=array, place=paddle.CPUPlace())
     return tensor

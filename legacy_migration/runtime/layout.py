@@ -73,6 +73,11 @@ class Layout:
         return coordinates_in(mesh)[int(mesh.dim_names.index(self.data_axis))]
 
     @property
+    def has_only_replicas(self) -> bool:
+        """Whether each rank computes the entire model."""
+        return self.replicas == ranks.world_size()
+
+    @property
     def batch_parts(self) -> int:
         return self.replicas if self.splits_batch else 1
 

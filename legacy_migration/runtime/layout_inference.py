@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from importlib import import_module
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import paddle
@@ -19,12 +21,15 @@ from legacy_migration.runtime.annotations import (
     not_to_static,
     record_annotations,
 )
-from legacy_migration.runtime.captured_tensors import ParametersRecorder
 from legacy_migration.runtime.layout import Layout, LossFunction, source_name
 from legacy_migration.runtime.specs import BatchSpec
 from paddle_ucx._util import patching
 from paddle_ucx.backend import ranks
 from paddle_ucx.backend.protocols import Layer, Tensor
+
+# It makes the value that stands for a tensor in a trace. Paddle 3.3 has moved it.
+_PACKAGE = "pir_dy2static" if find_spec("paddle.jit.pir_dy2static") else "dy2static"
+ParametersRecorder = import_module(f"paddle.jit.{_PACKAGE}.parameter_recorder").ParametersRecorder
 
 
 def infer_layout(model: Layer, loss: LossFunction | None, batch: BatchSpec) -> Layout:

@@ -19,7 +19,6 @@ from paddle import pir
 from paddle.distributed.auto_parallel.api import dtensor_from_local, dtensor_to_local
 
 from legacy_migration.errors import MigrationError
-from legacy_migration.runtime.dist_attrs import with_placement
 from legacy_migration.runtime.layout import Layout
 from paddle_ucx._util import patching
 
@@ -68,6 +67,7 @@ class LocalBatch:
 
     def __init__(self, layout: Layout) -> None:
         self._replica, self._replicas, self._data_axis = layout.replica, layout.replicas, layout.data_axis
+        self._mesh = layout.first_mesh
         self._slice = paddle._C_ops.slice  # ours are no part of the model
         self._calls: dict[str, deque[_Call]] = defaultdict(deque)
 
@@ -81,13 +81,13 @@ class LocalBatch:
         if any(self._calls.values()):
             raise _other_operators()
 
-    def _record(self, name: str, operator: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    def _record(self, name: str, operator: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
         result = operator(*arguments, **named)
         if not paddle.in_dynamic_mode():
             self._calls[name].append(_Call(arguments, _shapes(arguments), _shapes([result])[0]))
         return result
 
-    def _correct(self, name: str, operator: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    def _correct(self, name: str, operator: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
         if paddle.in_dynamic_mode():
             return operator(*arguments, **named)
         if not self._calls[name]:
@@ -124,13 +124,19 @@ class LocalBatch:
         """To slice along the batch's axis, 2.6 gathered the samples of all replicas."""
         (tensor, axes, *_), global_shape = arguments, call.shapes[0]
         for axis in axes:
-            if 0 < tensor.shape[axis] * self._replicas == global_shape[axis] and tensor.is_dist():
-                mesh = tensor.process_mesh
-                sharded = with_placement(tensor, self._data_axis, dist.Shard(axis % len(global_shape)))
-                local = dtensor_to_local(tensor, mesh, tensor.placements)
-                whole = dist.reshard(dtensor_from_local(local, mesh, sharded), mesh, tensor.placements)
+            if 0 < tensor.shape[axis] * self._replicas == global_shape[axis]:
+                whole = self._gather(tensor, axis % len(global_shape))
                 return whole, *(call.arguments if _is_literal(arguments[1:]) else arguments)[1:]
         return arguments
+
+    def _gather(self, tensor: pir.Value, axis: int) -> pir.Value:
+        mesh, is_dist = self._mesh, tensor.is_dist()
+        placements = tensor.placements if is_dist else [dist.Replicate()] * mesh.ndim
+        axes = zip(mesh.dim_names, placements, strict=True)
+        sharded = [dist.Shard(axis) if name == self._data_axis else placement for name, placement in axes]
+        local = dtensor_to_local(tensor, mesh, placements) if is_dist else tensor
+        whole = dist.reshard(dtensor_from_local(local, mesh, sharded), mesh, placements)
+        return whole if is_dist else dtensor_to_local(whole, mesh, placements)
 
     def _with_own_rows(
         self, arguments: tuple[Any, ...], shapes: list[Shape], global_shapes: list[Shape]

@@ -23,7 +23,7 @@ from legacy_migration.runtime.loaders import Feed
 from legacy_migration.runtime.specs import BatchSpec
 from legacy_migration.runtime.tracing import ProgramTracer
 from paddle_ucx._util import patching
-from paddle_ucx.backend import places, ranks
+from paddle_ucx.backend import places
 from paddle_ucx.backend.protocols import Array, Layer, Optimizer
 
 
@@ -60,7 +60,7 @@ class Program:
         micro_batches = strategies.micro_batches_per_run(strategy)
         self.feed_specs = _feed_specs(micro_batch, tracer.layout, micro_batches)
         # As on 2.6, operators take any size. What Paddle puts between stages and shards does not.
-        self._has_fixed_shapes = ranks.world_size() > self.replicas or micro_batches > 1
+        self._has_fixed_shapes = not self.layout.has_only_replicas or micro_batches > 1
 
         dist_model = building.build(model, optimizer, tracer, strategy, micro_batch, scope)
         self._engine, self._tracer = dist_model._engine, tracer  # they own the programs
@@ -77,7 +77,7 @@ class Program:
         self.constant_names = {
             value.name for value in self.serial.global_block().all_parameters() if not is_written(value)
         } - stored
-        self._cpu_sends = CpuSends(self._job_programs, tracer.layout.meshes)
+        self._cpu_sends = CpuSends(self._job_programs)
         self._needs_synchronizing = fallbacks.make_safe(self._job_programs, self.place)
         fed = {op.attrs()["name"] for op in self.main.global_block().ops if op.name() == "pd_op.data"}
         self._fed_names = [name for name in self.feed_specs if name in fed]

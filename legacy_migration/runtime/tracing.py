@@ -1,6 +1,8 @@
 """Tracing the model, the loss and the metrics into a program.
 
 The trace lies on one mesh and shows one replica. stages.py and replicas.py make it that of the entire job.
+Where each rank computes the entire model it has plain tensors, since Paddle crashes on distributed ones in
+operators such as einsum and interpolate.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -8,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import paddle
 import paddle.distributed as dist
@@ -15,15 +18,13 @@ from paddle import pir
 from paddle.metric import Metric
 
 from legacy_migration.errors import MigrationError
-from legacy_migration.runtime import dist_attrs, result_names
+from legacy_migration.runtime import dist_attrs, faulty_operators, result_names
 from legacy_migration.runtime.aliases import alias
 from legacy_migration.runtime.annotations import Annotation, convert_control_flow, record_annotations
-from legacy_migration.runtime.captured_tensors import ParametersRecorder
 from legacy_migration.runtime.dist_attrs import DistAttribute
 from legacy_migration.runtime.layout import Layout, LossFunction, source_name
 from paddle_ucx._util import patching
-from paddle_ucx.backend import ranks
-from paddle_ucx.backend.protocols import Layer, Tensor
+from paddle_ucx.backend.protocols import Layer
 
 
 @dataclass
@@ -67,17 +68,19 @@ class ProgramTracer:
         self.results = ResultNames()
         with (
             record_annotations(self),
-            patching.wrapped(ParametersRecorder, get=self._whole_weight),
+            faulty_operators.avoided(),
+            patching.wrapped(pir.core, create_parameter=self._whole_weight),
             ExitStack() as hooks,
         ):
-            hooks.callback(model.register_forward_pre_hook(self._declare_fed_data).remove)
+            if not self.layout.has_only_replicas:
+                hooks.callback(model.register_forward_pre_hook(self._declare_fed_data).remove)
             for layer in model.sublayers(include_self=True) if len(self.layout.meshes) > 1 else ():
                 if (mesh := self.layout.layer_meshes.get(id(layer))) is not None:
                     hooks.callback(layer.register_forward_pre_hook(partial(self._enter_layer, mesh)).remove)
             yield
 
     def annotate(self, tensor: pir.Value, annotation: Annotation) -> None:
-        if ranks.world_size() == 1 or isinstance(tensor, paddle.Tensor) or not tensor.is_dist():
+        if isinstance(tensor, paddle.Tensor) or not tensor.is_dist():
             return
         if not tensor.persistable:  # parameters are distributed already
             tensor.value_assign(self._move(tensor, annotation))
@@ -109,13 +112,18 @@ class ProgramTracer:
             self.fetch_vars["metrics"].append(computed)
         return loss * self.gradient_factor
 
-    def _whole_weight(self, get: Callable[..., pir.Value], program: pir.Program, tensor: Tensor) -> pir.Value:
+    def _whole_weight(self, create: Callable[..., pir.Value], *arguments: Any, **named: Any) -> pir.Value:
         """The trace sees a weight on its own mesh, and all of one that the replicas have sharded."""
-        weight, placements = get(program, tensor), []
-        if tensor.is_dist():
-            self.weights.setdefault(weight.name, weight.dist_attr())
-            placements = dist_attrs.with_placement(weight, self.layout.data_axis, dist.Replicate())
-        dist_attrs.declare(weight, dist_attrs.dist_attr(weight, self.layout.first_mesh, placements))
+        mesh, placements = named.pop("process_mesh", None), named.pop("placements", None)
+        weight = create(*arguments, **named)
+        if placements:
+            self.weights[weight.name] = dist_attrs.dist_attr(weight, mesh, placements)
+        if not self.layout.has_only_replicas:
+            axes = zip(mesh.dim_names, placements, strict=True) if placements else ()
+            kept = [
+                dist.Replicate() if axis == self.layout.data_axis else placement for axis, placement in axes
+            ]
+            dist_attrs.declare(weight, dist_attrs.dist_attr(weight, self.layout.first_mesh, kept))
         return weight
 
     def _declare_fed_data(self, *_: object) -> None:

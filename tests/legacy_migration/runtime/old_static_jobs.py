@@ -130,6 +130,33 @@ def one_optimizer_in_two_engines():
     return trained(model, optimizer)
 
 
+@job(["fleet"])
+def operators_that_paddle3_gets_wrong():
+    """In a static program, or on distributed tensors."""
+
+    def between(hidden):
+        hidden = static.setitem(hidden * 2, (slice(None), 0), 0.5)
+        image = nn.functional.interpolate(hidden.reshape([-1, 1, 2, 6]), scale_factor=2, mode="bilinear")
+        return paddle.einsum("bi,bj->bi", hidden, hidden).cumsum(-1) / 50 + image.mean(2).squeeze(1)
+
+    paddle.enable_static()
+    return trained(Mlp(between), paddle.optimizer.SGD(0.05))
+
+
+@job(["fleet"])
+def adam_with_a_detached_branch():
+    class Taught(Mlp):
+        def __init__(self):
+            super().__init__()
+            self.teacher = Mlp()
+
+        def forward(self, x):
+            return super().forward(x) + self.teacher(x).detach()
+
+    paddle.enable_static()
+    return trained(Taught(), paddle.optimizer.Adam(0.01))
+
+
 class Laplacian(nn.Layer):
     """A physics model, whose output holds second derivatives of a network."""
 

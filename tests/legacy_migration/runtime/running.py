@@ -1,7 +1,7 @@
 """Runs an old job, on Paddle 2.6.2 or here.
 
-As a script, with RESULTS, CHECKPOINTS and JOB, a rank writes RESULTS/JOB.RANK.json. Without arguments it lists
-the jobs.
+As a script, with RESULTS, CHECKPOINTS and JOB, a rank writes RESULTS/JOB.RANK.json. Without arguments it
+lists the jobs.
 """
 
 import json

@@ -8,17 +8,18 @@ from paddle import nn
 from paddle.distributed.fleet import auto
 
 from legacy_migration import MigrationError
-from tests.launching import runs_on
-from tests.legacy_migration.runtime.launches import FOUR_RANKS, TWO_RANKS
+from tests.launching import Job, runs_on
+from tests.legacy_migration.runtime.launches import TWO_RANKS, start
 from tests.legacy_migration.runtime.old_models import WIDTH, linear, mlp_engine, points
 
 pytestmark = runs_on(TWO_RANKS)
 
 BATCH = 8
+FOUR_STAGES = Job(4, start, env={"MESHES": "stages"}, name="4stages")  # its own, as Paddle keeps old groups
 
 
 class Staged(nn.Layer):
-    """One layer on each rank. `share` makes what all stages get, and `use` applies it after a stage's layer."""
+    """A layer on each rank. `share` makes what all stages get, and `use` applies it after each layer."""
 
     def __init__(self, share, use):
         super().__init__()
@@ -112,7 +113,7 @@ def test_two_stages_share_a_tensor(case, micro_batches):
     assert_like_dynamic_mode(case, micro_batches)
 
 
-@runs_on(slow=[FOUR_RANKS])
+@runs_on(slow=[FOUR_STAGES])
 @pytest.mark.parametrize("case", SHARED)
 def test_four_stages_share_a_tensor(case):
     assert_like_dynamic_mode(case, 4)
