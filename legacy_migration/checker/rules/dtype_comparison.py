@@ -1,4 +1,4 @@
-"""A tensor's dtype, compared with a VarType."""
+"""A tensor's dtype, compared with a VarType or with its name."""
 
 import ast
 import re
@@ -10,7 +10,8 @@ from legacy_migration.checker.analysis.project import Project
 from legacy_migration.checker.parsers import python_edits
 from legacy_migration.checker.parsers.edits import Action, Fix, TreeChange, begins_line, ends_line
 from legacy_migration.checker.parsers.python_code import PythonCode
-from legacy_migration.checker.parsers.python_names import is_on_self, last_name
+from legacy_migration.checker.parsers.python_names import is_on_self, last_name, text_of
+from legacy_migration.checker.parsers.python_search import words_of
 from legacy_migration.checker.parsers.python_syntax import address
 from legacy_migration.checker.parsers.text import Edit
 from legacy_migration.checker.rules.base import Rule, Violation
@@ -22,6 +23,7 @@ _NEW_NAMES = {
     "BF16": "bfloat16",
 }
 DTYPES = {f"paddle.base.core.VarDesc.VarType.{old}": f"paddle.{new}" for old, new in _NEW_NAMES.items()}
+RENAMED = {old: new.upper() for old, new in _NEW_NAMES.items() if old != new.upper()}
 _VAR_TYPE = re.compile(rf"paddle\..*\.VarDesc\.VarType\.({'|'.join(_NEW_NAMES)})")
 _NEW_DTYPE = re.compile(r"DataType\.|paddle\.(b?float|u?int|bool|complex)")
 _ASKS_FOR_THE_IR = re.compile(r"(?i)(?<![a-z])pir(?![a-z])|new_ir|old_?ir|isinstance\(.*(Var|Data)Type")
@@ -30,8 +32,30 @@ _MAX_BINDINGS = 20
 
 
 def _find(code: PythonCode, _: Project) -> Iterator[Violation]:
-    if "VarType" not in code.source.text:
-        return
+    if "VarType" in code.source.text:
+        yield from _with_var_types(code)
+    if not words_of(code.source.text).isdisjoint(RENAMED):
+        yield from _with_old_names(code)
+
+
+def _with_old_names(code: PythonCode) -> Iterator[Violation]:
+    by_condition = defaultdict(list)
+    items, is_ready = cache(partial(_items, code)), cache(partial(_asks_for_the_ir, code))
+    for node, name, other in _comparisons(code):
+        names = (value for value in _values(code, name) if isinstance(value, ast.Attribute))
+        if not any(value.attr == "name" and _origins(code, value.value) for value in names):
+            continue
+        if not code.is_avoided(node) and not any(map(is_ready, code.ancestors(node))):
+            by_condition[_condition(code, node)] += [(text_of(item) or "", other) for item in items(other)]
+    for pairs in by_condition.values():
+        texts = dict(pairs)
+        for old in [old for old, new in RENAMED.items() if old in texts and new not in texts][:1]:
+            message = f'The name of a dtype is now "{RENAMED[old]}", and never "{old}"'
+            remedy = f"Compare the dtype itself with paddle.{_NEW_NAMES[old]} and its like"
+            yield Violation.at_node(code, texts[old], message, remedy)
+
+
+def _with_var_types(code: PythonCode) -> Iterator[Violation]:
     by_condition = defaultdict(list)
     var_types, is_ready = cache(partial(_var_types, code)), cache(partial(_asks_for_the_ir, code))
     for node, dtype, other in _comparisons(code):
@@ -71,11 +95,16 @@ def _comparisons(code: PythonCode) -> Iterator[tuple[ast.AST, ast.expr, ast.expr
                 yield from ((call, call.args[0], call.args[1]), (call, call.args[1], call.args[0]))
 
 
-def _origins(code: PythonCode, node: ast.expr) -> list[ast.expr]:
-    """What is assigned to a variable, or else the expression. It is empty unless a `.dtype` is among them."""
-    values = [node]
+def _values(code: PythonCode, node: ast.expr) -> list[ast.expr]:
+    """What is assigned to a variable, or else the expression."""
     if isinstance(node, ast.Name) or (isinstance(node, ast.Attribute) and is_on_self(node)):
-        values = [code.assigned(binding) or node for binding in code.bindings(node)[:_MAX_BINDINGS]] or values
+        return [code.assigned(binding) or node for binding in code.bindings(node)[:_MAX_BINDINGS]] or [node]
+    return [node]
+
+
+def _origins(code: PythonCode, node: ast.expr) -> list[ast.expr]:
+    """Its values, if a `.dtype` is among them."""
+    values = _values(code, node)
     is_dtype = any(isinstance(value, ast.Attribute) and value.attr == "dtype" for value in [node, *values])
     return values if is_dtype else []
 
@@ -86,10 +115,14 @@ def _is_of_tensor(node: ast.expr) -> bool:
 
 
 def _var_types(code: PythonCode, node: ast.expr) -> list[ast.expr]:
-    """The VarTypes that an expression is or lists, also through a variable."""
-    values = [node] if _new_name(code, node) else code.with_assigned_values([node])[:_MAX_BINDINGS]
+    return [node] if _new_name(code, node) else [item for item in _items(code, node) if _new_name(code, item)]
+
+
+def _items(code: PythonCode, node: ast.expr) -> list[ast.expr]:
+    """What an expression is or lists, also through a variable."""
+    values = code.with_assigned_values([node])[:_MAX_BINDINGS]
     items = (item for value in values for item in getattr(value, "elts", getattr(value, "keys", [value])))
-    return [item for item in items if item and _new_name(code, item)]
+    return [item for item in items if item]
 
 
 def _new_name(code: PythonCode, node: ast.AST) -> str | None:
@@ -161,14 +194,18 @@ RULES = (
     Rule(
         id="dtype-comparison",
         severity="warning",
-        summary="A `dtype` is compared with `core.VarDesc.VarType.FP16` or its like, or looked up among them",
+        summary="A `dtype` is compared with `core.VarDesc.VarType.FP16` or its like, or looked up among "
+        'them; or its `name` with "FP16", "FP32", "FP64" or "BF16"',
         reason="A tensor's dtype is of another type now, in dynamic and in static mode. So the two are never "
-        "equal, and a cast or a branch for half precision is skipped in silence. Code that names the new "
-        "type too, or asks for the version or the IR, is not reported",
+        "equal, and a cast or a branch for half precision is skipped in silence. The names are now "
+        "FLOAT16 and so on. Code that names the new type too, or asks for the version or the IR, is not reported",
         replacement="Compare with `paddle.float16` and its like, which is right on both versions",
         fixes="does so where the VarType stands in the comparison, and the dtype is not that of `self` or of "
         "a config",
-        identifiers=[{"paddle", "VarType", "dtype", name} for name in _NEW_NAMES],
+        identifiers=[
+            *({"paddle", "VarType", "dtype", name} for name in _NEW_NAMES),
+            *({"dtype", "name", name} for name in RENAMED),
+        ],
         in_python=_find,
     ),
 )

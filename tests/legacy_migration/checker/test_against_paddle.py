@@ -72,6 +72,8 @@ def test_a_dtype_equals_no_vartype():
     for old, new in dtype_comparison.DTYPES.items():
         dtype = paddle.to_tensor([1]).astype(resolve(new)).dtype
         assert (dtype == resolve(old), dtype == resolve(new)) == (False, True)
+        name = old.rpartition(".")[2]
+        assert dtype.name == dtype_comparison.RENAMED.get(name, name)
 
 
 @pytest.mark.parametrize("flag", sorted(removed.FLAGS))

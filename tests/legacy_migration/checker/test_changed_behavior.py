@@ -40,6 +40,23 @@ DTYPES = """
 """
 
 
+def test_the_names_of_dtypes(repo):
+    job = """
+    SIZES = {"FP32": 4, "INT8": 1}
+    x.dtype.name == "FP16"  <- dtype-comparison?
+    "BF16" != x.grad.dtype.name  <- dtype-comparison?
+    x.dtype.name in ("FP16", "FLOAT16", "BF16")  <- dtype-comparison?
+    SIZES[x.dtype.name]  <- dtype-comparison?
+    kind = x.dtype
+    name = kind.name
+    name == "FP64"  <- dtype-comparison?
+    x.dtype.name in ("FP16", "FLOAT16")
+    x.dtype.name == "FP16" or x.dtype.name == "FLOAT16"
+    x.dtype.name == "INT64", x.name == "FP16", header.dtype == "BF16"
+    """
+    assert_marks(repo, {"job.py": job})
+
+
 def test_dtypes(repo):
     assert_marks(repo, {"job.py": DTYPES})
 
