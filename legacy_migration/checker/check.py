@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -64,10 +65,11 @@ def check(
     index: ProjectIndex,
     refusals: Mapping[Path, str] | None = None,
     only: Collection[str] | None = None,
+    with_excerpts: bool = False,
 ) -> Report:
     """`refusals` are the files that `fix` cannot write, with the causes. `only` narrows a later round."""
     index.preload()
-    checker = _Checker(rules, Project(index), files, refusals or {})
+    checker = _Checker(rules, Project(index), files, refusals or {}, with_excerpts)
     files = [file for file in files if only is None or str(file.path) in only]
     results = workers.parallel_map(checker.check, files)
     report, findings = Report(sum(not file.obstacle for file in files)), {}
@@ -95,9 +97,10 @@ class _Checker:
         project: Project,
         files: Sequence[DiscoveredFile],
         refusals: Mapping[Path, str],
+        with_excerpts: bool,
     ) -> None:
-        self._rules, self._project = rules, project
-        self._given = {real_path(file.path): file for file in files}
+        self._rules, self._project, self._with_excerpts = rules, project, with_excerpts
+        self._files = files
         causes = {real_path(path): cause for path, cause in refusals.items()}
         self._moves = JobMoves(project, self._rules_of, causes)
 
@@ -121,6 +124,10 @@ class _Checker:
             return self._result(file, parsed)._replace(is_note=is_note)
         except RecursionError:
             return self._result(file, parsers.unparsed(source, parsers.TOO_DEEP))
+
+    @cached_property
+    def _given(self) -> dict[Path, DiscoveredFile]:
+        return {real_path(file.path): file for file in self._files}
 
     def _rules_of(self, real: Path) -> list[Rule] | None:
         file = self._given.get(real)
@@ -157,7 +164,8 @@ class _Checker:
         if isinstance(violation.fix, str):
             remedy += f". `fix` leaves it to you, because {violation.fix}"
         # In a file that does not parse, a name cannot be told from a secret value.
-        excerpt, excerpt_column = ("", 0) if rule is UNCHECKED_FILE else redaction.excerpt(offset)
+        has_excerpt = self._with_excerpts and rule is not UNCHECKED_FILE
+        excerpt, excerpt_column = redaction.excerpt(offset) if has_excerpt else ("", 0)
         return Finding(
             path=str(path),
             location=source.location(offset),

@@ -1,5 +1,7 @@
 """`check`, `fix` and `rules`."""
 
+import atexit
+import gc
 import sys
 import textwrap
 from argparse import Namespace
@@ -10,20 +12,24 @@ from legacy_migration.checker.check import Report
 from legacy_migration.checker.check import check as run_rules
 from legacy_migration.checker.configuration import Configurations, rule_ids
 from legacy_migration.checker.discovery import DiscoveredFile, discover
-from legacy_migration.checker.fix import plan_fixes, recover
 from legacy_migration.checker.output import json_formats, sarif, text
 from legacy_migration.checker.output.diffs import Diff
 from legacy_migration.checker.rules import RULES
 from legacy_migration.errors import MigrationError
 from paddle_ucx._util.console import FAILED, FINE, FOUND, counted, print_json, print_line, print_table
 
+atexit.register(gc.freeze)  # or Python would search all syntax trees for garbage before it exits
+
 
 def check(arguments: Namespace) -> int:
     files = _prepare(arguments)
-    return _show(run_rules(files, RULES.values(), ProjectIndex(arguments.paths)), arguments)
+    index, is_text = ProjectIndex(arguments.paths), arguments.format == "text"
+    return _show(run_rules(files, RULES.values(), index, with_excerpts=is_text), arguments)
 
 
 def fix(arguments: Namespace) -> int:
+    from legacy_migration.checker.fix import plan_fixes, recover  # `check` starts sooner without it
+
     files = _prepare(arguments)
     recover(arguments.paths, files)
     plan = plan_fixes(arguments.paths, files, RULES.values())
@@ -38,7 +44,7 @@ def fix(arguments: Namespace) -> int:
         print_line(f"{path} was left as it is: {cause}. Change it by hand.", sys.stderr)
     for path in plan.stranded:
         print_line(f"{path} was fixed without its job, and could not be put back. Run fix again.", sys.stderr)
-    left = run_rules(files, RULES.values(), plan.edited_index(), plan.refusals)
+    left = run_rules(files, RULES.values(), plan.edited_index(), plan.refusals, with_excerpts=True)
     if arguments.diff:
         for obstacle in dict.fromkeys(role.obstacle for role in left.roles.values() if role.obstacle):
             print_line(f"A job is left as it is: {obstacle}.", sys.stderr)

@@ -23,6 +23,9 @@ def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> l
     with ExitStack() as stack:
         stack.callback(gc.set_threshold, *gc.get_threshold())
         gc.set_threshold(200_000)  # syntax trees would start the collector all the time
+        # This pair makes what is left an old generation, which the collector does not search at once.
+        stack.callback(gc.unfreeze)
+        stack.callback(gc.freeze)
         if count > 1:
             # A container may allow no semaphores, or too few processes.
             with suppress(OSError, NotImplementedError, BrokenExecutor):

@@ -154,7 +154,7 @@ def _masked(text: str, spans: Iterable[Span]) -> str:
     for start, end in sorted(spans):
         if end > done:
             start = max(start, done)
-            pieces += text[done:start], re.sub(r"[^\n]", _MARK, text[start:end])
+            pieces += text[done:start], "\n".join(_MARK * len(line) for line in text[start:end].split("\n"))
             done = end
     return "".join(pieces) + text[done:]
 

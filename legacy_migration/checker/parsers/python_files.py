@@ -1,6 +1,7 @@
 """Python, and the flags in it."""
 
 import ast
+import re
 import symtable
 import warnings
 
@@ -15,6 +16,7 @@ from legacy_migration.checker.parsers.text import Source
 _SETTERS = {"os.environ.setdefault", "os.putenv", "os.environ.__setitem__"}
 _FOR_PEOPLE = "print", "log", "warn", "error", "exception", "exit", "stdout", "stderr"
 _FORGETTERS = {"os.environ.pop", "os.unsetenv"}
+_BEFORE_DEFINITION = re.compile(r"\n\n(?=def |class |@)")
 
 
 def require_valid(source: Source) -> None:
@@ -22,7 +24,9 @@ def require_valid(source: Source) -> None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            symtable.symtable(source.text, "", "exec")
+            # Valid parts make a valid whole, and the parser is quicker while its memory is small.
+            for part in _BEFORE_DEFINITION.split(source.text):
+                symtable.symtable(part, "", "exec")
     except (SyntaxError, ValueError, MemoryError, RecursionError):
         syntax_tree(source)
 

@@ -10,6 +10,7 @@ MANY = 1000  # arguments, where they cannot be counted
 _ONLY_WORDS = re.sub(rb"\W", b" ", bytes(range(256)))  # a table for bytes.translate
 _OPTION = re.compile(r"-[-o]([\w.-]+)")
 _AFTER_ESCAPE = re.compile(r"\\n(\w+)")
+_BOUNDARY = re.compile(r"\b")
 _LOOK_BACK, _LONGEST_CALL, _MAX_SPELLINGS = 200, 4000, 20
 _TOKEN = re.compile(
     r"""[()\[\]{},]|#.*|'''|\"\"\"|'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|['"]|(?<![=!<>:])=(?!=)|\blambda\b"""
@@ -67,13 +68,17 @@ def _lines_with(text: str, word: str) -> Iterator[str]:
 
 def occurrences(text: str, name: str, following: re.Pattern[str]) -> Iterator[re.Match[str]]:
     """What follows each occurrence of a word. A whole pattern for each word would take long to compile."""
-    ends = map(re.Match.end, _word(name).finditer(text))
-    return filter(None, map(partial(following.match, text), ends))
+    return filter(None, map(partial(following.match, text), _ends_of(text, name)))
 
 
-@lru_cache(1000)
-def _word(name: str) -> re.Pattern[str]:
-    return re.compile(rf"{name}\b(?<!\w{name})")  # a literal first, which makes the search quick
+@lru_cache(64)  # a word is searched as a value and as a call, for the prefilter and then for the rules
+def _ends_of(text: str, word: str) -> list[int]:
+    ends, end = [], -1
+    while (start := text.find(word, end + 1)) >= 0:
+        end = start + len(word)
+        if _BOUNDARY.match(text, end) and _BOUNDARY.match(text, start):
+            ends.append(end)
+    return ends
 
 
 def before(match: re.Match[str], name: str, length: int) -> str:

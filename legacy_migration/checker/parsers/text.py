@@ -131,7 +131,7 @@ class Source:
 
 
 def with_lf(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def with_edits(original: str, edits: Iterable[Edit]) -> str:

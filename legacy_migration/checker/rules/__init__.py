@@ -57,6 +57,5 @@ def matches_prefilter(text: str) -> bool:
     for group, is_python in _GROUPS:
         if words >= group and all(is_outside_prose(text, word, is_python) for word in group):
             return True
-    searches = [may_find for may_find in _SEARCHES if may_find(text, reach_by_words(text))]
-    exact = reach_by_paths(text) if searches else None
-    return any(exact and may_find(text, exact) for may_find in searches)
+    reaches = (reach(text) for reach in (reach_by_words, reach_by_paths))  # the second is slower, and exact
+    return all(any(may_find(text, reach) for may_find in _SEARCHES) for reach in reaches)

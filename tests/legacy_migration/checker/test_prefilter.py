@@ -139,6 +139,9 @@ def test_the_quick_test_of_syntax_agrees_with_the_parser(repo, head):
         "def f(a, a): pass",
         "f'{'",
         "x\n  y",
+        "x = '''\n\ndef f(): pass\n'''",
+        "if x:\n\ndef f(): pass",
+        "@a\n\n@b\n\nclass C: pass",
         "x = " + "1 + " * 20_000 + "1",
     ]
     findings = repo.write({f"{at}.py": (head + body).encode() for at, body in enumerate(bodies)}).findings()
