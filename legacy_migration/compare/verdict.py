@@ -52,6 +52,12 @@ def judge(old: Run, new: Run | None, settings: Settings, tolerance: Tolerance) -
         ]
         return Verdict(StepComparison(), False, problems, [], [])
     steps = compare_steps(old, new, tolerance)
+    if steps.first and steps.first.kind in (LOSS, OUTPUT) and (names := _not_copied(old, new)):
+        problem = (
+            f"The results differ at step {steps.first.step}, which shows nothing: the new run could not be "
+            f"given the old values of {some_of(names)}."
+        )
+        return Verdict(StepComparison(), False, [*_failures(old), *_failures(new), problem], [], [])
     is_whole_job = not any(
         rank.has_failed or (rank.end and rank.end.how == STOPPED) for rank in old.ranks + new.ranks
     )
@@ -120,6 +126,13 @@ def _unmatched_parameters(old: Run, new: Run, is_complete: bool) -> list[str]:
             weight for weight in old_weights if weight["key"] in stored and weight["key"] not in taken
         ]
     return _names([weight for weight in unmatched if weight["kind"] == PARAMETER])
+
+
+def _not_copied(old: Run, new: Run) -> list[str]:
+    """The parameters that both runs create, and whose values the recorder never reached in the new one."""
+    weights = _weights(new)
+    keys = _keys(_weights(old), "stored") - _keys(weights, "taken") - _keys(weights, "unmatched")
+    return _names([weight for weight in weights if weight["key"] in keys and weight["kind"] == PARAMETER])
 
 
 def _causes(

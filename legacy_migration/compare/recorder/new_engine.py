@@ -36,7 +36,9 @@ class NewEngineSteps:
 
     def _watch_ours(self) -> None:
         self._watch(sys.modules["legacy_migration.runtime.engine"].Engine, "_build")
-        hooks.wrap(sys.modules["legacy_migration.runtime.program"].Program, "run", self._feed)
+        program = sys.modules["legacy_migration.runtime.program"].Program
+        hooks.wrap(program, "__init__", self._init_program)
+        hooks.wrap(program, "run", self._feed)
 
     def _watch(self, engine: type, build: str) -> None:
         hooks.before(engine, "__init__", self._note_engine)
@@ -52,6 +54,10 @@ class NewEngineSteps:
             result = build(*arguments, **named)
         randomness.seed_paddle()
         return result
+
+    def _init_program(self, init: Function, /, program: Any, *arguments: Any, **named: Any) -> None:
+        init(program, *arguments, **named)
+        self._weights.share_traced(program.scope, program.place)
 
     def _run(self, run: Function, /, engine: Any, *arguments: Any, **named: Any) -> Any:
         self._recording.exit_if_all_have_ended()

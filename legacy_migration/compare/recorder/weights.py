@@ -30,6 +30,7 @@ class Weight(NamedTuple):
     key: str
     kind: str
     value: Any
+    name: str  # a variable cannot tell it once its program is gone
 
 
 class InitialWeights:
@@ -80,20 +81,30 @@ class InitialWeights:
             return
         waiting, self._pending, earlier = self._pending, [], set(self._names)
         for weight in waiting:
-            if placements is not None and weight.value.name in earlier:
+            if placements is not None and weight.name in earlier:
                 # The variable holds another model's trained values, which are no initial weights.
-                self._recording.fact(NAME_REUSED, weight.value.name)
+                self._recording.fact(NAME_REUSED, weight.name)
                 continue
-            variable = scope.find_var(weight.value.name)
+            variable = scope.find_var(weight.name)
             if variable is None or not (tensor := variable.get_tensor())._is_initialized():
                 self._pending.append(weight)
                 continue
             raw = np.array(tensor)
-            offset = _offset((placements or {}).get(weight.value.name), raw.shape, self._recording.rank)
+            offset = _offset((placements or {}).get(weight.name), raw.shape, self._recording.rank)
             if (values := self._share(weight, decode_bfloat16(raw), offset)) is not None:
                 tensor.set(_encode_like(raw, values), place)
         if len(self._pending) < len(waiting):
             randomness.seed_paddle()
+
+    def share_traced(self, scope: Any, place: Any) -> None:
+        """Those that `forward` has created. Each later trace creates them again, under the same names."""
+        by_name = {weight.name: weight for weight in reversed(self._pending)}
+        self._pending = [
+            weight
+            for weight in self._pending
+            if weight is by_name[weight.name] and weight.name not in self._names
+        ]
+        self.share_variables(scope, place)
 
     def _create(self, create: Function, /, helper: Any, *arguments: Any, **named: Any) -> Any:
         parameter = create(helper, *arguments, **named)
@@ -118,17 +129,17 @@ class InitialWeights:
     def _add(self, origin: str, kind: str, value: Any) -> None:
         if self._recording.is_active:
             self._counts[origin] += 1
-            weight = Weight(f"{origin} {self._counts[origin]}", kind, value)
+            weight = Weight(f"{origin} {self._counts[origin]}", kind, value, value.name)
             self._pending.append(weight)
             self._write("created", weight)
 
     def _write(self, state: str, weight: Weight, **fields: Any) -> None:
-        name = weight.key.rpartition(" ")[0] if weight.kind == BUFFER else weight.value.name
+        name = weight.key.rpartition(" ")[0] if weight.kind == BUFFER else weight.name
         self._recording.write("weight", state=state, key=weight.key, kind=weight.kind, name=name, **fields)
 
     def _share(self, weight: Weight, own: Array, offset: list[int] | None = None) -> Array | None:
         """Returns the values that the weight must be given, if it has others."""
-        self._names.add(weight.value.name)
+        self._names.add(weight.name)
         if self._settings.side == OLD:
             self._store(weight, own, offset)
             return None

@@ -43,6 +43,10 @@ def test_each_kind_of_engine_job_is_equal(features, steps):
     assert compare(ENGINE, *features.split(), status=0)["steps"] == steps
 
 
+def test_the_weights_that_forward_creates_are_copied():
+    assert compare(ENGINE, "static", "inner-weights", "evaluate", status=0)["steps"] == 14
+
+
 def test_another_sample_in_the_generator_loader_is_found_at_its_step():
     report = compare(ENGINE, "generator", "other-sample", status=1)
     assert first_difference(report) == (3, "batch", "input0")

@@ -128,6 +128,7 @@ def verdict_on(old, new, **settings):
         ([rank(1.0)], [rank(1.0, batch=False)], "inconclusive", "The batch of step 1"),
         ([rank(1.0, weights=["stored"])], [rank(1.0)], "inconclusive", "'w' could not be matched"),
         ([rank(1.0)], [rank(1.0, weights=["unmatched"])], "inconclusive", "'w' could not be matched"),
+        ([rank(1.0, weights=["stored"])], [rank(2.0, weights=["created"])], "inconclusive", "values of 'w'"),
         ([rank(1.0, dropout={"0.1"})], [rank(1.0)], "inconclusive", "0.1 in the old run, and none"),
     ],
 )

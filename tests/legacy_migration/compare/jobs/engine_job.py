@@ -40,6 +40,8 @@ class Net(nn.Layer):
             self.loose = [self.create_parameter([1], default_initializer=nn.initializer.Normal(1, 0.1))]
 
     def forward(self, x):
+        if "inner-weights" in OPTIONS:
+            x = nn.LayerNorm(8)(paddle.static.nn.fc(x, 8))
         return self.layers(x) * self.loose[0]
 
 
