@@ -39,7 +39,7 @@ def _find(code: PythonCode, _: Project) -> Iterator[Violation]:
 
 
 def _with_old_names(code: PythonCode) -> Iterator[Violation]:
-    by_condition = defaultdict(list)
+    by_condition: dict[ast.AST, list[tuple[str, ast.expr]]] = defaultdict(list)
     items, is_ready = cache(partial(_items, code)), cache(partial(_asks_for_the_ir, code))
     for node, name, other in _comparisons(code):
         names = (value for value in _values(code, name) if isinstance(value, ast.Attribute))
@@ -198,7 +198,8 @@ RULES = (
         'them; or its `name` with "FP16", "FP32", "FP64" or "BF16"',
         reason="A tensor's dtype is of another type now, in dynamic and in static mode. So the two are never "
         "equal, and a cast or a branch for half precision is skipped in silence. The names are now "
-        "FLOAT16 and so on. Code that names the new type too, or asks for the version or the IR, is not reported",
+        "FLOAT16 and so on. Code that names the new type too, or asks for the version or the IR, is "
+        "not reported",
         replacement="Compare with `paddle.float16` and its like, which is right on both versions",
         fixes="does so where the VarType stands in the comparison, and the dtype is not that of `self` or of "
         "a config",
