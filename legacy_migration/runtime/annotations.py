@@ -156,7 +156,8 @@ def shard_op(
 @not_to_static
 def fetch(tensor: Any, name: str | None = None, logging: bool = False) -> None:
     """Have each step's logs hold the tensor, under `fetches`. With `logging` the progress bar shows it."""
-    if isinstance(tensor, pir.Value) and _recorders:
+    # A weight is read after the update, as on 2.6.
+    if isinstance(tensor, pir.Value) and _recorders and not tensor.persistable:
         _recorders[-1].fetch(tensor, name)
     elif isinstance(tensor, str | pir.Value | paddle.base.framework.EagerParamBase):
         source = tensor if isinstance(tensor, str) else tensor.name

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from itertools import count
 
 import numpy as np
 import paddle
@@ -19,7 +18,7 @@ from paddle_ucx.backend import groups, ranks
 from paddle_ucx.backend.protocols import Tensor
 
 _SEND, _RECEIVE = "pd_op.send_v2", "pd_op.recv_v2"
-_group_ids = count(1_000_000)  # those of `new_group` and of static programs share one table
+_FIRST_GROUP_ID = 1_000_000  # those of `new_group` and of static programs share one table
 
 
 class _Channel:
@@ -27,8 +26,9 @@ class _Channel:
 
     def __init__(self, sender: int, receiver: int) -> None:
         index = int(ranks.rank() == receiver)
+        group_id = _FIRST_GROUP_ID + sender * ranks.world_size() + receiver
         with groups.own_store(f"sends {sender} {receiver}", index, 2) as store:
-            self._group = core.ProcessGroupGloo.create(store, index, 2, next(_group_ids))
+            self._group = core.ProcessGroupGloo.create(store, index, 2, group_id)
         self._thread = ThreadPoolExecutor(1)
 
     def send(self, tensor: Tensor) -> Future[object]:

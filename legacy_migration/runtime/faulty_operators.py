@@ -1,18 +1,46 @@
 """Calls that Paddle 3's static programs get wrong, made in a way that is right."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import pir
 
+from legacy_migration.errors import MigrationError
 from paddle_ucx._util import patching
 
+_EINSUM_FLAG = "FLAGS_new_einsum"
+_INTERPOLATIONS = [f"{mode}_interp" for mode in ("nearest", "linear", "bilinear", "trilinear", "bicubic")]
 
-def avoided() -> AbstractContextManager[None]:
-    return patching.wrapped(paddle._C_ops, set_value_=_set_value, cumsum=_cumsum)
+
+@contextmanager
+def avoided(has_distributed_tensors: bool) -> Iterator[None]:
+    with (
+        _einsum_by_parts() if has_distributed_tensors else nullcontext(),
+        patching.wrapped(paddle._C_ops, set_value_=_set_value, cumsum=_cumsum),
+        patching.wrapped(paddle._C_ops, **dict.fromkeys(_INTERPOLATIONS, _interpolate)),
+    ):
+        yield
+
+
+@contextmanager
+def _einsum_by_parts() -> Iterator[None]:
+    """The einsum operator crashes on distributed tensors. This has Paddle use matmul and transpose."""
+    before, os.environ[_EINSUM_FLAG] = os.environ.get(_EINSUM_FLAG, "1"), "0"
+    try:
+        yield
+    finally:
+        os.environ[_EINSUM_FLAG] = before
+
+
+def _interpolate(interpolate: Callable[..., Any], tensor: Any, *arguments: Any, **named: Any) -> Any:
+    if isinstance(tensor, pir.Value) and tensor.is_dist():
+        cause = "Paddle crashes on it with tensor or pipeline parallelism"
+        raise MigrationError("interpolate", cause, "Resize in the dataset, or use data parallelism alone")
+    return interpolate(tensor, *arguments, **named)
 
 
 def _set_value(set_value: Callable[..., Any], tensor: Any, *arguments: Any) -> Any:

@@ -6,6 +6,7 @@ or divide a partial sum as it is. Such an operator gets entire operands here.
 
 from collections.abc import Iterable, Iterator, Set
 
+import paddle.distributed as dist
 from paddle import pir
 from paddle.base import libpaddle
 
@@ -43,6 +44,12 @@ def _unsafe_axes(op: pir.Operation) -> set[int]:
     made = _partial_axes(op.dist_attr.results()) - taken
     given = _partial_axes(operand.dist_attr() for operand in op.operands_source() if operand.initialized())
     is_linear = name.removesuffix("_grad") in _LINEAR or (name == "scale" and not op.attrs()["bias"])
+    is_linear &= all(
+        kind == dist.ReduceType.kRedSum
+        for attribute in op.dist_attr.operands()
+        for tensor in _tensors(attribute)
+        for kind in tensor.partial_status.values()
+    )
     is_reducing = name in _REDUCING or name.endswith("_grad")
     # An operand that was to be partial is not, if its own operator has just been changed.
     return (taken - given if is_linear else taken) | (set() if is_reducing else made)

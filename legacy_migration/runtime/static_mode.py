@@ -4,15 +4,19 @@ import inspect
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import paddle
 from paddle import pir
-from paddle.base import core, framework
+from paddle.base import core, framework, unique_name
 from paddle.base.dygraph.base import switch_to_static_graph
+from paddle.base.layer_helper_base import LayerHelperBase
 
 from legacy_migration.errors import MigrationError
 from legacy_migration.runtime import global_scope, variables
 from paddle_ucx._util import patching
+
+_named_parameters: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
 
 @cache
@@ -24,6 +28,7 @@ def enable_static() -> None:
             patching.wrap(optimizer_class, __init__=_init_with_placeholder)
     patching.wrap(paddle.static, data=_data, create_global_var=_create_global_var)
     patching.replace(framework.EagerParamBase, get_value=_get_value)
+    patching.wrap(LayerHelperBase, create_parameter=_create_parameter)
     allow_static_calls()
 
 
@@ -104,6 +109,25 @@ def _create_global_var(
     tensor = paddle.full(shape, value, dtype)
     tensor.name, tensor.persistable = name or paddle.utils.unique_name.generate("global_var"), persistable
     return tensor
+
+
+def _create_parameter(
+    create: Callable[..., Any], attr: Any, shape: Any, *arguments: object, **named: object
+) -> Any:
+    """In static mode, layers shared a parameter by giving it the same name."""
+    name = attr if isinstance(attr, str) else getattr(attr, "name", None)
+    earlier = _named_parameters.get(name or "")
+    # The set of used names starts anew under `unique_name.guard`.
+    if (
+        earlier is not None
+        and name in unique_name.dygraph_parameter_name_checker._name_set
+        and list(earlier.shape) == list(shape)
+    ):
+        return earlier
+    parameter = create(attr, shape, *arguments, **named)
+    if name and isinstance(parameter, framework.EagerParamBase):
+        _named_parameters[name] = parameter
+    return parameter
 
 
 def _get_value(parameter: Any, scope: object = None) -> core.DenseTensor:

@@ -68,7 +68,7 @@ class ProgramTracer:
         self.results = ResultNames()
         with (
             record_annotations(self),
-            faulty_operators.avoided(),
+            faulty_operators.avoided(not self.layout.has_only_replicas),
             patching.wrapped(pir.core, create_parameter=self._whole_weight),
             ExitStack() as hooks,
         ):

@@ -1,6 +1,5 @@
 """Old jobs whose results depend on which samples a replica sees. See old_jobs.py."""
 
-import numpy as np
 import paddle
 from paddle import nn
 from paddle.distributed.fleet import auto
@@ -70,15 +69,6 @@ def slices_of_the_global_batch():
         )
 
     return trained_on_replicas(lambda x: x - x[:1] / 2, loss)
-
-
-@job(["fleet"], ranks=2)
-def weighted_classes():
-    def loss(outputs, targets):
-        classes = targets.argmax(1)
-        return functional.cross_entropy(outputs, classes, weight=paddle.assign(np.float32([1, 3])))
-
-    return trained_on_replicas(loss=loss)
 
 
 class Slope(Mlp):

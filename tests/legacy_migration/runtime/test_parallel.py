@@ -156,6 +156,19 @@ def test_evaluation_takes_other_sizes_than_it_was_built_for(layout):
         )
 
 
+def test_each_replica_weights_the_classes_of_its_own_samples():
+    """2.6.2 took the wrong weights on all but the first."""
+
+    def loss(outputs, targets):
+        return nn.functional.cross_entropy(outputs, targets.argmax(1), weight=paddle.to_tensor([1.0, 3.0]))
+
+    model = Mlp()
+    x, y = (paddle.to_tensor(field).chunk(2)[dist.get_rank()] for field in points(8).columns)
+    expected = float(loss(model(x), y))
+    (got,) = mlp_engine(model, loss).fit(points(8), batch_size=8, verbose=0).history["loss"]
+    assert float(got) == pytest.approx(expected)
+
+
 def on_ranks(*ranks):
     model = Mlp(linear(3, 12, 12))
     for layer, rank in zip((model.first, model.between, model.second), ranks, strict=True):

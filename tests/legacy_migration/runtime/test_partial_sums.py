@@ -25,6 +25,7 @@ REDUCTIONS = {
     "sum_plus_number": rows(lambda x: x.sum(-1) + 1),
     "sum_plus_tensor": rows(lambda x: x.sum(-1) + paddle.ones([x.shape[0]])),
     "maximum": rows(lambda x: x.max(-1) - x.min(-1)),
+    "einsum": lambda x: paddle.einsum("bi,bj->bi", x, x),
     "cumsum": lambda x: x.cumsum(-1) / 4,
 }
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from legacy_migration.runtime import captured_tensors, local_batch
+from legacy_migration.runtime import captured_tensors, faulty_operators, local_batch
 from paddle_ucx._util import patching
 from paddle_ucx.backend.patches import PATCHES
 from tests.launching import runs_on
@@ -26,9 +26,10 @@ def test_a_build_makes_and_undoes_the_listed_patches(monkeypatch):
         *local_batch._ELEMENTWISE,
         *local_batch._METHODS,
     }  # the table names them in words
+    unlisted |= set(faulty_operators._INTERPOLATIONS)
     permanent = {name for patch in PATCHES if patch not in listed for name in patch.attributes.split()}
     undone = {name for name, count in changes.items() if count % 2 == 0}
     expected = {name for patch in listed for name in patch.attributes.split()} | unlisted
     assert undone - permanent <= expected
-    assert expected - undone == {"all_used_ops"}  # only for a send
+    assert expected - undone == {"all_used_ops", "_interp"}  # only for a send, and only the end of names
     assert changes.keys() - undone <= permanent
