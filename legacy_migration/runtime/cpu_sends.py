@@ -57,7 +57,7 @@ class CpuSends:
                 "the pipeline", "this Paddle cannot send between stages on the CPU", "Use Paddle 3.3"
             )
         for ends in sorted(set(map(_ends, transfers))):  # in one order, since each waits for its other end
-            _channel(*ends)
+            channel_between(*ends)
         for program in programs:
             self._replace_all(program)
 
@@ -81,7 +81,7 @@ class CpuSends:
                     self._replace(op)
 
     def _replace(self, op: pir.Operation) -> None:
-        channel, is_send = _channel(*_ends(op)), op.name() == _SEND
+        channel, is_send = channel_between(*_ends(op)), op.name() == _SEND
         pir.set_insertion_point(op)
         operand = op.operand_source(0) if is_send else paddle.zeros([1])
         like = operand if is_send else op.result(0)
@@ -113,7 +113,7 @@ def _ends(op: pir.Operation) -> tuple[int, int]:
 
 
 @cache
-def _channel(sender: int, receiver: int) -> _Channel:
+def channel_between(sender: int, receiver: int) -> _Channel:
     return _Channel(sender, receiver)
 
 

@@ -12,7 +12,7 @@ from paddle.base import libpaddle
 
 from legacy_migration.runtime.dist_attrs import Attribute, DistAttribute
 
-# Their results on shards of the reduced axis combine to the right one. So do those of any operator's gradient.
+# Their results on shards of the reduced axis combine to the right one, as do those of all gradients.
 _REDUCING = {"matmul", "linear", "linear_v2", "fused_gemm_epilogue", "embedding", "c_embedding", "sum"}
 _REDUCING |= {"squared_l2_norm", "max", "min", "all", "any"}
 _LINEAR = {"add", "add_n", "subtract", "assign", "reshape", "transpose", "squeeze", "unsqueeze", "sum"}

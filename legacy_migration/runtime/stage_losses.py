@@ -6,8 +6,9 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
+from legacy_migration.runtime.cpu_sends import channel_between
 from legacy_migration.runtime.layout import Layout
-from paddle_ucx.backend import ranks
+from paddle_ucx.backend import groups, ranks
 
 
 class RunLogs(dict[str, Any]):
@@ -37,8 +38,21 @@ def share_loss(logs: RunLogs, layout: Layout) -> None:
     )
     for stage in others:
         if ranks.rank() in last:
-            loss = paddle.to_tensor([np.mean(np.array(logs["loss"]), dtype="float32")])
-            dist.send(loss, stage[last.index(ranks.rank())])
+            _send(np.mean(np.array(logs["loss"]), dtype="float32"), stage[last.index(ranks.rank())])
         elif ranks.rank() in stage:
-            dist.recv(loss := paddle.zeros([1], "float32"), last[stage.index(ranks.rank())])
-            logs.mean_loss = loss.numpy()[0]
+            logs.mean_loss = _receive(last[stage.index(ranks.rank())])
+
+
+def _send(loss: np.float32, receiver: int) -> None:
+    """Gloo numbers a group's messages, so in the job's group all ranks would have to send equally often."""
+    if groups.is_gloo():
+        channel_between(ranks.rank(), receiver).send(paddle.to_tensor([loss])).result()
+    else:
+        dist.send(paddle.to_tensor([loss]), receiver)
+
+
+def _receive(sender: int) -> np.float32:
+    if groups.is_gloo():
+        return np.float32(channel_between(sender, ranks.rank()).receive(np.zeros(1, "float32"))[0])
+    dist.recv(loss := paddle.zeros([1], "float32"), sender)
+    return np.float32(loss.item())

@@ -157,23 +157,6 @@ def adam_with_a_detached_branch():
     return trained(Taught(), paddle.optimizer.Adam(0.01))
 
 
-@job(["fleet"])
-def weights_tied_by_their_name():
-    class Tied(Mlp):
-        def __init__(self):
-            shared = paddle.ParamAttr("shared", fixed(3, 12, 12).initializer)
-            super().__init__(nn.Sequential(nn.Linear(12, 12, shared), nn.Tanh(), nn.Linear(12, 12, shared)))
-
-        def forward(self, x):
-            auto.fetch(self.between[0].weight, "shared")
-            return super().forward(x)
-
-    paddle.enable_static()
-    engine = mlp_engine(Tied())
-    runs = [engine.run(batch) for batch in generator(engine, points(12))]
-    return [[logs["loss"], total(logs["fetches"]["shared"])] for logs in runs]
-
-
 class Laplacian(nn.Layer):
     """A physics model, whose output holds second derivatives of a network."""
 

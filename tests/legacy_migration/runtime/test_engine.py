@@ -10,9 +10,11 @@ from paddle.distributed.auto_parallel import Strategy
 from paddle.static import InputSpec
 
 from legacy_migration import LegacyWarning, MigrationError, removed
-from legacy_migration.runtime import Engine, fetch, shard_tensor
+from legacy_migration.runtime import Engine, enable_static, fetch, shard_tensor
 from legacy_migration.runtime import strategy as strategies
 from legacy_migration.runtime.layout import Layout
+from tests.launching import runs_on
+from tests.legacy_migration.runtime.launches import ONE_RANK as ONE_PROCESS
 from tests.legacy_migration.runtime.old_models import (
     WIDTH,
     Branching,
@@ -21,6 +23,7 @@ from tests.legacy_migration.runtime.old_models import (
     Stream,
     Transformer,
     adamw,
+    fixed,
     points,
     sentences,
     strategy,
@@ -119,6 +122,26 @@ def test_weights_of_one_name_in_one_model_are_refused():
         namesake = nn.Linear(12, 12)
     with pytest.raises(MigrationError, match=r"'linear_0.w_0'.*would be one"):
         loss_of(mlp(Mlp(namesake)))
+
+
+@runs_on(ONE_PROCESS)
+def test_a_weight_that_is_tied_by_its_name_is_updated_once_and_fetched_afterwards():
+    """2.6.2 updated it once for each layer."""
+
+    def trained(second):
+        model = Mlp(nn.Sequential(first, nn.Tanh(), second))
+        model.register_forward_pre_hook(lambda *_: fetch(first.weight, "tied"))
+        (fetches,) = mlp(model).fit(points(4), batch_size=4, verbose=0).history["fetches"]
+        assert fetches["tied"].tolist() == first.weight.tolist()
+        return fetches["tied"].tolist()
+
+    first, second = nn.Linear(12, 12, fixed(3, 12, 12)), nn.Linear(12, 12)
+    second.weight = first.weight
+    expected = trained(second)
+    enable_static()
+    by_name = paddle.ParamAttr("tied", fixed(3, 12, 12).initializer)
+    first = nn.Linear(12, 12, by_name)
+    assert trained(nn.Linear(12, 12, by_name)) == expected
 
 
 def test_validation_metrics_count_only_validation_samples():
