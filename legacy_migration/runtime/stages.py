@@ -200,4 +200,8 @@ def _is_repeatable(op: pir.Operation) -> bool:
     """Whether a second copy of the operator would give the same, and change nothing."""
     if op.name() == "builtin.parameter":
         return not is_written(op.result(0))
+    # Later operators see such a write without reading its result.
+    writers = (user for result in op.results() for user in result.all_used_ops() if writes(user, result))
+    if any(all(result.use_empty() for result in writer.results()) for writer in writers):
+        return False
     return op.num_results() > 0 and not op.num_regions() and not randomness.is_random(op)

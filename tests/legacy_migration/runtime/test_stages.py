@@ -52,6 +52,12 @@ def counted(model, x):
     return 1 / model.calls
 
 
+def written_in_place(model, x):
+    factor = paddle.ones([WIDTH])
+    paddle.assign(factor / 2, factor)
+    return factor
+
+
 def in_a_branch(x, shared):
     if x.mean() > 0:
         x = x * shared
@@ -72,6 +78,7 @@ SHARED = {
     "one_number": (lambda model, x: (x * model.layers[0].bias.exp()).mean(), paddle.multiply),
     "buffer": (lambda model, _: model.table, paddle.multiply),
     "buffer_that_changes": (counted, paddle.add),
+    "written_in_place": (written_in_place, paddle.multiply),
     "tied_weight": (lambda model, _: model.layers[0].weight, paddle.matmul),
     "activation": (
         lambda model, x: x * model.layers[0].bias.exp(),
