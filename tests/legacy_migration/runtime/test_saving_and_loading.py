@@ -13,7 +13,7 @@ from tests.legacy_migration.runtime.old_models import (
     points,
     sentences,
 )
-from tests.legacy_migration.runtime.test_engine import SAVED, loss_of, mlp, transformer
+from tests.legacy_migration.runtime.test_engine import SAVED, loss_of, mlp, prepared, transformer
 
 
 def test_fit_prints_progress_and_saves_each_epoch(tmp_path, capsys):
