@@ -1,10 +1,12 @@
 """The `legacy-migration` command."""
 
 import argparse
+import gc
 import os
 import runpy
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 from legacy_migration import install
 from legacy_migration.checker.options import add_options
@@ -34,9 +36,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         from legacy_migration.compare.command import compare
 
         return guarded(_PROGRAM, lambda: compare(arguments), as_json)
-    from legacy_migration.checker import commands  # a job has no use for the parsers
+    with ExitStack() as stack:
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(200_000)  # imports, paths and syntax trees would start the collector all the time
+        from legacy_migration.checker import commands  # a job has no use for the parsers
 
-    return guarded(_PROGRAM, lambda: getattr(commands, arguments.command)(arguments), as_json)
+        return guarded(_PROGRAM, lambda: getattr(commands, arguments.command)(arguments), as_json)
 
 
 def _parser() -> argparse.ArgumentParser:

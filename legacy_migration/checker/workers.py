@@ -21,8 +21,6 @@ def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> l
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
     count = min(cores, _MAX_WORKERS, len(items) // ITEMS_PER_WORKER)
     with ExitStack() as stack:
-        stack.callback(gc.set_threshold, *gc.get_threshold())
-        gc.set_threshold(200_000)  # syntax trees would start the collector all the time
         # This pair makes what is left an old generation, which the collector does not search at once.
         stack.callback(gc.unfreeze)
         stack.callback(gc.freeze)
@@ -31,7 +29,7 @@ def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> l
             with suppress(OSError, NotImplementedError, BrokenExecutor):
                 pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start, (function,))
                 stack.callback(pool.shutdown, cancel_futures=True)
-                return list(pool.map(_call, items, chunksize=8))
+                return list(pool.map(_call, items, chunksize=16))
         return list(map(function, items))
 
 
