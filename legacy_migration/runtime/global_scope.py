@@ -1,6 +1,7 @@
 """The weights in `paddle.static.global_scope()`, where 2.6 kept them and old scripts read and set them.
 
-Each Engine runs in a scope of its own. The global one shows the same memory, of the last one used.
+Each Engine runs in a scope of its own. The global one shows the same memory, of the last one used. A variable
+that another program has there under the same name is left alone.
 """
 
 from collections.abc import Iterator
@@ -19,18 +20,25 @@ class _Shown(NamedTuple):
 
     program_id: int
     scopes: tuple[paddle.static.Scope, paddle.static.Scope]
-    pairs: list[tuple[core.DenseTensor, core.DenseTensor]]  # the Engine's tensor, and the global scope's
+    pairs: dict[str, tuple[core.DenseTensor, core.DenseTensor]]  # the Engine's tensor, and the global one
 
 
 _shown: list[_Shown] = []
+_addresses: dict[
+    tuple[int, str], int
+] = {}  # of the memory that we last showed, by the scope's id and the name
 
 
 def show(program: Program) -> None:
     _take_over_writes()
     scopes = program.scope, paddle.static.global_scope()
     if not _shown or (_shown[0].program_id, _shown[0].scopes) != (id(program), scopes):
-        weights = {name: state.find_tensor(program, name) for name in program.parameter_names}
-        pairs = [(own, scopes[1].var(name).get_tensor()) for name, own in weights.items() if own is not None]
+        pairs = {}
+        for name in program.parameter_names:
+            if (own := state.find_tensor(program, name)) is not None:
+                public = scopes[1].var(name).get_tensor()
+                if not public._is_initialized() or public._ptr() == _addresses.get((id(scopes[1]), name)):
+                    pairs[name] = own, public
         _shown[:] = [_Shown(id(program), scopes, pairs)]
         _share()
 
@@ -46,14 +54,21 @@ def showing(program: Program) -> Iterator[None]:
 
 
 def _share() -> None:
-    for own, public in _shown[0].pairs:
+    (_, (_, scope), pairs), *_ = _shown
+    for name, (own, public) in pairs.items():
         public._share_data_with(own)
+        _addresses[id(scope), name] = own._ptr()
 
 
 def _take_over_writes() -> None:
     """`tensor.set(array, place)` writes into the shared memory, unless it names another place."""
-    for own, public in _shown[0].pairs if _shown else ():
-        has_moved = public._is_initialized() and public._ptr() != own._ptr()
-        if has_moved and str(public._place()) != str(own._place()) and public.shape() == own.shape():
-            own._copy_from(public, own._place())
-            public._share_data_with(own)
+    for _, _, pairs in _shown:
+        for name, (own, public) in list(pairs.items()):
+            if public._is_initialized() and public._ptr() == own._ptr():
+                continue
+            is_written = public._is_initialized() and str(public._place()) != str(own._place())
+            if is_written and public.shape() == own.shape():
+                own._copy_from(public, own._place())
+                public._share_data_with(own)
+            else:  # another program has taken the name
+                del pairs[name]

@@ -117,6 +117,25 @@ def test_a_second_engine_has_the_weights_that_the_first_loaded_and_trained():
     assert loss_of(second, sentences(8), 2) == loss_of(first, sentences(8), 2)
 
 
+@pytest.mark.parametrize("is_first", [True, False])
+def test_another_programs_variable_in_the_global_scope_is_left_alone(is_first):
+    def take_the_name():
+        scope.var("linear_0.w_0").get_tensor()._share_data_with(other.get_tensor())
+
+    other, scope, model = paddle.ones([WIDTH, 12]), paddle.static.Scope(), Mlp()
+    with paddle.static.scope_guard(scope):
+        if is_first:
+            take_the_name()
+        engine = mlp(model)
+        engine.fit(points(4), batch_size=4, verbose=0)
+        if not is_first:
+            take_the_name()
+        engine.fit(points(4), batch_size=4, verbose=0)
+    assert (np.array(scope.find_var("linear_0.w_0").get_tensor()) == 1).all()
+    assert np.array(scope.find_var("linear_1.w_0").get_tensor()).tolist() == model.second.weight.tolist()
+    assert not (model.first.weight == 1).any()
+
+
 def test_weights_of_one_name_in_one_model_are_refused():
     with paddle.utils.unique_name.guard():
         namesake = nn.Linear(12, 12)
