@@ -13,6 +13,11 @@ def operators(block: pir.Block) -> Iterator[pir.Operation]:
             yield from operators(nested)
 
 
+def is_source(op: pir.Operation) -> bool:
+    """Whether it gives a weight or fed data, which have names of their own."""
+    return op.name() in ("builtin.parameter", "pd_op.data")
+
+
 def writes(op: pir.Operation, value: pir.Value) -> bool:
     """Whether the operator changes this operand in place."""
     written = libpaddle.pir.get_op_inplace_info(op).values()

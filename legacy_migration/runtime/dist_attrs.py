@@ -22,13 +22,11 @@ def dist_attr(
     return libpaddle.pir.create_tensor_dist_attribute(mesh, *to_dim_map(placements, len(value.shape)))
 
 
-def placements_by_axis(value: pir.Value) -> dict[str | None, dist.Placement]:
-    return dict(zip(value.process_mesh.dim_names, value.placements, strict=True))
-
-
-def with_placement(value: pir.Value, axis: str | None, placement: dist.Placement) -> list[dist.Placement]:
-    """The value's placements, with another one along this axis of its mesh."""
-    return [placement if name == axis else old for name, old in placements_by_axis(value).items()]
+def with_placement(
+    mesh: dist.ProcessMesh, placements: Sequence[dist.Placement], axis: str | None, placement: dist.Placement
+) -> list[dist.Placement]:
+    """The placements, with another one along this axis of the mesh."""
+    return [placement if name == axis else old for name, old in zip(mesh.dim_names, placements, strict=True)]
 
 
 def declare(value: pir.Value, attribute: DistAttribute) -> None:

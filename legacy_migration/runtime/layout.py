@@ -16,6 +16,7 @@ from legacy_migration.errors import MigrationError
 from legacy_migration.runtime.annotations import (
     Annotation,
 )
+from legacy_migration.runtime.blocks import is_source
 from legacy_migration.runtime.specs import BatchSpec, split_spec
 from paddle_ucx.backend import ranks
 from paddle_ucx.backend.protocols import Layer, Tensor, internals
@@ -116,7 +117,7 @@ def source_name(tensor: pir.Value) -> str | None:
     """The name of a parameter or of fed data. None for what the model computes."""
     if isinstance(tensor, paddle.Tensor):
         return str(tensor.name)
-    return tensor.name if tensor.get_defining_op().name() in ("builtin.parameter", "pd_op.data") else None
+    return tensor.name if is_source(tensor.get_defining_op()) else None
 
 
 def distribute_parameters(model: Layer, layout: Layout) -> None:

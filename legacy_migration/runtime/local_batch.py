@@ -19,6 +19,7 @@ from paddle import pir
 from paddle.distributed.auto_parallel.api import dtensor_from_local, dtensor_to_local
 
 from legacy_migration.errors import MigrationError
+from legacy_migration.runtime.dist_attrs import with_placement
 from legacy_migration.runtime.layout import Layout
 from paddle_ucx._util import patching
 
@@ -132,8 +133,7 @@ class LocalBatch:
     def _gather(self, tensor: pir.Value, axis: int) -> pir.Value:
         mesh, is_dist = self._mesh, tensor.is_dist()
         placements = tensor.placements if is_dist else [dist.Replicate()] * mesh.ndim
-        axes = zip(mesh.dim_names, placements, strict=True)
-        sharded = [dist.Shard(axis) if name == self._data_axis else placement for name, placement in axes]
+        sharded = with_placement(mesh, placements, self._data_axis, dist.Shard(axis))
         local = dtensor_to_local(tensor, mesh, placements) if is_dist else tensor
         whole = dist.reshard(dtensor_from_local(local, mesh, sharded), mesh, placements)
         return whole if is_dist else dtensor_to_local(whole, mesh, placements)

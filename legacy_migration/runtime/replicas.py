@@ -24,6 +24,8 @@ def _as_partial_sum(gradient: pir.Value, data_axis: str) -> pir.Value:
     pir.set_insertion_point_after(gradient.get_defining_op())  # so that the original is freed at once
     copy = paddle.assign(gradient)
     pir.reset_insertion_point_to_end()
-    placements = dist_attrs.with_placement(gradient, data_axis, dist.Partial())
+    placements = dist_attrs.with_placement(
+        gradient.process_mesh, gradient.placements, data_axis, dist.Partial()
+    )
     dist_attrs.declare(copy, dist_attrs.dist_attr(copy, gradient.process_mesh, placements))
     return copy

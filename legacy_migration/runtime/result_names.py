@@ -10,9 +10,9 @@ from itertools import filterfalse
 from paddle import pir
 
 from legacy_migration.runtime.aliases import is_alias
+from legacy_migration.runtime.blocks import is_source
 
 _ATTRIBUTE = "legacy_name"  # it survives Paddle's copies of the program
-_NAMED = "builtin.parameter", "pd_op.data"
 _RESULT, _GRADIENT = ".result_", "@GRAD"
 
 
@@ -21,7 +21,7 @@ def name_of(value: pir.Value) -> str:
     op = value.get_defining_op()
     if is_alias(op):
         return name_of(op.operand_source(0))
-    if op.name() in _NAMED:
+    if is_source(op):
         return str(value.name)
     index = next(index for index, result in enumerate(op.results()) if result.is_same(value))
     if is_labelled(op):
@@ -33,7 +33,7 @@ def name_of(value: pir.Value) -> str:
 
 def label_operators(program: pir.Program) -> None:
     for op, label in _labels(program.global_block()):
-        if op.name() not in _NAMED:
+        if not is_source(op):
             op.set_str_attr(_ATTRIBUTE, label)
 
 

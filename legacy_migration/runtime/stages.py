@@ -20,7 +20,7 @@ from paddle.distributed.auto_parallel.static.reshard_funcs.same_status_reshard_f
 from legacy_migration.errors import MigrationError
 from legacy_migration.runtime import dist_attrs, randomness
 from legacy_migration.runtime.aliases import MESH_ATTRIBUTE, is_alias
-from legacy_migration.runtime.blocks import is_written, operators, writes
+from legacy_migration.runtime.blocks import is_source, is_written, operators, writes
 from paddle_ucx._util import patching
 
 _RECOMPUTE = "fwd_recompute_id"
@@ -85,7 +85,7 @@ class _Placer:
                 op.erase()
 
     def _home_of(self, op: pir.Operation, position: int) -> _Home | None:
-        if op.name() in ("builtin.parameter", "pd_op.data") and op.result(0).name in self._sources:
+        if is_source(op) and op.result(0).name in self._sources:
             self._unused_weights[op.result(0)] = op.name() == "builtin.parameter"
             return _Home(self._meshes.index(self._sources[op.result(0).name]), -1)
         homes: list[_Home] = []

@@ -116,13 +116,11 @@ class ProgramTracer:
         """The trace sees a weight on its own mesh, and all of one that the replicas have sharded."""
         mesh, placements = named.pop("process_mesh", None), named.pop("placements", None)
         weight = create(*arguments, **named)
+        kept = []
         if placements:
             self.weights[weight.name] = dist_attrs.dist_attr(weight, mesh, placements)
+            kept = dist_attrs.with_placement(mesh, placements, self.layout.data_axis, dist.Replicate())
         if not self.layout.has_only_replicas:
-            axes = zip(mesh.dim_names, placements, strict=True) if placements else ()
-            kept = [
-                dist.Replicate() if axis == self.layout.data_axis else placement for axis, placement in axes
-            ]
             dist_attrs.declare(weight, dist_attrs.dist_attr(weight, self.layout.first_mesh, kept))
         return weight
 

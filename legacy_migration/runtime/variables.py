@@ -12,6 +12,7 @@ from paddle.base import core
 
 from legacy_migration.errors import MigrationError
 from legacy_migration.runtime import global_scope, result_names, state
+from legacy_migration.runtime.blocks import is_source
 from legacy_migration.runtime.program import Program
 from legacy_migration.runtime.warning import warn
 from paddle_ucx._util import patching
@@ -95,7 +96,7 @@ def _variables(block: pir.Block) -> dict[str, pir.Value]:
 
 def _is_named(value: pir.Value) -> bool:
     op = value.get_defining_op()
-    return op.name() in ("builtin.parameter", "pd_op.data") or result_names.is_labelled(op)
+    return is_source(op) or result_names.is_labelled(op)
 
 
 def _variable(block: pir.Block, name: str) -> pir.Value:
