@@ -16,9 +16,16 @@ from paddle_ucx.backend import versions
 
 versions.require(versions.PACKAGE)
 
-from paddle_ucx.backend import flat_shards, gradients, random_kernels, rates  # noqa: E402  (needs that Paddle)
+from paddle_ucx.backend import (  # noqa: E402  (needs that Paddle)
+    flat_shards,
+    gradients,
+    random_kernels,
+    rates,
+    worker_signals,
+)
 
 random_kernels.wrap()
 rates.watch()
 gradients.watch()
 flat_shards.watch()
+worker_signals.protect()

@@ -2,7 +2,7 @@
 
 Two changes set no attribute themselves. `network` sets TCP options on the sockets of Paddle's store, and
 `fleet_pipeline` has `fleet.distributed_scaler` replace a plain GradScaler's `_unscale`. The patches of the
-trainers are in `integrations.hook_points`.
+trainers are in `integrations.hook_points`, and two of the standard library in `_util.child_processes`.
 """
 
 from typing import Literal, NamedTuple
@@ -86,8 +86,8 @@ PATCHES = [
         ("a parameter made under LazyGuard", "_init_func", "from first use",
          "A later initialize() would overwrite the loaded values.")),
     *_in("paddle_ucx.backend.write_guard",
-        ("the operators, tensors, process groups and optimizers", "assign_out_ copy_ set step", "in a save",
-         "These and all others that write a tensor wait until an overlapped snapshot has copied it.")),
+        ("operators, and methods of tensors, process groups and optimizers", "routes", "in a save",
+         "Those that `write_routes` lists wait until an overlapped snapshot has copied what they write.")),
     *_in("paddle_ucx.backend.flex",
         ("paddle.distributed", "load_state_dict", "in a load",
          "Our reader takes its place, and checks a folder that is left to it."),
@@ -114,6 +114,9 @@ PATCHES = [
         ("the iterator of our own workers", "_workers_idx_cycle", "from first use",
          "Each worker reads a stream of its own, so a task must go to the one that it names."),
         ("a worker's WorkerInfo", "dataset", "from first use", "It must be the user's, not our tasks.")),
+    *_in("paddle_ucx.backend.worker_signals",
+        ("DataLoader's iterator, and paddle.base.core", "_init_workers _set_process_signal_handler",
+         "from import", "Workers would die of a preemption's SIGTERM, and the rank raise before it saves.")),
     *_in("paddle_ucx.backend.random_routing",
         ("random, numpy.random and paddle.seed, wherever they are imported", "seed", "from first use",
          "On the thread that loads data they draw from the data's generators."),

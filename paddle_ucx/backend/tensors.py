@@ -11,7 +11,7 @@ import paddle
 from paddle.base.framework import paddle_type_to_proto_type
 
 from paddle_ucx._util import patching
-from paddle_ucx.backend import auto_parallel, places
+from paddle_ucx.backend import auto_parallel, places, write_guard
 from paddle_ucx.backend.protocols import Array, Place, Tensor, internals
 
 _NAMES = (
@@ -185,7 +185,8 @@ def _keep_loaded_values(*_: object) -> None:
 
 
 def mark_modified(tensor: Tensor) -> None:
-    """Make a backward pass that saved the old values fail, not use the new ones."""
+    """Before a write through its pointer. A backward pass that saved the old values will fail."""
+    write_guard.announce_write(tensor)
     internals(tensor)._bump_inplace_version()
 
 
@@ -206,13 +207,18 @@ def ignoring_writes() -> Iterator[None]:
     def ignore(tensor: Tensor, *_: object, **__: object) -> Tensor:
         return tensor
 
-    with ExitStack() as stack:
-        for kind in paddle.Tensor, paddle.base.framework.EagerParamBase:
-            names = [name for name in vars(kind) if name.endswith("_") and not name.startswith("_")]
-            names += vars(kind).keys() & {"set_value", "__setitem__"}
-            stack.enter_context(patching.replaced(kind, **dict.fromkeys(names, ignore)))
-        stack.enter_context(patching.replaced(paddle._C_ops, assign_out_=lambda source, target: target))
+    stack = ExitStack()
+    try:
+        with write_guard.unwrapped():
+            for kind in paddle.Tensor, paddle.base.framework.EagerParamBase:
+                names = [name for name in vars(kind) if name.endswith("_") and not name.startswith("_")]
+                names += vars(kind).keys() & {"set_value", "__setitem__"}
+                stack.enter_context(patching.replaced(kind, **dict.fromkeys(names, ignore)))
+            stack.enter_context(patching.replaced(paddle._C_ops, assign_out_=lambda source, target: target))
         yield
+    finally:
+        with write_guard.unwrapped():
+            stack.close()
 
 
 def view(memory: Memory, shape: tuple[int, ...], dtype: str) -> Memory:

@@ -1,31 +1,38 @@
 """Holding back writes to tensors while another thread copies them.
 
-Paddle has no hook for a write, so its lowest Python entry points are wrapped while a guard is open. Giving a
-tensor other memory, or freeing it, is no write: the old bytes stay as they are for whoever holds an alias.
+Paddle has no hook for a write, so the functions of `write_routes` are wrapped while a guard is open.
 """
 
 import os
 import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import paddle
-from paddle import _C_ops, _legacy_C_ops
 from paddle.base import core
 
 from paddle_ucx._util import patching
 from paddle_ucx.backend import auto_parallel
-from paddle_ucx.backend.tensors import Memory
+from paddle_ucx.backend.write_routes import EVERYTHING, Written, routes
+
+if TYPE_CHECKING:
+    from paddle_ucx.backend.tensors import Memory
 
 Function = Callable[..., Any]
-Written = Callable[[tuple[Any, ...], dict[str, Any]], object]  # from a call's arguments, what it may write
 
-_EVERYTHING = object()
+
+class _Wrapped(NamedTuple):
+    """Functions of one module or class, by name."""
+
+    originals: dict[str, Function]
+    wrappers: dict[str, Function]
+
 
 _guards: tuple["WriteGuard", ...] = ()
-_installed: list[tuple[object, dict[str, Function], dict[str, Function]]] = []  # owner, originals, wrappers
+_wrapped: dict[object, _Wrapped] = {}  # by owner, and kept for the next guard
 _lock = threading.RLock()
 
 
@@ -35,45 +42,43 @@ class WriteGuard:
     A write anywhere in an allocation counts for all of it, since its views share one version counter.
     """
 
-    def __init__(self, memories: Iterable[Memory], before_write: Callable[[], None]) -> None:
+    def __init__(self, memories: Iterable["Memory"], before_write: Callable[[], None]) -> None:
         global _guards
         self._before_write = before_write
-        live = [memory.tensor for memory in memories if memory.address]
-        # A detached tensor keeps the version counter, whatever becomes of the live one.
-        aliases = [auto_parallel.local_value(tensor).detach() for tensor in live]
-        self._versions = [(a, b, b.inplace_version) for a, b in zip(live, aliases, strict=True)]
-        ranges = sorted(map(_allocation, aliases))
+        # A detached tensor keeps the version counter if the live one is given another's.
+        twins = [auto_parallel.local_value(memory.tensor).detach() for memory in memories if memory.address]
+        self._versions = [(twin, twin.inplace_version, _allocation(twin)) for twin in twins]
+        ranges = sorted(allocation for _, _, allocation in self._versions)
         self._starts = [start for start, _ in ranges]
         self._ends = list(accumulate((end for _, end in ranges), max))
-        with _lock:
-            if not _guards:
-                _install()
+        with unwrapped():
             _guards += (self,)
 
     def has_missed_a_write(self) -> bool:
         """Whether an in-place operator has reached a tensor past the wrappers. Ask before `close`."""
         return any(
-            alias.inplace_version != version and _allocation(tensor) == _allocation(alias)
-            for tensor, alias, version in self._versions
+            # One that has moved to other memory counts the writes there.
+            twin.inplace_version != version and _allocation(twin) == allocation
+            for twin, version, allocation in self._versions
         )
 
     def close(self) -> None:
         """From any thread, and any number of times."""
         global _guards
         with _lock:
+            if _guards == (self,):
+                _unwrap()
             _guards = tuple(guard for guard in _guards if guard is not self)
             self._versions = []
-            if not _guards:
-                _uninstall()
 
     def _covers(self, target: object) -> bool:
+        if isinstance(target, list | tuple):
+            return any(map(self._covers, target))
         if isinstance(target, paddle.Tensor | core.DenseTensor):
             start, end = _allocation(target)
             before = bisect_left(self._starts, end)
             return before > 0 and self._ends[before - 1] > start
-        if isinstance(target, list | tuple):
-            return any(map(self._covers, target))
-        return target is _EVERYTHING
+        return target is EVERYTHING
 
 
 def announce_write(target: object) -> None:
@@ -81,6 +86,19 @@ def announce_write(target: object) -> None:
     for guard in _guards:
         if guard._covers(target):
             guard._before_write()
+
+
+@contextmanager
+def unwrapped() -> Iterator[None]:
+    """Make and undo another temporary patch of a route in here. Then neither undoes the other."""
+    with _lock:
+        if _guards:
+            _unwrap()
+        try:
+            yield
+        finally:
+            if _guards:
+                _wrap()
 
 
 def _allocation(tensor: Any) -> tuple[int, int]:
@@ -96,70 +114,39 @@ def _allocation(tensor: Any) -> tuple[int, int]:
     return start, start + tensor._holder_size()
 
 
-def _first(arguments: tuple[Any, ...], named: dict[str, Any]) -> object:
-    return arguments[0] if arguments else [*named.values()]
-
-
-def _second(arguments: tuple[Any, ...], named: dict[str, Any]) -> object:
-    return arguments[1] if len(arguments) > 1 else [*named.values()]
-
-
-def _any(arguments: tuple[Any, ...], named: dict[str, Any]) -> object:
-    return [*arguments, *named.values()]
-
-
-def _everything(arguments: tuple[Any, ...], named: dict[str, Any]) -> object:
-    return _EVERYTHING
-
-
-def _subclasses(kind: type) -> Iterator[type]:
-    yield kind
-    for subclass in kind.__subclasses__():
-        yield from _subclasses(subclass)
-
-
-def _routes() -> Iterator[tuple[object, dict[str, Written]]]:
-    for module in _C_ops, _legacy_C_ops:
-        yield module, {n: _first for n in vars(module) if n.endswith("_") and not n.startswith("_")} | {
-            "assign_out_": _second,
-            "where_": _second,
-        }
-    names = "copy_ set_tensor _setitem_dygraph _apply_ _bump_inplace_version"
-    yield paddle.Tensor, dict.fromkeys(names.split(), _first)
-    yield core.DenseTensor, dict.fromkeys(["set", "_copy_from"], _first)
-    for kind in set(_subclasses(paddle.optimizer.Optimizer)):
-        yield kind, dict.fromkeys(["step", "_create_optimization_pass"], _everything)
-
-
 def _announcing(original: Function, written: Written) -> Function:
     def announcing(*arguments: Any, **named: Any) -> Any:
-        announce_write(written(arguments, named))
+        if _guards and (target := written(arguments, named)) is not None:
+            announce_write(target)
         return original(*arguments, **named)
 
+    announcing.__wrapped__ = original  # type: ignore[attr-defined]
     return announcing
 
 
-def _install() -> None:
-    for owner, routes in _routes():
+def _wrap() -> None:
+    for owner, written in routes():
         present = vars(owner)
-        originals = {name: present[name] for name in routes if name in present}
-        wrappers = {name: _announcing(original, routes[name]) for name, original in originals.items()}
-        patching.replace(owner, **wrappers)
-        _installed.append((owner, originals, wrappers))
+        originals = {name: present[name] for name in written if name in present}
+        if owner not in _wrapped or _wrapped[owner].originals != originals:
+            wrappers = {name: _announcing(original, written[name]) for name, original in originals.items()}
+            _wrapped[owner] = _Wrapped(originals, wrappers)
+        patching.replace(owner, **_wrapped[owner].wrappers)
 
 
-def _uninstall() -> None:
-    """A wrapper that another patch has covered stays where it is, and does nothing without a guard."""
-    while _installed:
-        owner, originals, wrappers = _installed.pop()
+def _unwrap() -> None:
+    """A wrapper that a lasting patch has covered stays where it is, and does nothing without a guard."""
+    for owner, (originals, wrappers) in _wrapped.items():
         present = vars(owner)
-        patching.replace(owner, **{n: originals[n] for n in wrappers if present.get(n) is wrappers[n]})
+        on_top = (name for name, wrapper in wrappers.items() if present.get(name) is wrapper)
+        patching.replace(owner, **{name: originals[name] for name in on_top})
 
 
 def _forget_guards() -> None:
     """A forked child has its own memory, and no thread that would end its wait."""
     global _guards, _lock
     _guards, _lock = (), threading.RLock()
+    _unwrap()
 
 
 os.register_at_fork(after_in_child=_forget_guards)
