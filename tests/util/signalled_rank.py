@@ -92,11 +92,11 @@ def loaders():
 
 
 def other_children():
+    at_the_fork()
     listen()
     terminated()
     for method in "fork", "spawn":
         pools(method)
-    at_the_fork()
 
 
 def pools(method):
@@ -115,8 +115,8 @@ def pools(method):
 
 
 def at_the_fork():
-    """The signal comes before any of the child's own code has run."""
-    os.register_at_fork(after_in_child=lambda: os.system("kill -s TERM $PPID"))
+    """The first hook of a fork runs before the child has its handler."""
+    os.register_at_fork(after_in_child=lambda: signal.raise_signal(signal.SIGTERM))
     assert take(paddle.io.DataLoader(Numbers(), num_workers=2)) == list(range(12))
 
 
