@@ -1,14 +1,15 @@
 """Acting when a module has been imported.
 
-wrapt has such a hook, but importing it takes several times as long as importing this package.
+wrapt has such a hook, but importing it takes several times as long as importing this package. The start-up
+hook of `paddle-ucx run` loads this file by its path in any Python, so it imports nothing of ours.
 """
+
+from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-
-from paddle_ucx._util import patching
 
 
 def after_import(name: str, action: Callable[[], None]) -> None:
@@ -33,9 +34,13 @@ class _Watcher:
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(fullname, path, target)):
                 if spec.loader:
-                    patching.wrap(spec.loader, exec_module=self._execute)
+                    self._wrap(spec.loader)
                 return spec
         return None
+
+    def _wrap(self, loader: object) -> None:
+        execute = loader.exec_module  # type: ignore[attr-defined]
+        vars(loader)["exec_module"] = lambda module: self._execute(execute, module)
 
     def _execute(self, execute: Callable[[ModuleType], None], module: ModuleType) -> None:
         execute(module)

@@ -4,6 +4,7 @@ import inspect
 import logging
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -25,6 +26,8 @@ from paddle_ucx.integrations.pretrained_call import LoadLog, PretrainedCall, Res
 from paddle_ucx.integrations.pretrained_files import PARAMETERS, FileReader
 
 _log = logging.getLogger("paddle_ucx")
+_open_blocks: list[LoadLog] = []
+_patching = threading.RLock()  # the patches of two threads' calls would undo each other
 
 
 @contextmanager
@@ -38,14 +41,36 @@ def fast_loading() -> Iterator[None]:
             "neither PaddleNLP nor PaddleFormers is installed",
             "Install one, or use ucx.load_into",
         )
+    with _patched(libraries) as log:
+        yield
+    if not log.count:
+        _log.warning("Nothing in the block was read through fast_loading.")
+
+
+def always_load_fast(library: TrainerAdapter, owner: type) -> None:
+    """From now on, a call of the class's `from_pretrained` outside `fast_loading` gets a block of its own."""
+
+    def from_pretrained(load: Any, /, *arguments: Any, **named: Any) -> Any:
+        with _patching:
+            if _open_blocks:
+                return load(*arguments, **named)
+            with _patched([library]):
+                # The block's own wrapper, and not the override of a subclass that has led here.
+                return vars(owner)["from_pretrained"].__get__(None, load.__self__)(*arguments, **named)
+
+    patching.wrap(owner, from_pretrained=from_pretrained)
+
+
+@contextmanager
+def _patched(libraries: list[TrainerAdapter]) -> Iterator[LoadLog]:
     log = LoadLog()
     with ExitStack() as stack, closing(FileReader(log)) as reader:
         for library in libraries:
             _patch_library(library, reader, log, stack)
         stack.enter_context(flex.loading_with(partial(pretrained_flex.load_state_dict, log)))
-        yield
-    if not log.count:
-        _log.warning("Nothing in the block was read through fast_loading.")
+        _open_blocks.append(log)
+        stack.callback(_open_blocks.remove, log)
+        yield log
 
 
 def _patch_library(library: TrainerAdapter, reader: FileReader, log: LoadLog, patches: ExitStack) -> None:

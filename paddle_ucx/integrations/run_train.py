@@ -1,0 +1,171 @@
+"""One call of `train` under `paddle-ucx run`, which continues the run in its output folder."""
+
+import inspect
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from paddle_ucx import storage
+from paddle_ucx._util import patching
+from paddle_ucx.distributed.coordinator import current_coordinator
+from paddle_ucx.errors import TrainerError
+from paddle_ucx.integrations import run_records, run_start, save_hooks
+from paddle_ucx.integrations.adapter import Event, Trainer, TrainerAdapter, TrainerControl, TrainerState
+from paddle_ucx.integrations.hook_points import position_of
+from paddle_ucx.integrations.run_records import StartRecord, TrainCalls
+from paddle_ucx.integrations.run_start import FIRST_START_OPTIONS, Start, Wish
+from paddle_ucx.state import discovery
+
+RESUME = "resume_from_checkpoint"
+# Set on the training arguments while it is we who have turned `overwrite_output_dir` on, until `train`.
+CLAIMED = "_ucx_claimed_output_dir"
+
+_TASK = "paddle-ucx run"
+_log = logging.getLogger("paddle_ucx")
+
+
+class TrainCall:
+    """It runs around the `train` of `attach`, and chooses that one's checkpoint."""
+
+    def __init__(self, trainer: Trainer, adapter: TrainerAdapter, calls: TrainCalls) -> None:
+        self._trainer, self._adapter, self._calls = trainer, adapter, calls
+        self._output_dir = storage.as_path(trainer.args.output_dir)
+        self._site = run_records.call_site()
+        self._record: StartRecord | None = None  # on rank 0
+        self._checkpoint: str | None = None
+        self._ignoring: Sequence[str] = ()
+        self._continues = self._has_begun = self._has_trained = False
+        self._number, self._folder = 1, self._output_dir
+
+    def run(self, train: Callable[..., object], arguments: tuple[Any, ...], named: dict[str, Any]) -> object:
+        """A collective call."""
+        position = position_of(RESUME, train, arguments)
+        with current_coordinator() as coordinator:
+            self._choose(arguments[position - 1] if position else named.get(RESUME))
+            with self._installed():
+                outcome = _call_with(self._checkpoint, train, arguments, named)
+            coordinator.run_on_rank0(
+                _TASK, lambda: self._calls.write(self._output_dir, self._site, self._number, True)
+            )
+        self._calls.note_return(self._output_dir, self._site)
+        return outcome
+
+    def run_inner(
+        self, train: Callable[..., object], arguments: tuple[Any, ...], named: dict[str, Any]
+    ) -> Any:
+        """For the `train` that an override calls, perhaps without the checkpoint or with another."""
+        if self._has_trained:
+            raise TrainerError(
+                f"{type(self._trainer).__name__}.train",
+                "it calls the library's train twice, and a restart could not tell their checkpoints apart",
+                "Make each of them a call of trainer.train, or start this job without paddle-ucx run",
+            )
+        position = position_of(RESUME, train, arguments)
+        wish = arguments[position - 1] if position else named.get(RESUME)
+        if self._continues or wish is True:
+            outcome = _call_with(self._checkpoint, train, arguments, named)
+        else:
+            outcome = train(*arguments, **named)
+        self._has_trained = True
+        return outcome
+
+    def _choose(self, wish: Wish) -> None:
+        args, coordinator = self._trainer.args, current_coordinator()
+        if vars(args).pop(CLAIMED, False):
+            patching.replace(args, overwrite_output_dir=False)
+
+        def decide() -> tuple[int, Start]:
+            earlier = self._calls.earlier_folders(self._output_dir, self._site)
+            number = len(earlier) + 1
+            folder = run_records.folder_of_call(self._output_dir, number)
+            if earlier:
+                _log.warning("This is call %d of train on its output_dir. It saves in %s.", number, folder)
+            start, self._record = run_start.decide(wish, args, folder, earlier)
+            return number, start
+
+        self._number, (checkpoint, self._ignoring) = coordinator.run_on_rank0(_TASK, decide)
+        self._continues = checkpoint is True
+        self._folder = run_records.folder_of_call(self._output_dir, self._number)
+        self._checkpoint = self._newest() if checkpoint is True else checkpoint or None
+        if self._continues and not self._ignoring and not coordinator.rank:
+            _log.warning(
+                "Continuing the run from %s. To start anew, use another output_dir.", self._checkpoint
+            )
+
+    def _newest(self) -> str | None:
+        args, coordinator, folder = self._trainer.args, current_coordinator(), self._folder
+        if self._adapter.why_own_saves(args) or not save_hooks.is_shared(os.fspath(folder)):
+
+            def find() -> str:
+                assert self._record
+                return run_start.newest_of_library(folder, self._record, self._adapter.state_file).name
+
+            return os.fspath(folder / coordinator.run_on_rank0(_TASK, find))
+        weights_only = "ignore_load_lr_and_optim" in self._ignoring
+        location = discovery.find_latest(folder, coordinator, weights_only=weights_only)
+        return os.fspath(location.path) if location else None
+
+    @contextmanager
+    def _installed(self) -> Iterator[None]:
+        trainer, args = self._trainer, self._trainer.args
+        changed: dict[str, object] = {option: option in self._ignoring for option in FIRST_START_OPTIONS}
+        if self._continues:
+            changed[RESUME] = self._checkpoint
+        if self._number > 1:
+            signals = storage.as_path(args.output_signal_dir or args.output_dir) / self._folder.name
+            changed |= {"output_dir": os.fspath(self._folder), "output_signal_dir": os.fspath(signals)}
+        with ExitStack() as stack:
+            stack.enter_context(patching.replaced(args, **changed))
+            handler = trainer.callback_handler
+            stack.enter_context(
+                patching.wrapped(handler, on_train_begin=self._begin, on_step_end=self._end_step)
+            )
+            stack.enter_context(patching.wrapped(trainer, training_step=self._begin))
+            yield
+
+    def _begin(self, upstream: Callable[..., object], /, *arguments: Any, **named: Any) -> object:
+        """Only now has the checkpoint proved usable, and no other job owns the folder."""
+        if not self._has_begun:
+            self._has_begun = True
+            self._require_resumed()
+            if self._record:
+                self._record.write(self._folder)
+                self._calls.write(self._output_dir, self._site, self._number, False)
+        return upstream(*arguments, **named)
+
+    def _require_resumed(self) -> None:
+        if not (self._continues and self._checkpoint) or self._trainer.args.ignore_load_lr_and_optim:
+            return
+        step = int(self._checkpoint.rpartition("-")[2])
+        if self._trainer.state.global_step != step:
+            raise TrainerError(
+                f"{type(self._trainer).__name__}.train",
+                f"it begins at step {self._trainer.state.global_step}, and not from {self._checkpoint}",
+                "Have it resume from its resume_from_checkpoint argument, or use another output_dir",
+            )
+
+    def _end_step(
+        self, event: Event, args: Any, state: TrainerState, control: TrainerControl
+    ) -> TrainerControl:
+        """The last step is saved, so that a finished run that is started again repeats none."""
+        control = event(args, state, control)
+        strategy = getattr(args.save_strategy, "value", args.save_strategy)
+        if state.global_step >= state.max_steps and strategy == "steps" and args.save_steps > 0:
+            control.should_save = True
+        return control
+
+
+def takes_checkpoint(train: Callable[..., object]) -> bool:
+    """Whether an override of `train` can be given one by name."""
+    parameters = inspect.signature(train).parameters
+    return RESUME in parameters or any(other.kind is other.VAR_KEYWORD for other in parameters.values())
+
+
+def _call_with(
+    checkpoint: str | None, train: Callable[..., object], arguments: tuple[Any, ...], named: dict[str, Any]
+) -> object:
+    if position := position_of(RESUME, train, arguments):
+        return train(*arguments[: position - 1], checkpoint, *arguments[position:], **named)
+    return train(*arguments, **named | {RESUME: checkpoint} if checkpoint or RESUME in named else named)

@@ -1,0 +1,351 @@
+"""Trainers under `paddle-ucx run`. Its patches are made in this process, and undone after each test."""
+
+import shutil
+import sys
+from contextlib import nullcontext
+from functools import partial
+from importlib import import_module
+from itertools import count
+
+import paddle
+import pytest
+
+import paddle_ucx as ucx
+from paddle_ucx._util import patching
+from paddle_ucx._util.run_options import RunOptions
+from paddle_ucx.integrations import attach_all
+from paddle_ucx.integrations.run_records import StartRecord, TrainCalls
+from tests.integrations import pausing, unedited_job
+from tests.integrations.runs import (
+    FORMERS,
+    LIBRARY,
+    Job,
+    Recording,
+    assert_continues,
+    build_model,
+    checkpoints,
+    library,
+)
+from tests.integrations.test_hook_points import Replacements
+from tests.processes import ROOT
+from tests.samples import assert_same
+from tests.state.jobs import weights
+
+pytestmark = pytest.mark.mainly_paddlenlp
+JOB = Job({"max_steps": 5, "save_steps": 2})
+starts = count()
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
+
+class Killed(Exception):
+    pass
+
+
+@pytest.fixture(autouse=True)
+def start(monkeypatch):
+    """A function that runs a script as a new start of the command would, and kills it before a step."""
+    import_module(f"{LIBRARY}.peft.lora.lora_model")
+    with monkeypatch.context() as recording:
+
+        def replace(owner, **attributes):
+            for name, value in attributes.items():
+                monkeypatch.setattr(owner, name, value)
+
+        recording.setattr(patching, "replace", replace)
+        attach_all.install.__wrapped__(LIBRARY)
+
+    def start(script, *arguments, killed_at=None, is_same_start=False, **named):
+        steps, upstream = count(), library.Trainer.training_step
+
+        def training_step(*arguments):
+            if next(steps) == killed_at:
+                raise Killed
+            return upstream(*arguments)
+
+        start_id = attach_all._calls._start_id if is_same_start else str(next(starts))
+        monkeypatch.setattr(attach_all, "_calls", TrainCalls(start_id))
+        ending = nullcontext() if killed_at is None else pytest.raises(Killed)
+        with monkeypatch.context() as patch, paddle.utils.unique_name.guard(), ending:
+            patch.setattr(library.Trainer, "training_step", training_step)
+            return script(*arguments, **named)
+
+    return start
+
+
+def script(output, *resume, kind=Recording, **arguments):
+    trainer = Job(JOB.arguments, kind=kind).trainer(output, **arguments)
+    trainer.train(*resume)
+    return trainer
+
+
+def like_the_libraries(output, **arguments):
+    return unedited_job.main(output, **JOB.arguments | arguments)
+
+
+def steps_of(trainer):
+    return [step for step, _ in trainer.losses]
+
+
+@pytest.mark.parametrize("resume", [(), slow((None,)), (True,)], ids=str)
+def test_a_restart_continues_whatever_train_is_given(start, tmp_path, resume):
+    uninterrupted = start(script, tmp_path / "a", *resume)
+    assert steps_of(uninterrupted) == [0, 1, 2, 3, 4]
+    start(script, tmp_path / "b", *resume, killed_at=3)
+    assert_continues(start(script, tmp_path / "b", *resume), uninterrupted, 2)
+
+
+@pytest.mark.also_paddleformers
+@pytest.mark.parametrize("overwrites", [False, slow(True)])
+def test_a_script_like_the_libraries_survives_each_kill_and_ends_once(start, tmp_path, overwrites):
+    uninterrupted, output = start(like_the_libraries, tmp_path / "a"), tmp_path / "b"
+    options = {"overwrite_output_dir": overwrites}
+    start(like_the_libraries, output, killed_at=1, **options)
+    (output / "log.txt").touch()
+    start(like_the_libraries, output, killed_at=3, **options)
+    (output / "checkpoint-2" / "ucx_manifest.json").rename(output / "checkpoint-2" / "ucx_unfinished")
+    assert library.get_last_checkpoint(str(output)) is None
+    start(like_the_libraries, output, killed_at=3, **options)
+    assert_continues(start(like_the_libraries, output, **options), uninterrupted, 2)
+    assert_continues(start(like_the_libraries, output, **options), uninterrupted, 5)
+    assert (output / "ucx_manifest.json").exists()
+
+
+def test_a_shell_script_that_gets_sigterm_loses_no_step(start, tmp_path):
+    (tmp_path / "job.sh").write_text(f'"{sys.executable}" "{unedited_job.__file__}" "$@"; touch next')
+    pausing.run(tmp_path, "job.sh", "b", pause_at=3)
+    [saved] = checkpoints(tmp_path / "b")
+    resumed = start(unedited_job.main, tmp_path / "b", max_steps=14)
+    assert_continues(
+        resumed, start(unedited_job.main, tmp_path / "a", max_steps=14), int(saved.rpartition("-")[2])
+    )
+    assert steps_of(resumed)[0] >= 3
+    assert not (tmp_path / "next").exists()
+
+
+def test_a_folder_with_files_of_others_is_still_refused_by_the_script(start, tmp_path):
+    (tmp_path / "notes.txt").touch()
+    with pytest.raises(ValueError, match="is not empty"):
+        start(like_the_libraries, tmp_path)
+
+
+def test_overwrite_output_dir_neither_continues_nor_replaces_another_experiment(start, tmp_path):
+    start(script, tmp_path, killed_at=3)
+    with pytest.raises(ucx.CheckpointError, match="a run with another 'learning_rate'"):
+        start(script, tmp_path, overwrite_output_dir=True, learning_rate=0.5)
+    shutil.rmtree(tmp_path / ".ucx-run")
+    with pytest.raises(ucx.CheckpointError, match="not saved under paddle-ucx run"):
+        start(script, tmp_path, overwrite_output_dir=True)
+    assert steps_of(start(script, tmp_path)) == [2, 3, 4]
+
+
+@pytest.mark.parametrize("option", [slow(None), "ignore_load_lr_and_optim", slow("ignore_data_skip")])
+@pytest.mark.parametrize("place", ["elsewhere", "in output_dir"])
+def test_only_the_first_start_begins_from_a_fixed_checkpoint(start, tmp_path, option, place):
+    start(like_the_libraries, tmp_path / "base", save_steps=1, max_steps=2)
+
+    def job(name, **more):
+        output = base = tmp_path / name
+        if place == "elsewhere":
+            base = tmp_path / "base"
+        elif not output.exists():
+            shutil.copytree(tmp_path / "base", output)
+        more |= {option: True} if option else {}
+        fixed = str(base / "checkpoint-1")
+        return start(like_the_libraries, output, resume_from_checkpoint=fixed, save_steps=3, **more)
+
+    uninterrupted = job("a")
+    first = 0 if option == "ignore_load_lr_and_optim" else 1
+    assert steps_of(uninterrupted)[0] == first
+    job("b", killed_at=1)  # before its first save
+    job("b", killed_at=4 - first)
+    assert_continues(job("b"), uninterrupted, 3)
+
+
+def test_a_path_in_the_script_that_was_the_newest_at_first_rolls_nothing_back(start, tmp_path):
+    start(script, tmp_path, killed_at=3)
+    start(script, tmp_path, tmp_path / "checkpoint-2", killed_at=2)
+    assert steps_of(start(script, tmp_path, tmp_path / "checkpoint-2")) == [4]
+
+
+def test_a_run_from_another_checkpoint_is_refused_and_a_mistyped_one_changes_nothing(start, tmp_path):
+    start(script, tmp_path / "base")
+    first, other, output = tmp_path / "base/checkpoint-2", tmp_path / "base/checkpoint-4", tmp_path / "out"
+    start(script, output, first, killed_at=2)
+    with pytest.raises(ucx.CheckpointError, match="not known to have started from"):
+        start(script, output, other)
+    with pytest.raises(ucx.CheckpointError, match="checkpoint-77"):
+        start(script, output, output / "checkpoint-77")
+    assert steps_of(start(script, output, first)) == [4]
+
+
+def test_an_option_that_is_added_later_holds_until_the_next_save(start, tmp_path):
+    start(script, tmp_path, killed_at=4)
+    start(script, tmp_path, ignore_load_lr_and_optim=True, killed_at=1)
+    start(script, tmp_path, ignore_load_lr_and_optim=True, killed_at=3)
+    assert steps_of(start(script, tmp_path, ignore_load_lr_and_optim=True)) == [2, 3, 4]
+
+
+def test_an_added_option_does_not_bring_the_first_starts_back(start, tmp_path):
+    start(script, tmp_path, max_steps=1)
+    first = {"resume_from_checkpoint": str(tmp_path / "checkpoint-1"), "ignore_load_lr_and_optim": True}
+    start(like_the_libraries, tmp_path, killed_at=3, **first)
+    assert steps_of(start(like_the_libraries, tmp_path, ignore_data_skip=True, **first)) == [2, 3, 4]
+
+
+def test_a_run_that_saves_nothing_says_that_it_begins_anew(start, tmp_path, caplog):
+    start(like_the_libraries, tmp_path, save_strategy="no").save_state()
+    assert checkpoints(tmp_path) == []
+    assert steps_of(start(like_the_libraries, tmp_path, save_strategy="no")) == [0, 1, 2, 3, 4]
+    assert "An earlier start has left no checkpoint" in caplog.text
+
+
+def test_version_1_of_the_records_is_read(monkeypatch):
+    folder = ROOT / "tests" / "data" / "run" / "v1"
+    record = StartRecord.read(folder)
+    assert (record.checkpoint, record.goes_back) == ("output/checkpoint-2", True)
+    monkeypatch.setattr(sys, "argv", ["second.py"])
+    assert TrainCalls("another").earlier_folders(folder) == [folder]
+
+
+def two_trainers(output):
+    first = script(output)
+    between = weights(first.model)
+    return between, script(output, learning_rate=0.1)
+
+
+def two_calls(output):
+    trainer = script(output, lr_scheduler_type="constant")
+    between, trainer.args.max_steps = weights(trainer.model), 9
+    trainer.train(resume_from_checkpoint=library.get_last_checkpoint(str(output)))
+    return between, trainer
+
+
+@pytest.mark.parametrize(("stages", "step"), [slow(two_trainers, 2), (two_calls, 8)])
+def test_each_call_of_train_continues_its_own_run(start, tmp_path, stages, step):
+    between, uninterrupted = start(stages, tmp_path / "a")
+    start(stages, tmp_path / "b", killed_at=3)
+    start(stages, tmp_path / "b", killed_at=6)
+    again, resumed = start(stages, tmp_path / "b")
+    assert all((again[key] == between[key]).all() for key in between)
+    assert_continues(resumed, uninterrupted, step)
+    assert checkpoints(tmp_path / "b") == ["checkpoint-2", "checkpoint-4", "checkpoint-5"]
+    assert ucx.latest(tmp_path / "b/train-2").name == f"checkpoint-{resumed.state.max_steps}"
+
+
+def test_two_scripts_of_one_command_have_their_own_runs_also_if_one_is_tried_again(
+    start, tmp_path, monkeypatch
+):
+    def stage(name, **named):
+        monkeypatch.setattr(sys, "argv", [name])
+        return start(script, tmp_path, **named)
+
+    stage("first.py", killed_at=3)
+    assert steps_of(stage("first.py", is_same_start=True)) == [2, 3, 4]
+    stage("second.py", is_same_start=True, killed_at=3)
+    assert steps_of(stage("second.py")) == [2, 3, 4]  # a shell script that skips what is done
+    assert steps_of(stage("first.py")) == []
+
+
+def test_a_script_may_skip_a_call_that_is_done(start, tmp_path):
+    trainers = []
+
+    def stages(skips_first):
+        if not skips_first:
+            script(tmp_path)
+        trainers.append(script(tmp_path, max_steps=6))
+
+    for skips_first, killed_at in (False, 8), (True, None):
+        start(stages, skips_first, killed_at=killed_at)
+    assert steps_of(*trainers) == [2, 3, 4, 5]
+
+
+class WithoutArgument(Recording):
+    def train(self):
+        return super().train()
+
+
+class Forgetful(Recording):
+    def train(self, resume_from_checkpoint=None):
+        return super().train()
+
+
+class PassingBy(Recording):
+    def fit(self):
+        return super().train()
+
+
+@pytest.mark.parametrize("kind", [WithoutArgument, slow(Forgetful), PassingBy])
+def test_a_subclass_cannot_lose_the_checkpoint(start, tmp_path, kind):
+    def job(output):
+        trainer = Job(JOB.arguments, kind=kind).trainer(output)
+        trainer.fit() if kind is PassingBy else trainer.train()
+        return trainer
+
+    uninterrupted = start(job, tmp_path / "a")
+    start(job, tmp_path / "b", killed_at=3)
+    assert_continues(start(job, tmp_path / "b"), uninterrupted, 2)
+    assert (tmp_path / "b/checkpoint-4/ucx_manifest.json").exists()
+
+
+def test_a_subclass_that_would_begin_anew_or_mix_two_runs_is_stopped(start, tmp_path):
+    class OwnLoop(Recording):
+        def train(self):
+            self.training_step(self.model, next(iter(self.get_train_dataloader())))
+
+    class Twice(Recording):
+        def train(self):
+            super().train()
+            super().train()
+
+    with pytest.raises(ucx.TrainerError, match="calls the library's train twice"):
+        start(script, tmp_path, kind=Twice)
+    with pytest.raises(ucx.TrainerError, match="it begins at step 0, and not from"):
+        start(script, tmp_path, kind=OwnLoop)
+
+
+def test_where_the_library_saves_by_itself_a_restart_continues_too(start, tmp_path):
+    start(script, tmp_path, save_on_each_node=True, killed_at=3)
+    (tmp_path / "checkpoint-3").mkdir()
+    assert steps_of(start(script, tmp_path, save_on_each_node=True)) == [2, 3, 4]
+
+
+def test_the_options_reach_attach_and_a_script_keeps_its_own_arguments(start, tmp_path, monkeypatch):
+    def attaching(**named):
+        trainer = JOB.trainer(tmp_path)
+        ucx.attach(trainer, **named).train()
+
+    start(attaching, state={"extra": paddle.nn.Linear(1, 1)}, killed_at=3)
+    with pytest.raises(ucx.CheckpointError, match=r"unused_state.* that is --allow WORD"):
+        start(script, tmp_path)
+    monkeypatch.setattr(attach_all, "_options", RunOptions(allow=["unused_state"]))
+    with pytest.raises(ucx.CheckpointError, match=r"drop that state\.$"):
+        start(attaching)
+    assert steps_of(start(script, tmp_path)) == [2, 3, 4]
+
+
+@pytest.mark.also_paddleformers
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "LoRA"])
+def test_from_pretrained_checks_checksums_with_and_without_a_block(start, tmp_path, lora):
+    trainer = Job(model={"lora": lora}).trainer(tmp_path)
+    trainer.save_model()
+    options = {"load_checkpoint_format": "unified_checkpoint"} if FORMERS and not lora else {}
+
+    def load():
+        return type(trainer.model).from_pretrained(*[build_model()] * lora, str(tmp_path), **options)
+
+    with ucx.fast_loading():
+        assert_same(load().state_dict(), weights(trainer.model))
+    assert_same(load().state_dict(), weights(trainer.model))
+    [file] = tmp_path.glob("*.safetensors")
+    file.write_bytes(file.read_bytes()[:-4] + b"flip")
+    with pytest.raises(ucx.CheckpointError, match="checksum"):
+        load()
+
+
+@pytest.mark.slow
+def test_it_replaces_only_what_the_table_lists(start, tmp_path):
+    replacements = Replacements()
+    with replacements.noted():
+        start(two_calls, tmp_path, killed_at=6)
+        start(two_calls, tmp_path)
+    assert not replacements.unlisted()

@@ -1,0 +1,62 @@
+"""Real commands under `paddle-ucx run`: sent SIGTERM and started again, they end as uninterrupted ones."""
+
+import os
+import sys
+
+import pytest
+
+import paddle_ucx as ucx
+from tests.integrations import pausing, unedited_job
+from tests.integrations.runs import FORMERS
+from tests.processes import free_port
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+TARGETS = "run", "group", "all"
+
+
+def assert_preemptions_cost_nothing(folder, command, steps, **options):
+    """`command` gives the words for an output folder. Each of the steps has another target of the signal."""
+    pausing.run(folder, *command("a"), **options)
+    for step, target in zip(steps, TARGETS, strict=True):
+        pausing.run(folder, *command("b"), pause_at=step, target=target, **options)
+        assert int(ucx.latest(folder / "b").name.rpartition("-")[2]) in range(step, step + 3)
+    last = ucx.latest(folder / "b").name
+    assert f"Continuing the run from b/{last}" in pausing.run(folder, *command("b"), **options)
+    files = [path.name for path in (folder / "a").glob("*.safetensors")]
+    assert files
+    for name in files:
+        assert (folder / "a" / name).read_bytes() == (folder / "b" / name).read_bytes()
+
+
+@pytest.mark.parametrize("options", [[], ["--background"]], ids=str)
+def test_a_script(tmp_path, options):
+    assert_preemptions_cost_nothing(tmp_path, lambda name: [*options, unedited_job.__file__, name], [1, 5, 9])
+
+
+def test_launch_on_two_ranks(tmp_path):
+    def command(name):
+        address = "--master", f"127.0.0.1:{free_port()}", "--host", "127.0.0.1"
+        launch = sys.executable, "-m", "paddle.distributed.launch", "--log_dir", f"logs{free_port()}"
+        return *launch, *address, "--nproc_per_node", 2, unedited_job.__file__, name
+
+    assert_preemptions_cost_nothing(tmp_path, command, [1, 5, 9], ranks=2)
+
+
+@pytest.mark.skipif(not FORMERS, reason="it is PaddleFormers' command")
+def test_paddleformers_cli(tmp_path):
+    from tests.integrations import cli_job
+
+    cli_job.prepare(tmp_path)
+    model_files = sorted(os.listdir(tmp_path / "model"))
+    # The command gives launch the visible GPUs even on the CPU, and needs one.
+    env = {"CUDA_VISIBLE_DEVICES": "0", "POD_IP": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    assert_preemptions_cost_nothing(
+        tmp_path,
+        lambda name: ["paddleformers-cli", "train", "x.yaml", f"output_dir={name}"],
+        [3, 17, 25],
+        env=env,
+    )
+    assert (
+        sorted(os.listdir(tmp_path / "model")) == model_files
+    )  # the library's loader would add its metadata
