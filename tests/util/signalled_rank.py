@@ -100,18 +100,16 @@ def other_children():
 
 
 def pools(method):
+    others = children()
     with surviving_sigterm():
         pool = multiprocessing.get_context(method).Pool(2 if method == "fork" else 1)
-    workers = multiprocessing.active_children()
     for _ in range(2):  # while they start, and after
         before = preempt_all()
         assert pool.map_async(abs, range(-9, 0)).get(60) == list(range(9, 0, -1))
         assert children() == before
     pool.apply_async(time.sleep, [600])
-    for worker in workers:
-        preempt(worker.pid)
     pool.terminate()
-    assert not children()
+    assert children() == others
 
 
 def at_the_fork():

@@ -7,10 +7,13 @@ from pathlib import Path
 
 from tests.processes import ROOT
 
+SHARED_MEMORY = Path("/dev/shm")
+
 
 def run_rank(scenario):
     """Its status. The children share its output, so that ends only when all of them have."""
     command = [sys.executable, "-m", "tests.util.signalled_rank", scenario]
+    earlier = set(SHARED_MEMORY.iterdir())  # which may be of processes with the same ids
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, cwd=ROOT, text=True, start_new_session=True, **pipes) as rank:
         try:
@@ -21,7 +24,7 @@ def run_rank(scenario):
             raise
     assert "Traceback" not in errors, errors
     pids = [rank.pid, *children.split()]
-    assert [file for pid in pids for file in Path("/dev/shm").glob(f"paddle_{pid}_*")] == []
+    assert {file for pid in pids for file in SHARED_MEMORY.glob(f"paddle_{pid}_*")} <= earlier
     return rank.returncode
 
 
