@@ -161,6 +161,7 @@ def test_only_the_first_start_begins_from_a_fixed_checkpoint(start, tmp_path, op
     assert_continues(job("b"), uninterrupted, 3)
 
 
+@pytest.mark.slow
 def test_a_path_in_the_script_that_was_the_newest_at_first_rolls_nothing_back(start, tmp_path):
     start(script, tmp_path, killed_at=3)
     start(script, tmp_path, tmp_path / "checkpoint-2", killed_at=2)
@@ -185,6 +186,7 @@ def test_an_option_that_is_added_later_holds_until_the_next_save(start, tmp_path
     assert steps_of(start(script, tmp_path, ignore_load_lr_and_optim=True)) == [2, 3, 4]
 
 
+@pytest.mark.slow
 def test_an_added_option_does_not_bring_the_first_starts_back(start, tmp_path):
     start(script, tmp_path, max_steps=1)
     first = {"resume_from_checkpoint": str(tmp_path / "checkpoint-1"), "ignore_load_lr_and_optim": True}
@@ -192,6 +194,7 @@ def test_an_added_option_does_not_bring_the_first_starts_back(start, tmp_path):
     assert steps_of(start(like_the_libraries, tmp_path, ignore_data_skip=True, **first)) == [2, 3, 4]
 
 
+@pytest.mark.slow
 def test_a_run_that_saves_nothing_says_that_it_begins_anew(start, tmp_path, caplog):
     start(like_the_libraries, tmp_path, save_strategy="no").save_state()
     assert checkpoints(tmp_path) == []
@@ -232,6 +235,7 @@ def test_each_call_of_train_continues_its_own_run(start, tmp_path, stages, step)
     assert ucx.latest(tmp_path / "b/train-2").name == f"checkpoint-{resumed.state.max_steps}"
 
 
+@pytest.mark.slow
 def test_two_scripts_of_one_command_have_their_own_runs_also_if_one_is_tried_again(
     start, tmp_path, monkeypatch
 ):
@@ -246,6 +250,7 @@ def test_two_scripts_of_one_command_have_their_own_runs_also_if_one_is_tried_aga
     assert steps_of(stage("first.py")) == []
 
 
+@pytest.mark.slow
 def test_a_script_may_skip_a_call_that_is_done(start, tmp_path):
     trainers = []
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 
 import pytest
 
@@ -33,13 +34,35 @@ def test_a_script(tmp_path, options):
     assert_preemptions_cost_nothing(tmp_path, lambda name: [*options, unedited_job.__file__, name], [1, 5, 9])
 
 
-def test_launch_on_two_ranks(tmp_path):
-    def command(name):
-        address = "--master", f"127.0.0.1:{free_port()}", "--host", "127.0.0.1"
-        launch = sys.executable, "-m", "paddle.distributed.launch", "--log_dir", f"logs{free_port()}"
-        return *launch, *address, "--nproc_per_node", 2, unedited_job.__file__, name
+def on_two_ranks(script, name):
+    address = "--master", f"127.0.0.1:{free_port()}", "--host", "127.0.0.1"
+    launch = sys.executable, "-m", "paddle.distributed.launch", "--log_dir", f"logs{free_port()}"
+    return *launch, *address, "--nproc_per_node", 2, script, name
 
-    assert_preemptions_cost_nothing(tmp_path, command, [1, 5, 9], ranks=2)
+
+def test_launch_on_two_ranks(tmp_path):
+    assert_preemptions_cost_nothing(
+        tmp_path, partial(on_two_ranks, unedited_job.__file__), [1, 5, 9], ranks=2
+    )
+
+
+PIPELINE = """
+import sys
+from tests.integrations import llama_job, pipelines, unedited_job
+pipelines.start_fleet(**llama_job.PIPELINE)
+trainer = llama_job.build(sys.argv[1], max_steps=14)
+trainer.add_callback(unedited_job.Pause())
+trainer.evaluate()
+assert type(trainer.model_wrapped) is llama_job.DualPipeV
+trainer.train()
+trainer.save_model()
+"""
+
+
+@pytest.mark.skipif(not FORMERS, reason="the job is PaddleFormers'")
+def test_a_pipeline_that_evaluates_first(tmp_path):
+    (tmp_path / "job.py").write_text(PIPELINE)
+    assert_preemptions_cost_nothing(tmp_path, partial(on_two_ranks, "job.py"), [1, 5, 9], ranks=2)
 
 
 @pytest.mark.skipif(not FORMERS, reason="it is PaddleFormers' command")
