@@ -140,7 +140,7 @@ def terminated():
 
 def killed():
     with surviving_sigterm():
-        multiprocessing.Process(target=time.sleep, args=[600]).start()
+        multiprocessing.Process(target=time.sleep, args=[600], daemon=True).start()
     held = loaders_running()
     print(*children(), flush=True)
     os.kill(os.getpid(), signal.SIGKILL)
