@@ -2,8 +2,8 @@
 
 Importing the package loads neither Paddle nor NumPy. Once Paddle is there, it wraps the few random operators
 that no saved state reaches (`backend.random_kernels`), notes the first rates of optimizers and schedulers
-(`backend.rates`), counts backward passes (`backend.gradients`), and notes the ranges of sharding stage 3
-(`backend.flat_shards`).
+(`backend.rates`), counts backward passes (`backend.gradients`), notes the ranges of sharding stage 3
+(`backend.flat_shards`), and lets DataLoader workers survive a preemption (`backend.worker_signals`).
 """
 
 from contextlib import suppress
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from paddle_ucx.data.data_loader import DataLoader
     from paddle_ucx.integrations.attach import attach
     from paddle_ucx.integrations.pretrained import fast_loading
+    from paddle_ucx.state.checkpointer import Checkpointer
     from paddle_ucx.state.discovery import latest
     from paddle_ucx.state.resume import resume
     from paddle_ucx.state.save import save
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
+    "Checkpointer",
     "DataChangedError",
     "DataLoader",
     "LoadReport",
@@ -58,6 +60,7 @@ __all__ = [
 ]
 
 _LAZY_NAMES = {
+    "Checkpointer": "state.checkpointer",
     "DataLoader": "data.data_loader",
     "LoadReport": "checkpoint.load",
     "Slice": "checkpoint.planning.keys",

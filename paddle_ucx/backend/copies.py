@@ -14,6 +14,7 @@ from paddle_ucx.backend.protocols import Array, Tensor, internals
 from paddle_ucx.backend.tensors import (
     Memory,
     allocate,
+    is_tensor,
     memory_of,
     reinterpret,
     view,
@@ -30,9 +31,14 @@ class Span(NamedTuple):
     values: Array  # the box, as a view of `data`
 
 
+def can_pin(device: str) -> bool:
+    """Paddle pins no memory for custom devices, or before 3.2."""
+    return places.kind_of(device) in ("gpu", "xpu") and "pin_memory" in signature(paddle.empty).parameters
+
+
 def allocate_staging(nbytes: int, device: str) -> Array:
-    """Host bytes with which `device` copies fastest. Paddle pins none for custom devices, or before 3.2."""
-    if places.kind_of(device) not in ("gpu", "xpu") or "pin_memory" not in signature(paddle.empty).parameters:
+    """Host bytes with which `device` copies fastest."""
+    if not can_pin(device):
         return allocate((nbytes,), "uint8", places.HOST).array()
     memory = memory_of(paddle.empty([nbytes], "uint8", device=places.place_of(device), pin_memory=True))
     if memory.device != places.HOST:
@@ -46,16 +52,31 @@ def upload(memory: Memory, first: tuple[int, ...], data: Array) -> None:
     _copy(_as_tensor(data), window, window.data_ptr())
 
 
-def download(memory: Memory, first: tuple[int, ...], data: Array) -> Array:
+def download(memory: Memory, first: tuple[int, ...], data: Array, is_settled: bool = False) -> Array:
     """Fill host bytes from the device, from the element at index `first` upward.
 
-    It waits for the current stream. `numpy` would copy the whole allocation that a view lies in.
+    It waits for the current stream, unless the tensor `is_settled`: no queued work writes to it.
+    `numpy` would copy the whole allocation that a view lies in.
     """
     with _selected(memory.device):
         # On a GPU the blocking copy does not wait for a stream that was made non-blocking.
-        places.finish_computing()
+        if not is_settled:
+            places.finish_computing()
         _copy(_byte_window(memory, first, len(data)), _as_tensor(data), data.ctypes.data)
     return data
+
+
+def queue_download(memory: Memory, data: Array) -> None:
+    """Queue the copy of all its bytes on the current stream. Keep both alive until that has made it."""
+    window = _byte_window(memory, (0,) * len(memory.shape), len(data))
+    _copy(window, _as_tensor(data), data.ctypes.data, blocks=False)
+
+
+def alias(memory: Memory) -> Memory:
+    """The same memory, which stays if its tensor is freed or given another."""
+    if not (is_tensor(memory.tensor) and memory.address):
+        return memory
+    return memory._replace(tensor=_sharing_data(auto_parallel.local_value(memory.tensor)))
 
 
 def download_around(memory: Memory, origin: tuple[int, ...], shape: tuple[int, ...]) -> Span:
@@ -100,16 +121,20 @@ def contiguous(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous():
         return tensor.detach()
     # `contiguous` works in place, also through `detach`, and would cut the caller's view off its buffer.
-    alias = paddle.Tensor()
-    alias.get_tensor()._share_data_with(internals(tensor).get_tensor())
     try:
-        dense: Tensor = alias.contiguous()
+        dense: Tensor = internals(_sharing_data(tensor)).contiguous()
         return dense
     except RuntimeError as error:
         # A plugin has this kernel for some dtypes only, and Paddle does not fall back to the CPU's.
         if "(NotFound)" not in str(error):
             raise
     return _gathered_through_host(memory_of(tensor))
+
+
+def _sharing_data(tensor: Tensor) -> Tensor:
+    twin: Tensor = paddle.Tensor()
+    internals(twin).get_tensor()._share_data_with(internals(tensor).get_tensor())
+    return twin
 
 
 def _gathered_through_host(memory: Memory) -> Tensor:
@@ -138,8 +163,8 @@ def _as_tensor(data: Array) -> Tensor:
     return tensor
 
 
-def _copy(source: Tensor, target: Tensor, address: int) -> None:
-    target.copy_(source, True)
+def _copy(source: Tensor, target: Tensor, address: int, blocks: bool = True) -> None:
+    target.copy_(source, blocks)
     if target.data_ptr() != address:
         raise RuntimeError("Paddle copied into new memory, not into the tensor")
 

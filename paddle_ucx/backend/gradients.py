@@ -35,6 +35,10 @@ def watch() -> None:
     patching.wrap(core.eager, run_backward=_count_backward)
 
 
+def backward_passes() -> int:
+    return _backward_passes
+
+
 def note_step(optimizer: Optimizer) -> None:
     patching.replace(optimizer, _ucx_backward_passes=_backward_passes)
 

@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeGuard
 
 import paddle
@@ -223,3 +223,16 @@ def _tensors_of(owners: Iterable[Layer]) -> list[Tensor]:
 
 def _fraction(bias: Tensor, degree: int) -> object:
     return paddle.scale(bias, 1 / degree)
+
+
+def noting_eval(model: Any, note: Callable[[], None]) -> AbstractContextManager[None]:
+    """Report each call of `eval` on the model, or on its wrappers."""
+    inner = without_parallelism(model)
+
+    def evaluate(method: Any) -> Any:
+        if without_parallelism(method.__self__) is inner:
+            note()
+        return method()
+
+    # On the class, since a deep copy of the model would take its attributes along.
+    return patching.wrapped(paddle.nn.Layer, eval=evaluate)

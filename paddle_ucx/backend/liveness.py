@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from paddle_ucx.backend.store import Store
 
 # One for each coordinator. The monitor must know them all: a rank may wait in one that rank 0 has yet to use.
-Namespace = Literal["main", "background"]
+Namespace = Literal["main", "background", "save"]
 NAMESPACES: tuple[Namespace, ...] = get_args(Namespace)
 
 SILENT_HOST_SECONDS = 12
@@ -28,12 +28,12 @@ _SUSPICION_SECONDS = 8.0  # before a rank that cannot be identified is reported 
 _IDLE_SCANS = 5
 
 
-def register(store: "Store", addresses: list[Address], is_extra: bool) -> None:
-    """Tell the monitor which connections are this rank's, and whether there is one more than Paddle's."""
+def register(store: "Store", addresses: list[Address], extra: int) -> None:
+    """Tell the monitor which connections are this rank's, and how many it has added to Paddle's."""
     store.set(f"addresses/{ranks.rank()}", json.dumps(addresses))
     store.add(f"addresses/{ranks.rank()}/version", 1)
-    if is_extra:
-        store.add(_EXTRA_CONNECTIONS, 1)
+    if extra:
+        store.add(_EXTRA_CONNECTIONS, extra)
 
 
 def require_none_lost(store: "Store", namespace: Namespace, round_number: int) -> None:

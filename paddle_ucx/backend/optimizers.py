@@ -133,6 +133,11 @@ def finish_step(optimizer: object) -> None:
         flat_shards.finish_gathering(sharding)
 
 
+def gathers_in_forward(optimizer: object) -> bool:
+    """Whether the weights get a step's values only from `finish_step`, or in the next forward pass."""
+    return bool(getattr(_split_param_of(optimizer), "_all_gather_overlap_forward", False))
+
+
 def _split_param_of(optimizer: object) -> Any:
     return next((link for link in _chain(optimizer) if isinstance(link, DygraphShardingOptimizerV2)), None)
 

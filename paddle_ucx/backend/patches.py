@@ -2,7 +2,8 @@
 
 Two changes set no attribute themselves. `network` sets TCP options on the sockets of Paddle's store, and
 `fleet_pipeline` has `fleet.distributed_scaler` replace a plain GradScaler's `_unscale`. The patches of the
-trainers are in `integrations.hook_points`, and two of the standard library in `_util.child_processes`.
+trainers are in `integrations.hook_points`, and those of the standard library in `_util.sigterm` and
+`_util.child_processes`.
 """
 
 from typing import Literal, NamedTuple
@@ -16,6 +17,7 @@ Duration = Literal[
     "in a load",
     "in fast_loading",
     "in a trainer's train",
+    "in a Checkpointer's block",
     "in a DualPipeV step",
     "while a pipeline is built",
     "while an Engine builds a program",
@@ -78,9 +80,12 @@ PATCHES = [
     *_in("paddle_ucx.backend.experts",
         ("a list of experts", "_ucx_expert_rank", "in a save",
          "Also in a load. `slices=` has said which of all ranks' experts it holds.")),
+    *_in("paddle_ucx.backend.layers",
+        ("paddle.nn.Layer", "eval", "in a Checkpointer's block",
+         "An evaluation begins, during which SIGTERM must still save the last step.")),
     *_in("paddle_ucx.backend.tensors",
         ("paddle.Tensor", "set_value", "in a trainer's train",
-         "It changes a frozen weight without counting a version."),
+         "It changes a weight without counting a version. Also in a Checkpointer's block."),
         ("paddle.Tensor's in-place methods, and paddle._C_ops", "__setitem__ assign_out_", "in a load",
          "A callback that is asked whether it would stop again must not change a weight."),
         ("a parameter made under LazyGuard", "_init_func", "from first use",

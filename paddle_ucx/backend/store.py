@@ -9,11 +9,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any, BinaryIO
+from typing import Any
 
 from paddle.base import core
 
-from paddle_ucx.backend import liveness, network, ranks
+from paddle_ucx.backend import liveness, network, ranks, wire
 
 # The server is a C++ thread, which answers however busy rank 0 is with its disk or with Python.
 FROZEN_SECONDS = 60
@@ -22,11 +22,6 @@ _PREFIX = "paddle_ucx/"
 _UNREACHABLE = "rank 0 has ended, or cannot be reached"
 _EXIT_SECONDS = 2
 _TIMEOUT_SECONDS = 900
-
-# The part of the store's protocol that gloo uses, from tcp_store.h. Keys and values follow their lengths.
-_CODE, _LENGTH = struct.Struct("i"), struct.Struct("N")
-_GET, _SET, _WAIT = 1, 3, 4
-_STOP_WAIT = 1
 
 # Paddle does not say which socket a client has, so clients are made one by one, and each takes the new one.
 _connecting = threading.RLock()
@@ -114,6 +109,29 @@ def connect() -> Store:
 
 
 @contextmanager
+def temporary() -> Iterator[Store]:
+    """A further connection for the block, through a `wire.Client`. No call may be waiting at its end."""
+    with _connecting:
+        _paddle_connection()
+        try:
+            store = Store(client := wire.Client(network.master(), FROZEN_SECONDS))
+        except OSError as error:
+            raise ConnectionError(_UNREACHABLE) from error
+        _registered(store, is_extra=True)
+        # Or a firewall would forget a connection that is silent until a preemption.
+        client.keep_alive()
+    try:
+        yield store
+    finally:
+        with _connecting, suppress(ConnectionError):
+            for connection in [connection for connection, owner in _claimed.items() if owner is store]:
+                del _claimed[connection]
+            liveness.register(store, [connection.local_address for connection in _claimed], extra=-1)
+        with suppress(OSError):
+            client.close()
+
+
+@contextmanager
 def prefixed(prefix: str) -> Iterator[object]:
     """A TCPStore for Paddle's C++ code, whose keys lie under a prefix in the job's store.
 
@@ -145,24 +163,16 @@ def _relay(connection: socket.socket, store: Store, prefix: str) -> None:
     """If the store is lost or a request is unknown, the client reads the end of the stream and raises."""
     get = cache(store.get)  # the client waits for a key twice before it gets it
     with suppress(OSError, struct.error), connection.makefile("rb") as requests:
-        while (command := _read_number(requests, _CODE)) in (_GET, _SET, _WAIT):
-            key = prefix + _read_bytes(requests).decode()
-            if command == _SET:
-                store.set(key, _read_bytes(requests).hex())
+        while (command := wire.read_number(requests, wire.CODE)) in (wire.GET, wire.SET, wire.WAIT):
+            key = prefix + wire.read_bytes(requests).decode()
+            if command == wire.SET:
+                store.set(key, wire.read_bytes(requests).hex())
             else:
                 value = bytes.fromhex(get(key))
-                reply = _LENGTH.pack(len(value)) + value if command == _GET else _CODE.pack(_STOP_WAIT)
+                reply = wire.with_length(value) if command == wire.GET else wire.CODE.pack(wire.STOP_WAIT)
                 connection.sendall(reply)
     with suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)
-
-
-def _read_number(stream: BinaryIO, kind: struct.Struct) -> int:
-    return int(kind.unpack(stream.read(kind.size))[0])
-
-
-def _read_bytes(stream: BinaryIO) -> bytes:
-    return stream.read(_read_number(stream, _LENGTH))
 
 
 @cache
@@ -179,7 +189,7 @@ def _new_connection() -> Store:
 
 def _registered(store: Store, is_extra: bool) -> Store:
     with store.watched():
-        liveness.register(store, [connection.local_address for connection in _claimed], is_extra)
+        liveness.register(store, [connection.local_address for connection in _claimed], int(is_extra))
     return store
 
 

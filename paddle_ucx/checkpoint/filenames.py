@@ -29,7 +29,7 @@ _PICKLED_OPTIMIZER = re.compile(
 )
 _OTHER_TENSORS = re.compile(r"\d+_\d+\.distcp|\d+\.metadata|ema_state/.*")
 _SMALL_STATE = re.compile(
-    r"ucx_(manifest|rollback|(state|rng|data)_\d+)\.json|ucx_batches_\d+\.safetensors|ucx_unfinished"
+    r"ucx_(manifest|rollback|metric|(state|rng|data)_\d+)\.json|ucx_batches_\d+\.safetensors|ucx_unfinished"
     r"|ucx_state/rank\d+\.safetensors"
     r"|rng_state(_\d+)?\.pth|(scheduler|scaler)\.pdparams|trainer_state\.(json|bin)|training_args\.bin"
     r"|(model|shard)_meta\.json|saved_signal_\d+|\.(checkpoint_done|model_done|saving_info|\w+\.done\.-?\d+)"

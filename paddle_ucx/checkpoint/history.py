@@ -75,6 +75,11 @@ def note_resume(folder: Path) -> None:
     _resumed[_output_dir(folder)] = folder.name.removeprefix(PREVIOUS_PREFIX)
 
 
+def has_resumed(output_dir: Path) -> bool:
+    """Whether this process has resumed from a checkpoint there, and committed none since."""
+    return storage.real_path(output_dir.absolute()) in _resumed
+
+
 def note_commit(folder: Path) -> None:
     _resumed.pop(_output_dir(folder), None)
 

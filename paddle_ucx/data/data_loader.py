@@ -2,7 +2,8 @@
 
 import logging
 from collections import ChainMap, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -66,7 +67,8 @@ class DataLoader(Loader):  # type: ignore[misc]
         self._saved: LoaderState | None = None
         self._has_ended = False
         self._last_loop: object = None  # that has taken two batches in a row
-        self._taken = 0  # batches, by all loops
+        self.batches_given = 0  # to all loops
+        self._epoch_end_notes: list[Callable[[], None]] = []
         self._index_sums: dict[str, int] = {}  # by replica, of a saved position that is still to be reached
         # The same on all ranks, unless they make loaders of this class of dataset in other orders.
         kind = type(self.dataset).__name__
@@ -148,6 +150,15 @@ class DataLoader(Loader):  # type: ignore[misc]
         if self.num_workers or not loaders.is_iterable(self):  # a stream would have to be read again
             self._start_at(self._state(), self._has_ended)
 
+    @contextmanager
+    def noting_epoch_end(self, note: Callable[[], None]) -> Iterator[None]:
+        """Report each epoch's end, while the state is still one that resumes with an empty loop."""
+        self._epoch_end_notes.append(note)
+        try:
+            yield
+        finally:
+            self._epoch_end_notes.remove(note)
+
     def resumable(self) -> ResumableLoader:
         """A new reader of this loader's data."""
         batching = self._batching()
@@ -184,10 +195,10 @@ class DataLoader(Loader):  # type: ignore[misc]
             for batch in batches:
                 if self._unchecked_name:
                     self._check_replicas()
-                self._taken += 1
-                taken, last_loop = self._taken, self._last_loop
+                self.batches_given += 1
+                taken, last_loop = self.batches_given, self._last_loop
                 yield batch
-                if taken == self._taken:
+                if taken == self.batches_given:
                     self._last_loop = loop
                 elif self._last_loop not in (loop, last_loop):
                     raise RuntimeError(
@@ -212,6 +223,8 @@ class DataLoader(Loader):  # type: ignore[misc]
             and self._resumable
             and self._resumable.is_exhausted
         ):
+            for note in self._epoch_end_notes:
+                note()
             self._resumable.finish_epoch()
             self._batches, self._has_ended = None, True
 

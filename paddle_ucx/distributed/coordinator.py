@@ -21,6 +21,7 @@ Sent = TypeVar("Sent", bound=Sendable)
 Answer = TypeVar("Answer", bound=Sendable)
 
 BEST_EFFORT_SECONDS = 10.0
+SAVE_THREAD = "ucx-save"
 
 
 class Coordinator:
@@ -229,10 +230,13 @@ _coordinators: dict[str, Coordinator] = {}
 
 
 def current_coordinator() -> Coordinator:
-    """The main thread's coordinator, or on any other thread the background one."""
+    """That of the main thread, that of a background save's, or the one that all other threads share."""
     from paddle_ucx.distributed.rendezvous import Rendezvous  # here, since it imports Paddle
 
-    namespace: Namespace = "main" if threading.current_thread() is threading.main_thread() else "background"
+    thread = threading.current_thread()
+    namespace: Namespace = "main" if thread is threading.main_thread() else "background"
+    if thread.name == SAVE_THREAD:
+        namespace = "save"
     return _coordinators.get(namespace) or _coordinators.setdefault(
         namespace, Coordinator(Rendezvous(namespace))
     )

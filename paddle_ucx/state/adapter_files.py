@@ -5,13 +5,19 @@ Only from that pickle does it also take frozen weights.
 """
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from paddle_ucx import storage
 from paddle_ucx.backend import adapters, layers, ranks
 from paddle_ucx.backend.adapters import AdapterModel
 from paddle_ucx.checkpoint import filenames
+from paddle_ucx.checkpoint.io.pickle_writer import TensorPickle
+from paddle_ucx.checkpoint.io.snapshot import Snapshot
+from paddle_ucx.checkpoint.io.staging import Staging
+from paddle_ucx.checkpoint.io.stream_writer import write_buffers
 from paddle_ucx.state import standalone
 from paddle_ucx.storage.operations import link_or_copy
 
@@ -30,19 +36,34 @@ class AdapterFiles:
         self.state = standalone.state_of(adapter, changed)
         # No loader joins the shards of sharding stage 3 or of expert parallelism.
         self.are_possible = not any(map(layers.is_split_among_replicas, self.state.values()))
+        self._written_later: Callable[[], object] | None = None
+
+    def add_to(self, snapshot: Snapshot, folder: Path) -> None:
+        """Have `write_weights` write the values of this moment. What has no copy is written now."""
+        if not (self.are_possible and ranks.is_first_replica()):
+            return
+        with suppress(ValueError):
+            file = TensorPickle(self.state)
+            missing = [memory for memory in file.memories if not snapshot.has(memory)]
+            if self._kind != "reft" and snapshot.add(missing, lambda _: False) is not None:
+                content = {
+                    self._file_name(): file.buffers(list(map(snapshot.of, file.memories)), Staging().read)
+                }
+                self._written_later = partial(write_buffers, folder, content, 1, 2)
+                return
+        self.write_weights(folder)
+        self._written_later = lambda: None
 
     def write_weights(self, folder: Path) -> None:
         """Call it on the ranks of one replica. The loader reads a file for each tensor-parallel rank."""
-        if not self.are_possible:
-            return
-        with storage.local_folder(folder) as local:
-            if self._kind == "reft":
-                self._adapter.save_pretrained(str(local))
-                return
-            group = ranks.tensor_parallel_group()
-            variant = f".tp{group.index(ranks.rank()):02}" if len(group) > 1 else ""
-            name = f"{self._kind}_model_state{variant}.pdparams{_PART}{ranks.rank()}"
-            adapters.write_pickle(self.state, local / name)
+        if self._written_later:
+            self._written_later()
+        elif self.are_possible:
+            with storage.local_folder(folder) as local:
+                if self._kind == "reft":
+                    self._adapter.save_pretrained(str(local))
+                else:
+                    adapters.write_pickle(self.state, local / self._file_name())
 
     def finish(self, folder: Path, alone: bool = False) -> None:
         """Join the pipeline stages' pickles, delete other adapter weights, and write the configuration.
@@ -71,3 +92,8 @@ class AdapterFiles:
                 for path in paths:
                     storage.delete(path)
             standalone.config_of(self._adapter, self._changed).save_pretrained(str(local))
+
+    def _file_name(self) -> str:
+        group = ranks.tensor_parallel_group()
+        variant = f".tp{group.index(ranks.rank()):02}" if len(group) > 1 else ""
+        return f"{self._kind}_model_state{variant}.pdparams{_PART}{ranks.rank()}"

@@ -77,23 +77,34 @@ def conversion_of(
     return coordinator.run(_TASK, work_out)
 
 
-def write_config(folder: Path, model: Any, conversion: Conversion | None) -> None:
+class ConfigFiles(NamedTuple):
+    """Copies of a model's configuration, and of the one for generating if it has that."""
+
+    configs: list[Any]
+    needs_conversion: bool
+
+    def write(self, folder: Path, conversion: Conversion | None) -> None:
+        if conversion is None and self.needs_conversion:
+            return  # without them, from_pretrained fails and does not load wrong weights
+        with storage.local_folder(folder) as local:
+            for config in self.configs:
+                config.save_pretrained(str(local))
+
+
+def config_files(model: Any) -> ConfigFiles | None:
     inner = layers.unwrapped(model)
     if not hasattr(getattr(inner, "config", None), "save_pretrained"):
-        return
-    if conversion is None and _expects_conversion(inner):
-        return  # without it, from_pretrained fails and does not load wrong weights
-    config = deepcopy(inner.config)
+        return None
+    configs = [config := deepcopy(inner.config)]
     dtypes = [tensors.dtype_name(parameter.dtype) for parameter in inner.parameters()]
     if floats := [dtype for dtype in dtypes if dtype in ("bfloat16", "float16", "float32", "float64")]:
         # from_pretrained builds the model in this dtype. Norms and gates may be wider than the rest.
         config.dtype = min(floats, key=lambda dtype: int(dtype[-2:]))
     if not getattr(config, "architectures", True):
         config.architectures = [type(inner).__name__.removesuffix("Pipe")]
-    with storage.local_folder(folder) as local:
-        config.save_pretrained(str(local))
-        if hasattr(getattr(inner, "generation_config", None), "save_pretrained") and inner.can_generate():
-            inner.generation_config.save_pretrained(str(local))
+    if hasattr(getattr(inner, "generation_config", None), "save_pretrained") and inner.can_generate():
+        configs.append(deepcopy(inner.generation_config))
+    return ConfigFiles(configs, _expects_conversion(inner))
 
 
 def _expects_conversion(model: Any) -> bool:

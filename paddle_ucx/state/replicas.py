@@ -27,7 +27,7 @@ from paddle_ucx.checkpoint.planning.save import (
     keys_with_replicas,
     plan_save,
 )
-from paddle_ucx.distributed.coordinator import Coordinator, Rank0Only
+from paddle_ucx.distributed.coordinator import Rank0Only, current_coordinator
 from paddle_ucx.state.shards import LocalShard, Parts
 
 _TASK = "save"
@@ -45,11 +45,11 @@ class Plans:
 
 
 class SavePlanner:
-    """The plans of one save. Making one is a collective call, and so is each method but `digest_rest`."""
+    """The plans of one save. Making one is a collective call, and so is each method that gives plans."""
 
-    def __init__(self, coordinator: Coordinator, parts: Parts) -> None:
+    def __init__(self, parts: Parts) -> None:
         self.digests = Digests()
-        self._coordinator, self._parts = coordinator, parts
+        coordinator, self._parts = current_coordinator(), parts
         groups = {
             part: {key: shard.request.replica_group for key, shard in shards.items()}
             for part, shards in parts.items()
@@ -75,11 +75,13 @@ class SavePlanner:
     def expected_plans(self) -> Plans:
         return self._plans(self.digests.of_head)
 
-    def digest_rest(self) -> None:
-        """The tensors that have not gone through `digests.read`, while other ranks still write."""
-        for part, shards in self._parts.items():
-            for key in filter(self._compared[part].__contains__, shards):
-                self.digests.of_all(shards[key].memory)
+    def compared(self) -> list[Memory]:
+        """This rank's tensors that have replicas. `corrected_plans` needs their digests."""
+        return [
+            shards[key].memory
+            for part, shards in self._parts.items()
+            for key in filter(self._compared[part].__contains__, shards)
+        ]
 
     def corrected_plans(self) -> Plans | None:
         """None if the expected plans hold. That answer, unlike a plan, does not grow with the job."""
@@ -99,8 +101,8 @@ class SavePlanner:
 
         if not self._has_replicas:
             return None
-        pairs = self._coordinator.run(_TASK, digest_pairs)
-        holds, _ = self._coordinator.gather_unique(_TASK, pairs, are_one_to_one)
+        pairs = current_coordinator().run(_TASK, digest_pairs)
+        holds, _ = current_coordinator().gather_unique(_TASK, pairs, are_one_to_one)
         return None if holds else self._plans(self.digests.of_all)
 
     def _requests(self, digest_of: Callable[[Memory], str]) -> Requests:
@@ -136,11 +138,11 @@ class SavePlanner:
             plans = plan(decoded(sent))
             return {part: _for_ranks(plan) for part, plan in plans.items()}, Rank0Only(plans)
 
-        requests = self._coordinator.run(_TASK, lambda: self._requests(digest_of))
-        if self._coordinator.world_size == 1:
+        requests = current_coordinator().run(_TASK, lambda: self._requests(digest_of))
+        if current_coordinator().world_size == 1:
             plans = plan({0: requests})
             return Plans({part: plans[part].by_rank[0] for part in plans}, plans)
-        (answer, overall), first = self._coordinator.gather_unique(_TASK, encoded(requests), plan_for_all)
+        (answer, overall), first = current_coordinator().gather_unique(_TASK, encoded(requests), plan_for_all)
         local = {
             part: RankPlan(index, files[str(first)], differing)
             for part, (index, files, differing) in answer.items()

@@ -13,7 +13,7 @@ from paddle_ucx.checkpoint.load import gc_paused
 from paddle_ucx.checkpoint.planning.keys import Slice
 from paddle_ucx.distributed.coordinator import Coordinator, current_coordinator, require_same
 from paddle_ucx.errors import CheckpointError, some_of
-from paddle_ucx.state import discovery, lr_scheduler, objects, randomness, resume_steps, state_dict
+from paddle_ucx.state import discovery, in_flight, lr_scheduler, objects, randomness, resume_steps, state_dict
 from paddle_ucx.state.checkpoint_reader import CheckpointReader
 from paddle_ucx.state.exactness import Allowed, Exactness
 from paddle_ucx.state.finetuning import FineTuning
@@ -58,6 +58,7 @@ def resume(
     """
 
     def find() -> tuple[Exactness, dict[str, Any], discovery.Location]:
+        in_flight.wait()
         thread_count(threads)  # refuses a bad number before anything changes
         named = objects.checked(state) | ({} if optimizer is None else {OPTIMIZER: optimizer})
         return Exactness(allow, "resume"), named, discovery.find(path)

@@ -1,7 +1,7 @@
 """Which of an output folder's checkpoints rotation may delete."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,10 +20,28 @@ class RetentionPlan(NamedTuple):
 
     kept: list[Path]
     deletable: list[Path]  # from the most to the least worth keeping
+    spared: frozenset[Path] = frozenset()  # those that stay even beyond the limit
 
 
-def plan(newest: Path, best: Path | None, has_rolled_back: bool) -> RetentionPlan:
-    """`newest` has just been committed."""
+def rotate(retention: RetentionPlan, limit: int) -> None:
+    """Delete the checkpoints that are least worth keeping, until `limit` are left or only kept ones."""
+    for folder in retention.deletable[max(0, limit - len(retention.kept)) :]:
+        if folder not in retention.spared:
+            _log.info("Deleting %s, to keep only %d checkpoints.", folder, limit)
+            storage.discard(folder)
+
+
+def plan(
+    newest: Path,
+    best: Path | None,
+    has_rolled_back: bool,
+    spared: Callable[[list[Entry]], Collection[Path]] = lambda complete: (),
+) -> RetentionPlan:
+    """`newest` has just been committed.
+
+    Args:
+        spared: Chooses those of the run's complete checkpoints that stay beside the limit.
+    """
     entries = [
         entry for entry in history.entries(newest.parent) if entry.folder.name == f"checkpoint-{entry.step}"
     ]
@@ -40,6 +58,7 @@ def plan(newest: Path, best: Path | None, has_rolled_back: bool) -> RetentionPla
         elif verdict and not is_later:
             complete.append(entry)
     deletable, kept = complete + incomplete, {current.folder}
+    of_run = [entry for entry in complete if not entry.is_abandoned]
     if best:
         real = storage.real_path(best.absolute())
         kept |= {entry.folder for entry in deletable if storage.real_path(entry.folder.absolute()) == real}
@@ -47,7 +66,8 @@ def plan(newest: Path, best: Path | None, has_rolled_back: bool) -> RetentionPla
         # Also among those whose optimizer files were deleted to save space.
         kept |= _last_finite(complete) | _last_finite(list(filter(_has_weights, deletable)))
         _log.warning("%s holds NaN or infinity. Rotation keeps the last checkpoint that does not.", newest)
-    return RetentionPlan(sorted(kept), [entry.folder for entry in deletable if entry.folder not in kept])
+    others = [entry.folder for entry in deletable if entry.folder not in kept]
+    return RetentionPlan(sorted(kept), others, frozenset(spared(of_run)))
 
 
 def _is_complete(entry: Entry) -> bool | None:

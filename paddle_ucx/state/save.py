@@ -1,8 +1,10 @@
 """`save`: describe the state, plan who writes what, write, and commit."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,44 +12,55 @@ from typing import Any
 from paddle_ucx import storage
 from paddle_ucx.backend import adapters, optimizers, ranks
 from paddle_ucx.backend.protocols import Optimizer
-from paddle_ucx.checkpoint import audit, geometry
+from paddle_ucx.checkpoint import audit
 from paddle_ucx.checkpoint.commit import PendingCheckpoint
-from paddle_ucx.checkpoint.io import checksums
+from paddle_ucx.checkpoint.io import checksums, finite
 from paddle_ucx.checkpoint.io.checksums import Checksums
+from paddle_ucx.checkpoint.io.snapshot import Snapshot, buffers
 from paddle_ucx.checkpoint.io.threads import streaming_threads
 from paddle_ucx.checkpoint.load import gc_paused
 from paddle_ucx.checkpoint.planning.keys import Slice
-from paddle_ucx.distributed.coordinator import Coordinator, Rank0Only, current_coordinator, require_same
+from paddle_ucx.checkpoint.planning.save import Role
+from paddle_ucx.distributed.coordinator import Rank0Only, current_coordinator, require_same
 from paddle_ucx.errors import CheckpointError
 from paddle_ucx.rng import directory
 from paddle_ucx.state import (
     describe_job,
+    in_flight,
     lr_scheduler,
     merging,
     pretrained,
+    stability,
+    state_dict,
     statefile,
     tensor_files,
     training_state,
 )
 from paddle_ucx.state.adapter_files import AdapterFiles
 from paddle_ucx.state.objects import State
-from paddle_ucx.state.part_writer import Layout, PartWriter
-from paddle_ucx.state.pretrained import Conversion
+from paddle_ucx.state.part_writer import PartWriter
+from paddle_ucx.state.pretrained import ConfigFiles, Conversion
 from paddle_ucx.state.replicas import Plans
-from paddle_ucx.state.statefile import RankState
 from paddle_ucx.state.training_state import TrainingState
 from paddle_ucx.storage import PathLike
 
+NO_ROOM = "A host has no room for a snapshot, so training waits for the save of %s."
+
 _TASK = "save"
+_log = logging.getLogger("paddle_ucx")
 
 
 @dataclass(frozen=True)
-class _Staging:
-    """A save that has begun: the folder that the ranks write in, and what they have agreed on."""
+class SaveOptions:
+    """How a checkpoint is written."""
 
-    folder: Path
-    pending: Rank0Only[PendingCheckpoint]
-    task: str
+    threads: int | None = None
+    overwrite: bool = False
+    background: bool = False
+    overlap: bool = False
+    files: Mapping[str, bytes] = field(default_factory=dict)  # that rank 0 adds
+    # Runs on rank 0 after the commit. For it, the manifest says whether the trained tensors are finite.
+    rotate: Callable[[], None] | None = None
 
 
 def save(
@@ -61,7 +74,8 @@ def save(
     slices: Mapping[str, Slice] | None = None,
     threads: int | None = None,
     overwrite: bool = False,
-) -> None:
+    background: bool = False,
+) -> Future[None] | None:
     """Write a checkpoint, all or nothing. Under launch every rank must call this, with one shared folder.
 
     Args:
@@ -74,94 +88,146 @@ def save(
         slices: This rank's `Slice` of each tensor-parallel weight that its model or layer does not declare.
         threads: A fixed number of threads.
         overwrite: Whether to replace weights in that folder that this package did not save.
+        background: Whether to return a `Future` once the state is copied, and write while training continues.
     """
+    describe = partial(training_state.describe, model, optimizer, extra, state, scaler, slices)
+    done = start(path, optimizer, describe, SaveOptions(threads, overwrite, background))
+    return done if background else None
 
-    def describe() -> tuple[Path, Path, TrainingState]:
-        streaming_threads(threads)
-        named = storage.as_path(path)
-        with geometry.declared_experts(model, slices) as of_tensors:
-            described = training_state.describe(model, optimizer, extra, state, scaler, of_tensors)
-        return named, storage.real_path(named), described
+
+def start(
+    path: PathLike, optimizer: Optimizer | None, describe: Callable[[], TrainingState], options: SaveOptions
+) -> Future[None]:
+    """A collective call. The future is done already unless the save goes on in the background."""
+
+    def describe_all() -> tuple[Path, TrainingState]:
+        streaming_threads(options.threads)
+        return storage.as_path(path), describe()
 
     with current_coordinator() as coordinator, ExitStack() as cleanup:
+        coordinator.run(_TASK, in_flight.wait)
         with gc_paused():
             coordinator.run(_TASK, lambda: optimizers.finish_step(optimizer), has_collectives=True)
-            named, folder, described = coordinator.run(_TASK, describe)
-            job = describe_job.gather(coordinator, described.job)
-            agreement = merging.compare(coordinator, described.rank_state.objects)
-            writer = PartWriter(coordinator, described.parts, partial(_conversion, coordinator, described))
-        staging = _begin(coordinator, named, folder, described, overwrite, cleanup)
-        written = writer.write(staging.task, staging.folder, threads)
+            named, described = coordinator.run(_TASK, describe_all)
+            save = _Save(named, described, options, cleanup)
+            snapshot = save.take_snapshot(cleanup) if options.background else None
+        if snapshot:
+            done = in_flight.start(partial(save.write, lambda: save.is_finite(snapshot)), cleanup)
+            snapshot.wait_if_unguarded()
+            return done
+        save.write(lambda: describe_job.is_finite(state_dict.all_weights(described.model), optimizer))
+    (done := Future[None]()).set_result(None)
+    return done
 
-        def write_rank_files() -> dict[str, Checksums]:
-            rank_state = described.rank_state.completed(writer.layout.plans.local, agreement)
-            return written | _write_rank_files(staging.folder, described, rank_state)
 
-        def commit(by_rank: list[dict[str, Checksums]]) -> None:
-            _write_shared_files(staging.folder, described, writer.layout)
-            staging.pending.value.commit(
-                checksums.merged(by_rank), job._asdict() if job else None, parts=writer.tables()
+class _Save:
+    """A save that has begun. Each method but `is_finite` is a collective call."""
+
+    def __init__(self, path: Path, state: TrainingState, options: SaveOptions, cleanup: ExitStack) -> None:
+        self._path, self._state, self._options = path, state, options
+        self._writer = PartWriter(state.parts, partial(_conversion, state))
+        self._begin(cleanup)
+        self._adapter, self._config = current_coordinator().run(self._task, self._describe_files)
+
+    def take_snapshot(self, cleanup: ExitStack) -> Snapshot | None:
+        """None if a host has no room for it."""
+        state, options, adapter = self._state, self._options, self._adapter
+        is_stable = stability.of_parts(state.model, state.parts)
+        with ExitStack() as failed:
+            failed.callback(buffers.drop_spare)
+            snapshot = failed.enter_context(closing(Snapshot(options.overlap, options.threads)))
+            if not self._writer.add_to(snapshot, is_stable):
+                _log.warning(NO_ROOM, self._path)
+                return None
+            if adapter:
+                current_coordinator().run(self._task, lambda: adapter.add_to(snapshot, self._staging))
+            failed.pop_all()
+        return cleanup.enter_context(closing(snapshot))
+
+    def write(self, is_finite: Callable[[], bool]) -> None:
+        coordinator, state, options = current_coordinator(), self._state, self._options
+        written = self._writer.write(self._task, self._staging, options.threads)
+        job = describe_job.gather(coordinator, state.job)
+        agreement = merging.compare(coordinator, state.rank_state.objects)
+
+        def write_rank_files() -> tuple[dict[str, Checksums], bool]:
+            if self._adapter and ranks.is_first_replica():
+                self._adapter.write_weights(self._staging)
+            name = statefile.file_name(coordinator.rank)
+            rank_state = state.rank_state.completed(self._writer.layout.plans.local, agreement)
+            statefile.write(self._staging / name, rank_state)
+            rng_file = directory.add_to_checkpoint(self._staging, state.rng_state)
+            sums = audit.compute_checksums(self._staging, [name, rng_file.name])
+            return written | sums, options.rotate is None or is_finite()
+
+        def commit(by_rank: list[tuple[dict[str, Checksums], bool]]) -> None:
+            self._write_shared_files()
+            self._pending.value.commit(
+                checksums.merged(sums for sums, _ in by_rank),
+                job._asdict() if job else None,
+                all(verdict for _, verdict in by_rank) if options.rotate else None,
+                self._writer.tables(),
             )
+            if options.rotate:
+                self._pending.value.close()
+                options.rotate()
 
-        coordinator.reduce(staging.task, write_rank_files, commit)
+        coordinator.reduce(self._task, write_rank_files, commit)
 
+    def is_finite(self, snapshot: Snapshot) -> bool:
+        files, parts = self._writer.layout.files.values(), self._state.parts
+        shards = [parts[file.part][key] for file in files for key in file.keys]
+        trained = [shard.memory for shard in shards if shard.request.role != Role.FROZEN]
+        return finite.are_finite(map(snapshot.of, filter(snapshot.has, trained)))
 
-def _begin(
-    coordinator: Coordinator,
-    path: Path,
-    folder: Path,
-    state: TrainingState,
-    overwrite: bool,
-    cleanup: ExitStack,
-) -> _Staging:
-    """`folder` is the real path."""
+    def _begin(self, cleanup: ExitStack) -> None:
+        coordinator = current_coordinator()
+        folder = coordinator.run(_TASK, lambda: storage.real_path(self._path))
 
-    def begin(calls: list[tuple[str, list[str]]]) -> tuple[str, Rank0Only[PendingCheckpoint]]:
-        require_same("path", [name for name, _ in calls])
-        require_same("the parts to save", [parts for _, parts in calls])
-        pending = cleanup.enter_context(closing(PendingCheckpoint(path)))
-        # Hosts may mount the folder in different places.
-        name = pending.stage(overwrite).relative_to(folder.parent).as_posix()
-        return name, Rank0Only(pending)
+        def begin(calls: list[tuple[str, list[str], bool]]) -> tuple[str, Rank0Only[PendingCheckpoint]]:
+            require_same("path", [call[0] for call in calls])
+            require_same("the parts to save", [call[1] for call in calls])
+            require_same("background", [call[2] for call in calls])
+            pending = cleanup.enter_context(closing(PendingCheckpoint(self._path)))
+            # Hosts may mount the folder in different places.
+            name = pending.stage(self._options.overwrite).relative_to(folder.parent).as_posix()
+            return name, Rank0Only(pending)
 
-    def require_visible() -> None:
-        if not storage.wait_until_visible(folder.parent / name):
+        call = folder.name, list(self._state.parts), bool(self._options.background)
+        name, self._pending = coordinator.reduce(_TASK, lambda: call, begin)
+        self._staging, self._task = folder.parent / name, f"saving {folder.name}"
+
+    def _describe_files(self) -> tuple[AdapterFiles | None, ConfigFiles | None]:
+        if not storage.wait_until_visible(self._staging):
             raise CheckpointError(
-                folder, "the ranks do not see the same folder", "Save to storage that all hosts share"
+                self._path, "the ranks do not see the same folder", "Save to storage that all hosts share"
             )
+        adapter = self._state.tuning.adapter
+        return (
+            None if adapter is None else AdapterFiles(adapter),
+            None if ranks.rank() else pretrained.config_files(_plain_model(self._state)),
+        )
 
-    name, pending = coordinator.reduce(_TASK, lambda: (folder.name, list(state.parts)), begin)
-    staging = _Staging(folder.parent / name, pending, f"saving {folder.name}")
-    coordinator.run(staging.task, require_visible)
-    return staging
+    def _write_shared_files(self) -> None:
+        """What the libraries' loaders look for beside the tensors."""
+        layout = self._writer.layout
+        contents = tensor_files.indexes(layout.plans, layout.conversion) | dict(self._options.files)
+        if self._state.scheduler_file:
+            contents[lr_scheduler.SCHEDULER_FILE] = self._state.scheduler_file
+        for name, content in contents.items():
+            storage.write_file(self._staging / name, content)
+        if self._config:
+            self._config.write(self._staging, layout.conversion)
+        if self._adapter:
+            self._adapter.finish(self._staging)
 
 
-def _conversion(coordinator: Coordinator, state: TrainingState, plans: Plans) -> Conversion | None:
+def _conversion(state: TrainingState, plans: Plans) -> Conversion | None:
     memories = {key: shard.memory for key, shard in state.parts["model"].items()}
-    return pretrained.conversion_of(coordinator, _plain_model(state), memories, plans.local["model"].index)
+    writers = plans.local["model"].index
+    return pretrained.conversion_of(current_coordinator(), _plain_model(state), memories, writers)
 
 
 def _plain_model(state: TrainingState) -> Any:
     """None if a plain from_pretrained would drop its adapter in silence. Without config.json that raises."""
     return None if adapters.needs_adapter_loader(state.model) else state.model
-
-
-def _write_rank_files(folder: Path, state: TrainingState, rank_state: RankState) -> dict[str, Checksums]:
-    if state.tuning.adapter is not None and ranks.is_first_replica():
-        AdapterFiles(state.tuning.adapter).write_weights(folder)
-    name = statefile.file_name(ranks.rank())
-    statefile.write(folder / name, rank_state)
-    rng_file = directory.add_to_checkpoint(folder, state.rng_state)
-    return audit.compute_checksums(folder, [name, rng_file.name])
-
-
-def _write_shared_files(staging: Path, state: TrainingState, layout: Layout) -> None:
-    """What the libraries' loaders look for beside the tensors."""
-    contents = tensor_files.indexes(layout.plans, layout.conversion)
-    if state.scheduler_file:
-        contents[lr_scheduler.SCHEDULER_FILE] = state.scheduler_file
-    for name, content in contents.items():
-        storage.write_file(staging / name, content)
-    pretrained.write_config(staging, _plain_model(state), layout.conversion)
-    if state.tuning.adapter is not None:
-        AdapterFiles(state.tuning.adapter).finish(staging)

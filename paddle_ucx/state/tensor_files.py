@@ -1,10 +1,11 @@
 """The safetensors files that one rank writes in a save, and the indexes that rank 0 writes for them."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from paddle_ucx.backend.tensors import Memory
 from paddle_ucx.checkpoint.formats import unified
 from paddle_ucx.checkpoint.formats.part_names import index_name, rank_file_name
 from paddle_ucx.checkpoint.io import writer
@@ -42,14 +43,19 @@ def planned_files(
 
 
 def write(
-    folder: Path, files: Mapping[str, TensorFile], parts: Parts, threads: int | None, read: Read
+    folder: Path,
+    files: Mapping[str, TensorFile],
+    memory_of: Callable[[str, str], Memory],
+    threads: int | None,
+    read: Read,
 ) -> dict[str, Checksums]:
+    """`memory_of` takes a part and a key."""
     if not files:
         return {}
     contents: dict[str, writer.Contents] = {}
     metadata = {}
     for name, file in files.items():
-        contents[name] = memories = {key: parts[file.part][key].memory for key in file.keys}
+        contents[name] = memories = {key: memory_of(file.part, key) for key in file.keys}
         if file.conversion:
             contents[name], metadata[name] = file.conversion.of_file(memories)
     return writer.write_files(folder, contents, threads, metadata, read)

@@ -8,6 +8,7 @@ from paddle_ucx import rng
 from paddle_ucx._util.jsontext import to_json
 from paddle_ucx.backend import optimizers, ranks, tensors
 from paddle_ucx.backend.protocols import Optimizer, Tensor
+from paddle_ucx.checkpoint import geometry
 from paddle_ucx.checkpoint.formats.part_names import STATE_PART
 from paddle_ucx.checkpoint.planning.keys import Slice
 from paddle_ucx.checkpoint.planning.save import Role
@@ -44,6 +45,18 @@ def describe(
     slices: Mapping[str, Slice] | None,
 ) -> TrainingState:
     """Raises CheckpointError for whatever cannot be saved."""
+    with geometry.declared_experts(model, slices) as of_tensors:
+        return _describe(model, optimizer, extra, state, scaler, of_tensors)
+
+
+def _describe(
+    model: Any,
+    optimizer: Optimizer | None,
+    extra: Any,
+    state: State | None,
+    scaler: Any,
+    slices: Mapping[str, Slice] | None,
+) -> TrainingState:
     tuning, named = FineTuning(model), objects.checked(state)
     weights = tuning.completed(state_dict.weights_of(model))
     if not weights and ranks.world_size() == 1:

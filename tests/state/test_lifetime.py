@@ -6,7 +6,6 @@ from hypothesis import Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 
 import paddle_ucx as ucx
-from paddle_ucx import storage
 from paddle_ucx.state import retention
 from tests import faults
 from tests.state.lifetime import Lifetime
@@ -24,9 +23,7 @@ class TrainingLoop(Lifetime):
             assert start.name.endswith(f"-{ucx.resume(start, state, optimizer)}")
         ucx.save(folder := self.output / f"checkpoint-{step}", state, optimizer, extra=step)
         if limit:
-            kept, others = retention.plan(folder, None, has_rolled_back=True)
-            for deletable in others[limit - len(kept) :]:
-                storage.discard(deletable)
+            retention.rotate(retention.plan(folder, None, has_rolled_back=True), limit)
 
 
 @pytest.mark.parametrize("histories", [3, pytest.param(25, marks=pytest.mark.slow)])

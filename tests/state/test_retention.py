@@ -16,7 +16,7 @@ def plan(output, step, best=None, has_rolled_back=False):
     lists = retention.plan(
         output / f"checkpoint-{step}", best and output / f"checkpoint-{best}", has_rolled_back
     )
-    return [[int(folder.name.removeprefix("checkpoint-")) for folder in folders] for folders in lists]
+    return [[int(folder.name.removeprefix("checkpoint-")) for folder in folders] for folders in lists[:2]]
 
 
 def test_rotation_keeps_the_newest_and_the_best_and_takes_incomplete_ones_first(tmp_path):

@@ -162,7 +162,9 @@ def test_a_rollback_is_followed_and_retention_keeps_the_newest_and_the_best(outp
     save(output / "checkpoint-4", 4)
     assert version_in(ucx.latest(output)) == 4
     storage.delete(storage.committed_folder(output / "checkpoint-3") / "model-00001-of-00001.safetensors")
-    kept, deletable = retention.plan(output / "checkpoint-4", output / "checkpoint-1", has_rolled_back=True)
+    kept, deletable, _ = retention.plan(
+        output / "checkpoint-4", output / "checkpoint-1", has_rolled_back=True
+    )
     assert [path.name for path in deletable] == ["checkpoint-2", "checkpoint-9", "checkpoint-3"]
     storage.delete(output / "checkpoint-4" / "ucx_manifest.json")
     assert version_in(ucx.latest(output)) == 2

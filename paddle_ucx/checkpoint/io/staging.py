@@ -21,9 +21,14 @@ Read = Callable[[Memory], Iterator[Array]]
 
 
 class Staging:
-    """Packs what it copies into buffers. One is used again once nothing refers to any piece of it."""
+    """Packs what it copies into buffers. One is used again once nothing refers to any piece of it.
 
-    def __init__(self) -> None:
+    Args:
+        is_settled: Whether no queued work writes to the tensors, so that a read need not wait for any.
+    """
+
+    def __init__(self, is_settled: bool = False) -> None:
+        self._is_settled = is_settled
         self._free: list[Array] = []
         self._rest: Array = np.empty(0, np.uint8)  # of the buffer that is being filled
 
@@ -42,7 +47,7 @@ class Staging:
         else:
             while start < memory.nbytes:
                 piece = self._take(memory.nbytes - start, memory.device)
-                yield _download(memory, start, piece)
+                yield _download(memory, start, piece, self._is_settled)
                 start += len(piece)
 
     def _take(self, wanted: int, device: str) -> Array:
@@ -53,6 +58,19 @@ class Staging:
             weakref.finalize(self._rest, self._free.append, buffer)
         piece, self._rest = self._rest[:wanted], self._rest[wanted + -wanted % _ALIGNMENT :]
         return piece
+
+
+def identity(memory: Memory) -> object:
+    """Equal for tensors that show the same bytes alike, as long as they exist."""
+    return memory[1:]
+
+
+def read_into(memory: Memory, data: Array, read: Read) -> Array:
+    end = 0
+    for piece in read(memory):
+        data[end : end + len(piece)] = piece
+        end += len(piece)
+    return data
 
 
 def wait_for(memories: Iterable[Memory]) -> None:
@@ -98,6 +116,6 @@ def _read_box(memory: Memory, box: Box) -> Array:
     return read_range(dense, 0, dense.nbytes)
 
 
-def _download(memory: Memory, start: int, data: Array) -> Array:
+def _download(memory: Memory, start: int, data: Array, is_settled: bool = False) -> Array:
     first = np.unravel_index(start // memory.itemsize, memory.shape)
-    return copies.download(memory, tuple(map(int, first)), data)
+    return copies.download(memory, tuple(map(int, first)), data, is_settled)

@@ -60,6 +60,15 @@ class _Written(NamedTuple):
 def write_streams(
     folder: Path, contents: Mapping[str, FileStream], threads: int, ahead: int
 ) -> dict[str, Checksums]:
+    """Write and sync new safetensors files. See `write_buffers`."""
+    return write_buffers(
+        folder, {name: bytes_of(name, file) for name, file in contents.items()}, threads, ahead
+    )
+
+
+def write_buffers(
+    folder: Path, contents: Mapping[str, Iterable[Buffer]], threads: int, ahead: int
+) -> dict[str, Checksums]:
     """Write and sync new files, with at most `ahead` windows unwritten at a time. Raises OSError."""
     subfolders = {(folder / name).parent for name in contents} - {folder}
     for subfolder in subfolders:
@@ -82,16 +91,16 @@ def write_streams(
     }
 
 
-def _tasks(name: str, file: FileWriter, content: FileStream) -> Iterator[Callable[[], _Written]]:
+def bytes_of(name: str, content: FileStream) -> Iterator[Buffer]:
     # The widest types first, so that every tensor is aligned.
     ordered = dict(sorted(content.tensors.items(), key=lambda entry: -entry[1].bits))
+    yield _header(name, ordered, content.metadata)
+    for tensor in ordered.values():
+        yield from tensor.read()
 
-    def buffers() -> Iterator[Buffer]:
-        yield _header(name, ordered, content.metadata)
-        for tensor in ordered.values():
-            yield from tensor.read()
 
-    for number, window in enumerate(checksums.windows(buffers(), WINDOW_BYTES)):
+def _tasks(name: str, file: FileWriter, buffers: Iterable[Buffer]) -> Iterator[Callable[[], _Written]]:
+    for number, window in enumerate(checksums.windows(buffers, WINDOW_BYTES)):
         yield partial(_write, name, file, window, number * WINDOW_BYTES)
 
 

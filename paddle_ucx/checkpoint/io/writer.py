@@ -72,11 +72,7 @@ class _HostCopies:
     def _download(self, memory: Memory) -> strides.Array:
         if memory.device == places.HOST and memory.strides is None:
             return staging.read_range(memory, 0, memory.nbytes)
-        flat, end = np.empty(memory.nbytes, np.uint8), 0
-        for piece in self._read(memory):
-            flat[end : end + len(piece)] = piece
-            end += len(piece)
-        return flat
+        return staging.read_into(memory, np.empty(memory.nbytes, np.uint8), self._read)
 
 
 def require_storable(key: str, memory: Memory) -> None:

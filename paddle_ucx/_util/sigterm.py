@@ -1,0 +1,81 @@
+"""A handler of SIGTERM that stands in front of a script's own."""
+
+import _signal  # type: ignore[import-not-found]
+import atexit
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from paddle_ucx._util import patching
+from paddle_ucx._util.child_processes import surviving_sigterm
+
+_REPEATS_SECONDS = 60.0
+
+
+class SigtermHandler:
+    """It runs `action` at the signal. The script's handler runs when the block ends, since that may exit.
+
+    Attributes:
+        own: The script's handler.
+        has_ended_job: Whether to expect the signal after the block, even if this process has not had it.
+    """
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self.has_ended_job = False
+        self._action, self._process = action, os.getpid()
+        self.own: Any = signal.SIG_DFL
+        self._frames: list[FrameType | None] = []
+        self._is_installed = False
+        self._ignores_until = 0.0
+
+    @staticmethod
+    def is_any_installed() -> bool:
+        handler = signal.getsignal(signal.SIGTERM)
+        return isinstance(handler, SigtermHandler) and handler.is_active
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """On the main thread."""
+        self._is_installed = True
+        before = signal.signal(signal.SIGTERM, self)
+        self.own = before.own if isinstance(before, SigtermHandler) else before or signal.SIG_DFL
+        try:
+            with surviving_sigterm(), patching.wrapped(_signal, signal=self._set_handler):
+                yield
+        finally:
+            self._uninstall()
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if self.is_active:
+            self._frames = self._frames or [frame]
+            self._action()
+        elif id(signal.getsignal(signal.SIGTERM)) == id(self) and time.monotonic() > self._ignores_until:
+            signal.signal(signal.SIGTERM, self.own)
+            signal.raise_signal(signal.SIGTERM)
+
+    @property
+    def is_active(self) -> bool:
+        return self._is_installed and os.getpid() == self._process
+
+    def _set_handler(self, set_handler: Callable[[int, Any], Any], number: int, handler: Any) -> Any:
+        """One that is set within the block, as by a callback, also runs after it."""
+        if number != signal.SIGTERM or not self.is_active:
+            return set_handler(number, handler)
+        set_handler(number, self)  # it raises on other threads, as the caller expects
+        before, self.own = self.own, self.own if handler is self else handler
+        return before
+
+    def _uninstall(self) -> None:
+        self._is_installed = False
+        if (self._frames or self.has_ended_job) and not callable(self.own):
+            # launch sends the signal three times, and to one rank after the other.
+            self._ignores_until = time.monotonic() + _REPEATS_SECONDS
+            atexit.register(signal.signal, signal.SIGTERM, signal.SIG_IGN)
+            return
+        signal.signal(signal.SIGTERM, self.own)
+        if self._frames:
+            self.own(signal.SIGTERM, self._frames.pop())

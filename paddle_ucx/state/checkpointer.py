@@ -1,0 +1,317 @@
+"""`Checkpointer`."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from numbers import Integral, Real
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Literal, SupportsFloat
+
+from paddle_ucx import storage
+from paddle_ucx.backend.protocols import Optimizer
+from paddle_ucx.checkpoint import history
+from paddle_ucx.checkpoint.history import Entry
+from paddle_ucx.checkpoint.io.snapshot import buffers
+from paddle_ucx.checkpoint.planning.keys import Slice
+from paddle_ucx.distributed.coordinator import current_coordinator, require_same
+from paddle_ucx.errors import CheckpointError
+from paddle_ucx.state import discovery, in_flight, metrics, objects, retention, save, training_state
+from paddle_ucx.state.exactness import Allowed
+from paddle_ucx.state.last_step import LastStep
+from paddle_ucx.state.objects import State
+from paddle_ucx.state.preemption import Preemption
+from paddle_ucx.state.resume import resume
+from paddle_ucx.state.save import SaveOptions
+from paddle_ucx.state.training_state import TrainingState
+from paddle_ucx.storage import PathLike
+from paddle_ucx.storage.names import STEP_FOLDER
+from paddle_ucx.storage.transaction import owning_steps
+
+_TASK, _TIME = "Checkpointer", "time"
+_log = logging.getLogger("paddle_ucx")
+
+
+class Checkpointer:
+    """The checkpoints of a training loop: its resume, its saves, their retention, and a save at SIGTERM.
+
+    Use it in a `with` block. Under launch every rank makes the same calls.
+
+    Args:
+        output_dir: The folder that holds the `checkpoint-N`.
+        state: Other objects by name, as for `save`. Put the loader there.
+        every: Save each step whose number is a multiple of this.
+        every_seconds: Save when this long has passed since the last save began.
+        keep: How many of the newest checkpoints stay. Without it all do.
+        keep_every: Those whose step is a multiple of this stay too.
+        keep_best: So do this many with the best `metric`.
+        best: Whether the lowest or the highest metric is the best.
+        background: Whether training continues while a checkpoint is written.
+        overlap: Whether it also does while the weights and the optimizer's state are copied.
+        on_signal: Whether SIGTERM makes the ranks save and exit.
+    """
+
+    def __init__(
+        self,
+        output_dir: PathLike,
+        model: Any,
+        optimizer: Optimizer | None = None,
+        *,
+        state: State | None = None,
+        scaler: Any = None,
+        every: int | None = None,
+        every_seconds: float | None = None,
+        keep: int | None = None,
+        keep_every: int | None = None,
+        keep_best: int = 1,
+        best: Literal["min", "max"] = "min",
+        background: bool = True,
+        overlap: bool = True,
+        on_signal: bool = True,
+        slices: Mapping[str, Slice] | None = None,
+        threads: int | None = None,
+    ) -> None:
+        for name, count in ("every", every), ("keep", keep), ("keep_every", keep_every):
+            if count is not None:
+                _require_count(name, count, 1)
+        _require_count("keep_best", keep_best, 0)
+        if not (every_seconds is None or (isinstance(every_seconds, Real) and every_seconds > 0)):
+            raise CheckpointError("every_seconds", f"it is {every_seconds!r}", "Give a number above 0")
+        if best not in ("min", "max"):
+            raise CheckpointError("best", f"it is {best!r}", 'Give "min" or "max"')
+        objects.checked(state)
+        self.output_dir = storage.as_path(output_dir)
+        self.extra: dict[str, Any] = {}
+        self._model, self._optimizer, self._state, self._scaler = model, optimizer, state, scaler
+        self._every, self._every_seconds = every, every_seconds
+        self._keep, self._keep_every, self._keep_best, self._best = keep, keep_every, keep_best, best
+        self._background, self._overlap, self._on_signal = background, overlap, on_signal
+        self._slices, self._threads = slices, threads
+        self._block: ExitStack | None = None
+        self._preemption = Preemption(on_signal)
+        self._last_step: LastStep | None = None
+        self._has_resumed = self._has_rolled_back = self._has_saved = False
+        self._due_at: float | None = None  # on rank 0
+
+    def __enter__(self) -> "Checkpointer":
+        if self._block:
+            raise CheckpointError(_TASK, "its with block is already open", "Enter it once")
+        before, self._preemption = self._preemption, Preemption(self._on_signal, self._save_last_step)
+        self._preemption.begin_at(before.saved_step)
+        with ExitStack() as block:
+            block.enter_context(self._preemption.watching())
+            block.enter_context(self._owning_output())
+            if self._on_signal:
+                state, leave = self._state or {}, self._preemption.leave
+                self._last_step = LastStep(self._model, self._optimizer, state, self._describe, leave)
+                block.enter_context(self._last_step.watching())
+            self._block = block.pop_all()
+        self._restart_clock()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if block := self._block:
+            self._block = self._last_step = None
+            block.__exit__(kind, error, traceback)
+
+    def resume(self, path: PathLike | None = None, *, reseed: int | None = None, allow: Allowed = ()) -> int:
+        """Restore the newest complete checkpoint, or the one at `path`. Returns its step, or else 0.
+
+        `reseed` and `allow` are those of `ucx.resume`.
+        """
+        coordinator = current_coordinator()
+        if self._last_step:
+            self._last_step.forget()
+        coordinator.run(_TASK, in_flight.wait)
+        if path is not None:
+            folder = storage.as_path(path)
+        elif newest := discovery.find_latest(self.output_dir, coordinator):
+            folder = newest.path
+        else:
+            return 0
+        extra = resume(
+            folder,
+            self._model,
+            self._optimizer,
+            state=self._state,
+            scaler=self._scaler,
+            reseed=reseed,
+            slices=self._slices,
+            threads=self._threads,
+            allow=allow,
+        )
+        self.extra = dict(extra) if isinstance(extra, Mapping) else {}
+        name = STEP_FOLDER.fullmatch(folder.name)
+        if not isinstance(step := self.extra.pop("step", None), Integral) and not name:
+            cause = "neither its name nor its extra gives the step"
+            raise CheckpointError(folder, cause, "Name it checkpoint-N, with N the step")
+        step = int(name[1] if name else step)
+        self._has_resumed = storage.real_path(folder.parent) == storage.real_path(self.output_dir)
+        self._has_rolled_back |= self._has_resumed and path is not None
+        self._preemption.begin_at(step)
+        self._restart_clock()
+        return step
+
+    def step(self, step: int, *, metric: SupportsFloat | None = None) -> bool:
+        """Tell it that this many steps are done. It saves if that is due, and returns whether it did.
+
+        After SIGTERM it saves and raises SystemExit.
+
+        Args:
+            metric: The score of this step's checkpoint, if it gets one.
+        """
+        preemption = self._open(step)
+        if self._due_at is not None and time.monotonic() >= self._due_at:
+            self._restart_clock()
+            preemption.agreement.request(_TIME)
+        is_time = _TIME in preemption.reach(step)
+        is_due = is_time or bool(self._every and not step % self._every)
+        if not (is_due or preemption.is_stopping):
+            if self._last_step and step != preemption.saved_step:
+                self._last_step.note(step)
+            return False
+        saves = step != preemption.saved_step
+        if saves and not preemption.is_stopping:
+            self.save(step, metric=metric)
+        self._leave_if_stopping(step, metric)
+        return saves
+
+    def save(self, step: int, *, metric: SupportsFloat | None = None) -> None:
+        """Save this step now, due or not, as after an evaluation or at the end."""
+        preemption = self._open(step)
+        with preemption.saving():
+            # A signal may come while a rank waits for the save in flight, or for this one.
+            in_flight.succeeds()
+            current_coordinator().barrier(_TASK)
+            preemption.reach(step)
+            if preemption.is_stopping:
+                preemption.wait_for_save()
+            self._save(step, metric, self._background and not preemption.is_stopping)
+            preemption.reach(step)
+        self._leave_if_stopping(step, metric)
+
+    def wait(self) -> None:
+        """Until the last checkpoint is committed. Raises if its save has failed."""
+        with self._preemption.saving():
+            self._preemption.wait_for_save()
+
+    @contextmanager
+    def _owning_output(self) -> Iterator[None]:
+        coordinator = current_coordinator()
+
+        def take() -> None:
+            ownership.enter_context(owning_steps(storage.real_path(self.output_dir)))
+
+        with ExitStack() as ownership:
+            ownership.callback(buffers.drop_spare)
+            ownership.callback(in_flight.succeeds)  # after an error, the other ranks may not come
+            coordinator.run_on_rank0(_TASK, take)
+            yield
+            self.wait()
+            # Any rank may start another job there as soon as it returns.
+            coordinator.run_on_rank0(_TASK, ownership.close)
+
+    def _open(self, step: int) -> Preemption:
+        if not self._block:
+            remedy = "Write: with ucx.Checkpointer(...) as checkpoints"
+            raise CheckpointError(_TASK, "it is used outside its with block", remedy)
+        _require_count("step", step, 0)
+        if self._last_step:
+            self._last_step.forget()
+        return self._preemption
+
+    def _restart_clock(self) -> None:
+        if self._every_seconds and not current_coordinator().rank:
+            self._due_at = time.monotonic() + self._every_seconds
+
+    def _leave_if_stopping(self, step: int, metric: SupportsFloat | None) -> None:
+        if (preemption := self._preemption).is_stopping:
+            preemption.wait_for_save()
+            if step != preemption.saved_step:
+                self._save(step, metric, background=False)
+            preemption.leave()
+
+    def _save_last_step(self) -> None:
+        if self._last_step:
+            self._last_step.save(lambda step, state: self._save(step, None, False, lambda _: state))
+
+    def _describe(self, step: int) -> TrainingState:
+        if "step" in self.extra:
+            raise CheckpointError("extra", 'its key "step" is the Checkpointer\'s', "Use another key")
+        extra = {"step": int(step), **self.extra}
+        return training_state.describe(
+            self._model, self._optimizer, extra, self._state, self._scaler, self._slices
+        )
+
+    def _save(
+        self,
+        step: int,
+        metric: SupportsFloat | None,
+        background: bool,
+        describe: Callable[[int], TrainingState] | None = None,
+    ) -> None:
+        def check() -> tuple[int, float | None]:
+            try:
+                return int(step), None if metric is None else float(metric)
+            except (TypeError, ValueError):
+                raise CheckpointError("metric", f"it is {metric!r}", "Give one number") from None
+
+        def agree(by_rank: list[tuple[int, float | None]]) -> float | None:
+            require_same("step", [step for step, _ in by_rank])
+            self._require_own_run(step)
+            return by_rank[0][1]
+
+        self._preemption.wait_for_save()
+        score, folder = current_coordinator().reduce(_TASK, check, agree), self._folder(step)
+        rotate = partial(self._rotate, folder)
+        options = SaveOptions(
+            self._threads, False, background, self._overlap, metrics.as_files(score), rotate
+        )
+        self._restart_clock()
+        save.start(folder, self._optimizer, partial(describe or self._describe, step), options)
+        self._preemption.note_save(step)
+        self._has_saved = True
+
+    def _folder(self, step: int) -> Path:
+        return self.output_dir / f"checkpoint-{step}"
+
+    def _require_own_run(self, step: int) -> None:
+        if self._has_saved or self._has_resumed or history.has_resumed(self.output_dir):
+            return
+        entries = history.entries(self.output_dir)
+        if later := [entry.name for entry in entries if entry.step >= step and not entry.is_unfinished]:
+            raise CheckpointError(
+                self.output_dir,
+                f"it holds {later[0]}, and this job has not resumed from there, so it would replace that run",
+                "Call resume() before the first step, or use another folder",
+            )
+
+    def _rotate(self, newest: Path) -> None:
+        if self._keep is None:
+            return
+        try:
+            retention.rotate(retention.plan(newest, None, self._has_rolled_back, self._spared), self._keep)
+        except CheckpointError as error:
+            _log.warning("Nothing is rotated this time. %s", error)
+
+    def _spared(self, entries: list[Entry]) -> set[Path]:
+        """A metric that cannot be read keeps its checkpoint."""
+        spared = {entry.folder for entry in entries if self._keep_every and not entry.step % self._keep_every}
+        scores = []
+        for entry in entries if self._keep_best else ():
+            try:
+                if (metric := metrics.read(entry.folder)) is not None:
+                    scores.append((metric if self._best == "min" else -metric, entry.step, entry.folder))
+            except CheckpointError:
+                spared.add(entry.folder)
+        return spared | {folder for *_, folder in sorted(scores)[: self._keep_best]}
+
+
+def _require_count(name: str, value: object, least: int) -> None:
+    is_integer = type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
+    if not (is_integer and int(value) >= least):  # type: ignore[call-overload]
+        raise CheckpointError(name, f"it is {value!r}", f"Give an integer of at least {least}")
