@@ -7,7 +7,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, Protocol
 
+import numpy as np
+
 from paddle_ucx.backend.protocols import Layer
+from paddle_ucx.checkpoint.dtypes import STORED_AS
 from paddle_ucx.errors import TrainerError
 
 # The libraries' classes. Neither library is a dependency, and each has other fields, so these go unchecked.
@@ -48,6 +51,7 @@ class TrainerAdapter(Protocol):
     tested_version: str
     adapter_kinds: tuple[str, ...]  # LoRA and the like, if they have a configuration file
     load_state_dict_users: tuple[str, ...]  # the modules whose `from_pretrained` calls it by name
+    bfloat16_as: str  # in the headers of its safetensors files
     own_save_options: tuple[str, ...]  # under these, a checkpoint does not go to one folder as usual
 
     def splits_parameters(self, args: TrainingArguments) -> bool:
@@ -75,6 +79,18 @@ class TrainerAdapter(Protocol):
 
     def prepare_evaluation(self, trainer: Trainer, pipeline: Layer) -> None:
         """Tell a pipeline that was wrapped for an evaluation how to read a batch."""
+
+    def stored_dtype(self, value: object, dtype: str) -> str | None:
+        """How its safetensors files spell a tensor's or an array's dtype. None for one that it converts."""
+        if isinstance(value, np.ndarray):
+            return STORED_AS[dtype] if value.dtype.name == dtype != "bfloat16" else None
+        return (
+            None
+            if dtype.startswith("float8")
+            else self.bfloat16_as
+            if dtype == "bfloat16"
+            else STORED_AS[dtype]
+        )
 
     def module(self, name: str) -> ModuleType:
         return import_module(f"{self.package}.{name}")

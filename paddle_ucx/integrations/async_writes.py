@@ -1,5 +1,6 @@
 """The files that the libraries' trainers write in other processes, under async_save and use_async_save."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ from paddle_ucx.errors import CheckpointError
 from paddle_ucx.integrations.adapter import Trainer
 from paddle_ucx.integrations.hook_points import bind_arguments
 
+_POLL_SECONDS = 0.05
 # By kind of state, the flag that a writer shares with the trainer: 1 while it writes, and -1 to stop it.
 _FLAGS = {
     "model_weight": "_shared_save_model_flag",
@@ -38,9 +40,10 @@ class AsyncWrites:
                 stack.enter_context(patching.wrapped(saver, run=self._note_pickle))
             yield
 
-    def are_done(self) -> bool:
+    def wait(self) -> None:
         """Raises if a writer has failed."""
-        return all(probe() for probe in self._probes)
+        while not all(probe() for probe in self._probes):
+            time.sleep(_POLL_SECONDS)
 
     def _note_safetensors(self, upstream: Callable[..., object], *arguments: Any, **named: Any) -> None:
         call = bind_arguments(upstream, arguments, named)
@@ -75,6 +78,13 @@ class AsyncWrites:
         self._probes.append(probe)
         inside = [path for path in map(storage.real_path, paths) if path.is_relative_to(self._folder)]
         self.names += [path.relative_to(self._folder).as_posix() for path in inside]
+
+
+def restart_pool(trainer: Trainer) -> None:
+    """Its worker is older than `train`, and so would die of a preemption's SIGTERM."""
+    if saver := getattr(trainer, "_async_optimizer_saver", None):
+        saver.shutdown()
+        saver.pool = saver.context.Pool(1)
 
 
 def stop_writers(trainer: Trainer) -> None:

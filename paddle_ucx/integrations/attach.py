@@ -23,6 +23,7 @@ from paddle_ucx.integrations.final_model import FinalModel
 from paddle_ucx.integrations.hook_points import adapter_for, position_of
 from paddle_ucx.integrations.load_hooks import LoadHooks
 from paddle_ucx.integrations.pickled import PickledLoads
+from paddle_ucx.integrations.preemption_hooks import PreemptionHooks
 from paddle_ucx.integrations.save_hooks import SaveHooks
 from paddle_ucx.integrations.state_hooks import StateHooks
 from paddle_ucx.integrations.trainer_geometry import TrainerGeometry
@@ -33,6 +34,8 @@ from paddle_ucx.state import objects, randomness, resume_steps
 from paddle_ucx.state.discovery import Location
 from paddle_ucx.state.exactness import Allowed, Exactness
 from paddle_ucx.state.objects import State
+from paddle_ucx.state.preemption import Preemption
+from paddle_ucx.state.save import SaveOptions
 
 AnyTrainer = TypeVar("AnyTrainer")
 
@@ -44,6 +47,9 @@ def attach(
     trainer: AnyTrainer,
     state: State | None = None,
     *,
+    background: bool = False,
+    overlap: bool = True,
+    on_signal: bool = True,
     reseed: int | None = None,
     slices: Mapping[str, Slice] | None = None,
     dualpipev: bool | Mapping[str, Any] = True,
@@ -55,6 +61,9 @@ def attach(
 
     Args:
         state: Objects to save and resume by name, beside those that it finds by itself.
+        background: Whether training continues while a checkpoint is written.
+        overlap: Whether, with `background`, it also does while the weights and their state are copied.
+        on_signal: Whether SIGTERM makes the ranks save and exit.
         reseed: A seed with which to continue if the RNG state is unusable, or the data does not repeat.
             False forbids reseeding, even on other ranks or devices.
         slices: This rank's `Slice` of each sharded weight that its model or layer does not declare.
@@ -72,7 +81,9 @@ def attach(
     _choose_schedule(trainer, adapter, dualpipev)
 
     def train(upstream: Callable[..., object], /, *arguments: Any, **named: Any) -> object:
-        return _Training(attachment, others, reseed).run(upstream, list(arguments), named)
+        options = SaveOptions(background=background, overlap=overlap)
+        training = _Training(attachment, others, reseed, options, Preemption(on_signal))
+        return training.run(upstream, list(arguments), named)
 
     final = FinalModel(trainer, adapter, geometry)
     _wrap_permanently(
@@ -104,14 +115,21 @@ def _wrap_permanently(trainer: Trainer, **wrappers: patching.Wrapper) -> None:
 class _Training:
     """One call of `train`, with its hooks. Afterwards the trainer is as it was."""
 
-    def __init__(self, attachment: Attachment, others: TrainerObjects, reseed: int | None) -> None:
-        self._attachment, self._reseed = attachment, reseed
+    def __init__(
+        self,
+        attachment: Attachment,
+        others: TrainerObjects,
+        reseed: int | None,
+        options: SaveOptions,
+        preemption: Preemption,
+    ) -> None:
+        self._attachment, self._reseed, self._preemption = attachment, reseed, preemption
         trainer, adapter, exactness, _ = attachment
         self._trainer, self._adapter = trainer, adapter
         self._others, self._state = others, StateHooks(attachment, others)
         self._pickled = PickledLoads(trainer, exactness)
         self._data = DataHooks(trainer, adapter, self._state.restore)
-        self._saves = SaveHooks(attachment, self._data, others)
+        self._saves = SaveHooks(attachment, self._data, others, options, lambda: preemption.is_stopping)
         self._loads = LoadHooks(attachment, self._saves.finish)
         self._resumed: Location | None = None
 
@@ -119,6 +137,7 @@ class _Training:
         trainer = self._trainer
         storage.as_path(trainer.args.output_dir)  # refuses a URL
         with current_coordinator(), ExitStack() as stack:
+            stack.enter_context(self._preemption.watching())
             stack.enter_context(self._attachment.geometry.declared())
             if option := self._adapter.why_own_saves(trainer.args):
                 self._watch_library(stack, f"{option} is on")
@@ -148,6 +167,7 @@ class _Training:
         check = partial(self._pickled.check, storage.as_path(self._trainer.args.output_dir))
         stack.enter_context(self._pickled.installed())
         stack.enter_context(best.installed())
+        stack.enter_context(PreemptionHooks(self._trainer, self._preemption, None, None).installed())
         stack.enter_context(self._first_callback(on_train_begin=check, on_train_end=best.load))
 
     def _install_hooks(self, stack: ExitStack) -> None:
@@ -158,13 +178,15 @@ class _Training:
             optimizers.finish_step(self._trainer.optimizer)
             best.load()
 
-        for hooks in self._data, self._loads, self._state, self._pickled, best, self._saves:
+        stops = PreemptionHooks(self._trainer, self._preemption, self._data, self._saves)
+        for hooks in self._data, self._loads, self._state, self._pickled, best, self._saves, stops:
             stack.enter_context(hooks.installed())
         stack.enter_context(patching.wrapped(self._trainer, _inner_training_loop=self._run_loop))
         callback = self._first_callback(
             on_train_begin=partial(self._on_train_begin, stack),
             on_step_begin=self._saves.before_step,
             on_step_end=partial(self._saves.finish, wait=False),
+            on_epoch_end=self._saves.after_epoch,
             on_train_end=on_train_end,
         )
         stack.enter_context(callback)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from paddle_ucx import rng
 from paddle_ucx._util import patching
 from paddle_ucx.backend import ranks, schedulers
 from paddle_ucx.backend.loaders import Loader, is_iterable
@@ -14,7 +15,7 @@ from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import TrainerError
 from paddle_ucx.integrations import resume_point, trainer_loader, training_loop
 from paddle_ucx.integrations.adapter import Event, Trainer, TrainerAdapter, TrainerControl, TrainerState
-from paddle_ucx.integrations.data_record import NAME_PATTERN, DataRecord, file_name
+from paddle_ucx.integrations.data_record import NAME_PATTERN, DataRecord, Interruption, file_name
 from paddle_ucx.integrations.early_stop import StopWatch
 from paddle_ucx.integrations.fast_forward import FastForward
 from paddle_ucx.integrations.pending_microbatches import PendingMicrobatches
@@ -45,6 +46,24 @@ class DataHooks:
         self._saved: SavedRun | None = None
         self.has_entered_loop = False
         self._batches: TrainerBatches | None = None
+        self.interruption: Interruption | None = None  # for the next save
+        self._before_evaluation = SavePoint(None)
+        self._forward: FastForward | None = None
+
+    @property
+    def can_repeat_step(self) -> bool:
+        """Whether a save between two micro-batches resumes at their step's start."""
+        return self._batches is not None
+
+    @property
+    def evaluations_done(self) -> int:
+        """Of the datasets whose evaluation a resume is completing, those that the saved job got through."""
+        return self._forward.evaluations_done if self._forward else 0
+
+    def note_evaluation(self) -> None:
+        """One that is interrupted runs again, so the save goes back to this moment."""
+        point = self._save_point()
+        self._before_evaluation = point._replace(rng=point.rng or rng.capture())
 
     def prepare_resume(self, checkpoint: CheckpointReader, randomness: Randomness) -> None:
         if self._loop_loads_unknown_state() and not randomness.has_seed:
@@ -128,10 +147,13 @@ class DataHooks:
             self._batches.loader.warn_of_late_generators()
         pending = self._pending.write(folder, as_at_step_end=point.is_earlier)
         epochs = None if args.max_steps > 0 else args.num_train_epochs
-        DataRecord(point.progress, pending, epochs, self._stops.stop).write(folder / file_name(ranks.rank()))
+        record = DataRecord(point.progress, pending, epochs, self._stops.stop, interruption=self.interruption)
+        record.write(folder / file_name(ranks.rank()))
         directory.add_to_checkpoint(folder, point.rng)
 
     def _save_point(self) -> SavePoint:
+        if self.interruption and self.interruption.evaluations_done is not None:
+            return self._before_evaluation
         return self._batches.save_point() if self._batches else SavePoint(None)
 
     def _read_record(self, checkpoint: CheckpointReader, has_same_ranks: bool) -> DataRecord | None:
@@ -196,8 +218,10 @@ class DataHooks:
         if not all_run_fresh:
             adapter.join_state_load(saved.folder, state.global_step)
         with self._pending.tracking():
-            forward = FastForward(trainer, adapter, saved, state, self._batches, call, point, all_run_fresh)
-            return forward.run(run_loop)
+            self._forward = FastForward(
+                trainer, adapter, saved, state, self._batches, call, point, all_run_fresh
+            )
+            return self._forward.run(run_loop)
 
     def _resume_in_library(
         self, saved: SavedRun, state: TrainerState, run_loop: RunLoop, call: LoopArguments

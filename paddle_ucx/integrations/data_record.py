@@ -14,7 +14,7 @@ from paddle_ucx.rng.streams import RngStates
 from paddle_ucx.storage.failures import COPY_AGAIN
 from paddle_ucx.storage.records import RecordFormat
 
-FORMAT = RecordFormat("paddle-ucx-data", 2, 200_000_000, CheckpointError, COPY_AGAIN)
+FORMAT = RecordFormat("paddle-ucx-data", 3, 200_000_000, CheckpointError, COPY_AGAIN)
 NAME_PATTERN = re.compile(r"ucx_data_\d+\.json")
 
 
@@ -80,6 +80,13 @@ class DataProgress:
         )
 
 
+class Interruption(NamedTuple):
+    """What was still due at the step of a checkpoint that SIGTERM has caused."""
+
+    evaluations_done: int | None = None  # of several datasets; None if no evaluation was due
+    should_save: bool = False  # after it, which may make this checkpoint the best
+
+
 @dataclass(frozen=True)
 class DataRecord:
     """The content of one rank's file."""
@@ -91,13 +98,13 @@ class DataRecord:
     # Only version 1 has these.
     scheduler: list[dict[str, float]] = field(default_factory=list)  # what its `state_dict` leaves out
     patience: list[int] = field(default_factory=list)  # the count of each early stopping callback
+    interruption: Interruption | None = None  # since version 3
 
     def write(self, path: Path) -> None:
         progress = self.progress and _progress_to_json(self.progress)
         stop = self.stop and self.stop._asdict()
-        FORMAT.write(
-            path, {"progress": progress, "pending": self.pending, "epochs": self.epochs, "stop": stop}
-        )
+        fields = {"progress": progress, "pending": self.pending, "epochs": self.epochs, "stop": stop}
+        FORMAT.write(path, fields | {"interruption": self.interruption and self.interruption._asdict()})
 
     @classmethod
     def read(cls, path: Path) -> "DataRecord":
@@ -109,9 +116,9 @@ class DataRecord:
                     progress, fields.get("waiting"), None, None, fields["schedule"], fields["patience"]
                 )
             progress = fields["progress"] and _progress_from_json(fields["progress"])
-            return cls(
-                progress, fields["pending"], fields["epochs"], fields["stop"] and Stop(**fields["stop"])
-            )
+            stop, interruption = fields["stop"] and Stop(**fields["stop"]), fields.get("interruption")
+            record = cls(progress, fields["pending"], fields["epochs"], stop)
+            return replace(record, interruption=interruption and Interruption(**interruption))
         except (KeyError, TypeError):
             raise FORMAT.malformed(path) from None
 

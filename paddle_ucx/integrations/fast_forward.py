@@ -91,6 +91,8 @@ class FastForward:
         )
         self._step_with_true_epoch = state.global_step
         self._has_begun = self._has_epochs = self._is_restored = False
+        self._interruption = saved.record.interruption if saved.record and on_all_ranks else None
+        self.evaluations_done = 0
 
     def run(self, run_loop: RunLoop) -> object:
         trainer, call = self._trainer, self._call
@@ -234,10 +236,14 @@ class FastForward:
         )
 
     def _end_epoch(self) -> None:
-        """The checkpoint exists already, but an evaluation must run, since it may draw random numbers."""
+        """The checkpoint exists already, but an evaluation must run, since it may draw random numbers.
+
+        One that SIGTERM has caused is saved again, since the evaluation may make it the best.
+        """
         trainer, call = self._trainer, self._call
         trainer.control = trainer.callback_handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
-        trainer.control.should_log = trainer.control.should_save = False
+        trainer.control.should_log = False
+        trainer.control.should_save &= self._is_restored and self._interruption is not None
         if self._target:
             trainer.control.should_training_stop = False  # the saved run got past this epoch
             return
@@ -259,11 +265,24 @@ class FastForward:
         self._saved.restore_rng(self._trainer, self._adapter)
         if self._saved.has_same_ranks:
             self._loader.restore_held(self._progress.loader)
+        if self._interruption and self._interruption.evaluations_done is not None:
+            self._complete_evaluation(self._interruption.evaluations_done, self._interruption.should_save)
         if self._has_epochs and self._on_all_ranks:
             # Only now do the callbacks have their state. One may have stopped the run on a single rank.
             has_ended = self._saved.has_ended(self._trainer, self._saved_state, may_ask=True)
             if current_coordinator().any("train", has_ended):
                 raise _TrainingStopped
+
+    def _complete_evaluation(self, done: int, should_save: bool) -> None:
+        trainer, call, control = self._trainer, self._call, self._trainer.control
+        if trainer.eval_dataset is None:
+            return
+        control.should_log, control.should_evaluate, control.should_save = False, True, should_save
+        self.evaluations_done = done
+        trainer._maybe_log_save_evaluate(None, call.model, 0, call.ignore_keys_for_eval, inputs=None)
+        self.evaluations_done = 0
+        if trainer.control.should_training_stop and self._has_epochs:
+            raise _TrainingStopped
 
     def _check_index_sums(self) -> None:
         """A collective call: whether the replicas together have skipped the samples that were trained on."""

@@ -12,12 +12,13 @@ from paddle_ucx._util import patching
 from paddle_ucx.backend import layers, ranks
 from paddle_ucx.checkpoint import audit, manifest
 from paddle_ucx.checkpoint.formats import stage_pickles
+from paddle_ucx.checkpoint.io import checksums
+from paddle_ucx.checkpoint.io.checksums import Checksums
 from paddle_ucx.checkpoint.model_files import PendingModel
 from paddle_ucx.distributed.coordinator import Coordinator, Rank0Only, current_coordinator
 from paddle_ucx.integrations import finetuning, job_checks
 from paddle_ucx.integrations.adapter import Trainer, TrainerAdapter
 from paddle_ucx.integrations.hook_points import bind_arguments
-from paddle_ucx.integrations.pending_commit import PendingCommit
 from paddle_ucx.integrations.trainer_geometry import TrainerGeometry
 from paddle_ucx.integrations.written_files import WrittenFiles
 from paddle_ucx.state import describe_job, standalone
@@ -162,14 +163,11 @@ def _commit(folder: Path, writer: _ModelWriter, coordinator: Coordinator) -> boo
             return False
         written = coordinator.run(_TASK, lambda: writer.write(staging), has_collectives=True)
         job = describe_job.gather(coordinator, written.job)
-        parts = writer.by_ranks.tables().get() if writer.by_ranks else None
+        parts = writer.by_ranks.tables(writer.by_ranks.describe()).get() if writer.by_ranks else None
         names = coordinator.run_on_rank0(_TASK, assign)[coordinator.rank]
-        pending = PendingCommit(
-            coordinator,
-            staging,
-            names,
-            lambda sums: transaction.value.commit(sums, job and job._asdict(), parts),
-        )
-        with closing(pending):
-            pending.commit()
+
+        def commit(by_rank: list[dict[str, Checksums]]) -> None:
+            transaction.value.commit(checksums.merged(by_rank), job and job._asdict(), parts)
+
+        coordinator.reduce(_TASK, lambda: audit.sync_and_checksum(staging, names), commit)
     return True

@@ -83,7 +83,7 @@ HOOK_POINTS = {
         HookPoint(
             "_maybe_log_save_evaluate",
             "in train",
-            "Gets the true epoch, which a resumed loop counts from 0",
+            "Gets the true epoch, which a resumed loop counts from 0. After SIGTERM, saves and exits",
             "tr_loss model epoch ignore_keys_for_eval",
             "_save_checkpoint on_save",
         ),
@@ -97,7 +97,7 @@ HOOK_POINTS = {
             "num_training_steps",
         ),
         HookPoint("dp_group", "in a save", "All replicas must join PaddleFormers' save of a flex_checkpoint"),
-        HookPoint("evaluate", "in train", "Waits for the thread that reads ahead"),
+        HookPoint("evaluate", "in train", "Waits for the thread that reads ahead, and can be interrupted"),
         HookPoint("_load_rng_state", "in train", "Restores the RNG state once, from our file", "checkpoint"),
         HookPoint(
             "_load_from_checkpoint",
@@ -128,6 +128,12 @@ HOOK_POINTS = {
         HookPoint(
             "_rotate_checkpoints", "in a save", "Rotates only after the commit", "", "_sorted_checkpoints"
         ),
+        HookPoint(
+            "__getattribute__",
+            "for good",
+            "Under paddle-ucx run, attaches each trainer; with `train`, on the class",
+        ),
+        HookPoint("training_step", "in train", "Under paddle-ucx run, stops a loop that has not resumed"),
         HookPoint("is_in_train", "in a save", "Keeps the final model from being written in the background"),
         HookPoint(
             "training_pipeline_step",
@@ -139,7 +145,7 @@ HOOK_POINTS = {
     ),
     "trainer.trainer_callback.CallbackHandler": (
         HookPoint(
-            "callbacks", "in train", "Gains one that commits async saves and loads the best checkpoint"
+            "callbacks", "in train", "Gains one that ends saves in flight and loads the best checkpoint"
         ),
         HookPoint(
             "on_train_begin", "in train", "Shows the callbacks the restored state and their loader", _EVENT
@@ -154,11 +160,37 @@ HOOK_POINTS = {
         HookPoint(
             "on_step_end", "in train", "Corrects `state.epoch`; notes the pending micro-batches", _EVENT
         ),
+        HookPoint("on_substep_end", "in train", "After SIGTERM, gives up a step that is long", _EVENT),
+        HookPoint("on_prediction_step", "in train", "After SIGTERM, leaves the evaluation", _EVENT),
         HookPoint(
             "on_save", "in train", "Adds a callback's files to the manifest, even if it raises", _EVENT
         ),
     ),
+    "trainer.trainer_utils": (
+        HookPoint(
+            "get_last_checkpoint",
+            "for good",
+            "Under paddle-ucx run, finds no unfinished save; also where it is imported",
+        ),
+    ),
+    "paddle.distributed.launch.controllers.controller.ControllerBase": (
+        HookPoint("signal_handler", "for good", "Under paddle-ucx run, ignores a second SIGTERM"),
+    ),
     "trainer.training_args.TrainingArguments": (
+        *(
+            HookPoint(
+                name, "for good", "Under paddle-ucx run, lets a script accept the files of its earlier start"
+            )
+            for name in ("__post_init__", "overwrite_output_dir", "_ucx_claimed_output_dir")
+        ),
+        *(
+            HookPoint(name, "in train", "Under paddle-ucx run, holds only for a run's first start")
+            for name in ("resume_from_checkpoint", "ignore_load_lr_and_optim", "ignore_data_skip")
+        ),
+        *(
+            HookPoint(name, "in train", "Under paddle-ucx run, is a subfolder for each later call of `train`")
+            for name in ("output_dir", "output_signal_dir")
+        ),
         *(
             HookPoint(name, "in a load", "Makes the library ask its handler for a checkpoint in any format")
             for name in (
@@ -197,7 +229,7 @@ HOOK_POINTS = {
         HookPoint(
             "_file_save_async_or_sync",
             "in a save",
-            "Notes what each file holds, and which files other processes write",
+            "Notes what each file holds and who writes it, or gives its tensors to a background save",
             "state_dict path signal_path is_sync state_dict_type",
             "_shared_save_model_flag _shared_save_optimizer_flag _shared_save_master_weight_flag "
             "_process_model_weight",
@@ -207,14 +239,20 @@ HOOK_POINTS = {
             for kind in ("model_weight", "optimizer_weight", "master_weight")
         ),
     ),
+    "trainer.unified_checkpoint.load_save_single_card": (
+        HookPoint("save_file_sync", "in a save", "Gives one process's tensors to a background save"),
+    ),
     "trainer.utils.async_save.AsyncSaver": (
         HookPoint("run", "in a save", "The same for a pickled optimizer"),
+        HookPoint("pool", "for good", "Is started again in `train`, so that its worker outlives SIGTERM"),
     ),
     "paddle.nn.Layer": (
         HookPoint("state_dict", "in a save", "Numbers a model's experts globally, for the unified format"),
         HookPoint("sharded_state_dict", "in a save", "The same, and corrects shards that it calls whole"),
     ),
-    "paddle": (HookPoint("save", "in a save", "Notes which tensors each pickle holds"),),
+    "paddle": (
+        HookPoint("save", "in a save", "Notes a pickle's tensors, or gives them to a background save"),
+    ),
     "paddle.distributed": (
         HookPoint("load_state_dict", "in a load", "Reads with our loader, also in fast_loading"),
     ),

@@ -24,6 +24,7 @@ class PaddleFormers(TrainerAdapter):
     package, tested_version = "paddleformers", "1.2.0"
     adapter_kinds = ("lora",)
     load_state_dict_users = ("transformers.model_utils", "peft.lora.lora_model", "peft.lora.auto_lora_model")
+    bfloat16_as = "BF16"
     own_save_options = (
         "enable_auto_parallel",
         "enable_zero_cost_checkpoint",

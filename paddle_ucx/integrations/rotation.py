@@ -25,7 +25,7 @@ class Rotation:
     def __init__(self, trainer: Trainer, adapter: TrainerAdapter) -> None:
         self.has_rolled_back = False
         self._trainer = trainer
-        self._is_overridden = adapter.overrides(trainer, "_rotate_checkpoints")
+        self.is_overridden = adapter.overrides(trainer, "_rotate_checkpoints")
         self._calls: dict[Path, Callable[[], None]] = {}
 
     def defer(self, rotate: Callable[..., None], *arguments: Any, **named: Any) -> None:
@@ -48,16 +48,14 @@ class Rotation:
 
     def _rotate(self, newest: Path, rotate: Callable[[], None]) -> None:
         limit, best = self._trainer.args.save_total_limit or 0, self._trainer.state.best_model_checkpoint
-        if limit <= 0 and not self._is_overridden:
+        if limit <= 0 and not self.is_overridden:
             return
-        kept, others = retention.plan(newest, storage.as_path(best) if best else None, self.has_rolled_back)
-        if not self._is_overridden:
-            for folder in others[max(0, limit - len(kept)) :]:
-                _log.info("Deleting %s, for save_total_limit.", folder)
-                storage.discard(folder)
+        plan = retention.plan(newest, storage.as_path(best) if best else None, self.has_rolled_back)
+        if not self.is_overridden:
+            retention.rotate(plan, limit)
             return
         # A subclass's own policy deletes from the front of this list.
-        offered = [*reversed(others), *sorted(kept, key=newest.__eq__)[-max(limit, 1) :]]
+        offered = [*reversed(plan.deletable), *sorted(plan.kept, key=newest.__eq__)[-max(limit, 1) :]]
         with patching.replaced(self._trainer, _sorted_checkpoints=lambda *_, **__: list(map(str, offered))):
             rotate()
 

@@ -3,12 +3,14 @@
 import logging
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from paddle_ucx import storage
 from paddle_ucx._util import patching
+from paddle_ucx.checkpoint.io.snapshot import buffers
 from paddle_ucx.distributed.coordinator import Rank0Only, current_coordinator
 from paddle_ucx.errors import CheckpointError, UcxError
 from paddle_ucx.integrations import async_writes, checkpoint_save, finetuning
@@ -19,6 +21,8 @@ from paddle_ucx.integrations.checkpoint_save import TASK, EarlyNames, SaveReques
 from paddle_ucx.integrations.data_hooks import DataHooks
 from paddle_ucx.integrations.rotation import Rotation, without_copies
 from paddle_ucx.integrations.trainer_objects import TrainerObjects
+from paddle_ucx.state import in_flight
+from paddle_ucx.state.save import SaveOptions
 from paddle_ucx.storage.transaction import owning_steps
 
 _log = logging.getLogger("paddle_ucx")
@@ -44,9 +48,22 @@ def is_shared(output_dir: str) -> bool:
 
 
 class SaveHooks:
-    """The hooks on a trainer's saves, for one call of `train`. All but `before_step` are collective."""
+    """The hooks on a trainer's saves, for one call of `train`. All but `before_step` are collective.
 
-    def __init__(self, attachment: Attachment, data: DataHooks, objects: TrainerObjects) -> None:
+    Args:
+        is_stopping: Whether the job ends after this save, so that a snapshot would gain nothing.
+    """
+
+    def __init__(
+        self,
+        attachment: Attachment,
+        data: DataHooks,
+        objects: TrainerObjects,
+        options: SaveOptions,
+        is_stopping: Callable[[], bool],
+    ) -> None:
+        self._options, self._is_stopping = options, is_stopping
+        self._has_listeners = self._has_warned = self._is_epoch_over = False
         self._attachment, (trainer, adapter, *_) = attachment, attachment
         self.rotation = Rotation(trainer, adapter)
         self._trainer, self._adapter, self._data, self._objects = trainer, adapter, data, objects
@@ -75,19 +92,26 @@ class SaveHooks:
         trainer = self._trainer
         with (
             patching.wrapped(
-                trainer, _save_checkpoint=self._save_checkpoint, _sorted_checkpoints=without_copies
+                trainer,
+                _save_checkpoint=self._save_checkpoint,
+                _sorted_checkpoints=without_copies,
+                _maybe_log_save_evaluate=self._maybe_log_save_evaluate,
             ),
             patching.wrapped(trainer.callback_handler, on_save=self._on_save),
             finetuning.keeping_frozen_weights(trainer),
+            ExitStack() as memory,
         ):
+            memory.callback(buffers.drop_spare)
             try:
                 yield
             except BaseException as error:
                 # An async save may be written in full, and the other ranks may be stopping too.
+                memory.callback(async_writes.stop_writers, trainer)
                 if (written := self._take()) and written.pending:
-                    with closing(written.pending), suppress(UcxError):
-                        written.pending.commit(best_effort=not _is_orderly_exit(error))
-                async_writes.stop_writers(trainer)
+                    is_orderly = _is_orderly_exit(error)
+                    written.pending.release("commit" if is_orderly else "commit if the others come soon")
+                    with nullcontext() if is_orderly else suppress(UcxError):
+                        in_flight.wait()
                 raise
             self.finish()
 
@@ -96,18 +120,22 @@ class SaveHooks:
             with suppress(UcxError):  # the save will report it, on every rank
                 self._early_files.note_step(f"checkpoint-{self._trainer.state.global_step + 1}")
 
+    def after_epoch(self) -> None:
+        self._is_epoch_over = True
+
     def finish(self, wait: bool = True) -> None:
-        """Commit the last save and rotate. Without `wait`, only if every rank's files are done."""
-        if (written := self._take()) is None:
+        """Commit the last save and rotate. Without `wait`, one in the background goes on by itself."""
+        if (written := self._written) is None:
             return
         if pending := written.pending:
-            with ExitStack() as stack:
-                stack.callback(pending.close)
-                if not wait and not pending.is_ready():
-                    self._written = written
-                    stack.pop_all()
-                    return
-                pending.commit()
+            pending.release()
+            if not wait:
+                if pending.has_succeeded:
+                    self.rotation.run(written.request.folder)
+                return
+        self._written = None
+        if pending:
+            current_coordinator().run(TASK, in_flight.wait)
         current_coordinator().run(TASK, lambda: self.rotation.run(written.request.folder))
 
     def _take(self) -> WrittenCheckpoint | None:
@@ -120,8 +148,46 @@ class SaveHooks:
         folder = (
             storage.as_path(self._trainer.args.output_dir) / f"checkpoint-{self._trainer.state.global_step}"
         )
-        request = SaveRequest(folder, partial(upstream, *arguments, **named))
+        write, rotate = partial(upstream, *arguments, **named), partial(self._rotate_in_background, folder)
+        request = SaveRequest(folder, write, rotate, self._may_use_background(), self._options.overlap)
         return self._save(request, lambda: self._early_files.in_folder(folder) if self._early_files else {})
+
+    def _may_use_background(self) -> bool:
+        """Code that runs right after a save may copy or upload the checkpoint, and must find it complete."""
+        callbacks, coordinator = self._trainer.callback_handler.callbacks, current_coordinator()
+        names = [f"{type(callback).__name__}.on_save" for callback in callbacks if _uses_checkpoint(callback)]
+        reader = coordinator.first_reason(TASK, next(iter(names), None))
+        self._has_listeners = reader is not None
+        if self._adapter.overrides(self._trainer, "_save_checkpoint"):
+            reader = f"{type(self._trainer).__name__}._save_checkpoint"
+        if reader and self._options.background and not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "Saves do not use the background, since %s may need the complete checkpoint.", reader
+            )
+        return self._options.background and not reader and not self._is_stopping()
+
+    def _rotate_in_background(self, folder: Path) -> None:
+        if not self.rotation.is_overridden:  # a subclass's code stays on the training thread
+            self.rotation.run(folder)
+
+    def _maybe_log_save_evaluate(
+        self,
+        method: Callable[..., object],
+        tr_loss: object,
+        model: object,
+        epoch: int,
+        *rest: Any,
+        **named: Any,
+    ) -> object:
+        """After the last epoch the library reads the best checkpoint, with no event before that."""
+        result, trainer = method(tr_loss, model, epoch, *rest, **named), self._trainer
+        is_last = trainer.control.should_training_stop or epoch + 1 >= trainer.state.num_train_epochs
+        is_resuming = tr_loss is None  # a run that is over may end right after that
+        if (is_resuming or (self._is_epoch_over and is_last)) and trainer.args.load_best_model_at_end:
+            self.finish()
+        self._is_epoch_over = False
+        return result
 
     def _save(self, request: SaveRequest, early_files: EarlyNames) -> object:
         with patching.wrapped(self._trainer, _rotate_checkpoints=self.rotation.defer):
@@ -137,9 +203,10 @@ class SaveHooks:
     def _on_save(self, upstream: Callable[..., object], *arguments: Any, **named: Any) -> object:
         """A callback of ours could not do this: it would not run after another one has raised."""
         written = self._written
-        if written is None or (watched := self._watch_files(written)) is None:
+        if written is None or not self._has_listeners:
             control = upstream(*arguments, **named)
         else:
+            watched = self._watch_files(written)
             digests = partial(self._objects.digests_of_listeners, "on_save")
             before = digests()
             try:
@@ -159,18 +226,11 @@ class SaveHooks:
         self.finish(wait=False)
         return control
 
-    def _watch_files(self, written: WrittenCheckpoint) -> Rank0Only[OnSaveFiles] | None:
-        """None if no rank has a callback for `on_save`."""
-
-        def watch(listeners: list[bool]) -> Rank0Only[OnSaveFiles] | None:
-            if not any(listeners):
-                return None
+    def _watch_files(self, written: WrittenCheckpoint) -> Rank0Only[OnSaveFiles]:
+        def watch() -> Rank0Only[OnSaveFiles]:
             return Rank0Only(OnSaveFiles(written.request.folder, written.files.value, written.manifest))
 
-        callbacks = self._trainer.callback_handler.callbacks
-        return current_coordinator().reduce(
-            TASK, lambda: any(listens(callback, ["on_save"]) for callback in callbacks), watch
-        )
+        return current_coordinator().run_on_rank0(TASK, watch)
 
     def _after_on_save(
         self,
@@ -199,8 +259,8 @@ class SaveHooks:
             return failure
         self._written = None
         if written.pending:
-            with closing(written.pending):
-                written.pending.cancel()
+            written.pending.release("cancel")
+            coordinator.run(TASK, in_flight.wait)
         if verdict == "spoiled":
             folder = written.request.folder
             _log.warning(
@@ -208,6 +268,15 @@ class SaveHooks:
             )
             self._save(written.request, lambda: watched.value.names_in_new_save())
         return failure
+
+
+def _uses_checkpoint(callback: object) -> bool:
+    """The libraries' loggers have an `on_save`, which does nothing unless they are told to upload models."""
+    method = getattr(callback, "on_save", None)
+    is_logger = getattr(method, "__module__", "").endswith(".trainer.integrations")
+    return listens(callback, ["on_save"]) and not (
+        is_logger and getattr(callback, "_log_model", 0) != "checkpoint"
+    )
 
 
 def _is_orderly_exit(error: BaseException) -> bool:

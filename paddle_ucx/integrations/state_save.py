@@ -1,7 +1,9 @@
 """Adding a trainer's other objects to a checkpoint that its library writes."""
 
 import logging
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,11 +11,12 @@ from paddle_ucx.backend import optimizers, ranks
 from paddle_ucx.checkpoint import audit
 from paddle_ucx.checkpoint.formats.part_names import STATE_PART
 from paddle_ucx.checkpoint.io.checksums import Checksums
+from paddle_ucx.checkpoint.io.snapshot import Snapshot
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.integrations import found_state
 from paddle_ucx.integrations.adapter import Trainer
 from paddle_ucx.integrations.trainer_objects import CALLBACKS, DATA, TrainerObjects
-from paddle_ucx.state import merging, shards, statefile, values
+from paddle_ucx.state import merging, shards, stability, statefile, values
 from paddle_ucx.state.object_save import ObjectSnapshot
 from paddle_ucx.state.objects import OPTIMIZER, Stateful
 from paddle_ucx.state.part_writer import PartWriter
@@ -32,7 +35,7 @@ class WrittenState(NamedTuple):
 
 
 class StateSave:
-    """One save. Making it is a collective call, and so is `write`."""
+    """One save. Making it is a collective call, and so is `describe`, and what that returns."""
 
     def __init__(self, trainer: Trainer, objects: TrainerObjects, data: Stateful) -> None:
         self._trainer, self._objects = trainer, objects
@@ -46,7 +49,8 @@ class StateSave:
         """For the library's writer."""
         return self._objects.hiding(self._kept, self._is_whole)
 
-    def write(self, folder: Path) -> WrittenState:
+    def describe(self, folder: Path, copies: Snapshot | None) -> Callable[[], WrittenState]:
+        """Returns what writes them. With `copies`, training may continue before that is called."""
         coordinator, live, changes = current_coordinator(), self._live, self._objects.changes
         others = self._objects.other_models(live)
 
@@ -61,11 +65,19 @@ class StateSave:
         snapshot = coordinator.run(
             _TASK, lambda: self._snapshot([name for name in others if name not in changed])
         )
-        agreement, written, parts, plans = merging.compare(coordinator, snapshot.records), {}, {}, {}
-        if coordinator.any(_TASK, bool(snapshot.shards)):
-            writer = PartWriter(coordinator, {STATE_PART: snapshot.shards})
+        parts = {STATE_PART: snapshot.shards}
+        writer = PartWriter(parts) if coordinator.any(_TASK, bool(snapshot.shards)) else None
+        if copies and writer and not writer.add_to(copies, stability.of_parts(self._trainer.model, parts)):
+            written = self._write(folder, snapshot, writer)
+            return lambda: written
+        return partial(self._write, folder, snapshot, writer)
+
+    def _write(self, folder: Path, snapshot: ObjectSnapshot, writer: PartWriter | None) -> WrittenState:
+        coordinator, written, parts, plans = current_coordinator(), {}, {}, {}
+        if writer:
             written = writer.write(_TASK, folder, None)
             parts, plans = writer.tables(), writer.layout.plans.local
+        agreement = merging.compare(coordinator, snapshot.records)
 
         def write_record() -> dict[str, Checksums]:
             state, name = (

@@ -18,10 +18,12 @@ from paddle_ucx._util import patching
 from paddle_ucx._util.jsontext import Json
 from paddle_ucx.backend import layers, optimizers, tensors
 from paddle_ucx.backend.protocols import Tensor
+from paddle_ucx.backend.tensors import Memory
 from paddle_ucx.checkpoint import filenames
 from paddle_ucx.checkpoint.formats import native
 from paddle_ucx.checkpoint.formats.pickled import MASTER_WEIGHTS
 from paddle_ucx.checkpoint.io.digests import Digests
+from paddle_ucx.checkpoint.io.snapshot import Snapshot
 from paddle_ucx.checkpoint.metadata import Shape
 from paddle_ucx.checkpoint.planning.keys import Slice
 from paddle_ucx.checkpoint.planning.save import REPLICAS_DIFFER, WriteRequest, plan_save
@@ -56,6 +58,15 @@ class _Live(NamedTuple):
         )
 
 
+class _Described(NamedTuple):
+    """A rank's files, by `<part>/<file>`."""
+
+    requests: replicas.Requests
+    stored_keys: dict[str, dict[str, str]]
+    failed: list[str]  # the parts that can have no table
+    copies: dict[tuple[str, str], Memory]  # of the tensors whose requests still lack a digest
+
+
 class WrittenFiles:
     """What one rank writes in one save."""
 
@@ -76,11 +87,22 @@ class WrittenFiles:
                 stack.enter_context(patching.wrapped(saver, run=note))
             yield
 
-    def tables(self) -> Rank0Only[dict[str, Json]]:
+    def describe(self, snapshot: Snapshot | None = None) -> _Described:
+        """A collective call, before training continues. It reads what the snapshot has no copy of."""
+        return current_coordinator().run(_TASK, lambda: self._describe(snapshot))
+
+    def tables(self, described: _Described) -> Rank0Only[dict[str, Json]]:
         """A collective call. A part has none if a file holds anything but its rank's live tensors."""
-        coordinator = current_coordinator()
-        described = coordinator.run(_TASK, self._describe)
-        return coordinator.gather_unique(_TASK, described, lambda by_rank: Rank0Only(_tables(by_rank)))[0]
+        coordinator, requests = current_coordinator(), described.requests
+
+        def complete() -> Any:
+            digests = Digests()
+            for (place, key), copy in described.copies.items():
+                requests[place][key] = replace(requests[place][key], digest=digests.of_all(copy))
+            return replicas.encoded(requests), described.stored_keys, described.failed
+
+        sent = coordinator.run(_TASK, complete)
+        return coordinator.gather_unique(_TASK, sent, lambda by_rank: Rank0Only(_tables(by_rank)))[0]
 
     def _note(self, folder: Path, write: Callable[..., object], *arguments: Any, **named: Any) -> object:
         state, target, *_ = bind_arguments(write, arguments, named).values()
@@ -107,15 +129,14 @@ class WrittenFiles:
             return name.endswith(".pdopt")
         return args.ckpt_quant_stage == "O0" and ("-of-" not in name or self._adapter.splits_parameters(args))
 
-    def _describe(self) -> Any:
-        """The requests and the stored keys, both by `<part>/<file>`, and the parts that can have no table."""
+    def _describe(self, snapshot: Snapshot | None) -> _Described:
         requests: replicas.Requests = defaultdict(dict)
         stored_keys: dict[str, dict[str, str]] = defaultdict(dict)
         try:
             live = self._live_tensors(self._slices()) if self._files else {}
         except Exception:  # the library's writer takes more than ours, and its save must not be lost
             live = {}
-        failed, digests = set(), Digests()
+        failed, digests, copies = set(), Digests(), {}
         for name, contents in self._files.items():
             part = str(filenames.part_in(name))
             for stored_key, (shape, dtype) in contents.items():
@@ -125,9 +146,12 @@ class WrittenFiles:
                     continue
                 place = f"{part if found.part == 'model' else found.part}/{name}"
                 if found.part == "model" and request.is_whole:  # the files of other ranks may hold it too
-                    request = replace(request, digest=digests.of_all(found.shard.memory))
+                    if snapshot and snapshot.has(found.shard.memory):
+                        copies[place, found.key] = snapshot.of(found.shard.memory)
+                    else:
+                        request = replace(request, digest=digests.of_all(found.shard.memory))
                 requests[place][found.key], stored_keys[place][found.key] = request, stored_key
-        return replicas.encoded(requests), stored_keys, sorted(failed)
+        return _Described(requests, stored_keys, sorted(failed), copies)
 
     def _live_tensors(self, slices: Mapping[str, Slice]) -> dict[tuple[str, str], _Live]:
         """By the part whose file would hold each, and by every key that it may have there."""

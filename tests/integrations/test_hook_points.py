@@ -64,7 +64,7 @@ class Replacements:
     def noted(self):
         def replace(original, owner, **attributes):
             # Paddle's patches have a table of their own.
-            if module_of(owner).partition(".")[0] not in ("paddle", "paddle_ucx"):
+            if module_of(owner).partition(".")[0] not in ("paddle", "paddle_ucx", *sys.stdlib_module_names):
                 self.seen.update({(id(owner), name): owner for name in attributes})
             original(owner, **attributes)
 
