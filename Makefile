@@ -17,7 +17,7 @@ SIDE_BY_SIDE := --no-print-directory --jobs $(JOBS) --keep-going --output-sync
 .PHONY: demo test test-full test-core test-libraries test-installed $(CORE_TESTS) $(LIBRARY_TESTS) emulator lint
 .PHONY: test-transformers bench-export bench-pretrained bench-reshard bench-resume-flex
 .PHONY: soak record-legacy bench bench-flex bench-resume bench-data bench-device bench-pipeline bench-legacy bench-checker
-.PHONY: api-tables bench-checker-accuracy
+.PHONY: api-tables bench-background bench-checker-accuracy
 
 # The tests start hundreds of processes, and each would compile the packages again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -88,6 +88,9 @@ bench-data: $(CORE)/ready
 
 bench-export: $(CORE)/ready
 	$(CORE)/bin/python -m tests.benchmarks.exporting $(ARGS)
+
+bench-background: $(CORE)/ready .venv/transformers/ready $(LIBRARIES:%=.venv/%/ready)
+	$(CORE)/bin/python -m tests.benchmarks.background_saves $(ARGS)
 
 bench-device: $(CORE)/ready
 	$(CORE)/bin/python -m tests.benchmarks.device_saves $(ARGS)

@@ -19,7 +19,7 @@ def test_every_other_example_checks_itself(name):
 def test_the_demo_tells_its_story_in_six_lines(tmp_path):
     done = python(EXAMPLES / "demo.py", env={"TMPDIR": str(tmp_path)})
     lines = done.stdout.splitlines()
-    assert [line.split()[1] for line in lines] == ["Load", "Train", "Kill", "Resume", "Check", "Fix"]
+    assert [line.split()[1] for line in lines] == ["Load", "Train", "Preempt", "Resume", "Check", "Fix"]
     assert lines[3].endswith("bit-equal")
     assert lines[5].endswith("loss 6.086 -> 0.133")
     assert done.stderr == ""

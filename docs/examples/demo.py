@@ -1,4 +1,4 @@
-"""Load, train on two ranks, kill, resume exactly, then check and fix an old job."""
+"""Load, train on two ranks, preempt, resume exactly, then check and fix an old job."""
 
 import json
 import os
@@ -23,7 +23,7 @@ import train  # noqa: E402
 import paddle_ucx as ucx  # noqa: E402
 
 HERE = Path(__file__).resolve().parent
-KILL_AFTER, TIMEOUT = 15, 240
+PREEMPT_AFTER, TIMEOUT = 5, 240
 
 
 def require(condition: object, failure: str) -> None:
@@ -75,15 +75,16 @@ def run_through(output: Path, pretrained: Path, logs: Path) -> dict[int, float]:
     return losses_in(logs)
 
 
-def kill(output: Path, pretrained: Path, logs: Path) -> None:
+def preempt(output: Path, pretrained: Path, logs: Path) -> dict[int, float]:
     with launched(output, pretrained, logs) as launcher:
         deadline = time.monotonic() + TIMEOUT
-        while KILL_AFTER not in losses_in(logs):
+        while PREEMPT_AFTER not in losses_in(logs):
             require(launcher.poll() is None and time.monotonic() < deadline, log_of(logs)[-2000:])
             time.sleep(0.01)
-        for process in [re.search(r"process (\d+) step", log_of(logs, rank))[1] for rank in (0, 1)]:
-            os.kill(int(process), signal.SIGKILL)
-    print(f"3. Kill    a second run, with SIGKILL after step {max(losses_in(logs))}")
+        launcher.send_signal(signal.SIGTERM)
+    losses = losses_in(logs)
+    print(f"3. Preempt a second run with SIGTERM: both ranks save step {max(losses)}, and exit")
+    return losses
 
 
 def state(output: Path) -> dict[tuple[str, str], bytes]:
@@ -113,12 +114,14 @@ def main(folder: Path) -> None:
     expected = run_through(baseline, pretrained, folder / "logs-1")
     progress = f"loss {expected[1]:.3f} -> {expected[train.STEPS]:.3f}"
     print(f"2. Train   {train.STEPS} steps of DualPipeV on two ranks, with dropout: {progress}")
-    kill(interrupted, pretrained, folder / "logs-2")
+    before = preempt(interrupted, pretrained, folder / "logs-2")
     latest = ucx.latest(interrupted)
     losses = run_through(interrupted, pretrained, folder / "logs-3")
-    require(losses and losses.items() < expected.items(), "the resumed run's losses differ")
+    require(
+        [*before.items(), *losses.items()] == list(expected.items()), "a step was lost, or its loss differs"
+    )
     require(state(interrupted) == state(baseline), "the weights or the optimizer's state differ")
-    print(f"4. Resume  from {latest.name}: {len(losses)} losses, the weights and AdamW's state are bit-equal")
+    print(f"4. Resume  from {latest.name}: no step is lost, and the losses and the weights are bit-equal")
     migrate(folder / "old")
 
 

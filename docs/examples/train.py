@@ -1,11 +1,9 @@
-"""A job that may be killed at any time. It starts from its last checkpoint, or from pretrained weights.
+"""A job that may be preempted at any time. It starts from its last checkpoint, or from pretrained weights.
 
 python -m paddle.distributed.launch --nproc_per_node 2 docs/examples/train.py OUTPUT [PRETRAINED]
 """
 
-import os
 import sys
-from pathlib import Path
 
 import paddle
 from paddle import nn
@@ -14,7 +12,7 @@ from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer
 
 import paddle_ucx as ucx
 
-WORDS, WIDTH, STEPS, SAVE_EVERY = 64, 128, 40, 10
+WORDS, WIDTH, STEPS, SAVE_EVERY = 64, 128, 60, 30
 
 
 def descriptions() -> list[LayerDesc]:
@@ -37,17 +35,15 @@ def main(output: str, pretrained: str | None = None) -> None:
     schedule = paddle.optimizer.lr.CosineAnnealingDecay(1e-3, STEPS)
     optimizer = fleet.distributed_optimizer(paddle.optimizer.AdamW(schedule, parameters=layers.parameters()))
 
-    done = 0
-    if checkpoint := ucx.latest(output):
-        done = ucx.resume(checkpoint, model, optimizer)["step"]
-    elif pretrained:
-        ucx.load_into(layers, pretrained)
-    for step in range(done + 1, STEPS + 1):
-        words = paddle.randint(0, WORDS, [8, 16])
-        loss = model.train_batch([words, (words + 1) % WORDS], optimizer, schedule)
-        print(f"process {os.getpid()} step {step} loss {loss.item()}", flush=True)
-        if step % SAVE_EVERY == 0:
-            ucx.save(Path(output, f"checkpoint-{step}"), model, optimizer, extra={"step": step})
+    with ucx.Checkpointer(output, model, optimizer, every=SAVE_EVERY, keep=2) as checkpoints:
+        done = checkpoints.resume()
+        if pretrained and not done:
+            ucx.load_into(layers, pretrained)
+        for step in range(done + 1, STEPS + 1):
+            words = paddle.randint(0, WORDS, [8, 16])
+            loss = model.train_batch([words, (words + 1) % WORDS], optimizer, schedule)
+            print(f"step {step} loss {loss.item()}", flush=True)
+            checkpoints.step(step)
 
 
 if __name__ == "__main__":
