@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from paddle_ucx import storage
 from paddle_ucx._util import patching
+from paddle_ucx._util.sigterm import SigtermHandler
 from paddle_ucx.backend import adapters, layers, optimizers, ranks, versions
 from paddle_ucx.checkpoint import history
 from paddle_ucx.checkpoint.planning.keys import Slice
@@ -82,7 +83,9 @@ def attach(
 
     def train(upstream: Callable[..., object], /, *arguments: Any, **named: Any) -> object:
         options = SaveOptions(background=background, overlap=overlap)
-        training = _Training(attachment, others, reseed, options, Preemption(on_signal))
+        # One that trains within another's loop leaves the signal to that.
+        preemption = Preemption(on_signal and not SigtermHandler.is_any_installed())
+        training = _Training(attachment, others, reseed, options, preemption)
         return training.run(upstream, list(arguments), named)
 
     final = FinalModel(trainer, adapter, geometry)

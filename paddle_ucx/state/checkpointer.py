@@ -101,12 +101,13 @@ class Checkpointer:
         before, self._preemption = self._preemption, Preemption(self._on_signal, self._save_last_step)
         self._preemption.begin_at(before.saved_step)
         with ExitStack() as block:
-            block.enter_context(self._preemption.watching())
-            block.enter_context(self._owning_output())
             if self._on_signal:
                 state, leave = self._state or {}, self._preemption.leave
                 self._last_step = LastStep(self._model, self._optimizer, state, self._describe, leave)
+                block.callback(setattr, self, "_last_step", None)
                 block.enter_context(self._last_step.watching())
+            block.enter_context(self._preemption.watching())
+            block.enter_context(self._owning_output())
             self._block = block.pop_all()
         self._restart_clock()
         return self
@@ -115,7 +116,7 @@ class Checkpointer:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         if block := self._block:
-            self._block = self._last_step = None
+            self._block = None
             block.__exit__(kind, error, traceback)
 
     def resume(self, path: PathLike | None = None, *, reseed: int | None = None, allow: Allowed = ()) -> int:
@@ -237,6 +238,8 @@ class Checkpointer:
 
     def _save_last_step(self) -> None:
         if self._last_step:
+            if not self._block:  # it has ended, and training with it
+                self._last_step.keep()
             self._last_step.save(lambda step, state: self._save(step, None, False, lambda _: state))
 
     def _describe(self, step: int) -> TrainingState:

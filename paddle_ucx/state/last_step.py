@@ -60,16 +60,27 @@ class LastStep:
     def watching(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.callback(self._drop)
-            stack.enter_context(layers.noting_eval(self._model, self._keep))
+            stack.enter_context(layers.noting_eval(self._model, self.keep))
             stack.enter_context(tensors.noting_set_value(self._note_write))
             for loader in self._loaders:
-                stack.enter_context(loader.noting_epoch_end(self._keep))
+                stack.enter_context(loader.noting_epoch_end(self.keep))
             yield
 
     def note(self, step: int) -> None:
         """The loop has come to the end of a step that gets no checkpoint."""
         self._step, self._counts = step, self._count()
         self._samples = [tensors.local_storage(weight).detach().clone() for weight in self._sampled]
+
+    def keep(self) -> None:
+        """Describe the state now, if it is still that of the step."""
+        step, self._step, started = self._step, None, time.monotonic()
+        has_time = self._spent < _FREE_SECONDS + _SHARE * (started - self._began)
+        if step is None or not has_time or self._counts != self._count():
+            return
+        with suppress(Exception), self._lock:  # a state that cannot be saved is reported by the next save
+            if self._has_same_weights() and not optimizers.gathers_in_forward(self._optimizer):
+                self._kept = step, *_guarded(self._describe(step), self.forget)
+        self._spent += time.monotonic() - started
 
     def forget(self) -> None:
         """Training moves on. If the step is being saved, this waits, and leaves."""
@@ -82,7 +93,7 @@ class LastStep:
         """A collective call for another thread. It writes only if every rank has kept the same step."""
         with self._lock:
             step, state, guard = self._kept or (None, None, None)
-            offer = step if guard and not guard.has_missed_a_write() else None
+            offer = step if guard and not (guard.has_missed_a_write() or self._has_saved) else None
             is_same = current_coordinator().reduce(
                 "saving the last step", lambda: offer, lambda steps: len(set(steps)) == 1, best_effort=True
             )
@@ -96,16 +107,6 @@ class LastStep:
     def _note_write(self, tensor: Tensor) -> None:
         if tensors.is_parameter(tensor):
             self._step = None
-
-    def _keep(self) -> None:
-        step, self._step, started = self._step, None, time.monotonic()
-        has_time = self._spent < _FREE_SECONDS + _SHARE * (started - self._began)
-        if step is None or not has_time or self._counts != self._count():
-            return
-        with suppress(Exception), self._lock:  # a state that cannot be saved is reported by the next save
-            if self._has_same_weights() and not optimizers.gathers_in_forward(self._optimizer):
-                self._kept = step, *_guarded(self._describe(step), self.forget)
-        self._spent += time.monotonic() - started
 
     def _has_same_weights(self) -> bool:
         """A script may have swapped in a moving average."""

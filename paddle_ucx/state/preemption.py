@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from queue import SimpleQueue
 from typing import NoReturn
 
@@ -20,7 +20,7 @@ from paddle_ucx.state import in_flight
 STATUS = 128 + signal.SIGTERM  # as a shell reports a process that the signal has ended
 # A job with nothing to save waits this long for a step's end, or two steps' time. It may be replaying data.
 PATIENCE_SECONDS = 10.0
-LATE_SECONDS = 2.0
+LATE_SECONDS = 2.0  # before a loop that comes to no point is taken to evaluate
 
 _SIGNAL, _FAILURE = "signal", "failure"
 _UNWINDING_SECONDS, _POLL_SECONDS = 5.0, 0.05
@@ -35,9 +35,9 @@ class Preemption:
         saved_step: The step of the last save, which may be in flight, or the one at which the job began.
     """
 
-    def __init__(self, on_signal: bool, when_late: Callable[[], None] | None = None) -> None:
-        """`when_late` runs on another thread if the loop comes to no point soon after the signal."""
-        self._when_late = when_late
+    def __init__(self, on_signal: bool, save_last_step: Callable[[], None] | None = None) -> None:
+        """`save_last_step` is a collective call, for a loop that comes to no point after the signal."""
+        self._save_last_step = save_last_step
         self.is_stopping = False
         self.saved_step = self._step = 0
         self.step_seconds, self.step_began = 0.0, time.monotonic()
@@ -61,20 +61,16 @@ class Preemption:
                         "Pass this model and optimizer in the other's state=, or give one on_signal=False",
                     )
                 stack.enter_context(self._handler.installed())
-                thread = threading.Thread(target=self._leave_if_idle, name="ucx-preemption", daemon=True)
-                thread.start()
-                stack.callback(thread.join)
-                stack.callback(self._news.put, False)
-                stack.callback(self._ended.set)
             try:
-                yield
-                with self.saving():
-                    if coordinator.any("ending the training", self._is_heard):
-                        self.leave()
+                with self._watching_for_idleness() if self._handler.is_active else nullcontext():
+                    yield
+                if coordinator.any("ending the training", self._is_heard):
+                    if self._save_last_step:
+                        self._save_last_step()
+                    self.leave()
             except Exception as error:
-                if not self._is_heard or (
-                    isinstance(error, UcxError) and not isinstance(error, RankLostError)
-                ):
+                is_failure = isinstance(error, UcxError) and not isinstance(error, RankLostError)
+                if is_failure or not self._is_heard:
                     raise
                 # Perhaps only because another rank has left. The scheduler must start this job again.
                 _log.error("This error has followed SIGTERM.", exc_info=error)
@@ -136,17 +132,25 @@ class Preemption:
             self._is_heard = True
             self._news.put(True)
 
+    @contextmanager
+    def _watching_for_idleness(self) -> Iterator[None]:
+        (thread := threading.Thread(target=self._leave_if_idle, name="ucx-preemption", daemon=True)).start()
+        try:
+            yield
+        finally:
+            self._ended.set()
+            self._news.put(False)
+            thread.join()
+
     def _leave_if_idle(self) -> None:
         """On a thread. Without it, a long resume or replay of data would last until SIGKILL."""
         if not self._news.get():
             return
-        deadline, saved_step = (
-            time.monotonic() + max(PATIENCE_SECONDS, 2 * self.step_seconds),
-            self.saved_step,
-        )
-        if self._when_late and not self._ended.wait(LATE_SECONDS):
+        deadline = time.monotonic() + max(PATIENCE_SECONDS, 2 * self.step_seconds)
+        saved_step = self.saved_step
+        if self._save_last_step and not self._ended.wait(LATE_SECONDS):
             try:
-                self._when_late()
+                self._save_last_step()
             except RankLostError:
                 pass  # the others have left, or are saving at a step's end
             except UcxError as error:

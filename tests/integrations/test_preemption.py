@@ -223,6 +223,21 @@ def test_without_on_signal_the_handler_is_the_scripts(tmp_path):
     assert own.call_count == 2
 
 
+@pytest.mark.mainly_paddlenlp
+def test_a_trainer_within_another_leaves_the_signal_to_that(tmp_path):
+    def train_another(step):
+        train(
+            Job({"max_steps": 2}), tmp_path / "inner", None, [at(on_step_begin=lambda _: signal_last_rank())]
+        )
+
+    with preempted():
+        train(Job({"save_steps": 9}), tmp_path / "outer", None, [at(on_step_begin=train_another)])
+    assert [ucx.latest(tmp_path / name).name for name in ("inner", "outer")] == [
+        "checkpoint-2",
+        "checkpoint-1",
+    ]
+
+
 @pytest.mark.slow
 def test_the_worker_of_use_async_save_outlives_the_signal(tmp_path):
     def signal_worker(step):

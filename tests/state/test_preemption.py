@@ -266,9 +266,12 @@ def test_a_job_with_nothing_to_save_leaves_without_a_step(tmp_path):
 
 
 @EVERYWHERE
-def test_a_signal_after_the_last_step_is_not_lost(tmp_path):
+@pytest.mark.parametrize("every", [6, None])
+def test_a_signal_after_the_last_step_still_saves_it(tmp_path, every):
     with preempted():
-        Job(tmp_path, every=6).run(evaluating_6=lambda _: signal_last_rank())
+        (job := Job(tmp_path / "run", every=every)).run(evaluating_6=lambda _: signal_last_rank())
+    assert steps_in(tmp_path / "run") == [6]
+    job.assert_continues(tmp_path / "run")
 
 
 @pytest.mark.parametrize("is_set_first", [False, True])

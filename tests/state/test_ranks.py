@@ -12,6 +12,7 @@ from tests.samples import assert_same, reference
 from tests.state import layouts
 from tests.state.jobs import adamw
 from tests.state.layouts import DATA_PARALLEL, build, in_one_process, job, local_weights, train
+from tests.state.saving import small_tensors_overlapped
 
 
 def assert_resumes_exactly(layout, output):
@@ -20,7 +21,11 @@ def assert_resumes_exactly(layout, output):
     train(model, optimizer, 3)
     np.savez(output / f"weights{rank}", **local_weights(model))
     ucx.save(folder, model, optimizer, {"rank": rank})
-    expected = train(model, optimizer, 3)
+    with small_tensors_overlapped(), ucx.Checkpointer(output / "overlapped", model, optimizer) as checkpoints:
+        checkpoints.save(3)
+        expected = train(model, optimizer, 3)
+    for file in folder.glob("*.safetensors"):
+        assert file.read_bytes() == (output / "overlapped" / folder.name / file.name).read_bytes()
 
     resumed, optimizer = build(layout, 50)
     assert ucx.resume(folder, resumed, optimizer) == {"rank": rank}

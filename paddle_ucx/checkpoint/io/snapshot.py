@@ -201,6 +201,7 @@ class Snapshot:
         while not all(event is None or event.query() for event, _ in self._queued):
             time.sleep(_POLL_SECONDS)
         self._later, self._queued = [], []
+        self._overlapped.clear()  # without their aliases, other tensors may get those addresses
 
     def _before_write(self) -> None:
         with self._lock:
