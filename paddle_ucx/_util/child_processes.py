@@ -17,6 +17,7 @@ from multiprocessing import popen_spawn_posix, resource_tracker
 from typing import Any
 
 from paddle_ucx._util import patching
+from paddle_ucx._util.signal_mask import signals_blocked
 
 _SIGNALS = {signal.SIGTERM, signal.SIGURG}
 _POLL_SECONDS = 0.2
@@ -45,7 +46,7 @@ def surviving_sigterm() -> Iterator[None]:
 def handler_kept(end: Callable[[], None]) -> Iterator[None]:
     """In such a child, undo the handler that the block installs, and `end` the process as that would."""
     global _end
-    with _signals_blocked():
+    with signals_blocked(_SIGNALS):
         yield
         if _end:
             _end = end
@@ -57,15 +58,6 @@ def _install() -> None:
     os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)
     patching.wrap(os, kill=_kill)
     patching.wrap(popen_spawn_posix.Popen, _launch=_spawn)
-
-
-@contextmanager
-def _signals_blocked() -> Iterator[None]:
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _kill(kill: Callable[[int, int], None], pid: int, number: int, /) -> None:
@@ -101,7 +93,7 @@ def _spawn(launch: Callable[[Any], None], process: Any) -> None:
     if not _open_blocks:
         return launch(process)
     resource_tracker.ensure_running()  # its start would unblock SIGTERM
-    with _signals_blocked(), patching.replaced(process, _ucx_survives=_SurvivesWhenUnpickled()):
+    with signals_blocked(_SIGNALS), patching.replaced(process, _ucx_survives=_SurvivesWhenUnpickled()):
         return launch(process)
 
 

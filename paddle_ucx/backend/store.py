@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import signal
 import socket
 import struct
 import threading
@@ -13,6 +14,7 @@ from typing import Any
 
 from paddle.base import core
 
+from paddle_ucx._util.signal_mask import signals_blocked
 from paddle_ucx.backend import liveness, network, ranks, wire
 
 # The server is a C++ thread, which answers however busy rank 0 is with its disk or with Python.
@@ -22,6 +24,9 @@ _PREFIX = "paddle_ucx/"
 _UNREACHABLE = "rank 0 has ended, or cannot be reached"
 _EXIT_SECONDS = 2
 _TIMEOUT_SECONDS = 900
+# Paddle's client fails, and loses its place in the stream, when a handler interrupts its read. A preemption
+# brings SIGTERM, and the end of a DataLoader's worker SIGCHLD. Ctrl-C and crashes must still be heard.
+_HELD_SIGNALS = signal.valid_signals() - {signal.SIGINT, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT}
 
 # Paddle does not say which socket a client has, so clients are made one by one, and each takes the new one.
 _connecting = threading.RLock()
@@ -71,7 +76,8 @@ class Store:
     def _call(self, method: str, key: str, *arguments: str | int) -> Any:
         self._calls, self._is_calling = self._calls + 1, True
         try:
-            return getattr(self.client, method)(_PREFIX + key, *arguments)
+            with signals_blocked(_HELD_SIGNALS):
+                return getattr(self.client, method)(_PREFIX + key, *arguments)
         except (OSError, RuntimeError, ValueError) as error:
             raise ConnectionError(self._failure) from error
         finally:
@@ -184,7 +190,8 @@ def _paddle_connection() -> Store:
 
 
 def _new_connection() -> Store:
-    return Store(core.TCPStore(*network.master(), False, 0, _TIMEOUT_SECONDS))
+    with signals_blocked(_HELD_SIGNALS):
+        return Store(core.TCPStore(*network.master(), False, 0, _TIMEOUT_SECONDS))
 
 
 def _registered(store: Store, is_extra: bool) -> Store:

@@ -9,6 +9,7 @@ from paddle_ucx.backend.network import Address
 CODE, LENGTH, _AMOUNT = struct.Struct("i"), struct.Struct("N"), struct.Struct("q")
 _ADD, GET, SET, WAIT = 0, 1, 3, 4
 STOP_WAIT = 1
+_KEY_PREFIX = b"/"  # as Paddle's client sends it, or the two would not see each other's keys
 
 
 class Client:
@@ -43,7 +44,7 @@ class Client:
             self._socket.shutdown(socket.SHUT_RDWR)  # also for the copies that forked processes have
 
     def _send(self, command: int, key: str, rest: bytes = b"") -> None:
-        self._socket.sendall(CODE.pack(command) + with_length(key.encode()) + rest)
+        self._socket.sendall(CODE.pack(command) + with_length(_KEY_PREFIX + key.encode()) + rest)
 
     def _reply(self, kind: struct.Struct) -> int:
         try:

@@ -1,6 +1,8 @@
 import errno
 import gc
+import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import paddle
@@ -33,6 +35,27 @@ def raise_on(rank, error):
             raise error
 
     return work
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGCHLD], ids=lambda number: number.name)
+def test_a_signal_does_not_break_a_call_to_the_store(number):
+    def signal_then_answer():
+        for _ in range(10):
+            signal.pthread_kill(threading.main_thread().ident, number)
+            time.sleep(0.01)
+        with store.temporary() as connection:
+            connection.set(key, "answer")
+
+    key, heard = f"signalled/{number}/{current_coordinator().rank}", []
+    before = signal.signal(number, lambda *_: heard.append(True))
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(signal_then_answer)
+            assert store.shared().get(key) == "answer"
+    finally:
+        signal.signal(number, before)
+    assert heard
+    current_coordinator().barrier(TASK)
 
 
 @runs_on(CPU, TWO)
