@@ -42,7 +42,7 @@ class Preemption:
         self.saved_step = self._step = 0
         self.step_seconds, self.step_began = 0.0, time.monotonic()
         self._on_signal = on_signal
-        self._handler = SigtermHandler(self._on_sigterm)
+        self._handler = SigtermHandler(self._on_sigterm, self._tell_ranks)
         self._is_heard = self._is_saving = self._must_leave = False
         self._news: SimpleQueue[bool] = SimpleQueue()  # a signal handler may put into it
         self._ended = threading.Event()
@@ -120,12 +120,16 @@ class Preemption:
         raise SystemExit(STATUS)
 
     def _on_sigterm(self) -> None:
-        if self._must_leave and self._is_between_saves():
+        # If it is leaving already, a second SystemExit would break off the cleanup.
+        if self._must_leave and self._is_between_saves() and not self._handler.has_ended_job:
             self._must_leave = False
             self.leave()
+        self._tell_ranks()
+
+    def _tell_ranks(self) -> None:
         if not self._is_heard:
-            self._hear({_SIGNAL})
             self.agreement.request(_SIGNAL)
+            self._hear({_SIGNAL})
 
     def _hear(self, reasons: set[str]) -> None:
         if _SIGNAL in reasons:
@@ -159,7 +163,7 @@ class Preemption:
             if self._ended.wait(_POLL_SECONDS):
                 return
         self._must_leave = True
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+        self._handler.interrupt()
         if not self._ended.wait(_UNWINDING_SECONDS) and self._must_leave and self._is_idle():
             # It waits in a collective, where no handler runs, for a rank that has left.
             sys.stdout.flush()

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import threading
 import time
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from paddle_ucx.distributed import step_agreement
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.state import in_flight, preemption
 from tests.launching import CPU, runs_on
+from tests.processes import free_port
 from tests.samples import assert_same
 from tests.state import layouts
 from tests.state.jobs import adamw, build, train, weights
@@ -225,6 +227,49 @@ def test_a_signal_in_a_long_evaluation_saves_the_step_before_it(tmp_path, action
         (job := Job(tmp_path / "run")).run(**action)
     assert steps_in(tmp_path / "run") == job.steps[-1:]
     job.assert_continues(tmp_path / "run")
+
+
+@pytest.mark.usefixtures("_impatient")
+def test_the_step_is_saved_while_the_main_thread_waits_in_paddle(tmp_path):
+    """As it does for a slow batch or another rank. No handler runs there, and the wait must not fail."""
+    address = "127.0.0.1", free_port()
+    server, client = (
+        paddle.base.core.TCPStore(*address, serves, int(serves), 30) for serves in (True, False)
+    )
+
+    def signal_and_answer():
+        time.sleep(0.1)
+        signal_last_rank()
+        deadline = time.monotonic() + 20
+        while not (path := tmp_path / "run" / "checkpoint-2").exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        seen.append(path.exists())
+        server.set("key", "answer")
+
+    def evaluate(job):
+        job.model.eval()
+        threading.Thread(target=signal_and_answer).start()
+        client.get("key")
+
+    seen = []
+    with preempted():
+        (job := Job(tmp_path / "run")).run(after_2=evaluate)
+    assert seen == [True]
+    job.assert_continues(tmp_path / "run")
+
+
+def test_an_event_loop_still_hears_of_signals(tmp_path):
+    reader, writer = socket.socketpair()
+    with reader, writer:
+        reader.settimeout(20)
+        writer.setblocking(False)
+        signal.set_wakeup_fd(writer.fileno())
+        try:
+            with preempted():
+                Job(tmp_path).run(within_2=lambda _: signal_last_rank())
+        finally:
+            assert signal.set_wakeup_fd(-1) == writer.fileno()
+        assert reader.recv(1)[0] == signal.SIGTERM
 
 
 def assign(job):
