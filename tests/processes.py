@@ -121,6 +121,13 @@ def running(command, log, env, **options):
         process.wait()
 
 
+def launch_command(logs, ranks=2, devices=None):
+    """The words of paddle.distributed.launch on loopback, up to the script."""
+    command = [sys.executable, "-m", "paddle.distributed.launch", "--log_dir", logs]
+    command += ["--master", f"127.0.0.1:{free_port()}", "--host", "127.0.0.1"]
+    return command + (["--devices", devices] if devices else ["--nproc_per_node", ranks])
+
+
 def launch(script, *arguments, logs, ranks=2, devices=None, env=None, timeout=280, launcher=False):
     """Run a script or a program on ranks, on loopback. Rank N's output goes to logs/workerlog.N.
 
@@ -131,9 +138,7 @@ def launch(script, *arguments, logs, ranks=2, devices=None, env=None, timeout=28
     logs.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         if launcher:
-            command = [sys.executable, "-m", "paddle.distributed.launch", "--log_dir", logs]
-            command += ["--master", f"127.0.0.1:{free_port()}", "--host", "127.0.0.1"]
-            command += ["--devices", devices] if devices else ["--nproc_per_node", ranks]
+            command = launch_command(logs, ranks, devices)
             env = {"GLOO_SOCKET_IFNAME": "lo", **env}
             processes = [stack.enter_context(running([*command, script, *arguments], logs / "launcher", env))]
             stack.callback(processes[0].wait, 60)

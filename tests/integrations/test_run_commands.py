@@ -9,7 +9,7 @@ import pytest
 import paddle_ucx as ucx
 from tests.integrations import pausing, unedited_job
 from tests.integrations.runs import FORMERS
-from tests.processes import free_port
+from tests.processes import free_port, launch_command
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 TARGETS = "run", "group", "all"
@@ -35,9 +35,7 @@ def test_a_script(tmp_path, options):
 
 
 def on_two_ranks(script, name):
-    address = "--master", f"127.0.0.1:{free_port()}", "--host", "127.0.0.1"
-    launch = sys.executable, "-m", "paddle.distributed.launch", "--log_dir", f"logs{free_port()}"
-    return *launch, *address, "--nproc_per_node", 2, script, name
+    return *launch_command(f"logs{free_port()}"), script, name
 
 
 def test_launch_on_two_ranks(tmp_path):
