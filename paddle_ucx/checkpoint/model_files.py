@@ -8,7 +8,9 @@ from pathlib import Path
 from paddle_ucx import storage
 from paddle_ucx._util.jsontext import Json
 from paddle_ucx.checkpoint import audit, filenames, manifest
-from paddle_ucx.checkpoint.io.checksums import Checksums
+from paddle_ucx.checkpoint.formats.headers import read_headers
+from paddle_ucx.checkpoint.io.checksums import CHUNK_BYTES, Checksums
+from paddle_ucx.checkpoint.io.files import OpenFile
 from paddle_ucx.checkpoint.manifest import Manifest
 from paddle_ucx.checkpoint.replacing import OldFiles
 from paddle_ucx.errors import CheckpointError
@@ -75,12 +77,39 @@ class PendingModel:
 
     def _require_same_weights(self, old: Manifest, written: Mapping[str, Checksums]) -> None:
         """Other weights would not belong to the optimizer's state that is there."""
-        if any(old.files.get(name) != written[name] for name in filter(filenames.has_tensors, written)):
+        others = [
+            name for name in filter(filenames.has_tensors, written) if old.files.get(name) != written[name]
+        ]
+        # A background save lays the same tensors out in other bytes than the library.
+        if not all(
+            name in old.files and _hold_same_tensors(old.folder / name, self.staging / name)
+            for name in others
+        ):
             raise CheckpointError(
                 self._folder,
                 "it is a checkpoint to resume from, and has other weights than the model",
                 "Save the model to a folder of its own",
             )
+
+
+def _hold_same_tensors(first: Path, second: Path) -> bool:
+    try:
+        (_, ours), (_, theirs) = read_headers([first, second], None)
+    except CheckpointError:  # it is an index
+        return False
+    if {key: (tensor.dtype, tensor.shape, tensor.only_chunk.encoding) for key, tensor in ours.items()} != {
+        key: (tensor.dtype, tensor.shape, tensor.only_chunk.encoding) for key, tensor in theirs.items()
+    }:
+        return False
+    with OpenFile(first) as our_file, OpenFile(second) as their_file:
+        return all(
+            our_file.read(
+                tensor.only_chunk.byte_offset + start, size := min(CHUNK_BYTES, tensor.nbytes - start)
+            )
+            == their_file.read(theirs[key].only_chunk.byte_offset + start, size)
+            for key, tensor in ours.items()
+            for start in range(0, tensor.nbytes, CHUNK_BYTES)
+        )
 
 
 def _model_files(folder: Path) -> list[str]:

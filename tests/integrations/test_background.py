@@ -227,6 +227,14 @@ def test_code_that_follows_a_save_finds_a_complete_checkpoint(tmp_path, caplog, 
     assert f".{reader} may need the complete checkpoint" in caplog.text
 
 
+@pytest.mark.parametrize("name", FORMATS)
+def test_save_model_recognizes_its_own_weights_in_a_checkpoint(tmp_path, name):
+    trainer = train(Job(FORMATS[name] | {"max_steps": 2}), tmp_path)
+    trainer.save_model(str(tmp_path / "checkpoint-2"))
+    with pytest.raises(ucx.CheckpointError, match="other weights than the model"):
+        trainer.save_model(str(tmp_path / "checkpoint-1"))
+
+
 def test_without_room_the_library_writes(tmp_path, caplog):
     job = Job({"max_steps": 2})
     with mock.patch.object(host_memory, "spare_bytes", return_value=0):
