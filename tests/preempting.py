@@ -4,6 +4,7 @@ A job is a script whose ranks tell a `RankLog` what they do. They sleep in the s
 so that the signals spread over steps and evaluations, and the job outlasts them.
 """
 
+import faulthandler
 import json
 import os
 import random
@@ -75,6 +76,7 @@ class RankLog:
     def _note_signal(self, reader):
         while os.read(reader, 1)[0] != signal.SIGTERM:
             pass
+        faulthandler.dump_traceback_later(LAUNCH_SECONDS - 5)  # to show where a rank hangs
         self.note("signal", is_saving=any(thread.name == "ucx-save" for thread in threading.enumerate()))
 
 

@@ -151,21 +151,24 @@ class Preemption:
         if not self._news.get():
             return
         deadline = time.monotonic() + max(PATIENCE_SECONDS, 2 * self.step_seconds)
-        saved_step = self.saved_step
         if self._save_last_step and not self._ended.wait(LATE_SECONDS):
+            saved_step = self.saved_step
             try:
                 self._save_last_step()
             except RankLostError:
                 pass  # the others have left, or are saving at a step's end
             except UcxError as error:
                 _log.error("The last step could not be saved during the evaluation. %s", error)
-        while (time.monotonic() < deadline and self.saved_step == saved_step) or not self._is_idle():
+            if self.saved_step != saved_step:
+                deadline = 0.0
+        # An exception from a handler may land anywhere, so a job that can come to a point gets the time.
+        while time.monotonic() < deadline or not self._is_idle():
             if self._ended.wait(_POLL_SECONDS):
                 return
         self._must_leave = True
         self._handler.interrupt()
-        if not self._ended.wait(_UNWINDING_SECONDS) and self._must_leave and self._is_idle():
-            # It waits in a collective, where no handler runs, for a rank that has left.
+        if not self._ended.wait(_UNWINDING_SECONDS) and self._is_idle():
+            # It waits in C++, where no handler runs, or a bare `except` has swallowed the SystemExit.
             sys.stdout.flush()
             os._exit(STATUS)
 

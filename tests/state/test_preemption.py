@@ -248,12 +248,13 @@ def test_the_step_is_saved_while_the_main_thread_waits_in_paddle(tmp_path):
 
     def evaluate(job):
         job.model.eval()
-        threading.Thread(target=signal_and_answer).start()
+        thread.start()
         client.get("key")
 
-    seen = []
+    seen, thread = [], threading.Thread(target=signal_and_answer)
     with preempted():
         (job := Job(tmp_path / "run")).run(after_2=evaluate)
+    thread.join()
     assert seen == [True]
     job.assert_continues(tmp_path / "run")
 
@@ -308,6 +309,38 @@ def test_a_job_with_nothing_to_save_leaves_without_a_step(tmp_path):
     with preempted():
         (job := Job(tmp_path)).run(within_5=signal_and_wait)
     assert (steps_in(tmp_path), job.steps) == ([4], [])
+
+
+def test_a_signal_before_the_resume_lets_the_job_come_to_a_step(tmp_path):
+    Job(tmp_path, every=4).run()
+    with (
+        mock.patch.object(preemption, "LATE_SECONDS", 0),
+        preempted(),
+        Job(tmp_path).checkpoints as checkpoints,
+    ):
+        signal_last_rank()
+        time.sleep(0.1)
+        step = checkpoints.resume()
+        time.sleep(0.2)
+        checkpoints.step(step + 1)
+    assert steps_in(tmp_path) == [4, 5]
+
+
+@pytest.mark.usefixtures("_impatient")
+def test_an_idle_job_ends_even_if_its_exit_is_swallowed(tmp_path):
+    def swallow(job):
+        with pytest.raises(SystemExit):
+            signal_and_wait(job)
+        assert has_exited.wait(20)
+
+    has_exited = threading.Event()
+    with (
+        mock.patch.object(preemption, "_UNWINDING_SECONDS", 0.05),
+        mock.patch.object(os, "_exit", side_effect=lambda _: has_exited.set()) as exit_now,
+        preempted(),
+    ):
+        Job(tmp_path).run(within_1=swallow)
+    exit_now.assert_called_once_with(143)
 
 
 @EVERYWHERE

@@ -138,6 +138,19 @@ def terminated():
     assert (plain.exitcode, handling.exitcode) == (-signal.SIGTERM, 7)
 
 
+def exit_while_starting():
+    """As a preemption's handler does, between two workers. The traceback keeps the iterator to the end."""
+
+    def start_one(worker):
+        if children():
+            received.append(sys._getframe(1))
+            sys.exit(143)
+        start(worker)
+
+    start, multiprocessing.Process.start = multiprocessing.Process.start, start_one
+    iter(paddle.io.DataLoader(Numbers(), num_workers=2))
+
+
 def killed():
     with surviving_sigterm():
         multiprocessing.Process(target=time.sleep, args=[600], daemon=True).start()

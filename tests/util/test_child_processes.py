@@ -36,5 +36,9 @@ def test_children_survive_from_their_start_and_heed_their_parent():
     assert run_rank("other_children") == 0
 
 
+def test_an_exit_while_workers_start_does_not_hang():
+    assert run_rank("exit_while_starting") == 143
+
+
 def test_children_end_when_the_rank_is_killed():
     assert run_rank("killed") == -signal.SIGKILL
