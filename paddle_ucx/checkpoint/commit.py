@@ -25,7 +25,7 @@ class PendingCheckpoint:
         self._is_in_run = is_in_run
         self.folder = storage.real_path(path.absolute())
         # A checkpoint-N that is a link to another disk is still ordered among its neighbors.
-        self._ordered_as = path if STEP_FOLDER.fullmatch(path.name) else self.folder
+        self._ordered_as = path.absolute() if STEP_FOLDER.fullmatch(path.name) else self.folder
         self._transaction: Transaction
         self._cleanup = ExitStack()
 

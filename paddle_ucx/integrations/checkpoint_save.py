@@ -3,11 +3,11 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from paddle_ucx import storage
 from paddle_ucx.backend import optimizers
@@ -32,8 +32,6 @@ from paddle_ucx.integrations.state_save import StateSave
 from paddle_ucx.integrations.trainer_objects import TrainerObjects
 from paddle_ucx.integrations.written_files import WrittenFiles
 from paddle_ucx.state import describe_job, in_flight
-from paddle_ucx.state.finetuning import FineTuning
-from paddle_ucx.state.job import JobDescription
 from paddle_ucx.state.save import NO_ROOM
 
 # Runs on rank 0, and gives the argument of `PendingCheckpoint.begin_in_place`.
@@ -71,23 +69,6 @@ class _Begun(NamedTuple):
     early_files: Files
 
 
-class _LibrarySave(NamedTuple):
-    """The outcome of the library's save on one rank."""
-
-    returned: object
-    job: JobDescription
-    is_finite: Callable[[], bool]
-
-
-class _Rest(NamedTuple):
-    """What a commit needs beside the library's files. Only rank 0 has `job` and `parts`."""
-
-    sums: dict[str, Checksums]  # of the files that this rank has written itself
-    job: JobDescription | None
-    is_finite: bool
-    parts: dict[str, Any]
-
-
 def save(
     attachment: Attachment,
     data: DataHooks,
@@ -96,100 +77,143 @@ def save(
     early_files: EarlyNames,
 ) -> tuple[object, WrittenCheckpoint | None]:
     """A collective call. Returns what the library does, and the checkpoint unless the library wrote none."""
-    trainer, adapter, _, geometry = attachment
-    coordinator, folder = current_coordinator(), storage.real_path(request.folder)
-    coordinator.run(TASK, lambda: optimizers.finish_step(trainer.optimizer), has_collectives=True)
-    by_ranks = WrittenFiles(trainer, adapter, geometry.slices)
-    tuning, writes = finetuning.fine_tuning(trainer), AsyncWrites(trainer, folder)
-    changed = finetuning.changed_on_any_rank(tuning, coordinator)
-    state = StateSave(trainer, objects, data)
+    current = _Save(attachment, data, objects, request)
     with ExitStack() as cleanup:
-        begun = _begin(trainer, request.folder, early_files, cleanup)
+        begun = _begin(attachment.trainer, request.folder, early_files, cleanup)
         try:
-            snapshot = (
-                cleanup.enter_context(closing(Snapshot(request.overlap))) if request.background else None
-            )
-            take_files = snapshot and partial(BackgroundFiles, trainer, adapter, folder, snapshot)
-            ours = coordinator.run(TASK, take_files) if take_files else None
-            with writes.noted(), ours.taken() if ours else nullcontext(), by_ranks.noted(folder):
-                correcting = geometry.correcting(adapter.save_format(trainer.args))
-                write = partial(_write, attachment, correcting, tuning, changed, state, request, ours)
-                library = coordinator.run(TASK, write, has_collectives=True)
-            has_files, is_async, twice, by_library = coordinator.reduce(
-                TASK,
-                lambda: writes.names + (ours.names if ours else []),
-                lambda by_rank: _survey(begun.value.early_files, folder, by_rank),
-            )
-            if not has_files:
-                _log.warning("The trainer wrote nothing to %s, so this save is left to the library.", folder)
-                coordinator.run_on_rank0(TASK, lambda: begun.value.transaction.abandon())
-                return library.returned, None
-            described = by_ranks.describe(snapshot)
-            coordinator.run(TASK, lambda: data.write(request.folder))
-            write_state = state.describe(folder, snapshot)
-
-            def write_rest() -> _Rest:
-                coordinator = current_coordinator()
-                if snapshot:
-                    coordinator.run(TASK, snapshot.complete)
-                sums, parts = write_state()
-                if ours:
-                    names = [
-                        name for name in ours.names if twice.get(name, coordinator.rank) == coordinator.rank
-                    ]
-                    sums = sums | coordinator.run(TASK, lambda: ours.write(names))
-                    coordinator.run(TASK, ours.write_marks)
-                coordinator.run_on_rank0(TASK, lambda: stage_pickles.write_indexes(folder))
-                job = describe_job.gather(coordinator, library.job)
-                is_finite = coordinator.reduce(TASK, library.is_finite, all)
-                return _Rest(sums, job, is_finite, parts | (by_ranks.tables(described).get() or {}))
-
-            rest = None if snapshot else write_rest()
-            assigned, files = coordinator.reduce(
-                TASK,
-                lambda: list(rest.sums if rest else ()),
-                lambda by_rank: _assign(by_library.value, by_rank, folder),
-            )
-            names = assigned[coordinator.rank] + writes.names
-            if not (is_async or snapshot):
-                committed = _commit(begun, folder, rest or write_rest(), writes, names, "commit")
-                return library.returned, WrittenCheckpoint(request, files, None, committed)
-
-            def finish(order: Order) -> None:
-                _commit(begun, folder, rest or write_rest(), writes, names, order)
-                if order == "commit":
-                    current_coordinator().run(TASK, request.rotate)
-
-            pending = PendingCommit(finish, cleanup)
-            if snapshot:
-                pending.release()
-                snapshot.wait_if_unguarded()
-            return library.returned, WrittenCheckpoint(request, files, pending)
+            return current.run_library(cleanup), current.complete(begun, cleanup)
         except BaseException:
             # If other ranks or processes may still be writing, the next save clears the folder.
-            if coordinator.world_size == 1 and not writes.names and in_flight.is_idle():
+            if current_coordinator().world_size == 1 and not current.writes.names and in_flight.is_idle():
                 with suppress(UcxError):
                     begun.value.transaction.abandon()
             raise
 
 
-def _commit(
-    begun: Rank0Only[_Begun], folder: Path, rest: _Rest, writes: AsyncWrites, names: list[str], order: Order
-) -> Manifest | None:
-    """A collective call. Only rank 0 gets the manifest."""
+class _Save:
+    """One save, in the order of its methods. Making one is a collective call, and so is each of those."""
 
-    def checksum() -> dict[str, Checksums]:
-        writes.wait()
-        return {} if order == "cancel" else rest.sums | audit.sync_and_checksum(folder, names)
+    def __init__(
+        self, attachment: Attachment, data: DataHooks, objects: TrainerObjects, request: SaveRequest
+    ) -> None:
+        (trainer, adapter, _, geometry), coordinator = attachment, current_coordinator()
+        self._attachment, self._data, self._request = attachment, data, request
+        self._folder = storage.real_path(request.folder)
+        coordinator.run(TASK, lambda: optimizers.finish_step(trainer.optimizer), has_collectives=True)
+        self.writes = AsyncWrites(trainer, self._folder)
+        self._by_ranks = WrittenFiles(trainer, adapter, geometry.slices)
+        self._tuning = finetuning.fine_tuning(trainer)
+        self._changed = finetuning.changed_on_any_rank(self._tuning, coordinator)
+        self._state = StateSave(trainer, objects, data)
+        self._snapshot: Snapshot | None = None
+        self._ours: BackgroundFiles | None = None
+        self._is_finite: bool | None = None  # until the snapshot has told
+        self._sums: dict[str, Checksums] = {}  # of the files that this rank has written itself
 
-    def commit(by_rank: list[dict[str, Checksums]]) -> Rank0Only[Manifest | None]:
-        if order == "cancel":
-            return Rank0Only(None)
-        job, sums = rest.job and rest.job._asdict(), checksums.merged(by_rank)
-        return Rank0Only(begun.value.transaction.commit(sums, job, rest.is_finite, rest.parts))
+    def run_library(self, cleanup: ExitStack) -> object:
+        (trainer, adapter, _, geometry), coordinator = self._attachment, current_coordinator()
+        request, folder, kind = self._request, self._folder, adapter.save_format(trainer.args)
+        if request.background:
+            self._snapshot = snapshot = cleanup.enter_context(closing(Snapshot(request.overlap)))
+            self._ours = coordinator.run(TASK, lambda: BackgroundFiles(trainer, adapter, folder, snapshot))
 
-    is_hurried = order == "commit if the others come soon"
-    return current_coordinator().reduce("committing a save", checksum, commit, best_effort=is_hurried).get()
+        def write() -> object:
+            storage.wait_until_visible(folder)
+            with finetuning.with_frozen(trainer, self._tuning, self._changed), self._state.hiding():
+                with correcting, adapter.saving_together(trainer):
+                    returned = request.write()
+                job = finetuning.describe(trainer, self._tuning, request.folder, trainer.optimizer)
+            self._job = job._replace(joined=geometry.joined(kind))
+            if self._ours and self._ours.lacks_room:
+                _log.warning(NO_ROOM, request.folder)
+            if not self._ours or self._ours.lacks_room:
+                self._is_finite = describe_job.is_finite(self._tuning.weights, trainer.optimizer)
+            return returned
+
+        taken = self._ours.taken() if self._ours else nullcontext()
+        with self.writes.noted(), taken, self._by_ranks.noted(folder):
+            correcting = geometry.correcting(kind)
+            return coordinator.run(TASK, write, has_collectives=True)
+
+    def complete(self, begun: Rank0Only[_Begun], cleanup: ExitStack) -> WrittenCheckpoint | None:
+        """Add our files and commit, or leave that to the save's thread."""
+        coordinator, request, folder, snapshot = (
+            current_coordinator(),
+            self._request,
+            self._folder,
+            self._snapshot,
+        )
+        has_files, is_async, self._writers, by_library = coordinator.reduce(
+            TASK,
+            lambda: self.writes.names + (self._ours.names if self._ours else []),
+            lambda by_rank: _survey(begun.value.early_files, folder, by_rank),
+        )
+        if not has_files:
+            _log.warning("The trainer wrote nothing to %s, so this save is left to the library.", folder)
+            coordinator.run_on_rank0(TASK, lambda: begun.value.transaction.abandon())
+            return None
+        self._described = self._by_ranks.describe(snapshot)
+        coordinator.run(TASK, lambda: self._data.write(request.folder))
+        self._write_state = self._state.describe(folder, snapshot)
+        if not snapshot:
+            self._write_our_files()
+        assigned, files = coordinator.reduce(
+            TASK, lambda: list(self._sums), lambda by_rank: _assign(by_library.value, by_rank, folder)
+        )
+        commit = partial(self._commit, begun, assigned[coordinator.rank] + self.writes.names)
+        if not (is_async or snapshot):
+            return WrittenCheckpoint(request, files, None, commit("commit"))
+
+        def finish(order: Order) -> None:
+            if snapshot:
+                current_coordinator().run(TASK, snapshot.complete)
+                self._write_our_files()
+            commit(order)
+            if order == "commit":
+                request.rotate()
+
+        pending = PendingCommit(finish, cleanup)
+        if snapshot:
+            pending.release()
+            snapshot.wait_if_unguarded()
+        return WrittenCheckpoint(request, files, pending)
+
+    def _write_our_files(self) -> None:
+        coordinator = current_coordinator()
+        self._sums, parts = self._write_state()
+        if ours := self._ours:
+            rank = coordinator.rank
+            names = [name for name in ours.names if self._writers.get(name, rank) == rank]
+            self._sums = self._sums | coordinator.run(TASK, lambda: ours.write(names))
+            coordinator.run(TASK, ours.write_marks)
+
+        def is_finite() -> bool:
+            return ours.are_finite() if ours and self._is_finite is None else bool(self._is_finite)
+
+        coordinator.run_on_rank0(TASK, lambda: stage_pickles.write_indexes(self._folder))
+        job = describe_job.gather(coordinator, self._job)
+        are_finite = coordinator.reduce(TASK, is_finite, all)
+        tables = self._by_ranks.tables(self._described).get() or {}
+        self._manifest_fields = job and job._asdict(), are_finite, parts | tables
+
+    def _commit(self, begun: Rank0Only[_Begun], unchecked: list[str], order: Order) -> Manifest | None:
+        """Only rank 0 gets the manifest."""
+
+        def checksum() -> dict[str, Checksums]:
+            self.writes.wait()
+            return {} if order == "cancel" else self._sums | audit.sync_and_checksum(self._folder, unchecked)
+
+        def commit(by_rank: list[dict[str, Checksums]]) -> Rank0Only[Manifest | None]:
+            if order == "cancel":
+                return Rank0Only(None)
+            return Rank0Only(
+                begun.value.transaction.commit(checksums.merged(by_rank), *self._manifest_fields)
+            )
+
+        is_hurried = order == "commit if the others come soon"
+        return (
+            current_coordinator().reduce("committing a save", checksum, commit, best_effort=is_hurried).get()
+        )
 
 
 def _begin(trainer: Trainer, path: Path, early_files: EarlyNames, cleanup: ExitStack) -> Rank0Only[_Begun]:
@@ -206,40 +230,16 @@ def _begin(trainer: Trainer, path: Path, early_files: EarlyNames, cleanup: ExitS
     return current_coordinator().reduce(TASK, check_model, begin)
 
 
-def _write(
-    attachment: Attachment,
-    correcting: AbstractContextManager[None],
-    tuning: FineTuning,
-    changed: set[str],
-    state: StateSave,
-    request: SaveRequest,
-    ours: BackgroundFiles | None,
-) -> _LibrarySave:
-    trainer, adapter, _, geometry = attachment
-    storage.wait_until_visible(storage.real_path(request.folder))
-    with finetuning.with_frozen(trainer, tuning, changed), state.hiding():
-        with correcting, adapter.saving_together(trainer):
-            returned = request.write()
-        job = finetuning.describe(trainer, tuning, request.folder, trainer.optimizer)
-    job = job._replace(joined=geometry.joined(adapter.save_format(trainer.args)))
-    if ours and not ours.lacks_room:
-        return _LibrarySave(returned, job, ours.are_finite)
-    if ours:
-        _log.warning(NO_ROOM, request.folder)
-    is_finite = describe_job.is_finite(tuning.weights, trainer.optimizer)
-    return _LibrarySave(returned, job, lambda: is_finite)
-
-
 def _survey(
     early: Files, folder: Path, by_rank: list[list[str]]
 ) -> tuple[bool, bool, dict[str, int], Rank0Only[SavedFiles]]:
     """Whether there are files, whether some are to come, one writer for each shared one, and all names."""
     counts = Counter(name for names in by_rank for name in names)
-    twice = {name: rank for rank, names in enumerate(by_rank) for name in names if counts[name] > 1}
+    writers = {name: rank for rank, names in enumerate(by_rank) for name in names if counts[name] > 1}
     in_background = frozenset(counts)
     saved = in_background.union(Changes.since(early, folder).written)
     files = SavedFiles(frozenset(early), saved, in_background)
-    return bool(saved), bool(in_background), twice, Rank0Only(files)
+    return bool(saved), bool(in_background), writers, Rank0Only(files)
 
 
 def _assign(

@@ -1,6 +1,5 @@
 """`Checkpointer`."""
 
-import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -13,17 +12,17 @@ from typing import Any, Literal, SupportsFloat
 from paddle_ucx import storage
 from paddle_ucx.backend.protocols import Optimizer
 from paddle_ucx.checkpoint import history
-from paddle_ucx.checkpoint.history import Entry
 from paddle_ucx.checkpoint.io.snapshot import buffers
 from paddle_ucx.checkpoint.planning.keys import Slice
 from paddle_ucx.distributed.coordinator import current_coordinator, require_same
 from paddle_ucx.errors import CheckpointError
-from paddle_ucx.state import discovery, in_flight, metrics, objects, retention, save, training_state
+from paddle_ucx.state import discovery, in_flight, metrics, objects, save, training_state
 from paddle_ucx.state.exactness import Allowed
 from paddle_ucx.state.last_step import LastStep
 from paddle_ucx.state.objects import State
 from paddle_ucx.state.preemption import Preemption
 from paddle_ucx.state.resume import resume
+from paddle_ucx.state.retention import RetentionPolicy
 from paddle_ucx.state.save import SaveOptions
 from paddle_ucx.state.training_state import TrainingState
 from paddle_ucx.storage import PathLike
@@ -31,7 +30,6 @@ from paddle_ucx.storage.names import STEP_FOLDER
 from paddle_ucx.storage.transaction import owning_steps
 
 _TASK, _TIME = "Checkpointer", "time"
-_log = logging.getLogger("paddle_ucx")
 
 
 class Checkpointer:
@@ -86,7 +84,7 @@ class Checkpointer:
         self.extra: dict[str, Any] = {}
         self._model, self._optimizer, self._state, self._scaler = model, optimizer, state, scaler
         self._every, self._every_seconds = every, every_seconds
-        self._keep, self._keep_every, self._keep_best, self._best = keep, keep_every, keep_best, best
+        self._policy = RetentionPolicy(keep, keep_every, keep_best, best)
         self._background, self._overlap, self._on_signal = background, overlap, on_signal
         self._slices, self._threads = slices, threads
         self._block: ExitStack | None = None
@@ -270,7 +268,7 @@ class Checkpointer:
 
         self._preemption.wait_for_save()
         score, folder = current_coordinator().reduce(_TASK, check, agree), self._folder(step)
-        rotate = partial(self._rotate, folder)
+        rotate = partial(self._policy.apply, folder.absolute(), self._has_rolled_back)
         options = SaveOptions(
             self._threads, False, background, self._overlap, metrics.as_files(score), rotate
         )
@@ -292,26 +290,6 @@ class Checkpointer:
                 f"it holds {later[0]}, and this job has not resumed from there, so it would replace that run",
                 "Call resume() before the first step, or use another folder",
             )
-
-    def _rotate(self, newest: Path) -> None:
-        if self._keep is None:
-            return
-        try:
-            retention.rotate(retention.plan(newest, None, self._has_rolled_back, self._spared), self._keep)
-        except CheckpointError as error:
-            _log.warning("Nothing is rotated this time. %s", error)
-
-    def _spared(self, entries: list[Entry]) -> set[Path]:
-        """A metric that cannot be read keeps its checkpoint."""
-        spared = {entry.folder for entry in entries if self._keep_every and not entry.step % self._keep_every}
-        scores = []
-        for entry in entries if self._keep_best else ():
-            try:
-                if (metric := metrics.read(entry.folder)) is not None:
-                    scores.append((metric if self._best == "min" else -metric, entry.step, entry.folder))
-            except CheckpointError:
-                spared.add(entry.folder)
-        return spared | {folder for *_, folder in sorted(scores)[: self._keep_best]}
 
 
 def _require_count(name: str, value: object, least: int) -> None:

@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from paddle_ucx import storage
 from paddle_ucx.checkpoint import audit, filenames, history
 from paddle_ucx.checkpoint.history import Entry
 from paddle_ucx.errors import CheckpointError, RngError, UnavailableError
+from paddle_ucx.state import metrics
 from paddle_ucx.state.discovery import require_complete
 from paddle_ucx.storage import access, removal
 
@@ -21,6 +22,35 @@ class RetentionPlan(NamedTuple):
     kept: list[Path]
     deletable: list[Path]  # from the most to the least worth keeping
     spared: frozenset[Path] = frozenset()  # those that stay even beyond the limit
+
+
+class RetentionPolicy(NamedTuple):
+    """What a `Checkpointer` keeps. Without `last`, that is everything."""
+
+    last: int | None
+    every: int | None
+    best: int
+    best_is: Literal["min", "max"]
+
+    def apply(self, newest: Path, has_rolled_back: bool) -> None:
+        if self.last is None:
+            return
+        try:
+            rotate(plan(newest, None, has_rolled_back, self._spared), self.last)
+        except CheckpointError as error:
+            _log.warning("Nothing is rotated this time. %s", error)
+
+    def _spared(self, entries: list[Entry]) -> set[Path]:
+        """A metric that cannot be read keeps its checkpoint."""
+        spared = {entry.folder for entry in entries if self.every and not entry.step % self.every}
+        scores = []
+        for entry in entries if self.best else ():
+            try:
+                if (metric := metrics.read(entry.folder)) is not None:
+                    scores.append((metric if self.best_is == "min" else -metric, entry.step, entry.folder))
+            except CheckpointError:
+                spared.add(entry.folder)
+        return spared | {folder for *_, folder in sorted(scores)[: self.best]}
 
 
 def rotate(retention: RetentionPlan, limit: int) -> None:

@@ -45,49 +45,38 @@ def describe(
     slices: Mapping[str, Slice] | None,
 ) -> TrainingState:
     """Raises CheckpointError for whatever cannot be saved."""
-    with geometry.declared_experts(model, slices) as of_tensors:
-        return _describe(model, optimizer, extra, state, scaler, of_tensors)
-
-
-def _describe(
-    model: Any,
-    optimizer: Optimizer | None,
-    extra: Any,
-    state: State | None,
-    scaler: Any,
-    slices: Mapping[str, Slice] | None,
-) -> TrainingState:
-    tuning, named = FineTuning(model), objects.checked(state)
-    weights = tuning.completed(state_dict.weights_of(model))
-    if not weights and ranks.world_size() == 1:
-        raise CheckpointError("model", "it has no tensors", "Pass a Layer or a dict of tensors")
-    for key, weight in weights.items():
-        if not isinstance(key, str) or not tensors.is_tensor(weight):
-            remedy = "Pass only Paddle tensors, under string keys; see extra="
-            raise CheckpointError(key, f"it is a {type(weight).__name__}", remedy)
-    known = sharding.slices_for(model, weights, objects.model_slices(slices, named))
-    parts = {"model": shards.of_weights(weights, known)}
-    live = Objects(model, weights, named | ({} if optimizer is None else {OPTIMIZER: optimizer}), slices)
-    snapshot = ObjectSnapshot(live, with_pending_gradients=True)
-    snapshot.add_extra(extra)
-    for name in *live.of_kind("weights", "object"), *live.of_kind("optimizer", "scheduler"):
-        if name != OPTIMIZER:
-            snapshot.add(name)
-    rank_state, scheduler_file = RankState(ranks.world_size(), ranks.topology(), snapshot.records), None
-    if optimizer is not None:
-        state_dict.checked_optimizer(optimizer)
-        outside = live.kept_parameters()
-        parts = _with_optimizer_state(parts["model"], weights, optimizer, outside)
-        snapshot.add_with_rates(OPTIMIZER, outside)
-        rank_state = replace(rank_state, optimizer=optimizers.kind_of(optimizer))
-        if (scheduler := optimizers.scheduler_of(optimizer)) is not None:
-            scheduler_file = lr_scheduler.as_upstream_file(scheduler)
-    if scaler is not None:
-        rank_state = replace(rank_state, scaler=to_json(scaler.state_dict(), "scaler"))
-    parts[STATE_PART] = snapshot.shards
-    shards.wait_until_readable(parts)
-    job = describe_job.describe_save(model, optimizer, tuning, weights)
-    return TrainingState(model, parts, rank_state, rng.capture(), job, tuning, scheduler_file)
+    with geometry.declared_experts(model, slices) as slices:
+        tuning, named = FineTuning(model), objects.checked(state)
+        weights = tuning.completed(state_dict.weights_of(model))
+        if not weights and ranks.world_size() == 1:
+            raise CheckpointError("model", "it has no tensors", "Pass a Layer or a dict of tensors")
+        for key, weight in weights.items():
+            if not isinstance(key, str) or not tensors.is_tensor(weight):
+                remedy = "Pass only Paddle tensors, under string keys; see extra="
+                raise CheckpointError(key, f"it is a {type(weight).__name__}", remedy)
+        known = sharding.slices_for(model, weights, objects.model_slices(slices, named))
+        parts = {"model": shards.of_weights(weights, known)}
+        live = Objects(model, weights, named | ({} if optimizer is None else {OPTIMIZER: optimizer}), slices)
+        snapshot = ObjectSnapshot(live, with_pending_gradients=True)
+        snapshot.add_extra(extra)
+        for name in *live.of_kind("weights", "object"), *live.of_kind("optimizer", "scheduler"):
+            if name != OPTIMIZER:
+                snapshot.add(name)
+        rank_state, scheduler_file = RankState(ranks.world_size(), ranks.topology(), snapshot.records), None
+        if optimizer is not None:
+            state_dict.checked_optimizer(optimizer)
+            outside = live.kept_parameters()
+            parts = _with_optimizer_state(parts["model"], weights, optimizer, outside)
+            snapshot.add_with_rates(OPTIMIZER, outside)
+            rank_state = replace(rank_state, optimizer=optimizers.kind_of(optimizer))
+            if (scheduler := optimizers.scheduler_of(optimizer)) is not None:
+                scheduler_file = lr_scheduler.as_upstream_file(scheduler)
+        if scaler is not None:
+            rank_state = replace(rank_state, scaler=to_json(scaler.state_dict(), "scaler"))
+        parts[STATE_PART] = snapshot.shards
+        shards.wait_until_readable(parts)
+        job = describe_job.describe_save(model, optimizer, tuning, weights)
+        return TrainingState(model, parts, rank_state, rng.capture(), job, tuning, scheduler_file)
 
 
 def _with_optimizer_state(
