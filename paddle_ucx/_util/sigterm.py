@@ -26,10 +26,11 @@ class SigtermHandler:
     Attributes:
         own: The script's handler.
         has_ended_job: Whether to expect the signal after the block, even if this process has not had it.
+        is_postponed: The same, for a script that goes on. If it soon installs another, that gets the signal.
     """
 
     def __init__(self, action: Callable[[], None], on_arrival: Callable[[], None]) -> None:
-        self.has_ended_job = False
+        self.has_ended_job = self.is_postponed = False
         self._action, self._on_arrival, self._process = action, on_arrival, os.getpid()
         self.own: Any = signal.SIG_DFL
         self._frames: list[FrameType | None] = []
@@ -54,6 +55,8 @@ class SigtermHandler:
                 patching.wrapped(_signal, signal=self._set_handler),
                 _noting_arrival(self._on_arrival),
             ):
+                if isinstance(before, SigtermHandler) and before.passes_signal_on:
+                    self(signal.SIGTERM, None)
                 yield
         finally:
             self._uninstall()
@@ -75,6 +78,10 @@ class SigtermHandler:
     def is_active(self) -> bool:
         return self._is_installed and os.getpid() == self._process
 
+    @property
+    def passes_signal_on(self) -> bool:
+        return self.is_postponed and os.getpid() == self._process and time.monotonic() < self._ignores_until
+
     def _set_handler(self, set_handler: Callable[[int, Any], Any], number: int, handler: Any) -> Any:
         """One that is set within the block, as by a callback, also runs after it."""
         if number != signal.SIGTERM or not self.is_active:
@@ -86,7 +93,7 @@ class SigtermHandler:
 
     def _uninstall(self) -> None:
         self._is_installed = False
-        if (self._frames or self.has_ended_job) and not callable(self.own):
+        if (self._frames or self.has_ended_job or self.is_postponed) and not callable(self.own):
             # launch sends the signal three times, and to one rank after the other.
             self._ignores_until = time.monotonic() + _REPEATS_SECONDS
             atexit.register(signal.signal, signal.SIGTERM, signal.SIG_IGN)

@@ -1,9 +1,10 @@
-"""Where a trainer stops after SIGTERM: at a step's end, within an evaluation, or within a long step."""
+"""Where a trainer stops after SIGTERM: at a step's end, in an evaluation or a long step, or at its end."""
 
 import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 from paddle_ucx._util import patching
@@ -57,6 +58,7 @@ class PreemptionHooks:
                 on_step_end=self._on_step_end,
                 on_epoch_end=self._on_epoch_end,
                 on_prediction_step=self._on_prediction_step,
+                call_event=self._call_event,
             ),
         ):
             yield
@@ -103,21 +105,54 @@ class PreemptionHooks:
         return event(*arguments)
 
     def _maybe_log_save_evaluate(
-        self, method: Callable[..., object], *arguments: Any, **named: Any
+        self, method: Callable[..., object], tr_loss: object, *arguments: Any, **named: Any
     ) -> object:
         control, self._evaluations = self._trainer.control, 0
         try:
-            result = method(*arguments, **named)
+            result = method(tr_loss, *arguments, **named)
         except _EvaluationStopped:
             self._save_and_leave(Interruption(self._evaluations, control.should_save))
         finally:
             self._evaluations = self._weights = None
         # A run's last step is followed by its epoch's end, which a resume of a finished run would leave out.
-        has_more = self._trainer.control.should_training_stop and not self._is_epoch_over
-        self._is_epoch_over = False
+        is_ending = self._trainer.control.should_training_stop
+        has_more, self._is_epoch_over = is_ending and not self._is_epoch_over, False
         if self._must_stop() and not has_more:
             self._save_and_leave(Interruption())
+        is_last_call = is_ending and not has_more and tr_loss is not None  # None is from a resume
+        if is_last_call and self._loads_best() and self._preemption.has_any_rank_heard():
+            self._save_and_leave(Interruption())
         return result
+
+    def _loads_best(self) -> bool:
+        return bool(self._trainer.args.load_best_model_at_end)
+
+    def _call_event(self, call: Event, name: str, *arguments: Any, **named: Any) -> TrainerControl:
+        event = partial(call, name, *arguments, **named)
+        return self._on_train_end(event) if name == "on_train_end" else event()
+
+    def _on_train_end(self, event: Callable[[], TrainerControl]) -> TrainerControl:
+        """The last step can be saved for as long as the model has that step's weights."""
+        trainer, preemption = self._trainer, self._preemption
+        if not self._saves or preemption.saved_step == trainer.state.global_step:
+            return event()
+        coordinator = current_coordinator()
+        if coordinator.any(_TASK, self._loads_best() and bool(trainer.state.best_model_checkpoint)):
+            return event()
+        if preemption.has_any_rank_heard():
+            self._save_after_loop()
+        weights, control = self._first_bytes(), event()
+        if preemption.has_any_rank_heard() and coordinator.all(_TASK, weights == self._first_bytes()):
+            self._save_after_loop()
+        return control
+
+    def _save_after_loop(self) -> NoReturn:
+        """The library has ended the writers of `async_save` by now, and would wait for them."""
+        self._preemption.is_stopping = True
+        self._wait_for_save()
+        async_writes.stop_writers(self._trainer)
+        with patching.replaced(self._trainer, is_in_train=True):
+            self._save_and_leave(Interruption())
 
     def _evaluate(self, method: Callable[..., object], *arguments: Any, **named: Any) -> object:
         if self._evaluations is None or self._may_stop_evaluation:  # it is a callback's or a subclass's own
@@ -163,7 +198,7 @@ class PreemptionHooks:
 
     def _save_and_leave(self, interruption: Interruption) -> NoReturn:
         """If this step has a checkpoint already, a resume from it repeats all that has followed."""
-        trainer = self._trainer
+        trainer, self._preemption.is_stopping = self._trainer, True
         self._wait_for_save()
         if self._preemption.saved_step != trainer.state.global_step:
             if self._data:

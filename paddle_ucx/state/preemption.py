@@ -11,6 +11,7 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext
 from queue import SimpleQueue
 from typing import NoReturn
 
+from paddle_ucx._util import bounded_exit
 from paddle_ucx._util.sigterm import SigtermHandler
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.distributed.step_agreement import StepAgreement
@@ -49,9 +50,12 @@ class Preemption:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """A collective call, and so is a normal end of the block. After a signal it raises SystemExit."""
-        coordinator = current_coordinator()
+        """A collective call, and so is a normal end of the block.
+
+        After a signal it raises SystemExit, unless that would lose steps which nothing here can save.
+        """
         with ExitStack() as stack:
+            stack.callback(self._prepare_exit)
             self.agreement = stack.enter_context(closing(StepAgreement(self._hear)))
             if self._on_signal and threading.current_thread() is threading.main_thread():
                 if SigtermHandler.is_any_installed():
@@ -64,16 +68,15 @@ class Preemption:
             try:
                 with self._watching_for_idleness() if self._handler.is_active else nullcontext():
                     yield
-                if coordinator.any("ending the training", self._is_heard):
-                    if self._save_last_step:
-                        self._save_last_step()
-                    self.leave()
+                if self.has_any_rank_heard():
+                    self._end_after_signal()
             except Exception as error:
                 is_failure = isinstance(error, UcxError) and not isinstance(error, RankLostError)
                 if is_failure or not self._is_heard:
                     raise
                 # Perhaps only because another rank has left. The scheduler must start this job again.
                 _log.error("This error has followed SIGTERM.", exc_info=error)
+                self._handler.has_ended_job = True
                 raise SystemExit(STATUS) from error
 
     def begin_at(self, step: int) -> None:
@@ -91,6 +94,10 @@ class Preemption:
         if _FAILURE in reasons and not self.is_stopping:
             self.wait_for_save()
         return reasons
+
+    def has_any_rank_heard(self) -> bool:
+        """A collective call, for a loop's end, where no later point is left to agree on."""
+        return current_coordinator().any("ending the training", self._is_heard)
 
     def note_save(self, step: int) -> None:
         self.saved_step = step
@@ -118,6 +125,23 @@ class Preemption:
         _log.warning("Leaving after SIGTERM. The job continues from step %d.", self.saved_step)
         self._handler.has_ended_job = True
         raise SystemExit(STATUS)
+
+    def _end_after_signal(self) -> None:
+        if self._save_last_step:
+            self._save_last_step()
+        elif self._step != self.saved_step:
+            _log.warning(
+                "SIGTERM has come too late for a checkpoint of step %d. Training is over, so the script goes "
+                "on and can save the model.",
+                self._step,
+            )
+            self._handler.is_postponed = True
+            return
+        self.leave()
+
+    def _prepare_exit(self) -> None:
+        if self._handler.has_ended_job and threading.current_thread() is threading.main_thread():
+            bounded_exit.expect(STATUS, finish=in_flight.succeeds)
 
     def _on_sigterm(self) -> None:
         # If it is leaving already, a second SystemExit would break off the cleanup.

@@ -33,7 +33,7 @@ from tests.state.jobs import weights
 from tests.state.test_preemption import _handler_restored, preempted, signal_and_wait, signal_last_rank  # noqa: F401
 
 EVENTS = ["on_epoch_begin", "on_step_begin", "on_substep_end", "on_step_end", "on_epoch_end"]
-EVENTS += ["on_prediction_step", "on_evaluate"]
+EVENTS += ["on_prediction_step", "on_evaluate", "on_log", "on_train_end"]
 BY_STEPS = BEST | {"save_steps": 4}
 BY_EPOCHS = BEST | {"evaluation_strategy": "epoch", "save_strategy": "epoch"}
 
@@ -102,11 +102,17 @@ def assert_nothing_is_lost(job, output, moments=None, background=False):
     """One run is preempted at each of those events' numbers, and then continues to its end."""
     whole, _ = run(job, output / "whole", counted := Signals())
     for moment in moments or range(1, counted.count + 1):
+        moment %= counted.count + 1  # -1 is the last
         folder = output / str(moment)
         first, was_preempted = run(
             job, folder, Signals(lambda _, number, at=moment: number == at), background
         )
-        assert was_preempted, moment
+        if not was_preempted:  # the best weights were loaded, so the script gets them
+            assert first.args.load_best_model_at_end, moment
+            assert moment >= counted.count - 1
+            assert_ends_alike(first, whole, [], moment)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            continue
         assert ucx.latest(folder).name == f"checkpoint-{first.state.global_step}", moment
         resumed, _ = run(job, folder, Signals(), background)
         assert_ends_alike(resumed, whole, first.losses, moment)
@@ -158,6 +164,32 @@ def test_a_run_that_is_preempted_again_and_again(tmp_path, name):
         losses += trainer.losses
     assert moment > 4
     assert_ends_alike(trainer, whole, losses)
+
+
+@pytest.mark.parametrize("name", ["steps", "no saves"])
+def test_a_signal_after_the_last_step_loses_nothing(tmp_path, name):
+    """In the last epoch's end, the summary's log and `on_train_end`."""
+    assert_nothing_is_lost(JOBS[name], tmp_path, [-3, -2, -1], background=True)
+
+
+@pytest.mark.mainly_paddlenlp
+def test_weights_that_on_train_end_has_changed_are_left_to_the_script(tmp_path):
+    def halving(trainer):
+        def halve(step):
+            trainer.model.set_state_dict({key: values / 2 for key, values in weights(trainer.model).items()})
+            signal_last_rank()
+
+        trainer.add_callback(at(on_train_end=halve))
+
+    job = Job({"max_steps": 2, "save_strategy": "no"})
+    signal.signal(signal.SIGTERM, own := mock.Mock())
+    train(job, tmp_path, state=halving)
+    assert (own.call_count, checkpoints(tmp_path)) == (1, [])
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    train(job, tmp_path, state=halving)
+    with preempted():  # the signal still holds for the script's next training
+        train(job, tmp_path)
+    assert checkpoints(tmp_path) == ["checkpoint-1"]
 
 
 def test_an_evaluation_is_left_at_its_next_batch_and_a_finished_run_ends_as_before(tmp_path):
@@ -258,6 +290,8 @@ def test_ranks_stop_together(tmp_path, current_job, option):
     arguments |= {"unified_checkpoint_config": option, **FORMATS["unified"]} if option == "async_save" else {}
     job = job_with(lambda: Samples(12, "global"), **arguments)
     assert_nothing_is_lost(job, tmp_path, [6, 17], option == "background")
+    job = job_with(lambda: Samples(12, "global"), **arguments | {"load_best_model_at_end": False})
+    assert_nothing_is_lost(job, tmp_path / "end", [-1], option == "background")
 
 
 @pytest.mark.skipif(FORMERS, reason="PaddleNLP wrote the sample")
