@@ -31,8 +31,8 @@ class Stop(NamedTuple):
     def stands(self, trainer: Trainer, may_ask: bool) -> bool:
         """A verdict on an evaluation stands, unless the callback is gone, more patient or set otherwise.
 
-        Any other stands if the callback would stop the next step too, which one that watches a signal or a
-        clock would not.
+        Any other stands if the callback would stop the next step too, or this very step again, which one that
+        watches a signal or a clock would not.
         """
         for callback in trainer.callback_handler.callbacks:
             if type(callback).__name__ != self.callback:
@@ -120,7 +120,10 @@ def _patience_of(callback: object) -> int | None:
 def _has_reached_goal(trainer: Trainer, callback: object, stop: Stop) -> bool:
     step, epoch = trainer.state.global_step, trainer.state.epoch
     if not _stops_at(trainer, callback, stop, step + 1, epoch + (stop.event == "on_epoch_end")):
-        return False
+        # One that also stops at other multiples of this step only cuts the run into portions.
+        return _stops_at(trainer, callback, stop, step, epoch) and not any(
+            _stops_at(trainer, callback, stop, factor * step, factor * epoch) for factor in (0, 2)
+        )
     # One that stops wherever it is asked only limits each job, to an epoch for example.
     return stop.event == "on_log" or has_state_dict(callback) or not _stops_at(trainer, callback, stop, 0, 0)
 

@@ -46,12 +46,12 @@ class Stopping(library.TrainerCallback):
         (lambda step: step >= 2, lambda step: False, 5),
         (lambda step: step % 2 == 0, lambda step: step % 2 == 0, 4),
         (lambda step: True, lambda step: True, 2),
+        (lambda step: step == 2, lambda step: step == 2, 2),
+        (lambda step: step in (2, 4), lambda step: step in (2, 4), 4),
     ],
-    ids=["a goal that is reached", "a signal", "a run in portions", "a step for each job"],
+    ids=["a goal", "a signal", "a run in portions", "a step for each job", "one step", "several steps"],
 )
-def test_a_stop_at_a_step_stands_if_the_callback_would_stop_the_next_one_too(
-    tmp_path, before, after, last_step
-):
+def test_a_stop_at_a_step_stands_if_the_callback_would_stop_there_again(tmp_path, before, after, last_step):
     job = Job({"max_steps": 5})
     job.ours(tmp_path, callbacks=[Stopping(before)])
     assert job.ours(tmp_path, True, callbacks=[Stopping(after)]).state.global_step == last_step
