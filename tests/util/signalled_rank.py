@@ -1,5 +1,6 @@
 """A rank with children of every kind. It signals them from another process, as a preemption would."""
 
+import ctypes
 import multiprocessing
 import os
 import signal
@@ -95,6 +96,7 @@ def other_children():
     at_the_fork()
     listen()
     terminated()
+    terminated_in_c()
     for method in "fork", "spawn":
         pools(method)
 
@@ -136,6 +138,28 @@ def terminated():
     for child in plain, handling:
         child.join(30)
     assert (plain.exitcode, handling.exitcode) == (-signal.SIGTERM, 7)
+
+
+def keep_the_gil(ready, handler):
+    if handler:
+        signal.signal(signal.SIGTERM, handler)
+    os.write(ready, b"x")
+    ctypes.PyDLL(None).system(b"sleep 1.4") if handler else sum(range(10**12))
+
+
+def terminated_in_c():
+    """One with a handler of its own gets the time to come to it."""
+    (reader, writer), ends = os.pipe(), []
+    for handler in None, lambda *_: os._exit(7):
+        with surviving_sigterm():
+            (child := multiprocessing.Process(target=keep_the_gil, args=[writer, handler])).start()
+        os.read(reader, 1)
+        time.sleep(0.1)
+        child.terminate()
+        child.join(30)
+        ends.append(child.exitcode)
+        child.kill()
+    assert ends in ([-signal.SIGKILL, 7], [-signal.SIGTERM, 7])
 
 
 def exit_while_starting():
