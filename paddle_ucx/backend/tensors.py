@@ -1,7 +1,7 @@
 """The memory behind Paddle tensors."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from math import prod
 from typing import Any, NamedTuple, TypeGuard
 
@@ -190,14 +190,22 @@ def mark_modified(tensor: Tensor) -> None:
     internals(tensor)._bump_inplace_version()
 
 
-def noting_set_value(note: Callable[[Tensor], None]) -> AbstractContextManager[None]:
-    """Report each tensor that `set_value` changes. Unlike in-place operators, it keeps the version count."""
+@contextmanager
+def noting_set_value(note: Callable[[Tensor], None]) -> Iterator[None]:
+    """Report each tensor that `set_value` or `copy_` changes. Neither counts a version."""
 
     def set_value(method: Any, *arguments: Any, **named: Any) -> Any:
         note(method.__self__)
         return method(*arguments, **named)
 
-    return patching.wrapped(paddle.Tensor, set_value=set_value)
+    stack = ExitStack()
+    try:
+        with write_guard.unwrapped():
+            stack.enter_context(patching.wrapped(paddle.Tensor, set_value=set_value, copy_=set_value))
+        yield
+    finally:
+        with write_guard.unwrapped():
+            stack.close()
 
 
 @contextmanager

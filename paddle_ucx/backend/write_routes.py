@@ -66,7 +66,7 @@ def _fixed_routes() -> list[tuple[object, dict[str, Written]]]:
     return [
         (_C_ops, _operators()),
         (_legacy_C_ops, _legacy_operators()),
-        (core.ProcessGroup, _collectives()),
+        (core.ProcessGroup, collectives()),
         (paddle.Tensor, _each("copy_ set_tensor _setitem_dygraph", _at(0))),
         (core.DenseTensor, _each("set _copy_from _set_float_element _set_double_element", _at(0))),
         (core.eager, {"tensor_copy": _at(1)}),
@@ -103,7 +103,7 @@ def _legacy_operators() -> dict[str, Written]:
     )
 
 
-def _collectives() -> dict[str, Written]:
+def collectives() -> dict[str, Written]:
     """A method's first argument is the group."""
     output_first = (
         "all_gather all_gather_into_tensor all_gather_partial all_reduce all_to_all all_to_all_single "

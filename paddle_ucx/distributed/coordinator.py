@@ -50,6 +50,11 @@ class Coordinator:
     def world_size(self) -> int:
         return self._rendezvous.world_size if self._rendezvous else 1
 
+    @property
+    def cancelled(self) -> threading.Event:
+        """While it is set, a call that would wait for another rank raises RankLostError."""
+        return self._rendezvous.cancelled if self._rendezvous else threading.Event()
+
     def __enter__(self) -> "Coordinator":
         if self.world_size > 1:
             self._claim()
@@ -229,11 +234,11 @@ class _Outcome(NamedTuple):
 _coordinators: dict[str, Coordinator] = {}
 
 
-def current_coordinator() -> Coordinator:
+def current_coordinator(thread: threading.Thread | None = None) -> Coordinator:
     """That of the main thread, that of a background save's, or the one that all other threads share."""
     from paddle_ucx.distributed.rendezvous import Rendezvous  # here, since it imports Paddle
 
-    thread = threading.current_thread()
+    thread = thread or threading.current_thread()
     namespace: Namespace = "main" if thread is threading.main_thread() else "background"
     if thread.name == SAVE_THREAD:
         namespace = "save"

@@ -4,6 +4,7 @@ Collectives will not do around disk work: gloo gives up after 30 seconds, and NC
 """
 
 import logging
+import threading
 import time
 import zlib
 from collections.abc import Callable
@@ -25,12 +26,17 @@ _GIVEN_UP = "rank {} has given up on this call"
 
 
 class Rendezvous:
-    """One namespace of the store, with its own connection and its own count of rounds."""
+    """One namespace of the store, with its own connection and its own count of rounds.
+
+    Attributes:
+        cancelled: While it is set, a round waits for no rank. Any thread may set it.
+    """
 
     def __init__(self, namespace: Namespace) -> None:
         self._namespace = namespace
         self._rounds = count(1)
         self._store: store.Store | None = None
+        self.cancelled = threading.Event()
 
     @property
     def rank(self) -> int:
@@ -48,16 +54,23 @@ class Rendezvous:
         number = next(self._rounds)
         if self._store is None:
             self._store = store.shared() if self._namespace == "main" else store.connect()
-        current = _Round(self._store, self._namespace, number, seconds or TIMEOUT_SECONDS)
+        current = _Round(self._store, self._namespace, number, seconds or TIMEOUT_SECONDS, self.cancelled)
         return current.follow(message) if ranks.rank() else current.lead(message, combine)
 
 
 class _Round:
     """One exchange. The store cannot delete keys, so each round overwrites those of the last."""
 
-    def __init__(self, connection: store.Store, namespace: Namespace, number: int, seconds: float) -> None:
+    def __init__(
+        self,
+        connection: store.Store,
+        namespace: Namespace,
+        number: int,
+        seconds: float,
+        cancelled: threading.Event,
+    ) -> None:
         self._store, self._namespace, self._number, self._seconds = connection, namespace, number, seconds
-        self._liveness_checked = time.monotonic()
+        self._liveness_checked, self._cancelled = time.monotonic(), cancelled
 
     def follow(self, message: str) -> str:
         with self._store.watched():
@@ -101,6 +114,8 @@ class _Round:
             waited = time.monotonic() - started
             if waited > self._seconds:
                 raise TimeoutError(f"rank {self._awaited(sender)} has not answered in {self._seconds:g} s")
+            if self._cancelled.is_set():
+                raise TimeoutError(f"this rank is ending, and rank {self._awaited(sender)} has not answered")
             if waited > _WARNING_SECONDS and not warned:
                 _log.warning(
                     "Waiting for rank %d. Every rank must make the same calls.", self._awaited(sender)

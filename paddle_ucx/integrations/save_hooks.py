@@ -110,6 +110,8 @@ class SaveHooks:
                 if (written := self._take()) and written.pending:
                     is_orderly = _is_orderly_exit(error)
                     written.pending.release("commit" if is_orderly else "commit if the others come soon")
+                    if not is_orderly:
+                        in_flight.wait_after(error)
                     with nullcontext() if is_orderly else suppress(UcxError):
                         in_flight.wait()
                 raise

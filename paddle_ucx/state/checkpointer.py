@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from numbers import Integral, Real
-from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, SupportsFloat
 
@@ -90,7 +89,7 @@ class Checkpointer:
         self._block: ExitStack | None = None
         self._preemption = Preemption(on_signal)
         self._last_step: LastStep | None = None
-        self._has_resumed = self._has_rolled_back = self._has_saved = False
+        self._is_own_run = self._has_rolled_back = False
         self._due_at: float | None = None  # on rank 0
 
     def __enter__(self) -> "Checkpointer":
@@ -101,7 +100,9 @@ class Checkpointer:
         with ExitStack() as block:
             if self._on_signal:
                 state, leave = self._state or {}, self._preemption.leave
-                self._last_step = LastStep(self._model, self._optimizer, state, self._describe, leave)
+                self._last_step = LastStep(
+                    self._model, self._optimizer, state, lambda: self.extra, self._describe, leave
+                )
                 block.callback(setattr, self, "_last_step", None)
                 block.enter_context(self._last_step.watching())
             block.enter_context(self._preemption.watching())
@@ -149,38 +150,43 @@ class Checkpointer:
             cause = "neither its name nor its extra gives the step"
             raise CheckpointError(folder, cause, "Name it checkpoint-N, with N the step")
         step = int(name[1] if name else step)
-        self._has_resumed = storage.real_path(folder.parent) == storage.real_path(self.output_dir)
-        self._has_rolled_back |= self._has_resumed and path is not None
+        if storage.real_path(folder.parent) == storage.real_path(self.output_dir):
+            self._is_own_run = True
+            self._has_rolled_back |= path is not None
         self._preemption.begin_at(step)
         self._restart_clock()
         return step
 
-    def step(self, step: int, *, metric: SupportsFloat | None = None) -> bool:
+    def step(self, step: int) -> bool:
         """Tell it that this many steps are done. It saves if that is due, and returns whether it did.
 
         After SIGTERM it saves and raises SystemExit.
-
-        Args:
-            metric: The score of this step's checkpoint, if it gets one.
         """
         preemption = self._open(step)
-        if self._due_at is not None and time.monotonic() >= self._due_at:
-            self._restart_clock()
-            preemption.agreement.request(_TIME)
         is_time = _TIME in preemption.reach(step)
         is_due = is_time or bool(self._every and not step % self._every)
         if not (is_due or preemption.is_stopping):
+            # For the next step, so that the ranks answer while they compute and none has to wait.
+            if self._due_at is not None and time.monotonic() >= self._due_at:
+                self._due_at = None
+                preemption.agreement.request(_TIME)
             if self._last_step and step != preemption.saved_step:
                 self._last_step.note(step)
             return False
         saves = step != preemption.saved_step
         if saves and not preemption.is_stopping:
-            self.save(step, metric=metric)
-        self._leave_if_stopping(step, metric)
+            self.save(step)
+        elif is_time:
+            self._restart_clock()
+        self._leave_if_stopping(step, None)
         return saves
 
     def save(self, step: int, *, metric: SupportsFloat | None = None) -> None:
-        """Save this step now, due or not, as after an evaluation or at the end."""
+        """Save this step now, due or not, as after an evaluation or at the end.
+
+        Args:
+            metric: The checkpoint's score. Without it, a step that is saved again keeps the one it has.
+        """
         preemption = self._open(step)
         with preemption.saving():
             # A signal may come while a rank waits for the save in flight, or for this one.
@@ -202,15 +208,19 @@ class Checkpointer:
     def _owning_output(self) -> Iterator[None]:
         coordinator = current_coordinator()
 
-        def take() -> None:
+        def take() -> bool:
             ownership.enter_context(owning_steps(storage.real_path(self.output_dir)))
+            return not history.entries(self.output_dir)
 
         with ExitStack() as ownership:
             ownership.callback(buffers.drop_spare)
-            ownership.callback(in_flight.succeeds)  # after an error, the other ranks may not come
-            coordinator.run_on_rank0(_TASK, take)
-            yield
-            self.wait()
+            self._is_own_run |= coordinator.run_on_rank0(_TASK, take)
+            try:
+                yield
+                self.wait()
+            except BaseException as error:
+                in_flight.wait_after(error)
+                raise
             # Any rank may start another job there as soon as it returns.
             coordinator.run_on_rank0(_TASK, ownership.close)
 
@@ -221,6 +231,9 @@ class Checkpointer:
         _require_count("step", step, 0)
         if self._last_step:
             self._last_step.forget()
+        if not self._is_own_run:
+            current_coordinator().run_on_rank0(_TASK, self._require_no_other_run)
+            self._is_own_run = True
         return self._preemption
 
     def _restart_clock(self) -> None:
@@ -263,11 +276,12 @@ class Checkpointer:
 
         def agree(by_rank: list[tuple[int, float | None]]) -> float | None:
             require_same("step", [step for step, _ in by_rank])
-            self._require_own_run(step)
-            return by_rank[0][1]
+            is_repeated = step == self._preemption.saved_step and storage.exists(folder)
+            return metrics.read(folder) if is_repeated and by_rank[0][1] is None else by_rank[0][1]
 
         self._preemption.wait_for_save()
-        score, folder = current_coordinator().reduce(_TASK, check, agree), self._folder(step)
+        folder = self.output_dir / f"checkpoint-{step}"
+        score = current_coordinator().reduce(_TASK, check, agree)
         rotate = partial(self._policy.apply, folder.absolute(), self._has_rolled_back)
         options = SaveOptions(
             self._threads, False, background, self._overlap, metrics.as_files(score), rotate
@@ -275,19 +289,15 @@ class Checkpointer:
         self._restart_clock()
         save.start(folder, self._optimizer, partial(describe or self._describe, step), options)
         self._preemption.note_save(step)
-        self._has_saved = True
 
-    def _folder(self, step: int) -> Path:
-        return self.output_dir / f"checkpoint-{step}"
-
-    def _require_own_run(self, step: int) -> None:
-        if self._has_saved or self._has_resumed or history.has_resumed(self.output_dir):
+    def _require_no_other_run(self) -> None:
+        if history.has_resumed(self.output_dir):
             return
-        entries = history.entries(self.output_dir)
-        if later := [entry.name for entry in entries if entry.step >= step and not entry.is_unfinished]:
+        if found := [entry for entry in history.entries(self.output_dir) if not entry.is_unfinished]:
+            newest = max(found, key=lambda entry: entry.step).name
             raise CheckpointError(
                 self.output_dir,
-                f"it holds {later[0]}, and this job has not resumed from there, so it would replace that run",
+                f"it holds {newest}, and this job has not resumed from there, so it would replace that run",
                 "Call resume() before the first step, or use another folder",
             )
 

@@ -6,14 +6,17 @@ the state is described, without a copy of the weights. Another thread can save i
 
 import threading
 import time
+import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from paddle_ucx.backend import copies, gradients, layers, optimizers, places, tensors
+from paddle_ucx.backend.no_collectives import collectives_refused
 from paddle_ucx.backend.protocols import Optimizer, Tensor, internals
 from paddle_ucx.backend.tensors import Memory
 from paddle_ucx.backend.write_guard import WriteGuard
@@ -21,19 +24,44 @@ from paddle_ucx.checkpoint.io import snapshot, staging
 from paddle_ucx.checkpoint.planning.save import Role
 from paddle_ucx.data.data_loader import DataLoader
 from paddle_ucx.distributed.coordinator import current_coordinator
-from paddle_ucx.state import stability
+from paddle_ucx.rng import RngState, capture
+from paddle_ucx.state import objects, stability, state_dict
 from paddle_ucx.state.shards import LocalShard
 from paddle_ucx.state.training_state import TrainingState
+from paddle_ucx.state.values import Encoder
 
 _SAMPLED_WEIGHTS = 2
-# A loop may call `eval` in every step. Describing takes at most this much, and this share of the loop's time.
-_FREE_SECONDS, _SHARE = 0.25, 0.005
+
+
+class _Budget:
+    """Work in each step may take this much in all, and this share of the loop's time."""
+
+    FREE_SECONDS, SHARE = 0.25, 0.004
+
+    def __init__(self) -> None:
+        self._began, self._spent = time.monotonic(), 0.0
+
+    def run(self, work: Callable[[], None]) -> None:
+        if self._spent < self.FREE_SECONDS + self.SHARE * ((started := time.monotonic()) - self._began):
+            with suppress(Exception):  # a state that cannot be saved is reported by the next save
+                work()
+            self._spent += time.monotonic() - started
+
+
+class _Noted(NamedTuple):
+    """The end of a step that has no checkpoint."""
+
+    step: int
+    marks: str  # they tell whether anything has changed since
+    samples: list[Tensor]
+    rng: RngState
 
 
 class LastStep:
     """An evaluation begins with the model's `eval`, or when the loop over a loader in `state` ends.
 
     Args:
+        extra: Gives the script's own values.
         describe: Gives the state now, for a checkpoint of that step.
         leave: Called on the training thread once a step has been saved from here.
     """
@@ -42,19 +70,22 @@ class LastStep:
         self,
         model: Any,
         optimizer: Optimizer | None,
-        state: Mapping[str, object],
+        state: Mapping[str, Any],
+        extra: Callable[[], object],
         describe: Callable[[int], TrainingState],
         leave: Callable[[], None],
     ) -> None:
         self._model, self._optimizer, self._describe, self._leave = model, optimizer, describe, leave
         self._loaders = [value for value in state.values() if isinstance(value, DataLoader)]
-        self._sampled = _smallest_weights(optimizer)
-        self._step: int | None = None  # while nothing has been trained since, and it has no checkpoint
-        self._counts: list[int] = []
-        self._samples: list[Tensor] = []
+        self._state, self._extra = state, extra
+        self._weights: list[Tensor] = []
+        self._sampled: list[Tensor] = []
+        self._schedulers: list[Any] = []
+        self._objects: list[Any] = []
+        self._noted: _Noted | None = None  # while nothing has been trained since
         self._kept: tuple[int, TrainingState, WriteGuard] | None = None
         self._lock, self._has_saved = threading.RLock(), False
-        self._began, self._spent = time.monotonic(), 0.0
+        self._noting, self._keeping = _Budget(), _Budget()  # a loop may call `eval` in every step
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -68,23 +99,32 @@ class LastStep:
 
     def note(self, step: int) -> None:
         """The loop has come to the end of a step that gets no checkpoint."""
-        self._step, self._counts = step, self._count()
-        self._samples = [tensors.local_storage(weight).detach().clone() for weight in self._sampled]
+
+        def note() -> None:
+            if not self._weights:
+                self._find_objects()
+            samples = [tensors.local_storage(weight).detach().clone() for weight in self._sampled]
+            self._noted = _Noted(step, self._marks(), samples, capture())
+
+        self._noting.run(note)
 
     def keep(self) -> None:
         """Describe the state now, if it is still that of the step."""
-        step, self._step, started = self._step, None, time.monotonic()
-        has_time = self._spent < _FREE_SECONDS + _SHARE * (started - self._began)
-        if step is None or not has_time or self._counts != self._count():
-            return
-        with suppress(Exception), self._lock:  # a state that cannot be saved is reported by the next save
-            if self._has_same_weights() and not optimizers.gathers_in_forward(self._optimizer):
-                self._kept = step, *_guarded(self._describe(step), self.forget)
-        self._spent += time.monotonic() - started
+
+        def keep(noted: _Noted) -> None:
+            with self._lock:
+                if self._is_unchanged(noted) and not optimizers.gathers_in_forward(self._optimizer):
+                    with collectives_refused():
+                        state = replace(self._describe(noted.step), rng_state=noted.rng)
+                    self._kept = noted.step, *_guarded(state, self.forget)
+
+        noted, self._noted = self._noted, None
+        if noted:
+            self._keeping.run(partial(keep, noted))
 
     def forget(self) -> None:
         """Training moves on. If the step is being saved, this waits, and leaves."""
-        self._step = None
+        self._noted = None
         self._drop()
         if self._has_saved:
             self._leave()
@@ -101,19 +141,38 @@ class LastStep:
                 write(offer, state)
                 self._has_saved = True
 
-    def _count(self) -> list[int]:
-        return [gradients.backward_passes(), *(loader.batches_given for loader in self._loaders)]
+    def _find_objects(self) -> None:
+        weights = list(state_dict.all_weights(self._model).values())
+        updating, self._objects = [self._optimizer] if self._optimizer else [], []
+        for value in self._state.values():
+            if (held := objects.weights_in(value)) is not None:
+                weights += held.values()
+            elif optimizers.is_plain_optimizer(value):
+                updating.append(value)
+            elif not isinstance(value, DataLoader):
+                self._objects.append(value)
+        self._schedulers = list(filter(None, map(optimizers.scheduler_of, updating)))
+        plain = [weight for weight in weights if not (weight.stop_gradient or weight.is_dist())]
+        self._weights, self._sampled = (
+            weights,
+            sorted(plain, key=lambda weight: weight.size)[:_SAMPLED_WEIGHTS],
+        )
+
+    def _marks(self) -> str:
+        with collectives_refused() if self._objects else nullcontext():
+            states = [self._extra(), *(value.state_dict() for value in (*self._schedulers, *self._objects))]
+        nodes = (encoder := Encoder("state")).encode(states, "state")
+        values = [*self._weights, *(leaf.value for leaf in encoder.leaves.values())]
+        counts = gradients.backward_passes(), [loader.batches_given for loader in self._loaders]
+        return repr((nodes, counts, list(map(_mark_of, values))))
 
     def _note_write(self, tensor: Tensor) -> None:
-        if tensors.is_parameter(tensor):
-            self._step = None
+        self._noted = None
 
-    def _has_same_weights(self) -> bool:
-        """A script may have swapped in a moving average."""
-        live = map(tensors.local_storage, self._sampled)
-        return all(
-            _bytes_of(tensor) == _bytes_of(sample) for tensor, sample in zip(live, self._samples, strict=True)
-        )
+    def _is_unchanged(self, noted: _Noted) -> bool:
+        """A script may have taken its next batch, or swapped in a moving average."""
+        pairs = zip(map(tensors.local_storage, self._sampled), noted.samples, strict=True)
+        return noted.marks == self._marks() and all(_bytes_of(live) == _bytes_of(old) for live, old in pairs)
 
     def _drop(self) -> None:
         with self._lock:
@@ -122,10 +181,10 @@ class LastStep:
             self._kept = None
 
 
-def _smallest_weights(optimizer: Optimizer | None) -> list[Tensor]:
-    held = optimizers.all_parameters(optimizer).values() if optimizers.is_optimizer(optimizer) else ()
-    plain = [weight for weight in held if not (weight.stop_gradient or weight.is_dist())]
-    return sorted(plain, key=lambda weight: weight.size)[:_SAMPLED_WEIGHTS]
+def _mark_of(value: Any) -> object:
+    if isinstance(value, np.ndarray):
+        return zlib.crc32(value.tobytes())
+    return value.inplace_version, value.data_ptr()
 
 
 def _bytes_of(tensor: Tensor) -> bytes:

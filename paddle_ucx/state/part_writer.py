@@ -57,7 +57,12 @@ class PartWriter:
         copied = set(map(identity, written))
         # Should one of these turn out to differ from its writer's, this rank has to write it.
         unwritten = [memory for memory in self._planner.compared() if identity(memory) not in copied]
-        current_coordinator().run(_TASK, lambda: snapshot.hold(unwritten, is_stable))
+        waits = current_coordinator().reduce(
+            _TASK,
+            lambda: snapshot.hold(unwritten, is_stable),
+            lambda by_rank: list(map(any, zip(*by_rank, strict=True))),
+        )
+        snapshot.block(*waits)
         self._snapshot = snapshot
         return True
 

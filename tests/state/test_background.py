@@ -1,7 +1,10 @@
 """`save(background=True)`, and the snapshot that overlaps a step."""
 
 import errno
+import multiprocessing
 import os
+import threading
+import time
 from concurrent.futures import Future
 from contextlib import nullcontext
 from itertools import count
@@ -18,6 +21,8 @@ from paddle_ucx._util import host_memory
 from paddle_ucx.checkpoint import manifest
 from paddle_ucx.checkpoint.io import snapshot
 from paddle_ucx.distributed.coordinator import current_coordinator
+from paddle_ucx.errors import RankLostError
+from paddle_ucx.state import in_flight
 from paddle_ucx.state.replicas import SavePlanner
 from tests import faults
 from tests.launching import CPU, MLU, runs_on
@@ -124,9 +129,10 @@ LAST_SAVE = """
 import atexit, sys, time, paddle, paddle_ucx as ucx
 from paddle_ucx import storage
 from tests import faults
+from concurrent.futures import ThreadPoolExecutor
 atexit.register(print, "handlers have run")
 create = storage.create
-storage.create = lambda path: (time.sleep(0.3), create(path))[1]
+storage.create = lambda path: (time.sleep(0.3), ThreadPoolExecutor().submit(create, path).result())[1]
 ucx.save(sys.argv[1] + "/good", {"v": paddle.ones([9])}, background=True)
 if sys.argv[2:]:
     (limit := faults.room_for(100_000)).__enter__()
@@ -141,6 +147,18 @@ def test_the_exit_waits_for_the_save_and_fails_with_it(tmp_path):
     assert done.stdout == "handlers have run\n"
     assert "File too large" in done.stderr.splitlines()[-1]
     assert os.listdir(tmp_path) == ["good"]
+
+
+def test_a_forked_process_fails_with_its_last_save(tmp_path):
+    limit = faults.room_for(100_000)
+
+    def main():
+        limit.__enter__()
+        ucx.save(tmp_path / "c", {"v": paddle.ones([99_999])}, background=True)
+
+    (process := multiprocessing.get_context("fork").Process(target=main)).start()
+    process.join(60)
+    assert process.exitcode == 1
 
 
 def test_a_kill_at_any_write_leaves_the_old_checkpoint_or_the_new(tmp_path):
@@ -198,6 +216,53 @@ def test_a_drifted_replica_without_room_writes_from_its_tensor(tmp_path):
     with mock.patch.object(host_memory, "spare_bytes", return_value=0) if get_rank() else nullcontext():
         assert save_replicas(tmp_path, weight, False) == (0 if get_rank() else expected.nbytes)
     assert_same(weight, expected)
+
+
+@runs_on(*REPLICAS)
+@pytest.mark.parametrize("overlap", [False, True])
+def test_no_rank_updates_before_the_replicas_are_compared(tmp_path, overlap):
+    """One that did would wait for the others in `item()`, which on a device keeps the GIL from its save."""
+    model = paddle.nn.Linear(600, 500)
+    model.weight.set_value(replica(False))
+    optimizer, compared = paddle.optimizer.SGD(parameters=model.parameters()), []
+    compare = SavePlanner.corrected_plans
+
+    def compare_slowly(planner):
+        time.sleep(0.3)
+        compared.append(True)
+        return compare(planner)
+
+    with (
+        mock.patch.object(SavePlanner, "corrected_plans", compare_slowly),
+        ucx.Checkpointer(tmp_path, model, overlap=overlap) as checkpoints,
+    ):
+        checkpoints.save(1)
+        optimizer.step()
+        assert compared
+
+
+@runs_on(layouts.DATA_PARALLEL)
+@pytest.mark.ends_job
+@pytest.mark.parametrize("fails_alone", [False, True])
+def test_a_rank_that_fails_alone_gives_the_save_up_in_the_end(tmp_path, fails_alone):
+    with (
+        mock.patch.object(in_flight, "PATIENCE_SECONDS", 1),
+        mock.patch.object(in_flight, "_last_seconds", 0),
+    ):
+        with nullcontext() if get_rank() else writing_held():
+            future = ucx.save(tmp_path / "c", build(1), background=True)
+            if get_rank():
+                future.add_done_callback(lambda _: (tmp_path / "ended").touch())
+            if get_rank() or not fails_alone:
+                threading.Thread(target=in_flight.wait_after, args=[MemoryError()]).start()
+            deadline = time.monotonic() + (30 if fails_alone else 3)
+            while time.monotonic() < deadline and not (tmp_path / "ended").exists():
+                time.sleep(0.01)
+            assert (tmp_path / "ended").exists() == fails_alone
+        if get_rank() or not fails_alone:
+            assert isinstance(future.exception(), RankLostError) == fails_alone
+            assert (tmp_path / "c").exists() != fails_alone
+        future.is_reported = True
 
 
 @runs_on(layouts.DATA_PARALLEL)

@@ -35,7 +35,9 @@ def run(folder, last_step, scores=None, start=None, **options):
     with ucx.Checkpointer(folder, model, optimizer, **options) as checkpoints:
         for step in range(checkpoints.resume(start) + 1, last_step + 1):
             [losses[step]] = train(model, optimizer, 1)
-            checkpoints.step(step, metric=(scores or {}).get(step))
+            checkpoints.step(step)
+            if step in (scores or {}):
+                checkpoints.save(step, metric=scores[step])
     return losses
 
 
@@ -118,7 +120,7 @@ def test_saves_by_time_follow_the_clock_of_rank_0_at_one_step(tmp_path):
                 current_coordinator().barrier("a step")
                 saved += [step] * checkpoints.step(step)
     assert saved == steps_in(tmp_path)
-    assert saved in ([5, 10], [5, 11], [6, 11], [6, 12])  # a rank may have passed the step that was due
+    assert saved in ([6, 12], [6, 13], [7, 13], [7])  # a rank may have passed the step after the due one
 
 
 @runs_on(DATA_PARALLEL)
@@ -167,11 +169,19 @@ def test_an_error_in_the_loop_lets_the_save_finish(tmp_path):
     assert os.listdir(tmp_path) == ["checkpoint-1"]
 
 
-def test_a_loop_that_has_not_resumed_replaces_no_run(tmp_path):
+def test_a_step_that_is_saved_again_keeps_its_metric(tmp_path):
+    run(tmp_path, 2, {2: 0.5})
+    with ucx.Checkpointer(tmp_path, build(1)) as checkpoints:
+        checkpoints.save(checkpoints.resume())
+    assert metrics.read(tmp_path / "checkpoint-2") == 0.5
+
+
+@pytest.mark.parametrize("every", [1, 10])
+def test_a_loop_that_has_not_resumed_replaces_no_run(tmp_path, every):
     run(tmp_path, 4, every=2)
     refused = pytest.raises(ucx.CheckpointError, match="holds checkpoint-4, and this job has not resumed")
-    with refused, ucx.Checkpointer(tmp_path, build(2), every=2) as checkpoints:
-        checkpoints.step(2)
+    with refused, ucx.Checkpointer(tmp_path, build(2), every=every, keep=1) as checkpoints:
+        checkpoints.step(1)
 
 
 def test_a_second_job_is_refused_at_once(tmp_path):

@@ -5,7 +5,7 @@ import signal
 import socket
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from unittest import mock
 
 import numpy as np
@@ -22,7 +22,7 @@ from tests.launching import CPU, runs_on
 from tests.processes import free_port
 from tests.samples import assert_same
 from tests.state import layouts
-from tests.state.jobs import adamw, build, train, weights
+from tests.state.jobs import Holder, adamw, build, train, weights
 from tests.state.saving import writing_held
 from tests.state.test_background import FULL
 from tests.state.test_checkpointer import steps_in
@@ -273,6 +273,49 @@ def test_an_event_loop_still_hears_of_signals(tmp_path):
         assert reader.recv(1)[0] == signal.SIGTERM
 
 
+@pytest.mark.usefixtures("_impatient")
+@pytest.mark.parametrize("takes_a_batch", [False, True])
+def test_a_step_that_begins_with_eval_loses_no_batch_and_no_random_number(tmp_path, takes_a_batch):
+    """As one does that trains on what the model generates."""
+
+    def run(signal_at=None):
+        position, seen = Holder([0]), []
+        with (
+            suppress(SystemExit),
+            ucx.Checkpointer(tmp_path, model := build(1), state={"position": position}) as checkpoints,
+        ):
+            for step in range(checkpoints.resume() + 1, 5):
+                position.state[0] += takes_a_batch
+                batch = position.state[0], float(paddle.rand([]))
+                model.eval()
+                if step == signal_at:
+                    signal_last_rank()
+                    time.sleep(0.3)
+                model.train()
+                seen.append(batch)
+                checkpoints.step(step)
+        return seen
+
+    expected = run()
+    run(signal_at=3)
+    assert steps_in(tmp_path) == [3 if takes_a_batch else 2]
+    assert run() == expected[3 if takes_a_batch else 2 :]
+
+
+@runs_on(layouts.DATA_PARALLEL)
+def test_an_evaluation_on_one_rank_starts_no_collective_of_the_scripts(tmp_path):
+    class Summed(Holder):
+        def state_dict(self):
+            paddle.distributed.all_reduce(total := paddle.ones([1]))
+            return {"total": total.item()}
+
+    with ucx.Checkpointer(tmp_path, model := build(1), state={"sum": Summed(0)}) as checkpoints:
+        checkpoints.step(1)
+        model.train() if get_rank() else model.eval()
+        paddle.distributed.all_reduce(total := paddle.full([1], 5.0))
+    assert total.item() == 10
+
+
 def assign(job):
     for weight in job.model.parameters():
         paddle.assign(weight + 1, weight)
@@ -282,8 +325,16 @@ def set_one_value(job):
     job.model[0].weight.set_value(job.model[0].weight + 1)
 
 
+def copy_one(job):
+    job.model[0].weight.copy_(job.model[0].weight + 1, True)
+
+
+def assign_one(job):
+    paddle.assign(job.model[0].weight + 1, job.model[0].weight)
+
+
 @pytest.mark.usefixtures("_impatient")
-@pytest.mark.parametrize("swap", [assign, set_one_value])
+@pytest.mark.parametrize("swap", [assign, set_one_value, copy_one, assign_one])
 @pytest.mark.parametrize("swaps_first", [False, True])
 def test_an_evaluation_on_other_weights_is_not_saved(tmp_path, swap, swaps_first):
     def evaluate(job):

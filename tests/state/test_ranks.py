@@ -24,6 +24,10 @@ def assert_resumes_exactly(layout, output):
     with small_tensors_overlapped(), ucx.Checkpointer(output / "overlapped", model, optimizer) as checkpoints:
         checkpoints.save(3)
         expected = train(model, optimizer, 3)
+        checkpoints.step(6)
+        model.eval()
+        assert checkpoints._last_step._kept  # for a SIGTERM during the evaluation
+        model.train()
     for file in folder.glob("*.safetensors"):
         assert file.read_bytes() == (output / "overlapped" / folder.name / file.name).read_bytes()
 

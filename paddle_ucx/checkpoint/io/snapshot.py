@@ -56,7 +56,7 @@ class Snapshot:
         self._held: dict[object, Memory] = {}
         self._guards: list[WriteGuard] = []
         self._lock, self._released = threading.RLock(), threading.Event()
-        self._blocks_training = self._is_spoiled = False
+        self._blocks_training = self._blocks_update = self._is_spoiled = False
 
     def add(self, memories: Sequence[Memory], is_stable: Callable[[Memory], bool]) -> list[Memory] | None:
         """Their copies, which are filled by the end of `complete`. None if the host has no room for them.
@@ -75,8 +75,11 @@ class Snapshot:
             self._begin_copies(later)
         return list(map(self.of, memories))
 
-    def hold(self, memories: Iterable[Memory], is_stable: Callable[[Memory], bool]) -> None:
-        """Keep tensors as they are until `release`, without the memory for a copy."""
+    def hold(self, memories: Iterable[Memory], is_stable: Callable[[Memory], bool]) -> tuple[bool, bool]:
+        """Keep tensors as they are until `release`, without the memory for a copy. `block` must follow.
+
+        Returns whether all of training must wait for that, and whether the optimizer's step must.
+        """
         new = {identity(memory): memory for memory in memories}.values()
         stable = [memory for memory in new if memory.strides is None and self._may_overlap(memory, is_stable)]
         guarded = set(map(identity, stable))
@@ -85,9 +88,19 @@ class Snapshot:
         if is_little and self.add(rest, lambda _: False) is not None:
             rest = []
         self._held |= {identity(memory): copies.alias(memory) for memory in (*stable, *rest)}
-        self._blocks_training |= bool(rest)
         if stable:
             self._guards.append(WriteGuard(stable, self._before_write))
+        return bool(rest), bool(stable)
+
+    def block(self, training: bool, update: bool) -> None:
+        """Wait for `release` wherever any rank does.
+
+        One that went ahead would wait for that rank in `item()`, which keeps the GIL from this save's thread.
+        """
+        self._blocks_training |= training
+        self._blocks_update |= update
+        if update and not self._guards:
+            self._guards.append(WriteGuard([], self._before_write))
 
     def has(self, memory: Memory) -> bool:
         """Whether that live tensor has a copy."""
@@ -114,7 +127,7 @@ class Snapshot:
         """Wait for the copies, and raise unless they have the values of their moment."""
         with self._lock:
             self._finish_copies()
-            if not self._held:
+            if not self._blocks_update:
                 self._drop_guards()
         self._require_unchanged()
 
@@ -134,6 +147,7 @@ class Snapshot:
         with self._lock:
             self._drop_guards()
             self._held.clear()
+            self._blocks_update = False
             self._released.set()
         self._require_unchanged()
 
@@ -206,7 +220,7 @@ class Snapshot:
     def _before_write(self) -> None:
         with self._lock:
             self._finish_copies()
-            if not self._held:
+            if not self._blocks_update:
                 self._drop_guards()
                 return
         self._wait_for_release()
