@@ -28,11 +28,11 @@ class Stop(NamedTuple):
     settings: Mapping[str, float] = {}  # its other numbers that the run had not changed, such as a target
     logs: Mapping[str, float] = {}  # that it got in `on_log`
 
-    def stands(self, trainer: Trainer, may_ask: bool) -> bool:
+    def stands(self, trainer: Trainer, may_ask: bool, was_interrupted: bool) -> bool:
         """A verdict on an evaluation stands, unless the callback is gone, more patient or set otherwise.
 
-        Any other stands if the callback would stop the next step too, or this very step again, which one that
-        watches a signal or a clock would not.
+        Any other stands if the callback would stop the next step too, which one that watches a signal or a
+        clock would not. If SIGTERM kept the job from ending, it is enough that it stops this step again.
         """
         for callback in trainer.callback_handler.callbacks:
             if type(callback).__name__ != self.callback:
@@ -41,8 +41,9 @@ class Stop(NamedTuple):
                 is_alike = self.settings.items() <= _numbers_of(callback).items()
                 if is_alike and (_patience_of(callback) or 0) <= (self.patience or 0):
                     return True
-            elif may_ask and self.event in _ASKED_AGAIN and _has_reached_goal(trainer, callback, self):
-                return True
+            elif may_ask and self.event in _ASKED_AGAIN:
+                if _has_reached_goal(trainer, callback, self, was_interrupted):
+                    return True
         return False
 
 
@@ -117,12 +118,16 @@ def _patience_of(callback: object) -> int | None:
     return patience if type(patience) is int else None
 
 
-def _has_reached_goal(trainer: Trainer, callback: object, stop: Stop) -> bool:
+def _has_reached_goal(trainer: Trainer, callback: object, stop: Stop, was_interrupted: bool) -> bool:
     step, epoch = trainer.state.global_step, trainer.state.epoch
     if not _stops_at(trainer, callback, stop, step + 1, epoch + (stop.event == "on_epoch_end")):
         # One that also stops at other multiples of this step only cuts the run into portions.
-        return _stops_at(trainer, callback, stop, step, epoch) and not any(
-            _stops_at(trainer, callback, stop, factor * step, factor * epoch) for factor in (0, 2)
+        return (
+            was_interrupted
+            and _stops_at(trainer, callback, stop, step, epoch)
+            and not any(
+                _stops_at(trainer, callback, stop, factor * step, factor * epoch) for factor in (0, 2)
+            )
         )
     # One that stops wherever it is asked only limits each job, to an epoch for example.
     return stop.event == "on_log" or has_state_dict(callback) or not _stops_at(trainer, callback, stop, 0, 0)

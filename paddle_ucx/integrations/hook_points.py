@@ -150,7 +150,9 @@ HOOK_POINTS = {
         HookPoint(
             "on_train_begin", "in train", "Shows the callbacks the restored state and their loader", _EVENT
         ),
-        HookPoint("call_event", "in train", "Notes which callback stops training, at which event", "event"),
+        HookPoint(
+            "call_event", "in train", "Notes which callback stops training; saves at a late SIGTERM", "event"
+        ),
         HookPoint("train_dataloader", "in train", "Is the trainer's loader again, not the one of the loop"),
         HookPoint("on_epoch_begin", "in train", "Restores the RNG state at an epoch's boundary", _EVENT),
         HookPoint(

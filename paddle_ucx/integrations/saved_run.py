@@ -50,7 +50,7 @@ class SavedRun:
             return False
         if state.global_step >= state.max_steps:
             return True
-        if not (record.stop and record.stop.stands(trainer, may_ask)):
+        if not (record.stop and record.stop.stands(trainer, may_ask, record.interruption is not None)):
             return False
         _log.warning(
             "%s has ended this run at step %d. To continue, remove it, or raise max_steps or the epochs.",

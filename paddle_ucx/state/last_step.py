@@ -36,7 +36,7 @@ _SAMPLED_WEIGHTS = 2
 class _Budget:
     """Work in each step may take this much in all, and this share of the loop's time."""
 
-    FREE_SECONDS, SHARE = 0.25, 0.004
+    FREE_SECONDS, SHARE = 0.25, 0.005
 
     def __init__(self) -> None:
         self._began, self._spent = time.monotonic(), 0.0

@@ -135,12 +135,14 @@ def agreeing(folder):
         Path(folder, "output"), model, optimizer, every=10**6, every_seconds=3600
     ) as checkpoints:
         steps, calls = [], []
-        for number in range(1, 501):
+        for number in range(1, 4001):
             steps.append(timed(lambda: (model(paddle.ones([8, 64])).sum().backward(), optimizer.step())))
             calls.append(timed(checkpoints.step, number))
-    step, call = median(steps), median(calls)
+    # At first it notes every step for an evaluation, and later as many as its share of the time allows.
+    first, share = median(calls[:100]), sum(calls[2000:]) / sum(steps[2000:])
     print(
-        f"Checkpointer.step, 2 ranks: {call * 1e6:.0f} us, {call / step:.2%} of a step of {step * 1e3:.1f} ms"
+        f"Checkpointer.step, 2 ranks: {min(calls) * 1e6:.0f} us alone, {first * 1e6:.0f} us if it notes the "
+        f"step, and {share:.2%} of 2,000 steps of {median(steps) * 1e3:.1f} ms"
     )
 
 

@@ -8,6 +8,7 @@ from tests.integrations.counting import Numbered, job_on
 from tests.integrations.runs import BEST, FirstIsBest, Job, Recording, assert_continues, library
 from tests.samples import assert_same
 from tests.state.jobs import weights
+from tests.state.test_preemption import _handler_restored, preempted, signal_last_rank  # noqa: F401
 
 JOB = Job(BEST | {"eval_steps": 1, "max_steps": 8})
 
@@ -46,15 +47,28 @@ class Stopping(library.TrainerCallback):
         (lambda step: step >= 2, lambda step: False, 5),
         (lambda step: step % 2 == 0, lambda step: step % 2 == 0, 4),
         (lambda step: True, lambda step: True, 2),
-        (lambda step: step == 2, lambda step: step == 2, 2),
-        (lambda step: step in (2, 4), lambda step: step in (2, 4), 4),
+        (lambda step: step == 2, lambda step: step == 2, 5),
     ],
-    ids=["a goal", "a signal", "a run in portions", "a step for each job", "one step", "several steps"],
+    ids=["a goal", "a signal", "a run in portions", "a step for each job", "one step"],
 )
-def test_a_stop_at_a_step_stands_if_the_callback_would_stop_there_again(tmp_path, before, after, last_step):
+def test_a_stop_at_a_step_stands_if_the_callback_would_stop_the_next_one_too(
+    tmp_path, before, after, last_step
+):
     job = Job({"max_steps": 5})
     job.ours(tmp_path, callbacks=[Stopping(before)])
     assert job.ours(tmp_path, True, callbacks=[Stopping(after)]).state.global_step == last_step
+
+
+@pytest.mark.usefixtures("_handler_restored")
+@pytest.mark.parametrize(("stops", "last_step"), [({2}, 2), ({2, 4}, 4)])
+def test_sigterm_does_not_undo_a_stop_at_one_step(tmp_path, stops, last_step):
+    job, signalling = Job({"max_steps": 5}), library.TrainerCallback()
+    signalling.on_step_begin = lambda args, state, control, **_: (
+        signal_last_rank() if state.global_step else None
+    )
+    with preempted():
+        job.ours(tmp_path, callbacks=[signalling, Stopping(stops.__contains__)])
+    assert job.ours(tmp_path, True, callbacks=[Stopping(stops.__contains__)]).state.global_step == last_step
 
 
 class Target(library.TrainerCallback):
