@@ -34,6 +34,7 @@ class Stop(NamedTuple):
         Any other stands if the callback would stop the next step too, which one that watches a signal or a
         clock would not. If SIGTERM kept the job from ending, it is enough that it stops this step again.
         """
+        asks = may_ask and self.event in _ASKED_AGAIN
         for callback in trainer.callback_handler.callbacks:
             if type(callback).__name__ != self.callback:
                 continue
@@ -41,9 +42,8 @@ class Stop(NamedTuple):
                 is_alike = self.settings.items() <= _numbers_of(callback).items()
                 if is_alike and (_patience_of(callback) or 0) <= (self.patience or 0):
                     return True
-            elif may_ask and self.event in _ASKED_AGAIN:
-                if _has_reached_goal(trainer, callback, self, was_interrupted):
-                    return True
+            elif asks and _has_reached_goal(trainer, callback, self, was_interrupted):
+                return True
         return False
 
 

@@ -33,6 +33,7 @@ METHODS = {
 }
 # What they read or write is no checkpoint.
 EXCEPTIONS = {
+    "paddle_ucx/_util/child_processes.py": "the names of a child's threads",
     "paddle_ucx/_util/host_memory.py": "the host's and the container's free memory",
     "paddle_ucx/checkpoint/io/threads.py": "the container's CPU quota",
     "paddle_ucx/cli/check_process.py": "doctor's temporary files",
