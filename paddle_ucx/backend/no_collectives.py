@@ -1,8 +1,8 @@
 """Calling a script's code on some ranks only, where a collective in it would hang the job."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from paddle.base import core
@@ -11,8 +11,7 @@ from paddle_ucx._util import patching
 from paddle_ucx.backend import write_guard, write_routes
 
 
-@contextmanager
-def collectives_refused() -> Iterator[None]:
+def collectives_refused() -> AbstractContextManager[None]:
     """Within the block, one on this thread raises RuntimeError before it sends anything."""
 
     def refuse(method: Callable[..., object], *arguments: Any, **named: Any) -> object:
@@ -20,12 +19,6 @@ def collectives_refused() -> Iterator[None]:
             raise RuntimeError("The other ranks would not join this collective.")
         return method(*arguments, **named)
 
-    thread, stack = threading.get_ident(), ExitStack()
+    thread = threading.get_ident()
     names = vars(core.ProcessGroup).keys() & {*write_routes.collectives(), "barrier", "send"}
-    try:
-        with write_guard.unwrapped():
-            stack.enter_context(patching.wrapped(core.ProcessGroup, **dict.fromkeys(names, refuse)))
-        yield
-    finally:
-        with write_guard.unwrapped():
-            stack.close()
+    return write_guard.patched(patching.wrapped(core.ProcessGroup, **dict.fromkeys(names, refuse)))

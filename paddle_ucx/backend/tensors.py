@@ -1,7 +1,7 @@
 """The memory behind Paddle tensors."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from math import prod
 from typing import Any, NamedTuple, TypeGuard
 
@@ -190,43 +190,33 @@ def mark_modified(tensor: Tensor) -> None:
     internals(tensor)._bump_inplace_version()
 
 
-@contextmanager
-def noting_set_value(note: Callable[[Tensor], None]) -> Iterator[None]:
+def noting_set_value(note: Callable[[Tensor], None]) -> AbstractContextManager[None]:
     """Report each tensor that `set_value` or `copy_` changes. Neither counts a version."""
 
     def set_value(method: Any, *arguments: Any, **named: Any) -> Any:
         note(method.__self__)
         return method(*arguments, **named)
 
-    stack = ExitStack()
-    try:
-        with write_guard.unwrapped():
-            stack.enter_context(patching.wrapped(paddle.Tensor, set_value=set_value, copy_=set_value))
-        yield
-    finally:
-        with write_guard.unwrapped():
-            stack.close()
+    return write_guard.patched(patching.wrapped(paddle.Tensor, set_value=set_value, copy_=set_value))
+
+
+def ignoring_writes() -> AbstractContextManager[None]:
+    """Within the block, no tensor is changed in place."""
+    return write_guard.patched(_writes_ignored())
 
 
 @contextmanager
-def ignoring_writes() -> Iterator[None]:
-    """Within the block, no tensor is changed in place."""
-
+def _writes_ignored() -> Iterator[None]:
     def ignore(tensor: Tensor, *_: object, **__: object) -> Tensor:
         return tensor
 
-    stack = ExitStack()
-    try:
-        with write_guard.unwrapped():
-            for kind in paddle.Tensor, paddle.base.framework.EagerParamBase:
-                names = [name for name in vars(kind) if name.endswith("_") and not name.startswith("_")]
-                names += vars(kind).keys() & {"set_value", "__setitem__"}
-                stack.enter_context(patching.replaced(kind, **dict.fromkeys(names, ignore)))
-            stack.enter_context(patching.replaced(paddle._C_ops, assign_out_=lambda source, target: target))
+    with ExitStack() as stack:
+        for kind in paddle.Tensor, paddle.base.framework.EagerParamBase:
+            names = [name for name in vars(kind) if name.endswith("_") and not name.startswith("_")]
+            names += vars(kind).keys() & {"set_value", "__setitem__"}
+            stack.enter_context(patching.replaced(kind, **dict.fromkeys(names, ignore)))
+        stack.enter_context(patching.replaced(paddle._C_ops, assign_out_=lambda source, target: target))
         yield
-    finally:
-        with write_guard.unwrapped():
-            stack.close()
 
 
 def view(memory: Memory, shape: tuple[int, ...], dtype: str) -> Memory:

@@ -7,7 +7,7 @@ import os
 import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -51,7 +51,7 @@ class WriteGuard:
         ranges = sorted(allocation for _, _, allocation in self._versions)
         self._starts = [start for start, _ in ranges]
         self._ends = list(accumulate((end for _, end in ranges), max))
-        with unwrapped():
+        with _unwrapped():
             _guards += (self,)
 
     def has_missed_a_write(self) -> bool:
@@ -89,8 +89,20 @@ def announce_write(target: object) -> None:
 
 
 @contextmanager
-def unwrapped() -> Iterator[None]:
-    """Make and undo another temporary patch of a route in here. Then neither undoes the other."""
+def patched(patch: AbstractContextManager[object]) -> Iterator[None]:
+    """Enter another temporary patch of a route, so that neither it nor a guard undoes the other."""
+    stack = ExitStack()
+    try:
+        with _unwrapped():
+            stack.enter_context(patch)
+        yield
+    finally:
+        with _unwrapped():
+            stack.close()
+
+
+@contextmanager
+def _unwrapped() -> Iterator[None]:
     with _lock:
         if _guards:
             _unwrap()
