@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
 
@@ -111,25 +111,55 @@ class Coordinator:
         """Run work on rank 0 for all, once they have come."""
         return self._round(task, _name(work), lambda: None, lambda _: work())
 
+    def scatter(
+        self, task: str, work: Callable[[], Sent], combine: Callable[[list[Sent]], Sequence[Answer]]
+    ) -> Answer:
+        """As `reduce`, but `combine` gives an answer for each rank, and a rank receives only its own."""
+        answer: Answer = self._round(
+            task, f"{_name(work)} {_name(combine)}", work, lambda results: _ByRank(combine(results))
+        )
+        return answer
+
     def gather_unique(
         self, task: str, value: Sent, combine: Callable[[dict[int, Sent]], Answer]
     ) -> tuple[Answer, int]:
         """Combine large values, by rank. Of equal values only the first is sent; its rank is returned too."""
+        return self._of_unique(task, _name(combine), value, lambda values, _: combine(values))
 
-        def first_holders(digests: list[str]) -> list[int]:
-            first: dict[str, int] = {}
-            return [first.setdefault(digest, rank) for rank, digest in enumerate(digests)]
+    def scatter_unique(
+        self, task: str, value: Sent, combine: Callable[[dict[int, Sent], list[int]], Sequence[Answer]]
+    ) -> Answer:
+        """As `gather_unique`, with an answer for each rank.
+
+        `combine` also gets, for each rank, the first rank that has its value. So one answer for each distinct
+        value is `[answers[first] for first in firsts]`. An object that comes again is encoded only once.
+        """
+        answer: Answer = self._of_unique(
+            task, _name(combine), value, lambda values, firsts: _ByRank(combine(values, firsts))
+        )[0]
+        return answer
+
+    def _of_unique(
+        self, task: str, step: str, value: Sendable, combine: Callable[[dict[int, Any], list[int]], Any]
+    ) -> tuple[Any, int]:
+        firsts = [0]  # rank 0 alone gets them all
+
+        def find_firsts(digests: list[str]) -> _ByRank:
+            by_digest: dict[str, int] = {}
+            firsts[:] = [by_digest.setdefault(digest, rank) for rank, digest in enumerate(digests)]
+            return _ByRank(firsts)
 
         if self.world_size == 1:
-            return combine({0: value}), 0
-        holders = self._round(task, f"digest {_name(combine)}", lambda: checksum(value), first_holders)
+            answer = combine({0: value}, firsts)
+            return (answer.answers[0] if isinstance(answer, _ByRank) else answer), 0
+        first: int = self._round(task, f"digest {step}", lambda: checksum(value)[:32], find_firsts)
         answer = self._round(
             task,
-            _name(combine),
-            lambda: value if holders[self.rank] == self.rank else None,
-            lambda values: combine({rank: values[rank] for rank in sorted(set(holders))}),
+            step,
+            lambda: value if first == self.rank else None,
+            lambda values: combine({rank: values[rank] for rank in dict.fromkeys(firsts)}, firsts),
         )
-        return answer, holders[self.rank]
+        return answer, first
 
     # These take a value. If computing it may fail on one rank alone, use `reduce`.
 
@@ -167,17 +197,18 @@ class Coordinator:
         task: str,
         step: str,
         work: Callable[[], object],
-        combine: Callable[[list[Any]], Result],
+        combine: Callable[[list[Any]], "Result | _ByRank"],
         has_collectives: bool = False,
         best_effort: bool = False,
     ) -> Result:
         if self._rendezvous is None or self.world_size == 1:
-            return _explaining(task, lambda: combine([work()]))
+            alone = _explaining(task, lambda: combine([work()]))
+            return alone.answers[0] if isinstance(alone, _ByRank) else alone
         self._claim()
         outcome = self._attempt(task, step, work)
         combined: _Outcome | None = None
 
-        def answer_all(texts: list[str]) -> str:
+        def answer_all(texts: list[str]) -> Any:
             nonlocal combined
             messages = list(map(Message.decoded, texts))
             if failed := [message for message in messages if message.error]:
@@ -204,7 +235,10 @@ class Coordinator:
 
     def _attempt(self, task: str, step: str, action: Callable[[], object]) -> "_Outcome":
         try:
-            message = Message(task, step, _explaining(task, action))
+            result = _explaining(task, action)
+            if isinstance(result, _ByRank):
+                return _Outcome(Message(task, step, result.answers[0]), result.encoded(task, step), None)
+            message = Message(task, step, result)
             return _Outcome(message, message.encoded(), None)
         except BaseException as error:
             message = Message(task, step, error=SentError.of(explained(task, error), self.rank))
@@ -223,11 +257,22 @@ class Coordinator:
             self._owner = thread
 
 
+class _ByRank(NamedTuple):
+    """An answer for each rank."""
+
+    answers: Sequence[Any]
+
+    def encoded(self, task: str, step: str) -> list[str]:
+        distinct = {id(answer): answer for answer in self.answers}
+        texts = {key: Message(task, step, answer).encoded() for key, answer in distinct.items()}
+        return [texts[id(answer)] for answer in self.answers]
+
+
 class _Outcome(NamedTuple):
     """How an action ended on this rank."""
 
     message: Message
-    text: str
+    text: Any
     error: BaseException | None
 
 

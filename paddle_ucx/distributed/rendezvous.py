@@ -46,7 +46,9 @@ class Rendezvous:
     def world_size(self) -> int:
         return ranks.world_size()
 
-    def exchange(self, message: str, combine: Callable[[list[str]], str], seconds: float | None) -> str:
+    def exchange(
+        self, message: str, combine: Callable[[list[str]], str | list[str]], seconds: float | None
+    ) -> str:
         """Rank 0 combines every rank's message into the answer for all.
 
         Raises TimeoutError for a rank that does not come, and ConnectionError for one that has ended.
@@ -76,12 +78,12 @@ class _Round:
         with self._store.watched():
             self._post(f"from/{ranks.rank()}", message)
             try:
-                return self._collect("answer", 0)
+                return self._collect("answer", 0) or self._collect(f"answer/{ranks.rank()}", 0)
             finally:
                 with suppress(ConnectionError):
                     self._post(f"read/{ranks.rank()}", "")
 
-    def lead(self, message: str, combine: Callable[[list[str]], str]) -> str:
+    def lead(self, message: str, combine: Callable[[list[str]], str | list[str]]) -> str:
         size = ranks.world_size()
         try:
             messages = [self._collect(f"from/{rank}", rank) for rank in range(1, size)]
@@ -95,6 +97,10 @@ class _Round:
         except BaseException:
             self._post("answer", _GIVEN_UP.format(0), is_failure=True)
             raise
+        if isinstance(answer, list):
+            for rank in range(1, size):
+                self._post(f"answer/{rank}", answer[rank])
+            answer = ""
         self._post("answer", answer)
         self._wait_for_readers(_READING_SECONDS + size / 20)
         return answer

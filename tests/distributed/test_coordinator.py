@@ -84,6 +84,19 @@ def test_of_equal_values_only_the_first_is_gathered():
     assert coordinator.gather_unique(TASK, coordinator.rank, list) == ([0, 1], coordinator.rank)
 
 
+@runs_on(CPU, TWO)
+def test_each_rank_gets_its_own_answer():
+    coordinator = current_coordinator()
+    rank, size = coordinator.rank, coordinator.world_size
+    assert coordinator.scatter(TASK, lambda: rank, lambda ranks: ranks[::-1]) == size - 1 - rank
+
+    def deal(values, firsts):
+        return [[values[first], first, rank] for rank, first in enumerate(firsts)]
+
+    assert coordinator.scatter_unique(TASK, "same", deal) == ["same", 0, rank]
+    assert coordinator.scatter_unique(TASK, rank, deal) == [rank] * 3
+
+
 def test_a_part_of_an_answer_can_stay_on_rank_0():
     coordinator, lock = current_coordinator(), threading.Lock()
     total, kept = coordinator.reduce(TASK, lambda: 2, lambda counts: (sum(counts), Rank0Only(lock)))
