@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from paddle_ucx.storage.names import MANIFEST, NEW_MODEL, UNFINISHED
 
 # A second copy of a commit record that abandons others. Were the only one damaged, they would come back.
 ROLLBACK = "ucx_rollback.json"
-FORMAT = records.RecordFormat("paddle-ucx-manifest", 3, 1_000_000_000, CheckpointError, ALTERED)
+FORMAT = records.RecordFormat("paddle-ucx-manifest", 4, 1_000_000_000, CheckpointError, ALTERED)
 ROLLBACK_FORMAT = records.RecordFormat("paddle-ucx-rollback", 1, jsontext.MAX_BYTES, CheckpointError, ALTERED)
 TRAINER_MARK = "ucx_data_0.json"  # only a trainer's checkpoint has it
 
@@ -25,6 +26,7 @@ _ALGORITHM = "xxh3_64"
 # Every checkpoint to resume from has one of these beside its manifest. A model from `save_model` has none.
 _COMPANIONS = ("ucx_state_0.json", TRAINER_MARK)
 _COMMIT_FIELD = re.compile(r'"commit"\s*:\s*(?=\{)')
+_NODE_LOCAL_FIELD = re.compile(r'"node_local"\s*:\s*\{')
 
 
 class CommitRecord(NamedTuple):
@@ -33,6 +35,26 @@ class CommitRecord(NamedTuple):
     sequence: int  # one above the highest there at its commit
     abandoned: dict[str, str]  # the checkpoints that rollbacks have left behind, with their identities
     finite: bool | None  # whether the trained tensors were, if that is known
+
+
+class NodeLocal(NamedTuple):
+    """The mark of a checkpoint whose files are spread over the disks of several nodes."""
+
+    nodes: int
+    series: str  # the id of the first save under this name
+    generation: int  # one above that of the save which it replaced
+
+
+class OnOtherNodesError(UnavailableError):
+    """A folder holds only one node's files of its checkpoint."""
+
+    @classmethod
+    def of(cls, path: Path, record: NodeLocal) -> "OnOtherNodesError":
+        return cls(
+            path,
+            f"it is not on this node: the checkpoint is spread over the disks of {record.nodes} nodes",
+            "Resume under launch on those nodes, or copy their folders into one",
+        )
 
 
 @dataclass(frozen=True)
@@ -46,6 +68,7 @@ class Manifest:
     parts: dict[str, Json] = field(default_factory=dict)  # `formats.native` parses one when it is needed
     save_id: str | None = None  # version 1 has none
     directory: str | None = None
+    node_local: NodeLocal | None = None
 
     @property
     def lists_training_state(self) -> bool:
@@ -67,6 +90,7 @@ def _state_of(manifest: Manifest) -> dict[str, object]:
         "commit": commit and commit | {"sha256": checksum(commit)},
         "save_id": manifest.save_id,
         "directory": manifest.directory,
+        "node_local": manifest.node_local and manifest.node_local._asdict(),
         "algorithm": _ALGORITHM,
         "chunk_bytes": CHUNK_BYTES,
         "files": {name: manifest.files[name]._asdict() for name in sorted(manifest.files)},
@@ -78,6 +102,19 @@ def _state_of(manifest: Manifest) -> dict[str, object]:
 def is_ours(folder: Path) -> bool:
     """Whether this package has saved there, whatever has become of the files."""
     return any(exists(folder / name) for name in (MANIFEST, UNFINISHED, *_COMPANIONS))
+
+
+def is_node_local(head: str) -> bool:
+    """By the start of a manifest."""
+    return bool(_NODE_LOCAL_FIELD.search(head))
+
+
+def require_on_this_node(manifest: Manifest | None, names: Iterable[str]) -> None:
+    """A file that lies on another node is not lost, and no reason to skip or delete its checkpoint."""
+    if manifest and manifest.node_local:
+        for name in names:
+            if not exists(manifest.folder / name):
+                raise OnOtherNodesError.of(manifest.folder / name, manifest.node_local)
 
 
 def has_training_state(folder: Path) -> bool:
@@ -102,12 +139,12 @@ def read(folder: Path) -> Manifest | None:
         files = {name: Checksums(**entry) for name, entry in body["files"].items()}
         if (body["algorithm"], body["chunk_bytes"]) == (_ALGORITHM, CHUNK_BYTES) and all(
             is_inside(name) and len(chunks) == -(-size // CHUNK_BYTES) * DIGITS
-            for name, (size, chunks, _) in files.items()
+            for name, (size, chunks, *_) in files.items()
         ):
             commit, parts = _commit_record(body.get("commit")), dict(body.get("parts", {}))
-            return Manifest(
-                folder, files, commit, body.get("job"), parts, body.get("save_id"), body.get("directory")
-            )
+            identity = body.get("save_id"), body.get("directory")
+            node_local = NodeLocal(**body["node_local"]) if body.get("node_local") else None
+            return Manifest(folder, files, commit, body.get("job"), parts, *identity, node_local)
     except (AttributeError, KeyError, TypeError):
         pass
     raise FORMAT.malformed(folder / MANIFEST)
@@ -157,11 +194,12 @@ def _commit_record(fields: dict[str, Any] | None) -> CommitRecord | None:
 def checksums_of(path: Path, manifest: Manifest | None) -> Checksums | None:
     if manifest is None:
         return None
-    listed = manifest.files.get(path.relative_to(manifest.folder).as_posix())
+    listed = manifest.files.get(name := path.relative_to(manifest.folder).as_posix())
     if listed is None:
         raise (
             not_committed(path) if exists(path) else CheckpointError(path, "the file is missing", COPY_AGAIN)
         )
+    require_on_this_node(manifest, [name])
     return listed
 
 

@@ -16,6 +16,7 @@ class Checksums(NamedTuple):
     size: int
     chunks: str  # the digests, end to end
     values: str | None = None  # of a JSON file's values, which stay the same when the text is reformatted
+    head: str | None = None  # `<size>:<digest>` of a safetensors header, to check it without the first chunk
 
     def of_chunk(self, number: int) -> str:
         return self.chunks[number * DIGITS : (number + 1) * DIGITS]
@@ -38,6 +39,13 @@ def digest(buffers: Iterable["Buffer"]) -> str:
     for buffer in buffers:
         state.update(buffer)
     return str(state.hexdigest())
+
+
+def of_head(start: Sequence["Buffer"]) -> str | None:
+    """From the buffers at a file's start. None if they hold no whole header that is smaller than a chunk."""
+    first = b"".join(next(windows(start, CHUNK_BYTES), []))
+    size = 8 + int.from_bytes(first[:8], "little")
+    return f"{size}:{digest([first[:size]])}" if first[8:9] == b"{" and size < len(first) else None
 
 
 def by_chunk(buffers: Sequence["Buffer"], offset: int) -> Iterator[tuple[int, list[memoryview]]]:

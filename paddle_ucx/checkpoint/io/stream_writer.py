@@ -55,6 +55,7 @@ class _Written(NamedTuple):
     file_name: str
     size: int
     digests: str
+    head: str | None
 
 
 def write_streams(
@@ -86,6 +87,7 @@ def write_buffers(
         name: Checksums(
             sum(window.size for window in windows if window.file_name == name),
             "".join(window.digests for window in windows if window.file_name == name),
+            head=next((window.head for window in windows if window.file_name == name), None),
         )
         for name in contents
     }
@@ -120,4 +122,4 @@ def _header(name: str, tensors: Mapping[str, TensorStream], metadata: Mapping[st
 def _write(name: str, file: FileWriter, window: list[memoryview], offset: int) -> _Written:
     digests = checksums.digests(window)
     file.write(window, offset)
-    return _Written(name, sum(map(len, window)), digests)
+    return _Written(name, sum(map(len, window)), digests, None if offset else checksums.of_head(window))

@@ -91,6 +91,7 @@ class SavePlan:
     tensors: dict[str, GlobalTensor]
     per_rank: dict[str, str]  # the keys with no global tensor, and why
     total_bytes: int
+    differing: list[str]
 
 
 class _Outcome(NamedTuple):
@@ -142,7 +143,7 @@ def plan_save(requests: Mapping[int, Mapping[str, WriteRequest]], may_index: boo
         )
         for rank, held in requests.items()
     }
-    return SavePlan(plans, tensors, per_rank, total_bytes)
+    return SavePlan(plans, tensors, per_rank, total_bytes, differing)
 
 
 def keys_with_replicas(groups_by_rank: Iterable[Mapping[str, str]]) -> list[str]:
