@@ -1,9 +1,11 @@
 PYTHON ?= python3
+CONDA ?= micromamba
 JOBS ?= 3
 MARKS ?= not slow
 UV := .venv/uv/bin/uv
 CORE := .venv/core
 NLP := .venv/paddlenlp
+MINIO := .venv/minio/bin/minio
 LIBRARIES := paddlenlp paddleformers
 
 # Each folder of tests is a target, such as tests/pipeline. The long ones start first, so that the short ones
@@ -17,7 +19,7 @@ SIDE_BY_SIDE := --no-print-directory --jobs $(JOBS) --keep-going --output-sync
 .PHONY: demo test test-full test-core test-libraries test-installed $(CORE_TESTS) $(LIBRARY_TESTS) emulator lint
 .PHONY: test-transformers bench-export bench-pretrained bench-reshard bench-resume-flex
 .PHONY: soak record-legacy bench bench-flex bench-resume bench-data bench-device bench-pipeline bench-legacy bench-checker
-.PHONY: api-tables bench-background bench-checker-accuracy
+.PHONY: api-tables bench-remote bench-scale bench-background bench-checker-accuracy
 
 # The tests start hundreds of processes, and each would compile the packages again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -25,7 +27,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(CORE)/ready
 	@$(CORE)/bin/python docs/examples/demo.py
 
-test: $(CORE)/ready
+test: $(CORE)/ready $(MINIO)
 	$(MAKE) $(SIDE_BY_SIDE) emulator $(LIBRARY_TESTS) $(CORE_TESTS) lint
 
 test-full: .venv/transformers/ready
@@ -46,6 +48,9 @@ test-transformers: .venv/transformers/ready $(LIBRARIES:%=.venv/%/ready)
 
 $(FOLDERS): $(CORE)/ready
 	$(CORE)/bin/pytest -m '$(MARKS)' $@ $(ARGS)
+
+# These start MinIO.
+tests/cli tests/state tests/storage $(LIBRARY_TESTS) bench-remote: $(MINIO)
 
 # Its tests run jobs on the real Paddle 2.6.2 too.
 tests/legacy_migration: .venv/paddle2/ready .venv/paddlenlp2/ready
@@ -98,6 +103,12 @@ bench-device: $(CORE)/ready
 bench-pipeline: $(NLP)/ready
 	$(NLP)/bin/python -m tests.benchmarks.pipelines $(ARGS)
 
+bench-remote: $(CORE)/ready
+	$(CORE)/bin/python -m tests.benchmarks.remote $(ARGS)
+
+bench-scale: $(CORE)/ready
+	$(CORE)/bin/python -m tests.benchmarks.scale $(ARGS)
+
 bench-legacy: $(CORE)/ready
 	$(CORE)/bin/python -m tests.benchmarks.legacy $(ARGS)
 
@@ -119,6 +130,11 @@ record-legacy: .venv/paddle2/ready .venv/paddle2-paddlenlp2/ready
 # uv links the packages from its cache and compiles none, so an environment takes seconds.
 $(UV):
 	$(PYTHON) -m pip install --quiet --target .venv/uv uv
+
+$(MINIO):
+	@command -v $(CONDA) >/dev/null || { echo "The tests need MinIO from conda-forge. Install micromamba," \
+	    "or name another installer as in CONDA=conda, or put a MinIO server's program at $@." >&2; exit 1; }
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/.venv/minio --override-channels -c conda-forge minio-server
 
 # By pip, whose configuration can name a CPU build of PyTorch. PyPI's brings gigabytes of CUDA.
 .venv/transformers/ready: tests/requirements/transformers.txt

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from tests import plugin_device
 
-pytest_plugins = ["tests.launching"]
+pytest_plugins = ["tests.launching", "tests.storage.minio"]
 
 TMPFS, TMPFS_BYTES = "/dev/shm", 8 << 30
 

@@ -48,9 +48,7 @@ class CheckpointFiles:
         if not storage.is_path(path) or not os.path.basename(path):
             remedy = "Give a folder and the start of the files' names"
             raise MigrationError(repr(path), "it names no file", remedy)
-        if storage.is_url(path):
-            raise MigrationError(path, *storage.NO_URL)
-        self.prefix, self._with_optimizer = Path(path), with_optimizer
+        self.prefix, self._with_optimizer = storage.as_path(path), with_optimizer
         self._manifests: dict[FileName, Manifest | None] = {}
 
     def path(self, file: FileName) -> Path:

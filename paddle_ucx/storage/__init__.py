@@ -1,12 +1,14 @@
 """Every call to a filesystem, and the transaction that commits a save.
 
-A checkpoint is addressed by `pathlib.Path`. The functions here pass each call to the path's `Storage`.
+A checkpoint is addressed by `pathlib.Path`, and in an object store by its subclass `Url`.
+The functions here pass each call to the path's `Storage`.
 """
 
 from paddle_ucx.storage.base import Status, Storage
 from paddle_ucx.storage.failures import is_damage
 from paddle_ucx.storage.lookup import committed_folder, files_folder, is_unfinished
 from paddle_ucx.storage.operations import (
+    cached_listings,
     can_list,
     create,
     delete,
@@ -27,23 +29,24 @@ from paddle_ucx.storage.operations import (
     write_file,
 )
 from paddle_ucx.storage.registry import (
-    NO_URL,
     PathLike,
     as_path,
+    for_user,
+    is_networked,
     is_path,
-    is_url,
     register,
     storage_for,
     unregister,
 )
 from paddle_ucx.storage.removal import discard
+from paddle_ucx.storage.urls import is_url
 
 __all__ = [
-    "NO_URL",
     "PathLike",
     "Status",
     "Storage",
     "as_path",
+    "cached_listings",
     "can_list",
     "committed_folder",
     "create",
@@ -52,8 +55,10 @@ __all__ = [
     "existing_path",
     "exists",
     "files_folder",
+    "for_user",
     "is_damage",
     "is_folder",
+    "is_networked",
     "is_path",
     "is_unfinished",
     "is_url",

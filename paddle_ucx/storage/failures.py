@@ -18,6 +18,19 @@ RETRY_PAUSES = (0.05, 0.2, 0.75, 2.0)
 _LEASE_SECONDS = 60
 
 
+class StoreError(OSError):
+    """An object store's failure. It has had its retries, and says nothing about the file."""
+
+    def __init__(
+        self, cause: str, remedy: str, status: int | None = None, is_transient: bool = False
+    ) -> None:
+        super().__init__(errno.EREMOTEIO, f"{cause}. {remedy}")
+        self.cause, self.remedy, self.status, self.is_transient = cause, remedy, status, is_transient
+
+    def __reduce__(self) -> tuple[type["StoreError"], tuple[str, str, int | None, bool]]:
+        return type(self), (self.cause, self.remedy, self.status, self.is_transient)
+
+
 def is_damage(error: OSError) -> bool:
     """Other errors, such as EIO, a lost mount or no permission, say nothing about the file."""
     return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP)
@@ -29,6 +42,8 @@ def retried(action: Callable[[], Result]) -> Result:
     while True:
         try:
             return action()
+        except StoreError:
+            raise
         except OSError as error:
             if is_damage(error) or error.errno in (errno.EACCES, errno.EPERM, errno.ENAMETOOLONG):
                 raise
@@ -40,6 +55,8 @@ def retried(action: Callable[[], Result]) -> Result:
 
 def read_error(path: Path, error: OSError, link_target: str | None = None) -> CheckpointError:
     """An UnavailableError, unless the error shows damage."""
+    if isinstance(error, StoreError):
+        return UnavailableError(path, error.cause, error.remedy)
     if link_target is not None:
         return CheckpointError(
             path,

@@ -12,6 +12,9 @@ NEW_MODEL = ".ucx-model"
 # Within a save's own subfolder: delete that folder, unless the manifest above it names it.
 UNCOMMITTED = ".ucx-uncommitted"
 
+# In an object store, lies beside a file while that is being uploaded in parts. The file's name follows.
+UPLOAD_PREFIX = ".ucx-upload."
+
 STEP_FOLDER = re.compile(r"checkpoint-([0-9]+)")
 SAVE_ID = re.compile(r"[0-9a-f]{16}")
 

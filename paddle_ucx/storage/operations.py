@@ -17,9 +17,9 @@ from pathlib import Path
 
 from paddle_ucx.errors import CheckpointError, UnavailableError
 from paddle_ucx.storage import access, failures
-from paddle_ucx.storage.base import FileWriter, Status
+from paddle_ucx.storage.base import FileReader, FileWriter, Status
 from paddle_ucx.storage.failures import Result, retried
-from paddle_ucx.storage.registry import PathLike, as_path, is_local, storage_for
+from paddle_ucx.storage.registry import PathLike, as_path, is_local, object_store_for, storage_for
 
 # A network filesystem may remember for a while that a name did not exist.
 _VISIBILITY_SECONDS = 5
@@ -44,7 +44,7 @@ def existing_path(path: PathLike) -> Path:
     expanded = as_path(path)
     if not exists(expanded):
         raise UnavailableError(
-            expanded, "there is no such file or folder", "Name a local folder, index or safetensors file"
+            expanded, "there is no such file or folder", "Name a folder, index or safetensors file"
         )
     reading(expanded, partial(storage_for(expanded).status, expanded))  # raises for a broken link
     return expanded
@@ -104,6 +104,8 @@ def read_once(path: Path, limit: int | None = None) -> bytes:
 
 def wait_until_visible(path: Path) -> bool:
     """Whether this rank sees what rank 0 has just made."""
+    if object_store_for(path):  # an object is visible at once
+        return exists(path)
     deadline = time.monotonic() + _VISIBILITY_SECONDS
     while not (is_folder(path.parent) and path.name in names_in(path.parent)):
         if time.monotonic() > deadline:
@@ -117,13 +119,26 @@ def make_folder(folder: Path) -> None:
     storage_for(folder).make_folder(folder)
 
 
-def create(path: Path) -> FileWriter:
-    return storage_for(path).create(path)
+def create(path: Path, size: int | None = None) -> FileWriter:
+    """By the file's `size` an object store chooses that of its parts."""
+    store = object_store_for(path)
+    return store.create(path, size) if store else storage_for(path).create(path)
+
+
+def open_file(path: Path, expected: Status | None = None) -> FileReader:
+    """Raises OSError. An object store takes the `expected` status on trust, until a read shows another."""
+    store = object_store_for(path)
+    return store.open(path, expected) if store else storage_for(path).open(path)
+
+
+@contextmanager
+def cached_listings(folder: Path) -> Iterator[None]:
+    yield
 
 
 def write_file(path: Path, content: bytes) -> None:
     """Write and sync a new file that nobody reads yet."""
-    with closing(create(path)) as file:
+    with closing(create(path, len(content))) as file:
         file.write([content], 0)
         file.finish()
 
@@ -161,7 +176,7 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 
 def _copy(source: Path, target: Path) -> None:
-    with closing(storage_for(source).open(source)) as reader, closing(create(target)) as writer:
+    with closing(open_file(source)) as reader, closing(create(target, reader.status().size)) as writer:
         size, done = reader.status().size, 0
         while done < size:
             window = memoryview(bytearray(min(size - done, _COPY_BYTES)))

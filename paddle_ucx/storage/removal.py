@@ -1,14 +1,12 @@
 """Deleting a folder so that no half of it is ever read, and nothing outside it is touched."""
 
 import logging
-import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from paddle_ucx.errors import CheckpointError
-from paddle_ucx.storage import operations
+from paddle_ucx.storage import mounts, operations
 from paddle_ucx.storage.local import renamed_to_scratch
 from paddle_ucx.storage.names import MANIFEST, UNCOMMITTED, UNFINISHED
 from paddle_ucx.storage.registry import is_local, storage_for
@@ -21,11 +19,7 @@ def first_mount(folder: Path) -> Path | None:
     if not is_local(folder):
         return None
     real = operations.real_path(folder.absolute())
-    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
-        point = re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), line.split(b" ")[4])
-        if (mount := Path(os.fsdecode(point))).is_relative_to(real):
-            return mount
-    return None
+    return next((mount for mount in mounts.table() if mount.is_relative_to(real)), None)
 
 
 def discard(folder: Path) -> None:

@@ -6,14 +6,13 @@ from functools import partial
 from itertools import groupby
 from pathlib import Path, PurePosixPath
 
-from paddle_ucx import storage
 from paddle_ucx.checkpoint.io import checksums
 from paddle_ucx.checkpoint.io.checksums import CHUNK_BYTES, Checksums
 from paddle_ucx.errors import CheckpointError, UnavailableError
 from paddle_ucx.storage import Status
 from paddle_ucx.storage.base import ByteArray, WritableBuffer, skip_bytes
-from paddle_ucx.storage.failures import ALTERED, COPY_AGAIN
-from paddle_ucx.storage.operations import reading
+from paddle_ucx.storage.failures import ALTERED, COPY_AGAIN, StoreError, read_error
+from paddle_ucx.storage.operations import open_file, reading
 
 
 class OpenFile:
@@ -24,8 +23,8 @@ class OpenFile:
         self.path = path
         self._listed: Checksums | None = None
         self._cached_number, self._cached_chunk = -1, memoryview(b"")
-        self._open = partial(storage.storage_for(path).open, path)
-        self._reader = reading(path, self._open)
+        self._open = partial(open_file, path)
+        self._reader = reading(path, partial(self._open, expected))
         try:
             self.fingerprint = self._current_status()
             if expected not in (None, self.fingerprint):
@@ -112,6 +111,8 @@ class OpenFile:
         while size:
             try:
                 count = self._reader.read_into(buffers, offset)
+            except StoreError as error:
+                raise read_error(self.path, error) from None
             except OSError:
                 count = reading(self.path, partial(self._reopen_and_read, buffers, offset))
             if not count:

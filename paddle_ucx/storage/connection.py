@@ -1,0 +1,166 @@
+"""Requests to a bucket: their timeouts, their retries, and errors that hold no credentials."""
+
+import errno
+import logging
+import math
+import os
+import random
+import re
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Literal
+
+from botocore import exceptions as botocore_errors
+from obstore import exceptions
+
+from paddle_ucx.storage.failures import Result, StoreError
+from paddle_ucx.storage.store_settings import Client, Settings
+
+TIMEOUT_VARIABLE = "PADDLE_UCX_STORE_TIMEOUT"
+# A multipart upload's parts are retried by obstore, since a failed part ends the upload. All else is retried here.
+Purpose = Literal["request", "large put", "multipart"]
+
+_DEFAULT_SECONDS = 120.0
+_FIRST_PAUSE, _LONGEST_PAUSE, _WARN_AFTER = 0.05, 8.0, 5.0
+_STATUS = re.compile(r"status code: (\d{3})")
+_CODE = re.compile(r"<Code>([A-Za-z.]{1,60})</Code>")
+_NO_BUCKET = "NoSuchBucket", "ContainerNotFound"
+_TRANSIENT_CODES = "RequestTimeout", "SlowDown", "InternalError", "OperationAborted"
+_TRY_AGAIN = f"Check the store and its endpoint, then try again. {TIMEOUT_VARIABLE} sets how long to wait"
+_log = logging.getLogger("paddle_ucx")
+
+# obstore's threads start with its first request, and a fork leaves them behind.
+_runtime_pid: int | None = None
+
+
+class Connection:
+    """The clients of one bucket. After a failure it reads the environment again."""
+
+    def __init__(self, scheme: str, bucket: str) -> None:
+        self._scheme, self._bucket = scheme, bucket
+        self._lock = threading.Lock()
+        self._settings = Settings(scheme, bucket)
+        self._clients: dict[str, Any] = {}
+        self._gave_up_at = -math.inf
+
+    def request(self, path: Path, send: Callable[[Client], Result], purpose: Purpose = "request") -> Result:
+        """Raises FileNotFoundError for an object that is absent, and otherwise StoreError."""
+        return self.retried(path, lambda: send(self.client(purpose)))
+
+    def retried(self, path: Path, attempt: Callable[[], Result]) -> Result:
+        seconds, started, pause, has_warned = _timeout(), time.monotonic(), _FIRST_PAUSE, False
+        while True:
+            try:
+                return self.once(path, attempt)
+            except StoreError as error:
+                now = time.monotonic()
+                # The requests that clean up after an outage do not each wait as long again.
+                is_over = now - started >= seconds or now - self._gave_up_at < seconds / 4
+                if error.is_transient and now - started >= seconds:
+                    self._gave_up_at = now
+                if is_over or not error.is_transient:
+                    raise
+                if now - started > _WARN_AFTER and not has_warned:
+                    _log.warning("%s: %s. Trying again for up to %g s.", path, error.cause, seconds)
+                    has_warned = True
+            # Not from the global generator, which is the job's.
+            time.sleep(min(pause * random.SystemRandom().uniform(0.5, 1.5), started + seconds - now))
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def once(self, path: Path, attempt: Callable[[], Result]) -> Result:
+        _require_runtime()
+        try:
+            result = attempt()
+        except StoreError as error:
+            failure: OSError = error
+        except (exceptions.BaseError, OSError, ValueError, botocore_errors.BotoCoreError) as error:
+            failure = _explained(error)
+        except botocore_errors.ClientError as error:
+            reply = error.response
+            failure = _of_reply(reply["ResponseMetadata"]["HTTPStatusCode"], reply["Error"].get("Code", ""))
+        else:
+            self._gave_up_at = -math.inf
+            return result
+        if isinstance(failure, StoreError) and failure.status in (None, 301, 400, 401, 403):
+            self._settings, self._clients = Settings(self._scheme, self._bucket), {}
+        failure.filename = str(path)
+        raise failure  # outside the handler, so that the library's error is not even its context
+
+    def client(self, purpose: Purpose) -> Client:
+        seconds = _timeout()
+        # The wait for a reply includes the sending of the request's body.
+        silence = timedelta(seconds=seconds * (0.25 if purpose == "request" else 0.75))
+        options = {"read_timeout": silence, "timeout": timedelta(seconds=10 * seconds)}
+        retries = {
+            "max_retries": 1000 if purpose == "multipart" else 0,
+            "retry_timeout": timedelta(seconds=seconds),
+            "backoff": {"max_backoff": timedelta(seconds=min(_LONGEST_PAUSE, seconds / 4))},
+        }
+        client: Client = self._made_once(purpose, lambda: self._settings.client(options, retries))
+        return client
+
+    def botocore_client(self) -> Any:
+        return self._made_once("botocore", lambda: self._settings.botocore_client(_timeout() / 4))
+
+    def _made_once(self, name: str, make: Callable[[], Any]) -> Any:
+        with self._lock:
+            if name not in (clients := self._clients):
+                clients[name] = make()
+            return clients[name]
+
+
+def _timeout() -> float:
+    setting = os.environ.get(TIMEOUT_VARIABLE) or str(_DEFAULT_SECONDS)
+    if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]*)?", setting) or not float(setting):
+        raise StoreError(f"{TIMEOUT_VARIABLE} is {setting!r}", "Give a number of seconds above 0")
+    return float(setting)
+
+
+def _require_runtime() -> None:
+    global _runtime_pid
+    if _runtime_pid not in (None, os.getpid()):
+        raise StoreError(
+            "this process was forked after its parent had used a URL, and obstore would hang in it",
+            "Use the URL in the parent, or start this process with multiprocessing's 'spawn'",
+        )
+    _runtime_pid = os.getpid()
+
+
+def _explained(error: Exception) -> OSError:
+    """The libraries' messages may quote a signed URL, a key's id or a token, so none is passed on."""
+    text = str(error)
+    if status := _STATUS.search(text):
+        code = _CODE.search(text)
+        return _of_reply(int(status[1]), code[1] if code else "")
+    if "redirect" in text.partition("\n")[0].rpartition(" - ")[2].lower():
+        return _of_reply(301, "")
+    if "InvalidCertificate" in text or "certificate verify failed" in text:
+        return StoreError("the store's certificate is not trusted", "Set SSL_CERT_FILE to that of its issuer")
+    is_network = isinstance(error, botocore_errors.HTTPClientError | botocore_errors.ConnectionError)
+    if is_network or re.search("HttpError|HTTP error|Error performing|[Ii]nvalid.*[Rr]esponse", text):
+        cause = "timed out" if re.search("TimedOut|Timeout|timed out", text) else "failed"
+        return StoreError(f"the connection to the store {cause}", _TRY_AGAIN, is_transient=True)
+    kind = re.search(r"source: ([A-Z][A-Za-z]+)", text)
+    return StoreError(
+        f"the store's settings or credentials are unusable ({kind[1] if kind else type(error).__name__})",
+        "Check the variables and files that docs/storage.md lists",
+    )
+
+
+def _of_reply(status: int, code: str) -> OSError:
+    reply = f"{status} {code}".strip()
+    if code in _NO_BUCKET:
+        return StoreError("its bucket does not exist", "Check its name and the endpoint, or make it", status)
+    if status == 404:
+        return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+    if status == 301 or code in ("AuthorizationHeaderMalformed", "PermanentRedirect"):
+        return StoreError("its bucket is in another region", "Set AWS_REGION to that region", status)
+    if (status >= 500 and status not in (501, 507)) or status in (408, 429) or code in _TRANSIENT_CODES:
+        return StoreError(f"the store answers {reply}", _TRY_AGAIN, status, is_transient=True)
+    remedy = "Check the credentials, and that they may list, read, write and delete there"
+    return StoreError(
+        f"the store refuses ({reply})", "Free some space in it" if status == 507 else remedy, status
+    )

@@ -1,0 +1,117 @@
+"""A bucket's endpoint, region and credentials, from its service's usual environment.
+
+obstore reads only variables and the cloud's metadata. For S3, botocore adds ~/.aws with its profiles.
+"""
+
+import logging
+import os
+from datetime import datetime, timedelta, timezone
+from functools import cached_property
+from typing import Any
+
+import botocore.config
+import botocore.session
+from obstore.store import AzureStore, GCSStore, S3Store
+
+from paddle_ucx.storage.failures import StoreError
+from paddle_ucx.storage.urls import SERVICES
+
+Client = S3Store | GCSStore | AzureStore
+
+_ENDPOINT_VARIABLES = "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"
+# botocore renews credentials at least 10 minutes before they expire, and obstore asks again 5 minutes before.
+_ASK_AGAIN = timedelta(minutes=9)
+
+# At DEBUG, botocore logs signed headers and the replies that hold credentials.
+if not logging.getLogger("botocore").level:
+    logging.getLogger("botocore").setLevel(logging.WARNING)
+
+
+class Settings:
+    """The environment as one connection has read it."""
+
+    def __init__(self, scheme: str, bucket: str) -> None:
+        self._scheme, self._bucket = scheme, bucket
+
+    def client(self, options: Any, retries: Any) -> Client:
+        service, shared = SERVICES[self._scheme], {"client_options": options, "retry_config": retries}
+        if service == "gcs":
+            return GCSStore(self._bucket, **shared)
+        if service == "azure":
+            return AzureStore.from_url(f"{self._scheme}://{self._bucket}", **shared)
+        if endpoint := self._endpoint:
+            shared["client_options"] = options | {"allow_http": endpoint.startswith("http://")}
+            has_bucket = self._is_virtual_hosted and f"://{self._bucket}." not in endpoint
+            shared["endpoint"] = endpoint.replace("://", f"://{self._bucket}.", 1) if has_bucket else endpoint
+            shared["aws_endpoint_url_s3"] = shared["endpoint"]
+        if self._is_virtual_hosted:
+            shared["virtual_hosted_style_request"] = True
+        return S3Store(self._bucket, region=self._region, **self._keys(), **shared)
+
+    def botocore_client(self, timeout: float) -> Any:
+        """For the calls that obstore lacks."""
+        config = botocore.config.Config(
+            read_timeout=timeout,
+            retries={"total_max_attempts": 1},
+            s3={"addressing_style": "virtual" if self._is_virtual_hosted else "path"},
+        )
+        endpoint = self._endpoint
+        if endpoint and self._is_virtual_hosted:
+            endpoint = endpoint.replace(f"://{self._bucket}.", "://", 1)
+        return self._session.create_client("s3", self._region, endpoint_url=endpoint, config=config)
+
+    @cached_property
+    def _session(self) -> Any:
+        return botocore.session.Session()
+
+    @cached_property
+    def _region(self) -> str:
+        return os.environ.get("AWS_REGION") or self._session.get_config_variable("region") or "us-east-1"
+
+    @cached_property
+    def _endpoint(self) -> str | None:
+        profile = self._session.get_scoped_config()
+        services = self._session.full_config.get("services", {}).get(profile.get("services"), {})
+        named = [*map(os.environ.get, _ENDPOINT_VARIABLES)]
+        named += [services.get("s3", {}).get("endpoint_url"), profile.get("endpoint_url")]
+        endpoint: str | None = next(filter(None, named), None)
+        if not endpoint and self._scheme == "bos":  # or its requests would go to Amazon
+            raise StoreError(
+                "no endpoint is set for BOS",
+                "Set AWS_ENDPOINT_URL to your region's S3-compatible endpoint, and AWS_REGION",
+            )
+        if endpoint and not endpoint.startswith(("http://", "https://")):
+            raise StoreError("the store's endpoint is no URL", "Start it with https:// or http://")
+        return endpoint
+
+    @cached_property
+    def _is_virtual_hosted(self) -> bool:
+        style = self._session.get_scoped_config().get("s3", {}).get("addressing_style")
+        return _is_set("AWS_VIRTUAL_HOSTED_STYLE_REQUEST") or style == "virtual"
+
+    def _keys(self) -> dict[str, Any]:
+        if _is_set("AWS_SKIP_SIGNATURE"):
+            return {}
+        if (credentials := self._session.get_credentials()) is None:
+            raise StoreError(
+                "no credentials were found for the store",
+                "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE. "
+                "For a public bucket, set AWS_SKIP_SIGNATURE=true",
+            )
+
+        def current() -> dict[str, Any]:
+            keys = credentials.get_frozen_credentials()
+            return {
+                "access_key_id": keys.access_key,
+                "secret_access_key": keys.secret_key,
+                "token": keys.token,
+                "expires_at": datetime.now(timezone.utc) + _ASK_AGAIN if can_expire else None,
+            }
+
+        can_expire = hasattr(credentials, "refresh_needed")
+        current()  # here a failure keeps its type
+        return {"credential_provider": current}
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "on", "yes", "y")
