@@ -1,6 +1,6 @@
 """Committing a checkpoint: its manifest, and its place among the checkpoints of its run."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -10,11 +10,11 @@ from paddle_ucx import storage
 from paddle_ucx._util.jsontext import Json
 from paddle_ucx.checkpoint import audit, history, manifest
 from paddle_ucx.checkpoint.io.checksums import Checksums
-from paddle_ucx.checkpoint.manifest import Manifest
+from paddle_ucx.checkpoint.manifest import Manifest, NodeLocal
 from paddle_ucx.checkpoint.replacing import OldFiles
 from paddle_ucx.storage import placements
-from paddle_ucx.storage.names import STEP_FOLDER
-from paddle_ucx.storage.transaction import Transaction
+from paddle_ucx.storage.names import MANIFEST, STEP_FOLDER
+from paddle_ucx.storage.transaction import EncodeManifest, Transaction
 
 
 class PendingCheckpoint:
@@ -28,6 +28,18 @@ class PendingCheckpoint:
         self._ordered_as = path.absolute() if STEP_FOLDER.fullmatch(path.name) else self.folder
         self._transaction: Transaction
         self._cleanup = ExitStack()
+
+    @property
+    def staging(self) -> Path:
+        return self._transaction.staging
+
+    @property
+    def save_id(self) -> str:
+        return self._transaction.save_id
+
+    @property
+    def output_dir(self) -> Path:
+        return self._ordered_as.parent
 
     def stage(self, overwrite: bool) -> Path:
         """A new folder to write in, beside `folder` or inside it."""
@@ -48,21 +60,35 @@ class PendingCheckpoint:
         parts: Mapping[str, Json] | None = None,
     ) -> Manifest:
         """`sums` are those of files that are synced. Any other file is synced and read here."""
-        staging = self._transaction.staging
-        self._transaction.require_lock()
-        record = history.next_commit(self._ordered_as, finite) if self._is_in_run else None
-        if record and record.abandoned:
-            manifest.ROLLBACK_FORMAT.write(staging / manifest.ROLLBACK, record._asdict())
-        files = audit.complete_checksums(staging, sums)
-        new = Manifest(
-            staging, files, record, dict(job) if job else None, dict(parts or {}), self._transaction.save_id
+        new = self._described(job, finite, parts, None)
+        new = replace(new, files=audit.complete_checksums(self.staging, sums))
+        folder = self._publish(
+            lambda directory: manifest.encode(replace(new, directory=directory)), new.files
         )
-        folder = self._transaction.commit(
-            lambda directory: manifest.encode(replace(new, directory=directory)), files
-        )
-        if self._is_in_run:
-            history.note_commit(self._ordered_as)
         return replace(new, folder=folder)
+
+    def stage_manifest(
+        self,
+        files: Mapping[str, Checksums],
+        job: Mapping[str, Json] | None,
+        finite: bool | None,
+        parts: Mapping[str, Json] | None,
+        entries: list[history.Entry],
+        node_local: NodeLocal,
+    ) -> Manifest:
+        """Write the manifest of a checkpoint on several disks, whose `files` and `entries` these are."""
+        new = self._described(job, finite, parts, entries)
+        rollback = [manifest.ROLLBACK] if new.commit and new.commit.abandoned else []
+        new = replace(
+            new, files={**files, **audit.compute_checksums(self.staging, rollback)}, node_local=node_local
+        )
+        manifest.write(new)
+        return new
+
+    def commit_as_staged(self) -> None:
+        """On each of those disks, once that manifest has been copied to it."""
+        content = storage.read_bytes(self.staging / MANIFEST)
+        self._publish(lambda _: content, audit.files_in(self.staging))
 
     def abandon(self) -> None:
         """Put back what the folder held before, once nothing writes to it any more."""
@@ -70,6 +96,26 @@ class PendingCheckpoint:
 
     def close(self) -> None:
         self._cleanup.close()
+
+    def _described(
+        self,
+        job: Mapping[str, Json] | None,
+        finite: bool | None,
+        parts: Mapping[str, Json] | None,
+        entries: list[history.Entry] | None,
+    ) -> Manifest:
+        """All but its files, to which this may add one."""
+        self._transaction.require_lock()
+        record = history.next_commit(self._ordered_as, finite, entries) if self._is_in_run else None
+        if record and record.abandoned:
+            manifest.ROLLBACK_FORMAT.write(self.staging / manifest.ROLLBACK, record._asdict())
+        return Manifest(self.staging, {}, record, dict(job) if job else None, dict(parts or {}), self.save_id)
+
+    def _publish(self, encode: EncodeManifest, names: Collection[str]) -> Path:
+        folder = self._transaction.commit(encode, names)
+        if self._is_in_run:
+            history.note_commit(self._ordered_as)
+        return folder
 
 
 def backed_up(committed: Manifest) -> AbstractContextManager[None]:

@@ -19,6 +19,8 @@ _UNKNOWN = "unknown"
 
 # By output folder, the checkpoint from which this process has resumed, until it commits another.
 _resumed: dict[Path, str] = {}
+# By output folder, the highest sequence number of its run that is known to lie elsewhere.
+_sequences: dict[Path, int] = {}
 
 
 class Entry(NamedTuple):
@@ -43,11 +45,17 @@ class Entry(NamedTuple):
 
 def entries(output_dir: Path) -> list[Entry]:
     """The newest checkpoint of the run that saved last comes first, and the abandoned ones come last."""
-    unordered = [
-        _entry(output_dir / name, int(match[1]))
-        for name in storage.names_in(output_dir)
-        if (match := STEP_FOLDER.fullmatch(name.removeprefix(PREVIOUS_PREFIX)))
-    ]
+    with storage.cached_listings(output_dir):
+        unordered = [
+            _entry(output_dir / name, int(match[1]))
+            for name in storage.names_in(output_dir)
+            if (match := STEP_FOLDER.fullmatch(name.removeprefix(PREVIOUS_PREFIX)))
+        ]
+    return ordered(unordered)
+
+
+def ordered(unordered: list[Entry]) -> list[Entry]:
+    """As `entries` gives them, with the abandoned ones marked."""
     last = max(unordered, key=lambda entry: (entry.sequence, entry.step), default=None)
     abandoned = last.commit.abandoned if last and last.commit else {}
     finished = {entry.folder.name: entry.identity for entry in unordered if not entry.is_unfinished}
@@ -75,6 +83,12 @@ def note_resume(folder: Path) -> None:
     _resumed[_output_dir(folder)] = folder.name.removeprefix(PREVIOUS_PREFIX)
 
 
+def note_sequence(output_dir: Path, sequence: int) -> None:
+    """Have each later commit there come after this number, which a copy of the run has reached."""
+    real = storage.real_path(output_dir.absolute())
+    _sequences[real] = max(sequence, _sequences.get(real, 0))
+
+
 def has_resumed(output_dir: Path) -> bool:
     """Whether this process has resumed from a checkpoint there, and committed none since."""
     return storage.real_path(output_dir.absolute()) in _resumed
@@ -84,27 +98,35 @@ def note_commit(folder: Path) -> None:
     _resumed.pop(_output_dir(folder), None)
 
 
-def next_commit(folder: Path, finite: bool | None) -> CommitRecord | None:
-    """For a checkpoint that is about to be committed. Only a `checkpoint-N` is ordered."""
+def next_commit(folder: Path, finite: bool | None, known: list[Entry] | None = None) -> CommitRecord | None:
+    """For a checkpoint that is about to be committed. Only a `checkpoint-N` is ordered.
+
+    `known` takes the place of its neighbors' entries, where those lie on several disks.
+    """
     if not (match := STEP_FOLDER.fullmatch(folder.name)):
         return None
     # A checkpoint and its `.ucx-previous` copy have one name. The one that `entries` puts first counts.
-    by_name = {entry.name: entry for entry in reversed(entries(folder.parent)) if not entry.is_unfinished}
+    neighbors = entries(folder.parent) if known is None else known
+    by_name = {entry.name: entry for entry in reversed(neighbors) if not entry.is_unfinished}
     earlier = list(by_name.values())
     resumed = _resumed.get(_output_dir(folder))
     start = next((entry for entry in earlier if entry.name == resumed), None)
+    # The job may have resumed from a copy, of a checkpoint that is not here.
+    resumed_step = STEP_FOLDER.fullmatch(resumed or "")
+    last_step = min(int(step[1]) for step in (match, resumed_step) if step)
 
     def is_left_behind(entry: Entry) -> bool:
-        if entry.step > int(match[1]):
+        if entry.step > last_step:
             return True
         if start is None or entry is start:
             return entry.is_abandoned and entry is not start
-        return entry.is_abandoned or entry.step > start.step or entry.sequence > start.sequence > 0
+        return entry.is_abandoned or entry.sequence > start.sequence > 0
 
     # A checkpoint that cannot be read now may have the highest sequence number.
     unread = sum(entry.error is not None for entry in earlier)
+    highest = max([_sequences.get(_output_dir(folder), 0), *(entry.sequence for entry in earlier)])
     return CommitRecord(
-        max((entry.sequence for entry in earlier), default=0) + unread + 1,
+        highest + unread + 1,
         {
             entry.name: entry.identity
             for entry in earlier

@@ -4,6 +4,7 @@ Every kind of adapter, in both libraries and under every load format, reads a pi
 Only from that pickle does it also take frozen weights.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -21,7 +22,7 @@ from paddle_ucx.checkpoint.io.stream_writer import write_buffers
 from paddle_ucx.state import standalone
 from paddle_ucx.storage.operations import link_or_copy
 
-_PART = ".part"  # then the rank that wrote it
+_PART_NAME = re.compile(r"(?P<joined>.*)\.part(?P<rank>[0-9]+)")
 
 
 class AdapterFiles:
@@ -65,6 +66,10 @@ class AdapterFiles:
                 else:
                     adapters.write_pickle(self.state, local / self._file_name())
 
+    def parts_in(self, folder: Path) -> list[str]:
+        """The pickles that `finish` has yet to join."""
+        return [name for name in storage.names_in(folder) if _PART_NAME.fullmatch(name)]
+
     def finish(self, folder: Path, alone: bool = False) -> None:
         """Join the pipeline stages' pickles, delete other adapter weights, and write the configuration.
 
@@ -75,10 +80,9 @@ class AdapterFiles:
             return
         parts = defaultdict(list)
         for name in storage.names_in(folder):
-            joined, is_part, rank = name.rpartition(_PART)
-            if is_part and rank.isdigit():
-                if not alone or int(rank) == ranks.rank():
-                    parts[joined].append(folder / name)
+            if part := _PART_NAME.fullmatch(name):
+                if not alone or int(part["rank"]) == ranks.rank():
+                    parts[part["joined"]].append(folder / name)
             elif filenames.role_of(name) == "adapter":
                 storage.delete(folder / name)
         with storage.local_folder(folder) as local:
@@ -96,4 +100,4 @@ class AdapterFiles:
     def _file_name(self) -> str:
         group = ranks.tensor_parallel_group()
         variant = f".tp{group.index(ranks.rank()):02}" if len(group) > 1 else ""
-        return f"{self._kind}_model_state{variant}.pdparams{_PART}{ranks.rank()}"
+        return f"{self._kind}_model_state{variant}.pdparams.part{ranks.rank()}"

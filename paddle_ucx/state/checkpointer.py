@@ -10,23 +10,23 @@ from typing import Any, Literal, SupportsFloat
 
 from paddle_ucx import storage
 from paddle_ucx.backend.protocols import Optimizer
-from paddle_ucx.checkpoint import history
 from paddle_ucx.checkpoint.io.snapshot import buffers
 from paddle_ucx.checkpoint.planning.keys import Slice
 from paddle_ucx.distributed.coordinator import current_coordinator, require_same
 from paddle_ucx.errors import CheckpointError
-from paddle_ucx.state import discovery, in_flight, metrics, objects, save, training_state
+from paddle_ucx.state import in_flight, metrics, objects, save, training_state
+from paddle_ucx.state.discovery import Location
 from paddle_ucx.state.exactness import Allowed
 from paddle_ucx.state.last_step import LastStep
 from paddle_ucx.state.objects import State
 from paddle_ucx.state.preemption import Preemption
 from paddle_ucx.state.resume import resume
 from paddle_ucx.state.retention import RetentionPolicy
+from paddle_ucx.state.run_folders import RunFolders
 from paddle_ucx.state.save import SaveOptions
 from paddle_ucx.state.training_state import TrainingState
 from paddle_ucx.storage import PathLike
 from paddle_ucx.storage.names import STEP_FOLDER
-from paddle_ucx.storage.transaction import owning_steps
 
 _TASK, _TIME = "Checkpointer", "time"
 
@@ -48,6 +48,8 @@ class Checkpointer:
         background: Whether training continues while a checkpoint is written.
         overlap: Whether it also does while the weights and the optimizer's state are copied.
         on_signal: Whether SIGTERM makes the ranks save and exit.
+        remote: A URL or a shared folder that gets a copy of each checkpoint. `resume` looks there too.
+        remote_every: Copy only the steps that are multiples of this, and the job's last checkpoint.
     """
 
     def __init__(
@@ -67,10 +69,13 @@ class Checkpointer:
         background: bool = True,
         overlap: bool = True,
         on_signal: bool = True,
+        remote: PathLike | None = None,
+        remote_every: int | None = None,
         slices: Mapping[str, Slice] | None = None,
         threads: int | None = None,
     ) -> None:
-        for name, count in ("every", every), ("keep", keep), ("keep_every", keep_every):
+        counts = {"every": every, "keep": keep, "keep_every": keep_every, "remote_every": remote_every}
+        for name, count in counts.items():
             if count is not None:
                 _require_count(name, count, 1)
         _require_count("keep_best", keep_best, 0)
@@ -78,18 +83,21 @@ class Checkpointer:
             raise CheckpointError("every_seconds", f"it is {every_seconds!r}", "Give a number above 0")
         if best not in ("min", "max"):
             raise CheckpointError("best", f"it is {best!r}", 'Give "min" or "max"')
+        if remote_every and remote is None:
+            raise CheckpointError("remote_every", "there is no remote", "Give remote= too")
         objects.checked(state)
         self.output_dir = storage.as_path(output_dir)
         self.extra: dict[str, Any] = {}
         self._model, self._optimizer, self._state, self._scaler = model, optimizer, state, scaler
         self._every, self._every_seconds = every, every_seconds
-        self._policy = RetentionPolicy(keep, keep_every, keep_best, best)
+        self._run = RunFolders(
+            self.output_dir, remote, remote_every, RetentionPolicy(keep, keep_every, keep_best, best)
+        )
         self._background, self._overlap, self._on_signal = background, overlap, on_signal
         self._slices, self._threads = slices, threads
         self._block: ExitStack | None = None
         self._preemption = Preemption(on_signal)
         self._last_step: LastStep | None = None
-        self._is_own_run = self._has_rolled_back = False
         self._due_at: float | None = None  # on rank 0
 
     def __enter__(self) -> "Checkpointer":
@@ -128,9 +136,9 @@ class Checkpointer:
             self._last_step.forget()
         coordinator.run(_TASK, in_flight.wait)
         if path is not None:
-            folder = storage.as_path(path)
-        elif newest := discovery.find_latest(self.output_dir, coordinator):
-            folder = newest.path
+            location = Location(folder := storage.as_path(path), folder)
+        elif newest := self._run.find_latest():
+            location, folder = newest, newest.path
         else:
             return 0
         extra = resume(
@@ -150,9 +158,7 @@ class Checkpointer:
             cause = "neither its name nor its extra gives the step"
             raise CheckpointError(folder, cause, "Name it checkpoint-N, with N the step")
         step = int(name[1] if name else step)
-        if storage.real_path(folder.parent) == storage.real_path(self.output_dir):
-            self._is_own_run = True
-            self._has_rolled_back |= path is not None
+        self._run.note_resume(location, is_named=path is not None)
         self._preemption.begin_at(step)
         self._restart_clock()
         return step
@@ -206,23 +212,15 @@ class Checkpointer:
 
     @contextmanager
     def _owning_output(self) -> Iterator[None]:
-        coordinator = current_coordinator()
-
-        def take() -> bool:
-            ownership.enter_context(owning_steps(storage.real_path(self.output_dir)))
-            return not history.entries(self.output_dir)
-
-        with ExitStack() as ownership:
-            ownership.callback(buffers.drop_spare)
-            self._is_own_run |= coordinator.run_on_rank0(_TASK, take)
+        with self._run.owned(), ExitStack() as memory:
+            memory.callback(buffers.drop_spare)
             try:
                 yield
                 self.wait()
+                self._run.copy_last()
             except BaseException as error:
                 in_flight.wait_after(error)
                 raise
-            # Any rank may start another job there as soon as it returns.
-            coordinator.run_on_rank0(_TASK, ownership.close)
 
     def _open(self, step: int) -> Preemption:
         if not self._block:
@@ -231,9 +229,7 @@ class Checkpointer:
         _require_count("step", step, 0)
         if self._last_step:
             self._last_step.forget()
-        if not self._is_own_run:
-            current_coordinator().run_on_rank0(_TASK, self._require_no_other_run)
-            self._is_own_run = True
+        self._run.require_no_other_run()
         return self._preemption
 
     def _restart_clock(self) -> None:
@@ -245,13 +241,19 @@ class Checkpointer:
             preemption.wait_for_save()
             if step != preemption.saved_step:
                 self._save(step, metric, background=False)
+            self._run.copy_last()
             preemption.leave()
 
     def _save_last_step(self) -> None:
         if self._last_step:
             if not self._block:  # it has ended, and training with it
                 self._last_step.keep()
-            self._last_step.save(lambda step, state: self._save(step, None, False, lambda _: state))
+
+            def save_and_copy(step: int, state: TrainingState) -> None:
+                self._save(step, None, False, lambda _: state)
+                self._run.copy_last()
+
+            self._last_step.save(save_and_copy)
 
     def _describe(self, step: int) -> TrainingState:
         if "step" in self.extra:
@@ -282,24 +284,13 @@ class Checkpointer:
         self._preemption.wait_for_save()
         folder = self.output_dir / f"checkpoint-{step}"
         score = current_coordinator().reduce(_TASK, check, agree)
-        rotate = partial(self._policy.apply, folder.absolute(), self._has_rolled_back)
+        rotate = partial(self._run.after_commit, folder.absolute(), step)
         options = SaveOptions(
             self._threads, False, background, self._overlap, metrics.as_files(score), rotate
         )
         self._restart_clock()
         save.start(folder, self._optimizer, partial(describe or self._describe, step), options)
         self._preemption.note_save(step)
-
-    def _require_no_other_run(self) -> None:
-        if history.has_resumed(self.output_dir):
-            return
-        if found := [entry for entry in history.entries(self.output_dir) if not entry.is_unfinished]:
-            newest = max(found, key=lambda entry: entry.step).name
-            raise CheckpointError(
-                self.output_dir,
-                f"it holds {newest}, and this job has not resumed from there, so it would replace that run",
-                "Call resume() before the first step, or use another folder",
-            )
 
 
 def _require_count(name: str, value: object, least: int) -> None:

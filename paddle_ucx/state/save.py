@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from paddle_ucx import storage
+from paddle_ucx import nodes, storage
 from paddle_ucx.backend import adapters, optimizers, ranks
 from paddle_ucx.backend.protocols import Optimizer
 from paddle_ucx.checkpoint import audit
@@ -37,6 +37,7 @@ from paddle_ucx.state import (
     training_state,
 )
 from paddle_ucx.state.adapter_files import AdapterFiles
+from paddle_ucx.state.job import JobDescription
 from paddle_ucx.state.objects import State
 from paddle_ucx.state.part_writer import PartWriter
 from paddle_ucx.state.pretrained import ConfigFiles, Conversion
@@ -45,6 +46,8 @@ from paddle_ucx.state.training_state import TrainingState
 from paddle_ucx.storage import PathLike
 
 NO_ROOM = "A host has no room for a snapshot, so training waits for the save of %s."
+
+_ManifestFields = tuple[dict[str, Any] | None, bool | None, dict[str, Any]]
 
 _TASK = "save"
 _log = logging.getLogger("paddle_ucx")
@@ -59,7 +62,7 @@ class SaveOptions:
     background: bool = False
     overlap: bool = False
     files: Mapping[str, bytes] = field(default_factory=dict)  # that rank 0 adds
-    # Runs on rank 0 after the commit. For it, the manifest says whether the trained tensors are finite.
+    # A collective call after the commit. For it, the manifest says whether the trained tensors are finite.
     rotate: Callable[[], None] | None = None
 
 
@@ -76,10 +79,10 @@ def save(
     overwrite: bool = False,
     background: bool = False,
 ) -> Future[None] | None:
-    """Write a checkpoint, all or nothing. Under launch every rank must call this, with one shared folder.
+    """Write a checkpoint, all or nothing. Under launch every rank must call this.
 
     Args:
-        path: The checkpoint's folder. A checkpoint that is there stays complete until the new one is.
+        path: A folder or a URL. A checkpoint that is there stays complete until the new one is.
         model: A Layer or a dict of tensors.
         optimizer: Its state, master weights and LR schedule are saved too.
         extra: JSON's types, arrays and tensors, such as the step. `resume` returns it.
@@ -162,17 +165,18 @@ class _Save:
 
         def commit(by_rank: list[tuple[dict[str, Checksums], bool]]) -> None:
             self._write_shared_files()
-            self._pending.value.commit(
-                checksums.merged(sums for sums, _ in by_rank),
-                job._asdict() if job else None,
-                all(verdict for _, verdict in by_rank) if options.rotate else None,
-                self._writer.tables(),
-            )
-            if options.rotate:
-                self._pending.value.close()
-                options.rotate()
+            fields = self._manifest_fields(job, [is_finite for _, is_finite in by_rank])
+            assert self._pending is not None
+            self._pending.commit(checksums.merged(sums for sums, _ in by_rank), *fields)
 
-        coordinator.reduce(self._task, write_rank_files, commit)
+        if self._disks.is_shared:
+            coordinator.reduce(self._task, write_rank_files, commit)
+        else:
+            self._commit_on_nodes(job, *coordinator.run(self._task, write_rank_files))
+        if options.rotate:
+            if self._pending:
+                self._pending.close()
+            options.rotate()
 
     def is_finite(self, snapshot: Snapshot) -> bool:
         files, parts = self._writer.layout.files.values(), self._state.parts
@@ -180,22 +184,47 @@ class _Save:
         trained = [shard.memory for shard in shards if shard.request.role != Role.FROZEN]
         return finite.are_finite(map(snapshot.of, filter(snapshot.has, trained)))
 
-    def _begin(self, cleanup: ExitStack) -> None:
-        coordinator = current_coordinator()
-        folder = coordinator.run(_TASK, lambda: storage.real_path(self._path))
+    def _commit_on_nodes(
+        self, job: JobDescription | None, sums: dict[str, Checksums], is_finite: bool
+    ) -> None:
+        def describe(are_finite: list[bool]) -> Rank0Only[_ManifestFields]:
+            self._write_shared_files()
+            return Rank0Only(self._manifest_fields(job, are_finite))
 
-        def begin(calls: list[tuple[str, list[str], bool]]) -> tuple[str, Rank0Only[PendingCheckpoint]]:
+        if adapter := self._adapter:  # rank 0 joins them
+            nodes.collect(self._disks, self._staging, lambda: adapter.parts_in(self._staging))
+        fields = current_coordinator().reduce(self._task, lambda: is_finite, describe).get() or ()
+        nodes.commit(self._disks, self._pending, sums, *fields)
+
+    def _manifest_fields(self, job: JobDescription | None, are_finite: list[bool]) -> _ManifestFields:
+        return (
+            job._asdict() if job else None,
+            all(are_finite) if self._options.rotate else None,
+            self._writer.tables(),
+        )
+
+    def _begin(self, cleanup: ExitStack) -> None:
+        folder = storage.real_path(self._path)
+        self._disks = disks = nodes.disks_of(folder.parent)
+        self._pending: PendingCheckpoint | None = None  # on the leader of each disk
+        nodes.connect(disks)
+
+        def begin() -> tuple[str, list[str], bool, str | None]:
+            name = None
+            if disks.is_leader:
+                self._pending = cleanup.enter_context(closing(PendingCheckpoint(self._path)))
+                # Hosts may mount the folder in different places.
+                name = self._pending.stage(self._options.overwrite).relative_to(folder.parent).as_posix()
+            return folder.name, list(self._state.parts), bool(self._options.background), name
+
+        def agree(calls: list[tuple[str, list[str], bool, str | None]]) -> list[str | None]:
             require_same("path", [call[0] for call in calls])
             require_same("the parts to save", [call[1] for call in calls])
             require_same("background", [call[2] for call in calls])
-            pending = cleanup.enter_context(closing(PendingCheckpoint(self._path)))
-            # Hosts may mount the folder in different places.
-            name = pending.stage(self._options.overwrite).relative_to(folder.parent).as_posix()
-            return name, Rank0Only(pending)
+            return [calls[disks.leaders[node]][3] for node in disks.node_of_rank]
 
-        call = folder.name, list(self._state.parts), bool(self._options.background)
-        name, self._pending = coordinator.reduce(_TASK, lambda: call, begin)
-        self._staging, self._task = folder.parent / name, f"saving {folder.name}"
+        name = current_coordinator().scatter(_TASK, begin, agree)
+        self._staging, self._task = folder.parent / str(name), f"saving {folder.name}"
 
     def _describe_files(self) -> tuple[AdapterFiles | None, ConfigFiles | None]:
         if not storage.wait_until_visible(self._staging):
