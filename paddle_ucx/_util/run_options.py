@@ -20,6 +20,7 @@ class RunOptions(NamedTuple):
     background: bool = False
     allow: Sequence[str] = ()
     reseed: int | None = None
+    remote: str | None = None
 
     def as_environment(self) -> dict[str, str]:
         return {_OPTIONS_VARIABLE: json.dumps(self._asdict())}

@@ -1,0 +1,207 @@
+"""A remote: a URL or a shared folder that gets a copy of each checkpoint of an output folder.
+
+The two folders share one series of sequence numbers, so those tell which of their checkpoints is newest.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from paddle_ucx import storage
+from paddle_ucx.checkpoint import audit, history, manifest
+from paddle_ucx.checkpoint.history import Entry
+from paddle_ucx.checkpoint.manifest import Manifest
+from paddle_ucx.distributed.coordinator import Coordinator, current_coordinator
+from paddle_ucx.errors import CheckpointError, RankLostError, UnavailableError
+from paddle_ucx.state import discovery, remote_upload
+from paddle_ucx.state.discovery import Location
+from paddle_ucx.storage.lock import BusyError
+from paddle_ucx.storage.names import PREVIOUS_PREFIX, STEP_FOLDER
+
+_TASK = "looking at the remote"
+
+
+class Remote:
+    """One job's use of a remote. Making it is a collective call, which must precede the job's first save.
+
+    Each method but `entries` and `supersedes` is collective too. Only `find_latest` may use a process group.
+
+    Args:
+        leader: The lowest rank that shares this rank's `output_dir`.
+        coordinator: That of the searches, if it is not this thread's.
+
+    Attributes:
+        was_empty: Whether nothing had been committed there when this job began.
+    """
+
+    def __init__(
+        self,
+        output_dir: Path,
+        folder: storage.PathLike,
+        leader: int = 0,
+        coordinator: Coordinator | None = None,
+    ) -> None:
+        self._coordinator = coordinator = coordinator or current_coordinator()
+        self.output_dir, self._leader = output_dir, leader
+        self.folder = coordinator.run(_TASK, lambda: _checked(output_dir, folder))
+
+        def look() -> tuple[int, bool]:
+            entries = self.entries()
+            return _highest_sequence(entries), not entries
+
+        self._sequence, self.was_empty = coordinator.run_on_rank0(_TASK, look)
+        history.note_sequence(output_dir, self._sequence)
+
+    def entries(self) -> list[Entry]:
+        """Its checkpoints whose saves have ended. One that cannot be examined may be the newest, so it raises."""
+        entries = history.entries(self.folder) if storage.exists(self.folder) else []
+        if error := next((entry.error for entry in entries if entry.error), None):
+            raise error
+        return [entry for entry in entries if not entry.is_unfinished]
+
+    def upload(self, path: Path, rotate: Callable[[Path], None] | None = None) -> None:
+        """Copy a committed `checkpoint-N` of the output folder. Rank 0 then calls `rotate` with the copy."""
+        coordinator, target = current_coordinator(), self.folder / path.name
+
+        def claim() -> None:
+            # An object store has no lock for a whole folder.
+            if _highest_sequence(self.entries()) > self._sequence:
+                raise BusyError(
+                    self.folder,
+                    "another job has saved there since this one began",
+                    "Stop that job, or give this one a folder of its own",
+                )
+            # Before the commit, which may take effect though its answer is lost.
+            record = manifest.read_commit(storage.files_folder(path))
+            self._sequence = max(self._sequence + 1, record.sequence if record else 0)
+
+        coordinator.run_on_rank0(_TASK, claim)
+        remote_upload.upload(path, target, self._leader)
+        if rotate:
+            coordinator.run_on_rank0(_TASK, lambda: rotate(target))
+
+    def find_latest(self, *, checksums: bool = True, weights_only: bool = False) -> Location | None:
+        """The newest complete checkpoint of both folders. Of two copies of one save, the local one."""
+        coordinator, failures = self._coordinator, []
+
+        def search(folder: Path) -> Location | None:
+            try:
+                return discovery.find_latest(
+                    folder, coordinator, checksums=checksums, weights_only=weights_only
+                )
+            except (RankLostError, UnavailableError):
+                raise
+            except CheckpointError as error:  # none of its checkpoints is usable
+                failures.append(error)
+                return None
+
+        local = search(self.output_dir)
+        if local and coordinator.run_on_rank0(_TASK, lambda: _is_newest(local, self.entries())):
+            return local
+        copy = search(self.folder)
+        if local and coordinator.run_on_rank0(_TASK, lambda: _stands_in(local, copy, self.entries())):
+            return local
+        if copy is None and failures:
+            raise failures[-1]
+        return copy
+
+    def supersedes(self, path: Path) -> bool:
+        """Whether it has a checkpoint of this name, and the local one is incomplete or an earlier save."""
+        entry = next((entry for entry in self.entries() if entry.name == path.name), None)
+        if entry is None:
+            return False
+        try:
+            local = discovery.require_complete(path, weights_only=True) if storage.exists(path) else None
+        except UnavailableError:
+            raise
+        except CheckpointError:
+            return True
+        return local is None or not (_is_ahead(local, entry) or _is_copy(local, entry.folder))
+
+    def note_resume(self, location: Location) -> bool:
+        """Have the next commit in each folder abandon what came after this checkpoint, if it is of either.
+
+        Returns whether that is a rollback at the remote. A local checkpoint whose upload was cut short is
+        copied now, since this job may never save another.
+        """
+        path, name = location.path, location.path.name.removeprefix(PREVIOUS_PREFIX)
+
+        def examine() -> tuple[bool, bool, bool]:
+            parent, entries = storage.real_path(path.absolute().parent), self.entries()
+            is_local = parent == storage.real_path(self.output_dir.absolute())
+            if not (STEP_FOLDER.fullmatch(name) and (is_local or parent == storage.real_path(self.folder))):
+                return False, False, False
+            last, listed = _last(entries), location.manifest or manifest.read(location.folder)
+            is_whole = bool(listed and listed.commit) and path.name == name
+            is_missing = is_local and is_whole and (last is None or _is_ahead(replace(location, manifest=listed), last))
+            has_later = any(entry.step > _step(path) and not entry.is_abandoned for entry in entries)
+            return True, has_later, is_missing
+
+        is_of_run, is_rollback, is_missing = self._coordinator.run_on_rank0(_TASK, examine)
+        if is_missing:
+            self.upload(path)
+        for folder in (self.output_dir, self.folder) if is_of_run else ():
+            history.note_resume(folder / name)
+        return is_rollback
+
+
+def _checked(output_dir: Path, folder: storage.PathLike) -> Path:
+    path = storage.as_path(folder).absolute()
+    if storage.real_path(path) == storage.real_path(output_dir.absolute()):
+        raise CheckpointError("remote", "it is the output folder itself", "Name a URL or another folder")
+    return path
+
+
+def _highest_sequence(entries: list[Entry]) -> int:
+    return max((entry.sequence for entry in entries), default=0)
+
+
+def _last(entries: list[Entry]) -> Entry | None:
+    return max(entries, key=lambda entry: (entry.sequence, entry.step), default=None)
+
+
+def _step(path: Path) -> int:
+    return int(path.name.rpartition("-")[2])
+
+
+def _is_ahead(local: Location, entry: Entry) -> bool:
+    """Of two saves with one number, the remote's is later: its job began after the local one's had ended."""
+    if (record := local.manifest and local.manifest.commit) and entry.commit:
+        return record.sequence > entry.sequence
+    return _step(local.path) > entry.step  # a library has saved one of them alone
+
+
+def _is_copy(local: Location, path: Path) -> bool:
+    if local.manifest is None or path.name != local.path.name:
+        return False
+    try:
+        copy = manifest.read(storage.files_folder(path))
+    except UnavailableError:
+        raise
+    except CheckpointError:
+        return False
+    return copy is not None and _content(copy) == _content(local.manifest)
+
+
+def _content(listed: Manifest) -> dict[str, str]:
+    names = (name for name in audit.essential_files(listed) if name != manifest.ROLLBACK)
+    return {name: listed.files[name].values or listed.files[name].chunks for name in names}
+
+
+def _is_newest(local: Location, entries: list[Entry]) -> bool:
+    last = _last(entries)
+    return last is None or _is_ahead(local, last) or _is_copy(local, last.folder)
+
+
+def _stands_in(local: Location, copy: Location | None, entries: list[Entry]) -> bool:
+    """Whether the local checkpoint is the next best, when the remote's newest has turned out unusable."""
+    last, record = _last(entries), local.manifest and local.manifest.commit
+    if last is None:
+        return True
+    abandoned = last.commit.abandoned if last.commit else {}
+    if _step(local.path) > last.step or (record and abandoned.get(local.path.name) == str(record.sequence)):
+        return False
+    usable = next((entry for entry in entries if copy and entry.folder.name == copy.path.name), None)
+    if copy and usable is None:  # a running job has added it
+        return False
+    return usable is None or _is_ahead(local, usable) or _is_copy(local, usable.folder)
