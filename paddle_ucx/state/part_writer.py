@@ -2,28 +2,33 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from paddle_ucx import storage
+from paddle_ucx.backend import ranks
 from paddle_ucx.backend.tensors import Memory
-from paddle_ucx.checkpoint.formats import native
-from paddle_ucx.checkpoint.formats.part_names import rank_file_name
+from paddle_ucx.checkpoint.io import portions
 from paddle_ucx.checkpoint.io.checksums import Checksums
+from paddle_ucx.checkpoint.io.digests import Digests
+from paddle_ucx.checkpoint.io.portions import Portion
 from paddle_ucx.checkpoint.io.snapshot import Snapshot
 from paddle_ucx.checkpoint.io.staging import Staging, identity
 from paddle_ucx.checkpoint.io.threads import thread_count
-from paddle_ucx.checkpoint.planning.save import REPLICAS_DIFFER
-from paddle_ucx.distributed.coordinator import current_coordinator
+from paddle_ucx.checkpoint.planning.save import REPLICAS_DIFFER, Holdings
+from paddle_ucx.distributed.coordinator import Rank0Only, current_coordinator
 from paddle_ucx.errors import some_of
-from paddle_ucx.state import tensor_files
+from paddle_ucx.state import pretrained, tensor_files
 from paddle_ucx.state.pretrained import Conversion
 from paddle_ucx.state.replicas import Plans, SavePlanner
+from paddle_ucx.state.save_layout import Rules
 from paddle_ucx.state.shards import Parts
-from paddle_ucx.state.tensor_files import TensorFile
+from paddle_ucx.state.tensor_files import OwnPart
+from paddle_ucx.storage import shared_files
+from paddle_ucx.storage.registry import is_local
 
 _TASK = "taking a snapshot"
 _log = logging.getLogger("paddle_ucx")
@@ -31,22 +36,35 @@ _log = logging.getLogger("paddle_ucx")
 
 @dataclass(frozen=True)
 class Layout:
-    """Who writes what, in which form, and the files that this makes for this rank."""
+    """Who writes what, and what that is for this rank."""
 
     plans: Plans
-    conversion: Conversion | None
-    files: dict[str, TensorFile]
+    files: dict[str, OwnPart]
+
+    @property
+    def conversion(self) -> Conversion | None:
+        """On rank 0, the form in which the model is stored."""
+        return self.plans.overall.conversion if self.plans.overall else None
 
 
 class PartWriter:
-    """Making one is a collective call, and so is `write`, which may run on another thread."""
+    """Making one is a collective call, and so is `write`, which may run on another thread.
 
-    def __init__(
-        self, parts: Parts, conversion_for: Callable[[Plans], Conversion | None] = lambda plans: None
-    ) -> None:
-        self._parts, self._conversion_for = parts, conversion_for
-        self._planner = SavePlanner(parts)
+    Args:
+        model: The one whose library should be able to read the files.
+        shared_folder: The folder that `write` will get, if all ranks share it.
+    """
+
+    def __init__(self, parts: Parts, model: Any = None, shared_folder: Path | None = None) -> None:
+        self._parts, self._digests = parts, Digests()
         self._snapshot: Snapshot | None = None
+        self._planner = SavePlanner(
+            {part: Holdings.of({key: held[key].request for key in held}) for part, held in parts.items()},
+            _rules_for(model, shared_folder),
+            partial(pretrained.conversion_of, model),
+            partial(_digests_of, parts, self._digests, self._digests.of_head),
+            partial(_digests_of, parts, self._digests, self._digests.of_all),
+        )
         self.layout = self._layout(self._planner.expected_plans())
 
     def add_to(self, snapshot: Snapshot, is_stable: Callable[[Memory], bool]) -> bool:
@@ -56,7 +74,7 @@ class PartWriter:
             return False
         copied = set(map(identity, written))
         # Should one of these turn out to differ from its writer's, this rank has to write it.
-        unwritten = [memory for memory in self._planner.compared() if identity(memory) not in copied]
+        unwritten = [memory for memory in self._compared() if identity(memory) not in copied]
         waits = current_coordinator().reduce(
             _TASK,
             lambda: snapshot.hold(unwritten, is_stable),
@@ -70,39 +88,41 @@ class PartWriter:
         """Then `layout` is the one that was written, which is another if replicas turn out to differ."""
         if self._snapshot:
             return self._write_snapshot(self._snapshot, task, folder, threads)
-        coordinator, planner, expected = current_coordinator(), self._planner, self.layout
+        coordinator, expected = current_coordinator(), self.layout.files
 
-        def write(files: Mapping[str, TensorFile]) -> dict[str, Checksums]:
-            written = tensor_files.write(folder, files, self._live, threads, planner.digests.read)
-            for memory in planner.compared():  # those that it has not written, while other ranks still write
-                planner.digests.of_all(memory)
+        def write(files: Mapping[str, OwnPart]) -> dict[str, Checksums]:
+            written = tensor_files.write(folder, files, self._live, self._live, threads, self._digests.read)
+            for memory in self._compared():  # those that it has not written, while other ranks still write
+                self._digests.of_all(memory)
             return written
 
         def remove(names: list[str]) -> None:
             for name in names:
                 storage.delete(folder / name)
 
-        written = coordinator.run(task, lambda: write(expected.files))
-        if (plans := planner.corrected_plans()) is None:
+        written = self._joined(task, lambda: write(expected))
+        if (plans := self._planner.corrected_plans()) is None:
             return written
         self.layout = layout = self._layout(plans)
-        kept = {
-            name: written[name] for name, file in expected.files.items() if layout.files.get(name) == file
-        }
+        # Another rank's bytes in a shared file may be the ones that differ.
+        kept = {name for name, own in expected.items() if not own.portion and layout.files.get(name) == own}
         # On all ranks before any writes again, since a file's name may pass to another rank.
         coordinator.run(task, lambda: remove([name for name in written if name not in kept]))
-        missing = {name: file for name, file in layout.files.items() if name not in kept}
-        return kept | coordinator.run(task, lambda: write(missing))
+        missing = {name: own for name, own in layout.files.items() if name not in kept}
+        return {name: written[name] for name in kept} | self._joined(task, lambda: write(missing))
 
     def tables(self) -> dict[str, Any]:
         """The manifest's `parts`, on rank 0."""
-        plans = self.layout.plans
-        sharded = {part: plan for part, plan in plans.overall.items() if plans.local[part].index is None}
-        warn_of_per_rank({key: reason for plan in sharded.values() for key, reason in plan.per_rank.items()})
-        return {
-            part: native.table_of(plan.tensors, plan.per_rank, partial(rank_file_name, part))
-            for part, plan in sharded.items()
-        }
+        tables = self.layout.plans.overall.tables if self.layout.plans.overall else {}
+        warn_of_per_rank({key: why for table in tables.values() for key, why in table["per_rank"].items()})
+        return dict(tables)
+
+    def indexes(self) -> dict[str, bytes]:
+        """The unified indexes by name, on rank 0."""
+        return dict(self.layout.plans.overall.indexes) if self.layout.plans.overall else {}
+
+    def _joined(self, task: str, write: Callable[[], dict[str, Checksums]]) -> dict[str, Checksums]:
+        return joined_checksums(task, write, {name: own.portion for name, own in self.layout.files.items()})
 
     def _write_snapshot(
         self, snapshot: Snapshot, task: str, folder: Path, threads: int | None
@@ -113,8 +133,8 @@ class PartWriter:
         def digest() -> None:
             snapshot.complete()
             with snapshot.reading():
-                sources = {identity(memory): snapshot.of(memory) for memory in planner.compared()}
-                planner.digests.take_from(sources, thread_count(threads).start)
+                sources = {identity(memory): snapshot.of(memory) for memory in self._compared()}
+                self._digests.take_from(sources, thread_count(threads).start)
 
         def copy_of(part: str, key: str) -> Memory:
             return snapshot.of(self._live(part, key))
@@ -123,27 +143,70 @@ class PartWriter:
             files, read = self.layout.files, Staging(is_settled=True).read
             if snapshot.copy_held(self._memories(files)):
                 snapshot.release()
-                return tensor_files.write(folder, files, copy_of, threads, read)
+                return tensor_files.write(folder, files, self._live, copy_of, threads, read)
             with snapshot.reading():
-                written = tensor_files.write(folder, files, copy_of, threads, read)
+                written = tensor_files.write(folder, files, self._live, copy_of, threads, read)
                 snapshot.release()
             return written
 
         coordinator.run(task, digest)
         if plans := planner.corrected_plans():
             self.layout = self._layout(plans)
-        return coordinator.run(task, write)
+        return self._joined(task, write)
 
     def _live(self, part: str, key: str) -> Memory:
         return self._parts[part][key].memory
 
-    def _memories(self, files: Mapping[str, TensorFile]) -> list[Memory]:
-        return [self._live(file.part, key) for file in files.values() for key in file.keys]
+    def _compared(self) -> list[Memory]:
+        return [self._live(part, key) for part, keys in self._planner.compared for key in keys]
+
+    def _memories(self, files: Mapping[str, OwnPart]) -> list[Memory]:
+        return [self._live(file.part, key) for file, _, keys in files.values() for key in keys]
 
     def _layout(self, plans: Plans) -> Layout:
-        conversion = self._conversion_for(plans)
-        files = tensor_files.planned_files(current_coordinator().rank, self._parts, plans, conversion)
-        return Layout(plans, conversion, files)
+        files = {name: file for plan in plans.local.values() for name, file in plan.files.items()}
+        return Layout(plans, {name: tensor_files.own_part(name, files[name], self._live) for name in files})
+
+
+def joined_checksums(
+    task: str, write: Callable[[], dict[str, Checksums]], shared: Mapping[str, Portion | None]
+) -> dict[str, Checksums]:
+    """Write on all ranks. Each gets the checksums of its own files, and rank 0 those of the shared ones."""
+    own: dict[str, Checksums] = {}
+
+    def write_portions() -> dict[str, Any] | None:
+        own.update(write())
+        return {name: (shared[name], own.pop(name)) for name in list(own) if shared[name]} or None
+
+    def join(by_rank: list[Any]) -> Rank0Only[dict[str, Checksums]]:
+        by_name = defaultdict(list)
+        for sent in filter(None, by_rank):
+            for name, written in sent.items():
+                by_name[name].append(written)
+        return Rank0Only({name: portions.joined(name, by_name[name]) for name in by_name})
+
+    joined = current_coordinator().reduce(task, write_portions, join).get()
+    return own | (joined or {})
+
+
+def _rules_for(model: Any, shared_folder: Path | None) -> Rules:
+    if shared_folder is None:
+        return Rules()
+    # A library's trainer in one process reads only a part's first file, and does not miss the other weights.
+    is_read_by_library = is_local(shared_folder) and pretrained.is_of_library(model)
+    return Rules(shared_files.can_share(shared_folder), is_read_by_library)
+
+
+def _digests_of(
+    parts: Parts, digests: Digests, digest_of: Callable[[Memory], str], part: str, keys: Sequence[str]
+) -> list[str]:
+    position, texts = ranks.sharding_position(), []
+    for shard in map(parts[part].__getitem__, keys):
+        texts.append(digest_of(shard.memory))
+        if shard.request.why_unknown:
+            # Tells undeclared shards apart whose moments start alike, as those of rare words are zero.
+            texts[-1] += f"{digests.of_head(shard.weight)} {position if shard.is_flat else 0}"
+    return texts
 
 
 def warn_of_per_rank(reasons: Mapping[str, str]) -> None:

@@ -5,22 +5,23 @@ PaddleFormers takes every folder for Hugging Face's layout, whatever its files s
 
 import logging
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from paddle_ucx import storage
-from paddle_ucx.backend import conventions, flex, layers, ranks, tensors
+from paddle_ucx.backend import conventions, flex, layers, tensors
 from paddle_ucx.backend.tensors import Memory
+from paddle_ucx.checkpoint import tied_keys
 from paddle_ucx.checkpoint.formats import converted
 from paddle_ucx.checkpoint.formats.converted import Block
 from paddle_ucx.checkpoint.io.writer import Contents, Converted
 from paddle_ucx.checkpoint.metadata import Shape, covers
-from paddle_ucx.distributed.coordinator import Coordinator
 
-_TASK = "save"
+Table = Mapping[str, tuple[str, Shape]]  # the dtype and shape of each of a model's tensors
+
 _log = logging.getLogger("paddle_ucx")
 
 
@@ -29,6 +30,21 @@ class Conversion(NamedTuple):
 
     blocks: dict[str, list[Block]]
     stored_shapes: dict[str, Shape]
+
+    @classmethod
+    def decoded(cls, blocks: Mapping[str, Any], stored_shapes: Mapping[str, Any]) -> "Conversion":
+        """From its fields as JSON gives them back."""
+
+        def block_of(fields: Any) -> Block:
+            return Block._make(value if isinstance(value, str) else tuple(value) for value in fields)
+
+        shapes = {key: tuple(shape) for key, shape in stored_shapes.items()}
+        return cls({key: list(map(block_of, rows)) for key, rows in blocks.items()}, shapes)
+
+    def of_keys(self, keys: Iterable[str]) -> "Conversion":
+        blocks = {key: self.blocks[key] for key in keys if key in self.blocks}
+        stored = (name for key in blocks for name in self.stored_keys(key))
+        return Conversion(blocks, {name: self.stored_shapes[name] for name in stored})
 
     def of_file(self, memories: Mapping[str, Memory]) -> tuple[Contents, dict[str, str]]:
         """With the file's metadata."""
@@ -40,41 +56,37 @@ class Conversion(NamedTuple):
                 contents.setdefault(block.stored_key, empty).blocks.append((block, memories[key]))
         return contents, converted.metadata({key: memories[key].shape for key in in_file}, in_file)
 
+    def stored_keys(self, key: str) -> list[str]:
+        return [block.stored_key for block in self.blocks[key]] if key in self.blocks else [key]
+
     def by_stored_key(self, writers: Mapping[str, int]) -> dict[str, int]:
-        return {
-            stored_key: rank
-            for key, rank in writers.items()
-            for stored_key in (
-                [block.stored_key for block in self.blocks[key]] if key in self.blocks else [key]
-            )
-        }
+        return {stored_key: rank for key, rank in writers.items() for stored_key in self.stored_keys(key)}
+
+    def joined_keys(self) -> list[list[str]]:
+        """The keys that make up a stored tensor together, and so need one writer."""
+        sources = defaultdict(set)
+        for key in self.blocks:
+            for stored_key in self.stored_keys(key):
+                sources[stored_key].add(key)
+        return tied_keys.joined(keys for keys in sources.values() if len(keys) > 1)
 
 
 # Working one out takes a large model seconds, and a job saves the same model again and again.
 _known: WeakKeyDictionary[Any, tuple[Any, Conversion | None]] = WeakKeyDictionary()
 
 
-def conversion_of(
-    coordinator: Coordinator, model: Any, memories: Mapping[str, Memory], writers: Mapping[str, int] | None
-) -> Conversion | None:
-    """A collective call. `writers` has the rank for each key of the index, if there is one."""
+def conversion_of(model: Any, table: Table, writers: Mapping[str, int]) -> Conversion | None:
+    """`table` has the tensors of all ranks, and `writers` the lowest rank that holds each."""
     inner = layers.unwrapped(model)
-    if writers is None:
+    if not _expects_conversion(inner):
         return None
-    is_needed = _expects_conversion(inner)
-    local = {key: (memory.dtype, memory.shape) for key, memory in memories.items()} if is_needed else {}
-    table, _ = coordinator.gather_unique(
-        _TASK, local, lambda by_rank: {key: held[key] for held in by_rank.values() for key in held}
-    )
+    if _known.get(inner, (None,))[0] != (table, writers):
+        _known[inner] = (table, writers), _checked_conversion(inner, table, writers)
+    return _known[inner][1]
 
-    def work_out() -> Conversion | None:
-        if not is_needed:
-            return None
-        if _known.get(inner, (None,))[0] != (table, writers):
-            _known[inner] = (table, writers), _checked_conversion(inner, table, writers)
-        return _known[inner][1]
 
-    return coordinator.run(_TASK, work_out)
+def is_of_library(model: Any) -> bool:
+    return hasattr(getattr(layers.unwrapped(model), "config", None), "save_pretrained")
 
 
 class ConfigFiles(NamedTuple):
@@ -92,9 +104,9 @@ class ConfigFiles(NamedTuple):
 
 
 def config_files(model: Any) -> ConfigFiles | None:
-    inner = layers.unwrapped(model)
-    if not hasattr(getattr(inner, "config", None), "save_pretrained"):
+    if not is_of_library(model):
         return None
+    inner = layers.unwrapped(model)
     configs = [config := deepcopy(inner.config)]
     dtypes = [tensors.dtype_name(parameter.dtype) for parameter in inner.parameters()]
     if floats := [dtype for dtype in dtypes if dtype in ("bfloat16", "float16", "float32", "float64")]:
@@ -113,10 +125,8 @@ def _expects_conversion(model: Any) -> bool:
     )
 
 
-def _checked_conversion(
-    model: Any, table: Mapping[str, Any], writers: Mapping[str, int]
-) -> Conversion | None:
-    shapes = {key: tuple(shape) for key, (_, shape) in table.items()}
+def _checked_conversion(model: Any, table: Table, writers: Mapping[str, int]) -> Conversion | None:
+    shapes = {key: shape for key, (_, shape) in table.items()}
     try:
         conversion = (
             _by_statements(model, shapes) if flex.has_conversions(model) else _by_transposes(model, shapes)
@@ -133,13 +143,12 @@ def _checked_conversion(
             if not is_full or is_taken or len({(table[key][0], writers[key]) for key, _ in parts}) > 1:
                 raise ValueError(f"{stored_key!r} cannot be made from the model's tensors")
     except Exception as error:  # the model's own code has run, and a checkpoint must not be lost over it
-        if ranks.rank() == 0:
-            _log.warning(
-                "from_pretrained could not give this %s back (%r). Its checkpoints get no config.json, so "
-                "that it refuses them. Use ucx.load_into.",
-                type(model).__name__,
-                error,
-            )
+        _log.warning(
+            "from_pretrained could not give this %s back (%r). Its checkpoints get no config.json, so "
+            "that it refuses them. Use ucx.load_into.",
+            type(model).__name__,
+            error,
+        )
         return None
     return conversion
 

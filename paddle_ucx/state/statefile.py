@@ -9,10 +9,10 @@ from paddle_ucx._util import jsontext
 from paddle_ucx._util.jsontext import Json
 from paddle_ucx.backend.ranks import Topology
 from paddle_ucx.checkpoint.formats.part_names import STATE_PART
-from paddle_ucx.checkpoint.planning.save import RankPlan
 from paddle_ucx.errors import CheckpointError
 from paddle_ucx.state.merging import Agreement, Record
 from paddle_ucx.state.objects import EXTRA, OPTIMIZER
+from paddle_ucx.state.tensor_files import RankPlan
 from paddle_ucx.state.values import plain_node
 from paddle_ucx.storage.failures import COPY_AGAIN
 from paddle_ucx.storage.records import RecordFormat
@@ -33,7 +33,7 @@ class RankState:
     scaler: dict[str, Json] | None = None
     sharded_parts: list[str] = field(default_factory=list)
     rank_files: dict[str, dict[str, int]] = field(default_factory=dict)  # by part, as in `RankPlan`
-    differing: list[str] = field(default_factory=list)
+    differing: list[str] = field(default_factory=list)  # in rank 0's
     numbers_experts: bool = True  # among those of all ranks, and not from 0 on each
     # The fields of an `Agreement`, in rank 0's.
     sources: list[int] = field(default_factory=list)
@@ -47,7 +47,7 @@ class RankState:
             disagreements[name].append(f"/{path}")
         return replace(
             self,
-            sharded_parts=[part for part, plan in plans.items() if plan.index is None],
+            sharded_parts=[part for part, plan in plans.items() if not plan.is_indexed],
             rank_files={part: plan.rank_files for part, plan in plans.items()},
             differing=[key for part, plan in plans.items() if part != STATE_PART for key in plan.differing],
             sources=agreement.sources,

@@ -1,19 +1,19 @@
-"""The safetensors files that one rank writes in a save, and the indexes that rank 0 writes for them."""
+"""The safetensors files that one rank writes in a save, alone or with its replicas."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from paddle_ucx.backend.tensors import Memory
-from paddle_ucx.checkpoint.formats import unified
-from paddle_ucx.checkpoint.formats.part_names import index_name, rank_file_name
 from paddle_ucx.checkpoint.io import writer
 from paddle_ucx.checkpoint.io.checksums import Checksums
+from paddle_ucx.checkpoint.io.portions import Portion, Share
 from paddle_ucx.checkpoint.io.staging import Read
 from paddle_ucx.state.pretrained import Conversion
-from paddle_ucx.state.replicas import Plans
-from paddle_ucx.state.shards import Parts
+
+MemoryOf = Callable[[str, str], Memory]  # takes a part and a key
 
 
 @dataclass(frozen=True)
@@ -23,62 +23,88 @@ class TensorFile:
     part: str
     keys: list[str]
     conversion: Conversion | None
+    share: Share | None  # None if this rank writes all of it
+
+    def contents(self, memory_of: MemoryOf) -> tuple[writer.Contents, Mapping[str, str]]:
+        """With the file's metadata."""
+        memories = {key: memory_of(self.part, key) for key in self.keys}
+        return self.conversion.of_file(memories) if self.conversion else (memories, writer.PLAIN_METADATA)
 
 
-def planned_files(
-    rank: int, parts: Parts, plans: Plans, conversion: Conversion | None
-) -> dict[str, TensorFile]:
-    """This rank's files, by name. It may lack a part, which the ranks find out and refuse together later."""
-    files = {}
-    for part, plan in plans.local.items():
-        keys = defaultdict(list)
-        for item in plan.write_items(rank, parts.get(part, ())):
-            keys[item.is_indexed].append(item.key)
-        if plan.index and keys[True]:
-            name = _indexed_names(part, plan.index, conversion)[rank]
-            files[name] = TensorFile(part, keys[True], conversion if part == "model" else None)
-        if keys[False]:
-            files[rank_file_name(part, rank)] = TensorFile(part, keys[False], None)
-    return files
+class RankPlan:
+    """What one rank needs to know of the plan for a part. See `SaveLayout.assignments`."""
+
+    def __init__(self, part: str, keys: Sequence[str], assigned: Mapping[str, Any]) -> None:
+        self.is_indexed: bool = assigned["is_indexed"]
+        self.differing: list[str] = assigned.get("differing", [])  # on rank 0: see `SavePlan`
+        self._part, self._keys, self._assigned = part, keys, assigned
+
+    @property
+    def rank_files(self) -> dict[str, int]:
+        """The rank whose file has each of this rank's tensors that the index does not give it."""
+        pairs = self._assigned["writers"]
+        writers = dict(zip(pairs[::2], pairs[1::2], strict=True))
+        by_key = zip(self._keys, self._assigned["groups"], strict=True)
+        return {key: writers[group] for key, group in by_key if group in writers}
+
+    @cached_property
+    def files(self) -> dict[str, TensorFile]:
+        return {name: self._file(*fields) for name, *fields in self._assigned["files"]}
+
+    def _file(self, groups: list[int], rules: Any, fields: Any) -> TensorFile:
+        keys = keys_in(groups, self._keys, self._assigned["groups"])
+        conversion = None if rules is None else Conversion.decoded(*rules)
+        if fields is None:
+            return TensorFile(self._part, keys, conversion, None)
+        start, stop, denominator, reserved_groups, takes_reserved = fields
+        reserved = set(keys_in(reserved_groups, self._keys, self._assigned["groups"]))
+        # The writers may hold the keys in different orders. Reserved ones lie together, in few chunks.
+        keys.sort(key=lambda key: (key in reserved, key))
+        if conversion:
+            reserved = set(conversion.by_stored_key(dict.fromkeys(reserved, 0)))
+        return TensorFile(
+            self._part, keys, conversion, Share(start, stop, denominator, reserved, takes_reserved)
+        )
+
+
+class OwnPart(NamedTuple):
+    """What this rank writes of a file."""
+
+    file: TensorFile
+    portion: Portion | None
+    keys: Collection[str]  # of the tensors that it reads for that
+
+
+def keys_in(wanted: Collection[int], keys: Sequence[str], groups: Sequence[int]) -> list[str]:
+    """Those whose group is `wanted`."""
+    numbers = set(wanted)
+    return [key for key, group in zip(keys, groups, strict=True) if group in numbers]
+
+
+def own_part(name: str, file: TensorFile, live: MemoryOf) -> OwnPart:
+    if file.share is None:
+        return OwnPart(file, None, file.keys)
+    portion, touched = writer.portion_of(name, *file.contents(live), file.share)
+    stored_keys = file.conversion.stored_keys if file.conversion else lambda key: [key]
+    return OwnPart(file, portion, {key for key in file.keys if not touched.isdisjoint(stored_keys(key))})
 
 
 def write(
     folder: Path,
-    files: Mapping[str, TensorFile],
-    memory_of: Callable[[str, str], Memory],
+    files: Mapping[str, OwnPart],
+    live: MemoryOf,
+    source: MemoryOf,
     threads: int | None,
     read: Read,
 ) -> dict[str, Checksums]:
-    """`memory_of` takes a part and a key."""
+    """The values come from `source`. Of the other writers' tensors, `live` gives the shapes and dtypes."""
     if not files:
         return {}
-    contents: dict[str, writer.Contents] = {}
-    metadata = {}
-    for name, file in files.items():
-        contents[name] = memories = {key: memory_of(file.part, key) for key in file.keys}
-        if file.conversion:
-            contents[name], metadata[name] = file.conversion.of_file(memories)
-    return writer.write_files(folder, contents, threads, metadata, read)
-
-
-def indexes(plans: Plans, conversion: Conversion | None) -> dict[str, bytes]:
-    """By name, for the parts whose tensors are all whole."""
-    texts = {}
-    for part, plan in plans.local.items():
-        if plan.index is not None:
-            names = _indexed_names(part, plan.index, conversion)
-            writers = conversion.by_stored_key(plan.index) if conversion and part == "model" else plan.index
-            files = {key: names[rank] for key, rank in writers.items()}
-            total_bytes, has_masters = plans.overall[part].total_bytes, "master_weights" in plans.local
-            texts[index_name(part)] = unified.index_text(part, files, total_bytes, has_masters)
-    return texts
-
-
-def _indexed_names(part: str, index: Mapping[str, int], conversion: Conversion | None) -> dict[int, str]:
-    # One file for each rank, since a library's trainer in one process reads only the first.
-    writers = sorted(set(index.values()))
-    # PaddleFormers' from_pretrained reads all safetensors in a folder, and these have the weights' keys.
-    inner = f"{part}/" if conversion and part == "master_weights" else ""
-    return {
-        rank: f"{inner}{part}-{n:05}-of-{len(writers):05}.safetensors" for n, rank in enumerate(writers, 1)
-    }
+    contents, metadata = {}, {}
+    for name, (file, _, keys) in files.items():
+        sources = {key: source(file.part, key) for key in keys}
+        contents[name], metadata[name] = file.contents(
+            lambda part, key: sources.get(key) or live(part, key)  # noqa: B023
+        )
+    portions = {name: own.portion for name, own in files.items() if own.portion}
+    return writer.write_files(folder, contents, threads, metadata, read, portions)

@@ -64,15 +64,16 @@ def by_chunk(buffers: Sequence["Buffer"], offset: int) -> Iterator[tuple[int, li
         yield start, views
 
 
-def windows(buffers: Iterable["Buffer"], size: int) -> Iterator[list[memoryview]]:
-    """Cut a stream into runs of `size` bytes, however it came. The last may be shorter."""
+def windows(buffers: Iterable["Buffer"], size: int, first: Iterable[int] = ()) -> Iterator[list[memoryview]]:
+    """Cut a stream into runs of the `first` sizes and then of `size`, however it came, and a rest."""
     window: list[memoryview] = []
-    room = size
+    sizes = iter(first)
+    room = next(sizes, size)
     for buffer in buffers:
         rest = memoryview(buffer)  # type: ignore[arg-type]
         while len(rest) >= room:
             yield [*window, rest[:room]]
-            rest, window, room = rest[room:], [], size
+            rest, window, room = rest[room:], [], next(sizes, size)
         if len(rest):
             window.append(rest)
             room -= len(rest)

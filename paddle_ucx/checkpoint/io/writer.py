@@ -14,14 +14,17 @@ from paddle_ucx.backend.tensors import Memory
 from paddle_ucx.checkpoint.dtypes import STORED_AS
 from paddle_ucx.checkpoint.formats import converted as layout
 from paddle_ucx.checkpoint.formats.converted import Block
-from paddle_ucx.checkpoint.io import convert, staging
+from paddle_ucx.checkpoint.io import convert, staging, stream_writer
 from paddle_ucx.checkpoint.io.checksums import Checksums
+from paddle_ucx.checkpoint.io.portions import Portion, Share
 from paddle_ucx.checkpoint.io.staging import Read, Staging
 from paddle_ucx.checkpoint.io.stream_writer import METADATA, FileStream, TensorStream, write_streams
 from paddle_ucx.checkpoint.io.threads import streaming_threads
 from paddle_ucx.checkpoint.planning import strides
 from paddle_ucx.errors import CheckpointError
 from paddle_ucx.storage.base import Buffer
+
+PLAIN_METADATA = {"format": "np"}
 
 
 class Converted(NamedTuple):
@@ -88,15 +91,25 @@ def write_files(
     threads: int | None,
     metadata: Mapping[str, Mapping[str, str]] | None = None,
     read: Read | None = None,
+    portions: Mapping[str, Portion] | None = None,
 ) -> dict[str, Checksums]:
     """Write and sync new files, and any subfolders that their names ask for. Raises OSError."""
     count, read = streaming_threads(threads), read or Staging().read
     sources = [memory for entries in contents.values() for memory in _memories_in(entries)]
     files = {
-        name: FileStream(_streams(entries, read), (metadata or {}).get(name, {"format": "np"}))
+        name: FileStream(
+            _streams(entries, read), (metadata or {}).get(name, PLAIN_METADATA), (portions or {}).get(name)
+        )
         for name, entries in contents.items()
     }
     return write_streams(folder, files, count, staging.windows_ahead(sources, count))
+
+
+def portion_of(
+    name: str, contents: Contents, metadata: Mapping[str, str], share: Share
+) -> tuple[Portion, set[str]]:
+    """With the stored keys of the tensors that it touches. Nothing is read."""
+    return stream_writer.portion_of(name, FileStream(_streams(contents, Staging().read), metadata), share)
 
 
 def _memories_in(contents: Contents) -> Iterator[Memory]:
