@@ -72,6 +72,20 @@ def queue_download(memory: Memory, data: Array) -> None:
     _copy(window, _as_tensor(data), data.ctypes.data, blocks=False)
 
 
+def copy_bytes(source: Memory, target: Memory) -> None:
+    """Between vectors of bytes on the host or the current device, in the order of the current stream."""
+    if source.device == target.device == places.HOST:
+        np.copyto(target.array(), source.array())
+    elif source.device == places.HOST:
+        places.finish_computing()
+        upload(target, (0,), source.array())
+    elif target.device == places.HOST:
+        download(source, (0,), target.array())
+    else:
+        source_window, window = (_byte_window(memory, (0,), source.nbytes) for memory in (source, target))
+        _copy(source_window, window, target.address, blocks=False)
+
+
 def alias(memory: Memory) -> Memory:
     """The same memory, which stays if its tensor is freed or given another."""
     if not (is_tensor(memory.tensor) and memory.address):

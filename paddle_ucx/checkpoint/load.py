@@ -3,7 +3,7 @@
 import gc
 import logging
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -174,24 +174,35 @@ def write_matched(
     matched: Match, source: CheckpointMetadata, count: ThreadCount, progress: bool | None, model: Any = None
 ) -> Reader:
     """Fill the targets, which are the `model`'s. The closed reader has the figures."""
-    with Reader(count) as reader:
-        for first, second in matched.tied:
-            ties.require_equal(first, second, reader)
-    transfers = [_with_memory(transfer) for transfer in matched.transfers]
+    compare_tied(matched.tied, count)
     with (
-        _writing(source, matched, model),
+        writing(matched, source, model) as transfers,
         Reader(count) as reader,
         _progress_bar(reader, source, transfers, progress),
     ):
+        fill(transfers, reader)
+    return reader
+
+
+def compare_tied(pairs: Iterable[tuple[Transfer, Transfer]], count: ThreadCount) -> None:
+    with Reader(count) as reader:
+        for first, second in pairs:
+            ties.require_equal(first, second, reader)
+
+
+@contextmanager
+def writing(matched: Match, source: CheckpointMetadata, model: Any = None) -> Iterator[list[Transfer]]:
+    """The block fills these transfers. If it fails, the targets are marked as partly written."""
+    transfers = [_with_memory(transfer) for transfer in matched.transfers]
+    with _marking_on_failure(source, matched, model):
         for transfer in transfers:
             tensors.mark_modified(transfer.memory.tensor)
-        fill(transfers, reader)
+        yield transfers
     for target, filled in zip(matched.transfers, transfers, strict=True):
         failed_loads.clear(target.memory.tensor)
         if filled is not target:
             tensors.materialize(target.memory.tensor, filled.memory.tensor)
     master_weights.refresh_early_masters(matched.targets)
-    return reader
 
 
 def _open(path: PathLike, part: str) -> CheckpointMetadata:
@@ -240,13 +251,14 @@ def _with_memory(transfer: Transfer) -> Transfer:
 
 
 @contextmanager
-def _writing(source: CheckpointMetadata, matched: Match, model: Any) -> Iterator[None]:
+def _marking_on_failure(source: CheckpointMetadata, matched: Match, model: Any) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
         failed_loads.mark(source.path, matched.targets, model)
         if isinstance(error, CheckpointError):
-            raise type(error)(error.subject, error.cause, f"{error.remedy}. {PARTLY_WRITTEN}") from None
+            remedy = error.remedy.removesuffix(f". {PARTLY_WRITTEN}")  # one read may fill several parts
+            raise type(error)(error.subject, error.cause, f"{remedy}. {PARTLY_WRITTEN}") from None
         if isinstance(error, Exception):
             raise CheckpointError(source.path, f"loading failed ({error!r})", PARTLY_WRITTEN) from error
         _log.warning("%s: loading was interrupted. %s.", source.path, PARTLY_WRITTEN)

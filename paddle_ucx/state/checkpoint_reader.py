@@ -23,7 +23,8 @@ from paddle_ucx.state import merging, statefile
 from paddle_ucx.state.job import JobDescription
 from paddle_ucx.state.merging import Record
 from paddle_ucx.state.statefile import RankState
-from paddle_ucx.storage import exists, names_in
+from paddle_ucx.state.verification import missing_among
+from paddle_ucx.storage import names_in
 from paddle_ucx.storage.failures import COPY_AGAIN
 
 _MAX_PICKLE_BYTES = 10_000_000
@@ -140,7 +141,7 @@ class CheckpointReader:
         if not saved:
             how = "it was saved without an optimizer" if self.manifest else "it has no optimizer files"
             raise OptimizerGoneError.of(self.folder, how)
-        if gone := [name for name in saved if not exists(self.folder / name)]:
+        if gone := missing_among(self.folder, saved):
             raise OptimizerGoneError.of(self.folder, f"its optimizer files {some_of(gone)} are missing")
 
     def read_numbers(self, name: str) -> dict[str, Any] | None:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from paddle_ucx.errors import (
     UnavailableError,
     some_of,
 )
-from paddle_ucx.state import upstream_validation
+from paddle_ucx.state import upstream_validation, verification
 from paddle_ucx.storage import PathLike, lookup
 from paddle_ucx.storage.names import STEP_FOLDER
 
@@ -30,6 +31,7 @@ _MAX_SEARCHES = 20
 _log = logging.getLogger("paddle_ucx")
 
 Failure = CheckpointError | RngError
+Check = Callable[[Manifest, list[str], bool], None]  # of these files' sizes, and if asked their checksums
 
 
 @dataclass(frozen=True)
@@ -51,21 +53,23 @@ class _Candidate(NamedTuple):
     is_abandoned: bool
 
 
-def latest(output_dir: PathLike, *, checksums: bool = True) -> Path | None:
+def latest(output_dir: PathLike, *, checksums: bool = True) -> Path | str | None:
     """The newest complete `checkpoint-N` of the run that saved last. Each one that is skipped gets a warning.
 
     It is None only if nothing was ever committed there. If that cannot be told, or no checkpoint is usable,
-    it raises CheckpointError.
+    it raises CheckpointError. For a URL it is a str.
 
     Args:
         checksums: Whether to verify the checksums. Without that a flipped bit shows only in `resume`.
     """
     location = find_latest(storage.as_path(output_dir), Coordinator.local(), checksums=checksums)
-    return location.path if location else None
+    return storage.for_user(location.path) if location else None
 
 
-def find(path: PathLike) -> Location:
+def find(path: PathLike | Location) -> Location:
     """The checkpoint at a path, or what the path held before an interrupted save over it."""
+    if isinstance(path, Location):
+        return path
     if path is None:
         raise UnavailableError(
             "path", "it is None", "ucx.latest gives None if there is nothing to resume from"
@@ -84,10 +88,11 @@ def find_latest(
     checksums: bool = True,
     weights_only: bool = False,
     on_skip: Callable[[Path, Failure], None] | None = None,
+    check: Check | None = None,
 ) -> Location | None:
     """A collective call. Rank 0 lists the checkpoints, and each rank verifies some of the files.
 
-    `on_skip` takes the place of the warnings.
+    `on_skip` takes the place of the warnings, and `check` that of the coordinator's ranks.
     """
 
     def list_candidates() -> list[_Candidate]:
@@ -100,7 +105,7 @@ def find_latest(
         for candidate in (candidate for candidate in candidates if not candidate.is_abandoned):
             path = output_dir / candidate.name
             try:
-                location = verify(path, coordinator, checksums, weights_only)
+                location = verify(path, coordinator, checksums, weights_only, check)
             except RankLostError:
                 raise
             except (CheckpointError, RngError) as error:
@@ -128,32 +133,22 @@ def find_latest(
 def verify_files(listed: Manifest | None, names: Iterable[str], coordinator: Coordinator) -> None:
     """A collective call, in which each rank checks the checksums of some of the files."""
     if listed:
-        sizes = {name: listed.files[name].size for name in names}
-        assigned = audit.assign_files_to_ranks(sizes, coordinator.world_size)[coordinator.rank]
-        coordinator.run("verifying a checkpoint", lambda: audit.check(listed, assigned))
+        verification.check_on_ranks(listed, names, True, coordinator)
 
 
 def require_complete(path: Path, weights_only: bool = False, needs_rng: bool = True) -> Location:
     """Check that each file is there at its size. Without a manifest, `needs_rng` can excuse the RNG files."""
-    if storage.status(path) is None and storage.exists(path):
-        raise _broken_link(path)
-    location = _with_manifest(path)
-    folder, listed = location.folder, location.manifest
-    if listed is None:
-        upstream_validation.require_finished(folder, weights_only, needs_rng)
-        return location
-    if not weights_only and not listed.lists_training_state:
-        raise ModelOnlyError(folder, "it holds a model alone, from save_model", "Use an earlier checkpoint")
-    names = needed_files(listed, weights_only)
-    try:
-        audit.check_sizes(listed, names)
-    except UnavailableError:
-        raise
-    except CheckpointError:
-        gone = [name for name in names if not storage.exists(folder / name)]
-        if any(map(filenames.is_optimizer_state, gone)) and not any(map(filenames.is_model_state, gone)):
-            raise OptimizerGoneError.of(folder, f"its files {some_of(gone)} are missing") from None
-        raise
+    with storage.cached_listings(path):
+        location = _require_committed(path, weights_only, needs_rng)
+        names = needed_files(location.manifest, weights_only)
+        try:
+            if location.manifest:
+                audit.check_sizes(location.manifest, names)
+        except UnavailableError:
+            raise
+        except CheckpointError:
+            _require_optimizer_not_deleted(location.folder, names)
+            raise
     return location
 
 
@@ -172,17 +167,47 @@ def needed_files(listed: Manifest | None, weights_only: bool = False) -> list[st
     ]
 
 
-def verify(path: Path, coordinator: Coordinator, checksums: bool, weights_only: bool = False) -> Location:
+def verify(
+    path: Path,
+    coordinator: Coordinator,
+    checksums: bool,
+    weights_only: bool = False,
+    check: Check | None = None,
+) -> Location:
     """A collective call, which raises unless the checkpoint is complete."""
     location = coordinator.run(
-        _TASK,
-        lambda: (
-            _with_manifest(path) if coordinator.rank else require_complete(path, weights_only=weights_only)
-        ),
+        _TASK, lambda: _with_manifest(path) if coordinator.rank else _require_committed(path, weights_only)
     )
-    names = needed_files(location.manifest, weights_only) if checksums else []
-    verify_files(location.manifest, names, coordinator)
-    return Location(path, location.folder, location.manifest, frozenset(names))
+    names = needed_files(location.manifest, weights_only)
+    check = check or partial(verification.check_on_ranks, coordinator=coordinator)
+    try:
+        if location.manifest:
+            check(location.manifest, names, checksums)
+    except (UnavailableError, RankLostError):
+        raise
+    except CheckpointError:
+        coordinator.run_on_rank0(_TASK, lambda: _require_optimizer_not_deleted(location.folder, names))
+        raise
+    return Location(path, location.folder, location.manifest, frozenset(names if checksums else ()))
+
+
+def _require_committed(path: Path, weights_only: bool, needs_rng: bool = True) -> Location:
+    if storage.status(path) is None and storage.exists(path):
+        raise _broken_link(path)
+    location = _with_manifest(path)
+    if location.manifest is None:
+        with storage.cached_listings(path):
+            upstream_validation.require_finished(location.folder, weights_only, needs_rng)
+    elif not weights_only and not location.manifest.lists_training_state:
+        cause = "it holds a model alone, from save_model"
+        raise ModelOnlyError(location.folder, cause, "Use an earlier checkpoint")
+    return location
+
+
+def _require_optimizer_not_deleted(folder: Path, names: list[str]) -> None:
+    gone = verification.missing_among(folder, names)
+    if any(map(filenames.is_optimizer_state, gone)) and not any(map(filenames.is_model_state, gone)):
+        raise OptimizerGoneError.of(folder, f"its files {some_of(gone)} are missing") from None
 
 
 def _warn_of_skip(path: Path, error: Failure) -> None:
@@ -198,10 +223,11 @@ def _candidates(output_dir: Path) -> list[_Candidate]:
     """In the order in which to try them."""
     if not _exists(output_dir):
         return []
-    entries = history.entries(output_dir)
-    if all(entry.is_unfinished for entry in entries):
-        _refuse_other_names(output_dir, {entry.folder.name for entry in entries})
-    _require_known_order(entries)
+    with storage.cached_listings(output_dir):
+        entries = history.entries(output_dir)
+        if all(entry.is_unfinished for entry in entries):
+            _refuse_other_names(output_dir, {entry.folder.name for entry in entries})
+        _require_known_order(entries)
     return [
         _Candidate(entry.folder.name, entry.identity, entry.is_unfinished, entry.is_abandoned)
         for entry in entries
@@ -210,7 +236,9 @@ def _candidates(output_dir: Path) -> list[_Candidate]:
 
 def _exists(output_dir: Path) -> bool:
     """False only if the nearest folder above it can be examined, and lacks it."""
-    for path in output_dir.absolute(), *output_dir.absolute().parents:
+    # A policy may forbid listing a URL's parents, and a missing bucket is an error anyway.
+    parents = () if storage.is_url(output_dir) else output_dir.absolute().parents
+    for path in output_dir.absolute(), *parents:
         if status := storage.status(path):
             if status.kind != "folder":
                 raise UnavailableError(path, "it is a file", "Name the folder that holds the checkpoints")

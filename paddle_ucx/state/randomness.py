@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from paddle_ucx import rng
 from paddle_ucx.backend import ranks
-from paddle_ucx.checkpoint import audit
 from paddle_ucx.checkpoint.io import checksums
+from paddle_ucx.checkpoint.manifest import read_small_file
 from paddle_ucx.distributed.coordinator import current_coordinator, first_reason
 from paddle_ucx.errors import CheckpointError, JobChangedError, RngError, UnavailableError
 from paddle_ucx.rng import RngState, directory, fileformat, snapshot
@@ -58,7 +58,7 @@ def _usable_state(checkpoint: CheckpointReader, reseed: int | None) -> tuple[Rng
     manifest, name = checkpoint.manifest, fileformat.file_name(ranks.rank())
     try:
         if manifest and name in manifest.files:
-            audit.check(manifest, [name])
+            read_small_file(checkpoint.folder / name, manifest)
         state = directory.find(checkpoint.folder, manifest.files if manifest else None)
         with rng.fork(), warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -41,6 +41,9 @@ class RestorePlan(NamedTuple):
     def run(self, count: ThreadCount) -> None:
         for matched, part in self.matches:
             write_matched(matched, part, count, None)
+        self.finish()
+
+    def finish(self) -> None:
         for action in self.afterwards:
             action()
 

@@ -1,7 +1,7 @@
 """`resume`."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Protocol
@@ -13,7 +13,16 @@ from paddle_ucx.checkpoint.load import gc_paused
 from paddle_ucx.checkpoint.planning.keys import Slice
 from paddle_ucx.distributed.coordinator import Coordinator, current_coordinator, require_same
 from paddle_ucx.errors import CheckpointError, some_of
-from paddle_ucx.state import discovery, in_flight, lr_scheduler, objects, randomness, resume_steps, state_dict
+from paddle_ucx.state import (
+    discovery,
+    in_flight,
+    lr_scheduler,
+    objects,
+    randomness,
+    resume_steps,
+    state_dict,
+    verification,
+)
 from paddle_ucx.state.checkpoint_reader import CheckpointReader
 from paddle_ucx.state.exactness import Allowed, Exactness
 from paddle_ucx.state.finetuning import FineTuning
@@ -32,7 +41,7 @@ class _Scaler(Protocol):
 
 @gc_paused()
 def resume(
-    path: storage.PathLike,
+    path: storage.PathLike | discovery.Location,
     model: Any,
     optimizer: Any = None,
     *,
@@ -41,6 +50,7 @@ def resume(
     reseed: int | None = None,
     slices: Mapping[str, Slice] | None = None,
     threads: int | None = None,
+    share_reads: bool | None = None,
     allow: Allowed = (),
 ) -> Any:
     """Restore what `save` or a library's trainer wrote, and return the `extra` that was saved.
@@ -54,24 +64,28 @@ def resume(
             reseeding, even on other ranks or devices.
         slices: This rank's shards of global tensors, for a model with no tensor-parallel mappings of its own.
         threads: A fixed number of threads.
+        share_reads: Whether ranks that need the same bytes read them once, and pass them on over their
+            process group. By default they do unless the checkpoint is on a local disk.
         allow: The differences from the saved job that are meant, by the words that their errors give.
     """
 
     def find() -> tuple[Exactness, dict[str, Any], discovery.Location]:
         in_flight.wait()
         thread_count(threads)  # refuses a bad number before anything changes
+        resume_steps.check_share_reads(share_reads)
         named = objects.checked(state) | ({} if optimizer is None else {OPTIMIZER: optimizer})
         return Exactness(allow, "resume"), named, discovery.find(path)
 
     # `on_failure` runs after `planned` has taken back the optimizer's new state.
     with current_coordinator() as coordinator, ExitStack() as on_failure, ExitStack() as planned:
         exactness, named, location = coordinator.run(TASK, find)
+        coordinator.require_same(TASK, "share_reads", share_reads)
         checkpoint = resume_steps.open_checkpoint(location)
         slices = coordinator.run(
             TASK, lambda: planned.enter_context(geometry.declared_experts(model, slices))
         )
         planned.enter_context(checkpoint.expert_names(model))
-        _verify_side_files(checkpoint, optimizer is not None, coordinator)
+        _verify_side_files(checkpoint, location.verified, optimizer is not None, coordinator)
         tuning = coordinator.run(TASK, lambda: _fine_tuning(checkpoint, model, exactness))
         tuning.check_frozen(checkpoint, exactness)
 
@@ -106,7 +120,7 @@ def resume(
 
         written = [tensor for plan in (plans[0], *rest.fills) for tensor in plan.targets]
         on_failure.callback(failed_loads.mark, checkpoint.folder, written, model, optimizer)
-        resume_steps.read([*plans, *rest.fills], threads)
+        resume_steps.read([*plans, *rest.fills], threads, share_reads)
         coordinator.run(TASK, apply)
         on_failure.pop_all()
     if optimizer is not None:
@@ -114,15 +128,22 @@ def resume(
     return extra
 
 
-def _verify_side_files(checkpoint: CheckpointReader, has_optimizer: bool, coordinator: Coordinator) -> None:
-    def list_present(by_rank: list[bool]) -> list[str]:
+def _verify_side_files(
+    checkpoint: CheckpointReader, verified: Collection[str], has_optimizer: bool, coordinator: Coordinator
+) -> None:
+    def require_optimizer(by_rank: list[bool]) -> None:
         if require_same("an optimizer", by_rank):
             checkpoint.require_optimizer()
-        # A file that was deleted to save space is an error only if it is needed.
-        return [name for name in checkpoint.side_files() if storage.exists(checkpoint.folder / name)]
 
-    names = coordinator.reduce(TASK, lambda: has_optimizer, list_present)
-    discovery.verify_files(checkpoint.manifest, names, coordinator)
+    def check_share() -> None:
+        if listed := checkpoint.manifest:
+            share = verification.share_of(sorted(checkpoint.side_files()), coordinator)
+            # A file that was deleted to save space is an error only if it is needed.
+            due = [name for name in share if name not in verified and storage.exists(listed.folder / name)]
+            verification.check_ranges(listed, verification.ranges_of(listed, due))
+
+    coordinator.reduce(TASK, lambda: has_optimizer, require_optimizer)
+    coordinator.run(TASK, check_share)
 
 
 def _fine_tuning(checkpoint: CheckpointReader, model: Any, exactness: Exactness) -> FineTuning:

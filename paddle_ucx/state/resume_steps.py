@@ -4,22 +4,24 @@
 and `read` carries them out. The caller then applies the small state and `randomness.decide`'s result.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from paddle_ucx import storage
-from paddle_ucx._util.jsontext import checksum
+from paddle_ucx.backend import collectives
+from paddle_ucx.backend.collectives import Collectives
 from paddle_ucx.backend.protocols import Optimizer
 from paddle_ucx.checkpoint.io.threads import thread_count
 from paddle_ucx.checkpoint.load import gc_paused
 from paddle_ucx.checkpoint.planning.keys import Slice
 from paddle_ucx.checkpoint.tied_keys import Groups
-from paddle_ucx.distributed.coordinator import current_coordinator
-from paddle_ucx.errors import some_of
-from paddle_ucx.state import discovery, tied_weights
+from paddle_ucx.distributed.coordinator import current_coordinator, require_same
+from paddle_ucx.errors import CheckpointError, RankLostError, UnavailableError, some_of
+from paddle_ucx.rng import fileformat
+from paddle_ucx.state import discovery, shared_reading, tied_weights, verification
 from paddle_ucx.state.checkpoint_reader import CheckpointReader
 from paddle_ucx.state.discovery import Location
 from paddle_ucx.state.exactness import Exactness
@@ -28,7 +30,19 @@ from paddle_ucx.state.objects import OURS
 from paddle_ucx.state.restore import Restorer
 from paddle_ucx.state.restore_plan import RestorePlan, taken_by_none, unused_keys
 
+Loaded = TypeVar("Loaded")
+
 TASK = "resume"
+
+
+class _Reads(NamedTuple):
+    """What a rank tells rank 0 before it reads."""
+
+    share_reads: bool | None
+    is_networked: bool
+    groups: int
+    plans: int
+    parts: list[str]
 
 
 def union_of(by_rank: list[list[str]]) -> list[str]:
@@ -39,13 +53,44 @@ def find(path: storage.PathLike) -> Location:
     return current_coordinator().run(TASK, lambda: discovery.find(path))
 
 
+def load_newest(
+    search: Callable[[bool], Location | None], load: Callable[[Location], Loaded], exactness: Exactness
+) -> Loaded | None:
+    """`load` the newest intact checkpoint, reading it only once. None if there is none.
+
+    `search` is told whether to verify the checksums. They are left to `load`, and only if that fails is the
+    search made again with them. The load of an older checkpoint then replaces all that the failed one has
+    written, or else the marks of `failed_loads` stay.
+    """
+    # Under these, what a checkpoint lacks is to stay as it is, so a failed load must not have touched it.
+    keeps_values = any(map(exactness.allows, ("missing_weights", "missing_state", "frozen_weights")))
+    coordinator = current_coordinator()
+    verifies_first = coordinator.any(TASK, keeps_values)
+    if (newest := search(verifies_first)) is None:
+        return None
+    if verifies_first:
+        return load(newest)
+    try:
+        # With a seed, `load` would not fail for a damaged RNG file.
+        names = filter(fileformat.NAME_PATTERN.fullmatch, discovery.needed_files(newest.manifest))
+        discovery.verify_files(newest.manifest, names, coordinator)
+        return load(newest)
+    except (UnavailableError, RankLostError):
+        raise
+    except Exception:
+        intact = search(True)
+        if intact is None or (intact.path, intact.folder) == (newest.path, newest.folder):
+            raise
+    return load(intact)
+
+
 def open_checkpoint(location: Location) -> CheckpointReader:
     """Read the metadata, and make sure that all ranks mean the same checkpoint."""
 
     def open_and_identify() -> tuple[CheckpointReader, str]:
         checkpoint = CheckpointReader(location.folder, location.manifest)
         # Not the full path: hosts may mount the folder in different places.
-        content = checksum(checkpoint.manifest.files)[:8] if checkpoint.manifest else ""
+        content = verification.content_digest(checkpoint.manifest)[:8] if checkpoint.manifest else ""
         return checkpoint, f"{storage.real_path(location.path).name} {content}".strip()
 
     coordinator = current_coordinator()
@@ -121,13 +166,40 @@ def check_objects(
     exactness.check_unused_weights(checkpoint.folder, [key for key in unused if "/" in key])
 
 
+def check_share_reads(share_reads: object) -> None:
+    if share_reads is not None and not isinstance(share_reads, bool):
+        raise CheckpointError(
+            "share_reads", f"it is {share_reads!r}", "Give True or False, or None to choose by the storage"
+        )
+
+
 @gc_paused()
-def read(plans: Sequence[RestorePlan], threads: int | None = None) -> set[str]:
+def read(
+    plans: Sequence[RestorePlan], threads: int | None = None, share_reads: bool | None = None
+) -> set[str]:
     """Fill the tensors, checking checksums on the way. Returns the parts from which any rank has read."""
+    coordinator, count = current_coordinator(), thread_count(threads)
+    plans = [plan for plan in plans if plan.targets or plan.afterwards]
+    groups: list[Collectives] = []
 
-    def run_plans() -> list[str]:
-        for plan in plans:
-            plan.run(thread_count(threads))
-        return [part for plan in plans for part in plan.parts_read]
+    def describe() -> _Reads:
+        check_share_reads(share_reads)
+        groups.extend(collectives.of_replicas())
+        folders = {part.path for plan in plans for _, part in plan.matches}
+        is_networked = bool(groups) and any(map(storage.is_networked, folders))
+        parts = [part for plan in plans for part in plan.parts_read]
+        return _Reads(share_reads, is_networked, len(groups), len(plans), parts)
 
-    return set(current_coordinator().reduce(TASK, run_plans, union_of))
+    def agree(by_rank: list[_Reads]) -> tuple[int, list[str]]:
+        wishes, are_networked, group_counts, plan_counts, parts = zip(*by_rank, strict=True)
+        wish = require_same("share_reads", list(wishes))
+        can_share = 0 < min(group_counts) == max(group_counts)
+        shares = can_share and (any(are_networked) if wish is None else wish)
+        return max(plan_counts) if shares else 0, union_of(list(parts))
+
+    shared_plans, parts = coordinator.reduce(TASK, describe, agree)
+    # One plan at a time, since what follows one may set values that the next replaces.
+    for number in range(shared_plans):
+        shared_reading.run(plans[number] if number < len(plans) else RestorePlan([], [], []), count, groups)
+    coordinator.run(TASK, lambda: [plan.run(count) for plan in plans[shared_plans:]])
+    return set(parts)

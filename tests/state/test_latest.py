@@ -12,8 +12,8 @@ import paddle
 import pytest
 
 import paddle_ucx as ucx
-from paddle_ucx.checkpoint import audit
 from paddle_ucx.checkpoint.commit import PendingCheckpoint
+from paddle_ucx.state import verification
 from paddle_ucx.state.upstream_validation import require_finished
 from paddle_ucx.storage import failures
 from tests import faults
@@ -198,15 +198,15 @@ def test_a_lease_is_waited_for(tmp_path, monkeypatch):
 @pytest.mark.parametrize("removes", [shutil.rmtree, lambda folder: (folder / WEIGHTS).unlink()])
 def test_a_checkpoint_that_is_rotated_during_the_search_is_no_damage(tmp_path, monkeypatch, caplog, removes):
     save(tmp_path / "checkpoint-1")
-    doomed, check = save(tmp_path / "checkpoint-2"), audit.check
+    doomed, check = save(tmp_path / "checkpoint-2"), verification.check_ranges
 
     def rotate_first(*arguments):
-        monkeypatch.setattr(audit, "check", check)
+        monkeypatch.setattr(verification, "check_ranges", check)
         save(tmp_path / "checkpoint-3")
         removes(doomed)
         check(*arguments)
 
-    monkeypatch.setattr(audit, "check", rotate_first)
+    monkeypatch.setattr(verification, "check_ranges", rotate_first)
     assert ucx.latest(tmp_path) == tmp_path / "checkpoint-3"
     assert not caplog.text
 

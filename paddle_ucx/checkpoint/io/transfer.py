@@ -71,8 +71,7 @@ def fill(transfers: Iterable[Transfer], reader: Reader) -> None:
     for transfer in transfers:
         if transfer.memory.address:
             by_device[transfer.memory.device] += transfer.by_block()
-            if transfer.is_flat:
-                _zero(transfer.padding())
+            zero_padding(transfer)
     on_host = by_device.pop(places.HOST, [])
     reader.run(
         plan_reads(piece for _, items, memory in on_host for piece in pieces_of(items, memory.array()))
@@ -82,7 +81,10 @@ def fill(transfers: Iterable[Transfer], reader: Reader) -> None:
             _fill_device(on_device, device, reader)
 
 
-def _zero(memory: Memory) -> None:
+def zero_padding(transfer: Transfer) -> None:
+    if not transfer.is_flat:
+        return
+    memory = transfer.padding()
     if memory.device == places.HOST:
         memory.array().fill(0)
     elif memory.nbytes:
