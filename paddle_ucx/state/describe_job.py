@@ -10,19 +10,37 @@ from paddle_ucx.backend.optimizers import ParameterState
 from paddle_ucx.backend.protocols import Optimizer, Tensor
 from paddle_ucx.checkpoint import self_init
 from paddle_ucx.distributed.coordinator import Coordinator, Rank0Only
+from paddle_ucx.distributed.gathering import digest_of, gather_distinct, text_of
 from paddle_ucx.state import tied_weights
 from paddle_ucx.state.finetuning import FineTuning
 from paddle_ucx.state.job import JobDescription
 
 _TASK = "describing the job"
 
+_last: dict[str, JobDescription] = {}  # on rank 0, by the digest of what the ranks had
+
 
 def gather(coordinator: Coordinator, job: JobDescription) -> JobDescription | None:
     """A collective call: the description of all ranks, on rank 0, which writes the manifest."""
-    merged, _ = coordinator.gather_unique(
-        _TASK, job, lambda by_rank: Rank0Only(JobDescription.merged(by_rank))
-    )
-    return merged.get()
+    texts: list[str] = []
+    digest = ""
+
+    def digest_own() -> str:
+        texts.extend(map(text_of, job.to_send()))
+        return digest_of("\n".join(texts))
+
+    def recall(digests: list[str]) -> Rank0Only[JobDescription] | None:
+        nonlocal digest
+        digest = digest_of("".join(digests))
+        return Rank0Only(_last[digest]) if digest in _last else None
+
+    def merge(by_rank: list[list[Any]]) -> list[Rank0Only[JobDescription]]:
+        _last.clear()
+        _last[digest] = merged = JobDescription.merged(by_rank)
+        return [Rank0Only(merged)] * len(by_rank)
+
+    known = coordinator.reduce(_TASK, digest_own, recall)
+    return (known or gather_distinct(coordinator, _TASK, lambda: texts, merge)).get()
 
 
 def describe_save(

@@ -10,11 +10,12 @@ from paddle_ucx._util.jsontext import Json
 from paddle_ucx.backend import adapters, layers, tensors
 from paddle_ucx.backend.protocols import Layer, Tensor
 from paddle_ucx.distributed.coordinator import current_coordinator
+from paddle_ucx.distributed.gathering import gather_distinct, text_of
 from paddle_ucx.errors import some_of
 from paddle_ucx.state import frozen
 from paddle_ucx.state.checkpoint_reader import CheckpointReader
 from paddle_ucx.state.exactness import Exactness
-from paddle_ucx.state.frozen import FrozenWeights, ShardDigest, StoredDigests, TensorDigest
+from paddle_ucx.state.frozen import FrozenWeights, ShardDigest, TensorDigest
 from paddle_ucx.state.state_dict import all_weights
 
 _TASK = "comparing the frozen weights"
@@ -106,8 +107,8 @@ class FineTuning:
             return
         is_cut_alike = checkpoint.cuts_tensors_alike
 
-        def compare(by_rank: Mapping[int, StoredDigests]) -> None:
-            present = frozen.merged(by_rank.values())
+        def compare(by_rank: list[list[Any]]) -> list[None]:
+            present = frozen.merged((keys, text) for keys, text in by_rank)
             saved_keys = {key for keys in job.dtypes.values() for key in keys}
             if keys := frozen.differing(job.frozen, present, saved_keys, is_cut_alike):
                 cause = f"it was trained on other frozen weights: {some_of(keys, 3)} differ"
@@ -115,9 +116,12 @@ class FineTuning:
                     saved, dtype = TensorDigest(*job.frozen[keys[0]]).dtype, present[keys[0]].dtype
                     cause += f", and were {saved}, not {dtype}" if saved != dtype else ""
                 exactness.differs("frozen_weights", checkpoint.folder, cause)
+            return [None] * len(by_rank)
 
-        coordinator = current_coordinator()
-        coordinator.gather_unique(_TASK, coordinator.run(_TASK, lambda: self.digests({})), compare)
+        def digests() -> list[str]:
+            return list(map(text_of, frozen.packed(self.digests({}))))
+
+        gather_distinct(current_coordinator(), _TASK, digests, compare)
 
     @cached_property
     def _frozen_weights(self) -> dict[str, Tensor]:

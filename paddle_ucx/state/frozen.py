@@ -18,9 +18,12 @@ from paddle_ucx.checkpoint.io.threads import streaming_threads
 # The suffix of the key for a PiSSA layer's weight after the adapter has been subtracted from it.
 RESIDUAL = ":residual"
 
-# By key, the fields of a `ShardDigest` or `TensorDigest` as JSON gives them back.
+# By key, the fields of a `TensorDigest` as JSON gives them back.
 StoredDigests = Mapping[str, Sequence[Any]]
+# One rank's `ShardDigest`s as it sends them: each key with its dtype, and the other fields as one text.
+PackedDigests = tuple[Sequence[Sequence[str]], str]
 
+_PACKED_DIGITS = 40
 _WINDOW_BYTES = 4 << 20
 _SAMPLE_BYTES = 16 << 10
 
@@ -160,13 +163,30 @@ class FrozenWeights:
 _by_model: WeakKeyDictionary[Layer, FrozenWeights] = WeakKeyDictionary()
 
 
-def merged(by_rank: Iterable[StoredDigests]) -> dict[str, TensorDigest]:
-    """Join the ranks' `ShardDigest`s."""
-    shards = defaultdict(list)
-    for digests in by_rank:
-        for key, fields in digests.items():
-            shards[key].append(ShardDigest(*fields))
-    return {key: TensorDigest.of(shards[key]) for key in sorted(shards)}
+def packed(digests: Mapping[str, ShardDigest]) -> PackedDigests:
+    """Under sharding stage 3 all ranks have the same keys, and each has digests of its own."""
+    return [(key, shard.dtype) for key, shard in digests.items()], "".join(
+        f"{shard.position:08x}{shard.digest}{shard.total:016x}" for shard in digests.values()
+    )
+
+
+def merged(by_rank: Iterable[PackedDigests]) -> dict[str, TensorDigest]:
+    """Join the ranks' `ShardDigest`s, one key at a time. Ranks with the same keys should share that list."""
+    alike: dict[int, tuple[Sequence[Sequence[str]], set[str]]] = {}
+    for keys, text in by_rank:
+        alike.setdefault(id(keys), (keys, set()))[1].add(text)
+    places = defaultdict(list)
+    for keys, texts in alike.values():
+        for number, (key, dtype) in enumerate(keys):
+            places[key].append((dtype, number * _PACKED_DIGITS, texts))
+    return {
+        key: TensorDigest.of(
+            ShardDigest(int(row[:8], 16), dtype, row[8:-16], int(row[-16:], 16))
+            for dtype, start, texts in places[key]
+            for row in (text[start : start + _PACKED_DIGITS] for text in texts)
+        )
+        for key in sorted(places)
+    }
 
 
 def differing(

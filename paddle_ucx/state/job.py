@@ -29,22 +29,29 @@ class JobDescription(NamedTuple):
             return None
         return cls(**{name: manifest.job[name] for name in cls._fields if name in manifest.job})
 
+    def to_send(self) -> tuple[Any, ...]:
+        """In values that many ranks have in common."""
+        return *self._replace(frozen={}), *frozen.packed(self.frozen)
+
     @classmethod
-    def merged(cls, by_rank: Mapping[int, Any]) -> "JobDescription":
-        jobs = [cls(*fields) for fields in by_rank.values()]
+    def merged(cls, by_rank: Sequence[Sequence[Any]]) -> "JobDescription":
+        """From each rank's `to_send`. A value that ranks share is looked at only once."""
+        columns = zip(cls._fields, zip(*by_rank, strict=True), strict=False)
+        distinct = {name: list({id(value): value for value in sent}.values()) for name, sent in columns}
         dtypes: dict[str, set[str]] = defaultdict(set)
-        for job in jobs:
-            for dtype, keys in job.dtypes.items():
+        for by_dtype in distinct["dtypes"]:
+            for dtype, keys in by_dtype.items():
                 dtypes[dtype].update(keys)
-        with_state = {key for job in jobs for key in job.with_state}
-        return jobs[0]._replace(
+        with_state = set[str]().union(*distinct["with_state"])
+        first = cls(*by_rank[0][:-2])
+        return first._replace(
             dtypes={dtype: sorted(keys) for dtype, keys in dtypes.items()},
             with_state=sorted(with_state),
-            without_state=sorted({key for job in jobs for key in job.without_state} - with_state),
-            frozen=frozen.merged(job.frozen for job in jobs),
-            flags={name: flags for job in reversed(jobs) for name, flags in (job.flags or {}).items()},
-            ties=tied_keys.joined(group for job in jobs for group in job.ties),
+            without_state=sorted(set[str]().union(*distinct["without_state"]) - with_state),
+            frozen=frozen.merged((sent[-2], sent[-1]) for sent in by_rank),
+            flags={name: held[name] for held in reversed(distinct["flags"]) for name in held or ()},
+            ties=tied_keys.joined(group for groups in distinct["ties"] for group in groups),
             joined=None
-            if jobs[0].joined is None
-            else {key: record for job in jobs for key, record in (job.joined or {}).items()},
+            if first.joined is None
+            else {key: held[key] for held in distinct["joined"] for key in held or ()},
         )

@@ -2,11 +2,13 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 from paddle_ucx._util.jsontext import checksum
 from paddle_ucx.distributed.coordinator import Coordinator, Rank0Only
+from paddle_ucx.distributed.gathering import gather_distinct, text_of
 from paddle_ucx.state.values import MAPPINGS, Node, is_reference, references_in
 
 Record = dict[str, Any]  # of one object, with its `state` as a node
@@ -15,6 +17,9 @@ Outline = Any  # a digest, or an outline for each member
 _TASK = "comparing the ranks' state"
 _MAX_MEMBERS = 4096  # a larger dict is compared as a whole, since rank 0 may get one from every rank
 _SHOWN = 8
+_SMALL_OUTLINE, _FEW_MEMBERS = 1024, 8
+
+_last_outlines: dict[str, Any] = {}  # on rank 0
 
 
 class Agreement(NamedTuple):
@@ -25,42 +30,27 @@ class Agreement(NamedTuple):
 
 
 def compare(coordinator: Coordinator, records: Mapping[str, Record]) -> Agreement:
-    """A collective call. Only rank 0 gets the result, and only the objects that differ are outlined."""
+    """A collective call. Only rank 0 gets the result, and it fetches only outlines that it has not seen."""
     if coordinator.world_size == 1:
         return Agreement([0], {})
 
-    def first_holders(by_rank: list[dict[str, str]]) -> dict[str, list[int]]:
-        firsts: dict[str, dict[str, int]] = defaultdict(dict)
-        for rank, digests in enumerate(by_rank):
-            for name, digest in digests.items():
-                firsts[name].setdefault(digest, rank)
-        return {name: list(ranks.values()) for name, ranks in firsts.items() if list(ranks.values()) != [0]}
+    def outlines() -> list[str]:
+        return [text for name, record in records.items() for text in _pieces(name, record.get("state"))]
 
-    def outlines() -> dict[str, Outline]:
-        return {
-            name: _outline(records[name].get("state"))
-            for name in holders
-            if coordinator.rank in holders[name]
-        }
-
-    def agree(by_rank: list[dict[str, Outline]]) -> Rank0Only[Agreement]:
+    def agree(by_rank: list[list[Any]]) -> list[Rank0Only[Agreement] | None]:
         known: dict[str, Outline] = {}
-        differing: dict[str, list[str]] = {name: [] for name in holders}
-        sources = {0} | {
-            rank
-            for rank, sent in enumerate(by_rank)
-            for name, outline in sent.items()
-            if _add(known, name, outline, "", differing[name])
-        }
-        return Rank0Only(
-            Agreement(sorted(sources), {name: paths for name, paths in differing.items() if paths})
-        )
+        differing: dict[str, list[str]] = defaultdict(list)
+        sources, seen = {0}, set()
+        for rank, pieces in enumerate(by_rank):
+            for piece in pieces:
+                if id(piece) not in seen and _add(known, piece[0], piece[1], "", differing[piece[0]]):
+                    sources.add(rank)
+                seen.add(id(piece))
+        agreement = Agreement(sorted(sources), {name: paths for name, paths in differing.items() if paths})
+        return [None if rank else Rank0Only(agreement) for rank in range(len(by_rank))]
 
-    holders = coordinator.reduce(
-        _TASK, lambda: {name: checksum(held) for name, held in records.items()}, first_holders
-    )
-    agreed = coordinator.reduce(_TASK, outlines, agree).get() if holders else None
-    return agreed or Agreement([0], {})
+    agreed = gather_distinct(coordinator, _TASK, outlines, agree, _last_outlines)
+    return agreed.value if agreed else Agreement([0], {})
 
 
 def merged(by_rank: Sequence[Mapping[str, Record]]) -> dict[str, Record]:
@@ -118,6 +108,15 @@ def _mirrors(node: Node) -> bool:
     return is_reference(node) and "like" in node
 
 
+def _pieces(name: str, node: Node) -> Iterator[str]:
+    """A large outline goes by members. An optimizer's lists of keys stay the same, unlike its rates."""
+    text = text_of((name, outline := _outline(node)))
+    if len(text) <= _SMALL_OUTLINE or not isinstance(outline, dict) or len(outline) > _FEW_MEMBERS:
+        yield text
+    else:
+        yield from (text_of((name, {"": outline[""], label: outline[label]})) for label in outline if label)
+
+
 def _outline(node: Node) -> Outline:
     members = _members(node)
     if members is None or (len(members) > _MAX_MEMBERS and not any(references_in(node))):
@@ -128,7 +127,7 @@ def _outline(node: Node) -> Outline:
 def _add(known: dict[str, Outline], label: str, outline: Outline, path: str, differing: list[str]) -> bool:
     """Returns whether the outline has anything new."""
     if label not in known:
-        known[label] = outline
+        known[label] = deepcopy(outline)
         return True
     if isinstance(outline, dict) and isinstance(known[label], dict) and outline[""] == known[label][""]:
         news = [_add(known[label], inner, outline[inner], f"{path}[{inner}]", differing) for inner in outline]

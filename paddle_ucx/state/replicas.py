@@ -246,7 +246,7 @@ def _fields_of(holdings: Holdings) -> tuple[Json, Json, Json]:
     def text(specs: Iterable[ShardSpec]) -> str:
         return text_of([(spec.global_shape, row_of(spec)) for spec in specs])
 
-    rows = [
+    rows: Json = [
         [text(request.specs), int(request.role), *_plain_fields(request)] for request in holdings.requests
     ]
     return holdings.keys, holdings.numbers, rows

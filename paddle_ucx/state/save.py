@@ -33,15 +33,13 @@ from paddle_ucx.state import (
     stability,
     state_dict,
     statefile,
-    tensor_files,
     training_state,
 )
 from paddle_ucx.state.adapter_files import AdapterFiles
 from paddle_ucx.state.job import JobDescription
 from paddle_ucx.state.objects import State
 from paddle_ucx.state.part_writer import PartWriter
-from paddle_ucx.state.pretrained import ConfigFiles, Conversion
-from paddle_ucx.state.replicas import Plans
+from paddle_ucx.state.pretrained import ConfigFiles
 from paddle_ucx.state.training_state import TrainingState
 from paddle_ucx.storage import PathLike
 
@@ -128,9 +126,10 @@ class _Save:
 
     def __init__(self, path: Path, state: TrainingState, options: SaveOptions, cleanup: ExitStack) -> None:
         self._path, self._state, self._options = path, state, options
-        self._writer = PartWriter(state.parts, partial(_conversion, state))
         self._begin(cleanup)
         self._adapter, self._config = current_coordinator().run(self._task, self._describe_files)
+        shared_folder = self._staging if self._disks.is_shared else None
+        self._writer = PartWriter(state.parts, _plain_model(state), shared_folder)
 
     def take_snapshot(self, cleanup: ExitStack) -> Snapshot | None:
         """None if a host has no room for it."""
@@ -180,7 +179,7 @@ class _Save:
 
     def is_finite(self, snapshot: Snapshot) -> bool:
         files, parts = self._writer.layout.files.values(), self._state.parts
-        shards = [parts[file.part][key] for file in files for key in file.keys]
+        shards = [parts[own.file.part][key] for own in files for key in own.keys]
         trained = [shard.memory for shard in shards if shard.request.role != Role.FROZEN]
         return finite.are_finite(map(snapshot.of, filter(snapshot.has, trained)))
 
@@ -240,7 +239,7 @@ class _Save:
     def _write_shared_files(self) -> None:
         """What the libraries' loaders look for beside the tensors."""
         layout = self._writer.layout
-        contents = tensor_files.indexes(layout.plans, layout.conversion) | dict(self._options.files)
+        contents = self._writer.indexes() | dict(self._options.files)
         if self._state.scheduler_file:
             contents[lr_scheduler.SCHEDULER_FILE] = self._state.scheduler_file
         for name, content in contents.items():
@@ -249,12 +248,6 @@ class _Save:
             self._config.write(self._staging, layout.conversion)
         if self._adapter:
             self._adapter.finish(self._staging)
-
-
-def _conversion(state: TrainingState, plans: Plans) -> Conversion | None:
-    memories = {key: shard.memory for key, shard in state.parts["model"].items()}
-    writers = plans.local["model"].index
-    return pretrained.conversion_of(current_coordinator(), _plain_model(state), memories, writers)
 
 
 def _plain_model(state: TrainingState) -> Any:

@@ -34,7 +34,7 @@ class Probe(nn.Layer):
 def digests(array, position=0):
     known = FrozenWeights()
     known.take(nn.Layer(), {"w": paddle.to_tensor(array)})
-    return {"w": known.digests(["w"])["w"]._replace(position=position)}
+    return frozen.packed({"w": known.digests(["w"])["w"]._replace(position=position)})
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "int8", "int64"])

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paddle_ucx.checkpoint.metadata import ShardSpec
+from paddle_ucx.checkpoint.planning import writers
 from paddle_ucx.checkpoint.planning.geometry import Geometry
 from paddle_ucx.checkpoint.planning.keys import Slice
 from paddle_ucx.checkpoint.planning.save import (
@@ -19,7 +20,7 @@ LEFT, RIGHT = (Slice.row(rank, 2).geometry("", (4,)).specs for rank in (0, 1))
 
 
 def request(specs, digest="", role=Role.TRAINED, stage=0):
-    return WriteRequest(specs, "float32", 4, role, stage, digest, "" if specs else "unknown")
+    return WriteRequest(specs, "float32", 1 << 20, role, stage, digest, "" if specs else "unknown")
 
 
 REQUESTS = st.builds(
@@ -31,24 +32,37 @@ REQUESTS = st.builds(
 )
 
 
-@given(st.lists(st.dictionaries(st.sampled_from("ab"), REQUESTS), min_size=1, max_size=4))
-def test_every_rank_gets_back_its_values_and_each_is_written_once(by_rank):
+def writer_of(plan, key, rank):
+    [writer] = [
+        writer
+        for group in plan.groups
+        if key in group.keys
+        for copy, writer in zip(group.copies, group.writers, strict=True)
+        if rank in copy.ranks
+    ]
+    return writer
+
+
+@given(st.lists(st.dictionaries(st.sampled_from("abc"), REQUESTS), min_size=1, max_size=4), st.booleans())
+def test_every_rank_gets_back_its_values_and_each_is_written_once(by_rank, is_balanced):
     plan = plan_save(dict(enumerate(by_rank)))
-    written = {
-        (item.key, rank)
-        for rank, held in enumerate(by_rank)
-        for item in plan.by_rank[rank].write_items(rank, held)
-    }
+    if is_balanced:
+        plan = writers.share_tensors({"model": plan}, {})["model"]
+    written = [
+        (key, file.owner)
+        for file, contents in writers.files_of({"model": plan}).items()
+        for group, _ in contents
+        for key in plan.groups[group].keys
+    ]
     for rank, held in enumerate(by_rank):
-        index = plan.by_rank[rank].index
         for key, sent in held.items():
-            writer = ((index or {}) | plan.by_rank[rank].rank_files)[key]
+            writer = writer_of(plan, key, rank)
             assert (key, writer) in written
             assert (by_rank[writer][key].digest, by_rank[writer][key].specs) == (sent.digest, sent.specs)
             assert (key in plan.tensors) != (key in plan.per_rank)
             if sent.role == Role.TRAINED and key in plan.tensors:
                 assert (writer, sent.specs[0]) in plan.tensors[key].shards
-            assert index is None or sent.is_whole
+            assert not plan.is_indexed or sent.is_whole
     assert len(written) == len(
         {(key, sent.specs, sent.digest) for held in by_rank for key, sent in held.items()}
     )
@@ -58,10 +72,8 @@ def test_a_shared_layer_is_indexed_from_the_stage_that_trains_it():
     plan = plan_save(
         {0: {"bias": request(WHOLE, "zeros", Role.IDLE)}, 1: {"bias": request(WHOLE, "moved", stage=1)}}
     )
-    assert [(mine.index, mine.rank_files) for mine in plan.by_rank.values()] == [
-        ({"bias": 1}, {"bias": 0}),
-        ({"bias": 1}, {}),
-    ]
+    assert plan.index == {"bias": 1}
+    assert set(writers.files_of({"model": plan})) == {("model", 1, True), ("model", 0, False)}
 
 
 def test_only_the_tensors_that_do_not_join_are_kept_for_each_rank():
@@ -84,4 +96,4 @@ def test_stages_that_cut_a_tied_weights_state_at_other_places_still_give_one_ten
     ]
     plan = plan_save({rank: {"w": sent} for rank, sent in enumerate(held)})
     assert [rank for rank, _ in plan.tensors["w"].shards] == [0, 1]
-    assert [plan.by_rank[rank].rank_files for rank in range(4)] == [{"w": rank} for rank in range(4)]
+    assert [writer_of(plan, "w", rank) for rank in range(4)] == [0, 1, 2, 3]
