@@ -50,7 +50,7 @@ $(FOLDERS): $(CORE)/ready
 	$(CORE)/bin/pytest -m '$(MARKS)' $@ $(ARGS)
 
 # These start MinIO.
-tests/cli tests/state tests/storage $(LIBRARY_TESTS) bench-remote: $(MINIO)
+tests/legacy_migration tests/nodes tests/state tests/storage $(LIBRARY_TESTS) bench-remote: $(MINIO)
 
 # Its tests run jobs on the real Paddle 2.6.2 too.
 tests/legacy_migration: .venv/paddle2/ready .venv/paddlenlp2/ready
@@ -134,7 +134,8 @@ $(UV):
 $(MINIO):
 	@command -v $(CONDA) >/dev/null || { echo "The tests need MinIO from conda-forge. Install micromamba," \
 	    "or name another installer as in CONDA=conda, or put a MinIO server's program at $@." >&2; exit 1; }
-	$(CONDA) create --quiet --yes --prefix $(CURDIR)/.venv/minio --override-channels -c conda-forge minio-server
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/.venv/minio --override-channels -c conda-forge \
+	    minio-server rclone
 
 # By pip, whose configuration can name a CPU build of PyTorch. PyPI's brings gigabytes of CUDA.
 .venv/transformers/ready: tests/requirements/transformers.txt

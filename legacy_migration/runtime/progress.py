@@ -13,7 +13,7 @@ from paddle.framework.random import get_random_seed_generator
 
 from legacy_migration.errors import MigrationError
 from legacy_migration.runtime.warning import warn
-from paddle_ucx import rng
+from paddle_ucx import rng, storage
 from paddle_ucx.backend import generators, optimizers, ranks
 from paddle_ucx.backend.protocols import Optimizer
 from paddle_ucx.errors import CheckpointError, RngError
@@ -60,7 +60,7 @@ class Progress:
         if not by_rank:
             return lambda: None
         saved = json.loads(by_rank.get(ranks.rank()) or by_rank[min(by_rank)])
-        schedule = self._plan_schedule(saved.get("schedule"), Path(path))
+        schedule = self._plan_schedule(saved.get("schedule"), storage.as_path(path))
 
         def apply() -> None:
             if schedule:

@@ -1,7 +1,7 @@
 """Take a checkpoint's files as they are now, after a deliberate edit, and give them new checksums."""
 
 import argparse
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from paddle_ucx.checkpoint.manifest import Manifest
 from paddle_ucx.errors import CheckpointError, UnavailableError, UnmergeableError
 from paddle_ucx.storage import access, lookup
 from paddle_ucx.storage.names import MANIFEST
+from paddle_ucx.storage.transaction import locked
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     path = storage.real_path(storage.existing_path(arguments.path))
+    with locked(path) if storage.is_url(path) else nullcontext():  # the store may lack conditional puts
+        return _accept(path, arguments)
+
+
+def _accept(path: Path, arguments: argparse.Namespace) -> int:
     if storage.is_unfinished(path):
         raise CheckpointError(path, "its save has not finished", "Use an earlier checkpoint")
     folder = _files_folder(path)
@@ -33,6 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     refuse_two_versions(path, folder)
     old, committed = manifest.read_or_empty(folder), storage.status(path / MANIFEST)
+    manifest.require_on_this_node(old, old.files)
     if not old.files and folder != path:
         old = manifest.read_or_empty(path)  # the other copy
     names = [

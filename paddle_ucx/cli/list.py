@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from paddle_ucx.checkpoint.manifest import OnOtherNodesError
     from paddle_ucx.state.listing import listing_of  # the other commands start without NumPy
 
     output_dir = storage.as_path(arguments.output_dir)
@@ -56,6 +57,8 @@ def run(arguments: argparse.Namespace) -> int:
         _print(listing, _NOTES[arguments.checksums])
     else:
         print_line(f"{output_dir} holds no checkpoint, so ucx.latest gives None.")
+    if isinstance(listing.error, OnOtherNodesError):
+        listing = listing._replace(error=None)  # nothing is wrong with this node's part
     if isinstance(listing.error, UnavailableError):
         return console.FAILED
     states = {listed.state for listed in listing.checkpoints}

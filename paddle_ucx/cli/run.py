@@ -10,17 +10,18 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from paddle_ucx import storage
 from paddle_ucx._util.run_options import FOLDER_VARIABLE, RunOptions
 from paddle_ucx.cli.supervisor import Supervisor
 from paddle_ucx.errors import ExplainedError
 from paddle_ucx.state.exactness import Exactness
 
 _STARTUP = Path(__file__).parent.parent / "integrations" / "startup"
-_WITH_VALUE = ("--allow", "--reseed")
+_WITH_VALUE = ("--allow", "--remote", "--reseed")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] [--background] [--allow WORD] [--reseed SEED] COMMAND..."
+    parser.usage = "%(prog)s [-h] [--background] [--allow WORD] [--remote URL] [--reseed SEED] COMMAND..."
     parser.epilog = "The exit status is the command's, or 143 after SIGTERM."
     parser.add_argument("--background", action="store_true", help="write checkpoints while training goes on")
     parser.add_argument(
@@ -29,6 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="WORD",
         help="a difference from the saved job that is meant, by the word in its error; may be repeated",
+    )
+    parser.add_argument(
+        "--remote",
+        metavar="URL",
+        help="keep a copy of each checkpoint there, and resume from it on an empty disk",
     )
     parser.add_argument(
         "--reseed", type=int, metavar="SEED", help="continue with new random numbers if the saved ones fail"
@@ -49,7 +55,10 @@ def run(arguments: argparse.Namespace, command: list[str]) -> int:
     if not command:
         raise ExplainedError("run", "there is no command", "Name a script or a program, with its arguments")
     Exactness(arguments.allow, "attach")  # refuses an unknown word before the job has loaded its model
-    options = RunOptions(secrets.token_hex(8), arguments.background, arguments.allow, arguments.reseed)
+    remote = None if arguments.remote is None else str(storage.as_path(arguments.remote).absolute())
+    options = RunOptions(
+        secrets.token_hex(8), arguments.background, arguments.allow, arguments.reseed, remote
+    )
     program = _program(command[0])
     with tempfile.TemporaryDirectory(prefix="paddle-ucx-run-", ignore_cleanup_errors=True) as folder:
         search_path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))

@@ -1,6 +1,7 @@
 """Check a checkpoint's indexes, headers and file sizes, and its checksums if it has a manifest."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,13 @@ def run(arguments: argparse.Namespace) -> int:
         raise
     except CheckpointError as error:
         return _report(arguments, [], {"files": 0, "errors": [error], "edited": []})
+    if committed and committed.node_local and committed.folder == path:
+        present = audit.files_in(path)
+        here = {name: listed for name, listed in committed.files.items() if name in present}
+        if elsewhere := len(committed.files) - len(here):
+            arguments.part = None
+            audited = _audit(replace(committed, files=here), path, [], arguments)
+            return _report(arguments, [], audited | {"on_other_nodes": elsewhere})
     try:
         findings = survey.survey(arguments)
     except UnavailableError:
@@ -97,8 +105,13 @@ def _report(
         print_line(f"manifest: DAMAGED: {error}")
     for name in audited["edited"] if audited else ():
         print_line(f"note: {name} was edited or removed after the save. No resume reads it.")
-    if status == FINE and audited and audited["files"]:
-        checked = "sizes" if arguments.quick else "sizes and checksums"
+    checked = "sizes" if arguments.quick else "sizes and checksums"
+    if status == FINE and audited and "on_other_nodes" in audited:
+        print_line(
+            f"The {checked} of this node's {counted(audited['files'], 'file')} match. "
+            f"Not checked: {counted(audited['on_other_nodes'], 'file')} on other nodes."
+        )
+    elif status == FINE and audited and audited["files"]:
         print_line(f"The structure is sound, and the {checked} of {counted(audited['files'], 'file')} match.")
     elif status == FINE:
         print_line("The structure is sound. Tensor values were not checked: the files carry no checksums.")

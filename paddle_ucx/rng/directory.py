@@ -28,7 +28,7 @@ _save_counts: dict[Path, int] = {}
 _log = logging.getLogger("paddle_ucx")
 
 
-def save(directory: PathLike) -> Path:
+def save(directory: PathLike) -> Path | str:
     """Write this rank's state atomically, and return its file. Every rank saves its own; none waits."""
     with _as_rng_errors():
         folder, real = storage.as_path(directory), storage.real_path(directory)
@@ -37,14 +37,14 @@ def save(directory: PathLike) -> Path:
         folder, state = storage.files_folder(folder), capture()
         path = folder / fileformat.file_name(state.rank)
         if not _is_committed(path):
-            return _write(folder, RngFile(state, overwrites))
+            return storage.for_user(_write(folder, RngFile(state, overwrites)))
         if fileformat.read(path).state != state:
             raise RngError(
                 path,
                 "it belongs to a committed checkpoint, which another state would damage",
                 "Name another folder, or leave this call out: the checkpoint has the state of its own save",
             )
-        return path
+        return storage.for_user(path)
 
 
 def add_to_checkpoint(folder: Path, state: RngState | None = None) -> Path:

@@ -19,7 +19,15 @@ from paddle_ucx.storage import lookup
 from paddle_ucx.storage.names import SCRATCH, STEP_FOLDER, begun_mark_of
 
 State = Literal[
-    "complete", "not finite", "no optimizer", "model only", "abandoned", "unfinished", "damaged", "unreadable"
+    "complete",
+    "not finite",
+    "no optimizer",
+    "model only",
+    "node-local",
+    "abandoned",
+    "unfinished",
+    "damaged",
+    "unreadable",
 ]
 Checksums = Literal["none", "latest", "all"]  # whose are read
 
@@ -108,6 +116,8 @@ def _state_of(entry: Entry, verdict: Location | Failure) -> State:
         return "abandoned"
     if isinstance(verdict, Location):
         return "not finite" if entry.commit and entry.commit.finite is False else "complete"
+    if isinstance(verdict, manifest.OnOtherNodesError):
+        return "node-local"
     if isinstance(verdict, UnavailableError):
         return "unreadable"
     if isinstance(verdict, OptimizerGoneError):

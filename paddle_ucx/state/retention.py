@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from paddle_ucx import storage
 from paddle_ucx.checkpoint import audit, filenames, history
 from paddle_ucx.checkpoint.history import Entry
+from paddle_ucx.checkpoint.manifest import OnOtherNodesError
 from paddle_ucx.errors import CheckpointError, RngError, UnavailableError
 from paddle_ucx.state import metrics
 from paddle_ucx.state.discovery import require_complete
@@ -72,6 +73,13 @@ def plan(
     Args:
         spared: Chooses those of the run's complete checkpoints that stay beside the limit.
     """
+    with storage.cached_listings(newest.parent):
+        return _plan(newest, best, has_rolled_back, spared)
+
+
+def _plan(
+    newest: Path, best: Path | None, has_rolled_back: bool, spared: Callable[[list[Entry]], Collection[Path]]
+) -> RetentionPlan:
     entries = [
         entry for entry in history.entries(newest.parent) if entry.folder.name == f"checkpoint-{entry.step}"
     ]
@@ -111,6 +119,8 @@ def _is_complete(entry: Entry) -> bool | None:
         if access.first_protected(folder, _state_files(folder)):
             return None
         require_complete(folder)
+    except OnOtherNodesError:
+        return True
     except (UnavailableError, OSError) as error:
         _log.warning("Rotation leaves %s, which it cannot examine: %s", folder, error)
         return None

@@ -20,7 +20,7 @@ from paddle_ucx.storage.failures import Result, StoreError
 from paddle_ucx.storage.store_settings import Client, Settings
 
 TIMEOUT_VARIABLE = "PADDLE_UCX_STORE_TIMEOUT"
-# A multipart upload's parts are retried by obstore, since a failed part ends the upload. All else is retried here.
+# obstore retries a multipart upload's parts, since a failed part ends the upload. All else is retried here.
 Purpose = Literal["request", "large put", "multipart"]
 
 _DEFAULT_SECONDS = 120.0

@@ -7,13 +7,14 @@ import shutil
 import stat
 import threading
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import Literal
 
-from paddle_ucx.storage import lock, pages
-from paddle_ucx.storage.base import Buffer, ByteArray, Status, WritableBuffer, skip_bytes
+from paddle_ucx.storage import lock, mounts, pages
+from paddle_ucx.storage.base import Buffer, ByteArray, FileWriter, Status, WritableBuffer, skip_bytes
+from paddle_ucx.storage.in_order import InOrderWriter
 from paddle_ucx.storage.names import scratch_for
 
 _MAX_BUFFERS = 1024  # IOV_MAX
@@ -72,6 +73,27 @@ class LocalWriter:
         os.close(self._descriptor)
 
 
+class _BucketMountWriter(InOrderWriter):
+    """A bucket's mount uploads a file as it is written, and tells of a failure only when it is closed."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("xb")
+        super().__init__()
+
+    def close(self) -> None:
+        super().close()
+        with suppress(OSError):  # unless it is finished, nobody needs it
+            self._file.close()
+
+    def _append(self, view: memoryview) -> None:
+        self._file.write(view)
+
+    def _complete(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        self._file.close()
+
+
 class LocalStorage:
     """The `Storage` of every path for which no other is registered."""
 
@@ -80,6 +102,8 @@ class LocalStorage:
 
     def can_rename(self, folder: Path) -> bool:
         """Tries it, with a file in the folder, since a bucket's mount may rename an empty one."""
+        if mounts.is_bucket(folder):
+            return False
         probe = scratch_for(folder)
         probe.mkdir()
         try:
@@ -102,8 +126,8 @@ class LocalStorage:
     def open(self, path: Path) -> LocalReader:
         return LocalReader(path)
 
-    def create(self, path: Path) -> LocalWriter:
-        return LocalWriter(path)
+    def create(self, path: Path) -> FileWriter:
+        return _BucketMountWriter(path) if mounts.is_bucket(path) else LocalWriter(path)
 
     def put(self, path: Path, content: bytes) -> None:
         temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
@@ -118,8 +142,8 @@ class LocalStorage:
         self.sync_folder(path.parent)
 
     def put_if(self, path: Path, content: bytes, expected: Status | None) -> bool:
-        # A filesystem has no such call, so writers take turns.
-        with self._comparing, lock.held(path):
+        # A filesystem has no such call, so writers take turns. On a bucket's mount the caller has a lease.
+        with self._comparing, nullcontext() if mounts.is_bucket(path) else lock.held(path):
             if (self.status(path) if path.exists() else None) != expected:
                 return False
             self.put(path, content)
@@ -160,6 +184,8 @@ class LocalStorage:
 
 def renamed_to_scratch(folder: Path) -> Path | None:
     """The folder's new, hidden path. None if its mount cannot rename it."""
+    if mounts.is_bucket(folder):
+        return None
     try:
         return folder.rename(scratch_for(folder))
     except OSError as error:

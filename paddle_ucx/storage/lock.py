@@ -12,9 +12,10 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Protocol
 
 from paddle_ucx._util.jsontext import Json
 from paddle_ucx.errors import UnavailableError
@@ -32,7 +33,20 @@ class BusyError(UnavailableError):
     """The error of a save into a folder that another save is using."""
 
 
-class Lock:
+class Lock(Protocol):
+    """A lock that this process holds: a `FileLock`, or in a bucket a `Lease`."""
+
+    users: int
+
+    def require_held(self) -> None: ...
+
+    def release(self) -> None: ...
+
+    def forget(self) -> None:
+        """In a forked child, which must leave it to its parent."""
+
+
+class FileLock:
     """A lock file that this process has made."""
 
     def __init__(self, path: Path, subject: Path) -> None:
@@ -42,22 +56,22 @@ class Lock:
         self._holder = {"token": self._token, "host": socket.gethostname(), "pid": os.getpid()}
         self._released = threading.Event()
         self._heartbeat = threading.Thread(target=self._beat, name="ucx-lock", daemon=True)
-        self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
         try:
             with suppress(OSError):
-                fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 self._holder["scope"] = _lock_scope(path)
             self._write(0)
             self._heartbeat.start()
         except BaseException:
-            os.close(self.descriptor)
+            os.close(self._descriptor)
             path.unlink(missing_ok=True)
             raise
 
     def require_held(self) -> None:
         """A job that was suspended for long may have been taken for dead."""
         if (holder := _holder(self._path)).get("token") != self._token:
-            raise _busy(self._subject, holder)
+            raise busy(self._subject, holder)
 
     def release(self) -> None:
         self._released.set()
@@ -65,7 +79,10 @@ class Lock:
         with suppress(BusyError, OSError):
             self.require_held()
             self._path.unlink()
-        os.close(self.descriptor)
+        os.close(self._descriptor)
+
+    def forget(self) -> None:
+        os.close(self._descriptor)
 
     def _beat(self) -> None:
         count = 0
@@ -74,8 +91,8 @@ class Lock:
                 self._write(count := count + 1)
 
     def _write(self, count: int) -> None:
-        os.pwrite(self.descriptor, json.dumps(self._holder | {"count": count}).encode(), 0)
-        os.fsync(self.descriptor)  # or other hosts would not see it
+        os.pwrite(self._descriptor, json.dumps(self._holder | {"count": count}).encode(), 0)
+        os.fsync(self._descriptor)  # or other hosts would not see it
 
 
 _held: dict[Path, Lock] = {}
@@ -83,16 +100,18 @@ _guard = threading.RLock()
 
 
 @contextmanager
-def held(folder: Path, wait: bool = True) -> Iterator[Lock]:
+def held(
+    folder: Path, wait: bool = True, acquire: Callable[[Path, Path, bool], Lock] | None = None
+) -> Iterator[Lock]:
     """The lock for a checkpoint's folder, given by its real path. One process may take it several times.
 
     Without `wait`, a holder on another host is taken to be alive.
     """
     is_step = folder.name == ALL_STEPS or STEP_FOLDER.fullmatch(folder.name)
-    path = folder.with_name(LOCK_PREFIX + (ALL_STEPS if is_step else folder.name))
+    path = folder.parent / (LOCK_PREFIX + (ALL_STEPS if is_step else folder.name))
     with _guard:
         if path not in _held:
-            _held[path] = _acquire(path, folder.parent if is_step else folder, wait)
+            _held[path] = (acquire or _acquire)(path, folder.parent if is_step else folder, wait)
         lock = _held[path]
         lock.users += 1
     try:
@@ -107,13 +126,13 @@ def held(folder: Path, wait: bool = True) -> Iterator[Lock]:
 def _acquire(path: Path, subject: Path, wait: bool) -> Lock:
     for _ in range(_ATTEMPTS):
         with suppress(FileExistsError):
-            return Lock(path, subject)
+            return FileLock(path, subject)
         holder = _holder(path)
         if _is_alive(path, holder, wait):
             break
         if _holder(path) == holder:
             path.unlink(missing_ok=True)
-    raise _busy(subject, holder)
+    raise busy(subject, holder)
 
 
 def _is_alive(path: Path, holder: dict[str, Json], wait: bool) -> bool:
@@ -146,7 +165,7 @@ def _lock_scope(path: Path) -> str:
     return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {path.parent.stat().st_dev}"
 
 
-def _busy(subject: Path, holder: dict[str, Json]) -> BusyError:
+def busy(subject: Path, holder: dict[str, Json]) -> BusyError:
     who = f" (process {holder.get('pid')} on {holder.get('host')})" if holder else ""
     return BusyError(
         subject, f"another job is saving there{who}", "Stop that job, or give this one a folder of its own"
@@ -158,7 +177,7 @@ def _forget_in_child() -> None:
     global _guard
     _guard = threading.RLock()
     while _held:
-        os.close(_held.popitem()[1].descriptor)
+        _held.popitem()[1].forget()
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

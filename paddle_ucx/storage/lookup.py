@@ -10,11 +10,22 @@ from paddle_ucx.errors import CheckpointError, UnavailableError
 from paddle_ucx.storage.base import Status
 from paddle_ucx.storage.failures import ALTERED
 from paddle_ucx.storage.names import MANIFEST, SAVE_ID, UNCOMMITTED, UNFINISHED, begun_mark_of, previous_of
-from paddle_ucx.storage.operations import can_list, exists, is_folder, names_in, read_bytes, real_path, status
+from paddle_ucx.storage.operations import (
+    cached_listings,
+    can_list,
+    exists,
+    is_folder,
+    names_in,
+    read_bytes,
+    real_path,
+    status,
+    statuses,
+)
+from paddle_ucx.storage.urls import is_url
 
 _DIRECTORY_FIELD = re.compile(rf'"directory"\s*:\s*(?:null|"({SAVE_ID.pattern})")')
 # A large model's manifest has tens of megabytes. The fields that identify it come first.
-_HEAD_BYTES = 1 << 20
+_USUAL_HEAD_BYTES, _HEAD_BYTES = 4 << 10, 1 << 20
 _MAX_NAME_BYTES = 255
 _log = logging.getLogger("paddle_ucx")
 
@@ -25,7 +36,7 @@ def committed_folder(path: Path) -> Path:
     Take names, steps and seeds from `path`, never from the result.
     """
     real = real_path(path.absolute())
-    can_have_previous = len(os.fsencode(previous_of(real).name)) <= _MAX_NAME_BYTES
+    can_have_previous = not is_url(real) and len(os.fsencode(previous_of(real).name)) <= _MAX_NAME_BYTES
     if can_have_previous and is_folder(previous_of(real)) and needs_previous(real):
         _log.warning("A save over %s was cut short. Reading what it held before.", path)
         path = previous_of(real)
@@ -34,9 +45,10 @@ def committed_folder(path: Path) -> Path:
 
 def checked_files_folder(path: Path) -> Path:
     """As `files_folder`, but a checkpoint in a subfolder must have both of its manifests."""
-    folder = files_folder(path)
-    if folder == path and not _only_save_folders(path):
-        return path
+    with cached_listings(path):
+        folder = files_folder(path)
+        if folder == path and not _only_save_folders(path):
+            return path
     if exists(folder / MANIFEST):
         return folder
     if is_unfinished(path):
@@ -52,20 +64,23 @@ def files_folder(folder: Path) -> Path:
 
 def is_unfinished(folder: Path) -> bool:
     """Whether a save into it has begun, and it holds no committed checkpoint."""
-    if exists(folder / UNFINISHED):
-        return True
-    subfolders = _only_save_folders(folder)
-    if subfolders is None or not all(map(_is_uncommitted, subfolders)):
-        return False
-    # Empty folders alone prove nothing: a copy of a checkpoint starts with those too.
-    return any(map(names_in, subfolders)) or exists(begun_mark_of(real_path(folder.absolute())))
+    with cached_listings(folder):
+        if exists(folder / UNFINISHED):
+            return True
+        subfolders = _only_save_folders(folder)
+        if subfolders is None or not all(map(_is_uncommitted, subfolders)):
+            return False
+        # Empty folders alone prove nothing: a copy of a checkpoint starts with those too.
+        return any(map(names_in, subfolders)) or exists(begun_mark_of(real_path(folder.absolute())))
 
 
 def manifest_head(folder: Path) -> str:
     """The start of its manifest, unchecked. Empty if it has none."""
     try:
         entry = status(folder / MANIFEST)
-        head = read_bytes(folder / MANIFEST, _HEAD_BYTES) if entry and entry.kind == "file" else b""
+        head = read_bytes(folder / MANIFEST, _USUAL_HEAD_BYTES) if entry and entry.kind == "file" else b""
+        if len(head) == _USUAL_HEAD_BYTES and b'"algorithm"' not in head:  # the field after those
+            head = read_bytes(folder / MANIFEST, _HEAD_BYTES)
     except UnavailableError:
         raise
     except CheckpointError:
@@ -85,14 +100,11 @@ def needs_previous(folder: Path) -> bool:
 def files_in(folder: Path, prefix: str = "") -> dict[str, Status]:
     """Its files at any depth, without hidden ones, the manifest and the unfinished mark."""
     files: dict[str, Status] = {}
-    for name in names_in(folder):
-        if name.startswith(".") or name in (MANIFEST, UNFINISHED):
-            continue
-        entry = status(folder / name, follow_links=False)
-        if entry and entry.kind == "folder":
+    listed = statuses(folder, lambda name: not name.startswith(".") and name not in (MANIFEST, UNFINISHED))
+    for name, own in listed.items():
+        if own.kind == "folder":
             files |= files_in(folder / name, f"{prefix}{name}/")
-        elif entry and entry.kind == "link":
-            entry = status(folder / name)
+        entry = status(folder / name) if own.kind == "link" else own
         if entry and entry.kind == "file":
             files[prefix + name] = entry
     return files
@@ -116,6 +128,14 @@ def replaceable_subfolders(folder: Path) -> set[Path]:
     if (current := files_folder(folder)) != folder:
         return {current, *save_folders(folder)}
     return set(filter(_is_uncommitted, save_folders(folder)))
+
+
+def abandoned_subfolders(folder: Path) -> list[Path]:
+    """Those of saves that never committed. The caller has the lock, so none of them is running."""
+    names = names_in(folder) if is_folder(folder) else []
+    if MANIFEST in names and sum(bool(SAVE_ID.fullmatch(name)) for name in names) < 2:
+        return []
+    return [path for path in save_folders(folder) if _is_uncommitted(path) and path != files_folder(folder)]
 
 
 def _is_save_folder(path: Path) -> bool:

@@ -24,15 +24,15 @@ def table() -> dict[Path, tuple[str, str]]:
 
 
 def is_networked(path: Path) -> bool:
-    return bool(_NETWORKED.fullmatch(_mount_of(path)[0]))
+    return bool(_NETWORKED.fullmatch(mount_of(path)[0]))
 
 
 def is_bucket(path: Path) -> bool:
     """Such a mount may seem to rename a folder, but copies and deletes its objects one by one."""
-    kind, source = _mount_of(path)
+    kind, source = mount_of(path)
     return bool(_BUCKET.fullmatch(source if kind == "fuse" else kind))
 
 
-def _mount_of(path: Path) -> tuple[str, str]:
+def mount_of(path: Path) -> tuple[str, str]:
     mounts, real = table(), Path(os.path.realpath(path))
     return next((mounts[point] for point in (real, *real.parents) if point in mounts), ("", ""))

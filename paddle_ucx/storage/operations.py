@@ -10,13 +10,14 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
+from paddle_ucx._util.workers import run_all
 from paddle_ucx.errors import CheckpointError, UnavailableError
-from paddle_ucx.storage import access, failures
+from paddle_ucx.storage import access, failures, mounts
 from paddle_ucx.storage.base import FileReader, FileWriter, Status
 from paddle_ucx.storage.failures import Result, retried
 from paddle_ucx.storage.registry import PathLike, as_path, is_local, object_store_for, storage_for
@@ -24,6 +25,8 @@ from paddle_ucx.storage.registry import PathLike, as_path, is_local, object_stor
 # A network filesystem may remember for a while that a name did not exist.
 _VISIBILITY_SECONDS = 5
 _COPY_BYTES = 16 << 20
+_MAX_STORE_COPY_BYTES = 1 << 30
+_FEW_CALLS, _CALL_THREADS = 64, 16
 
 
 def reading(path: Path, action: Callable[[], Result]) -> Result:
@@ -80,6 +83,30 @@ def names_in(folder: Path) -> list[str]:
     return sorted(reading(folder, partial(storage_for(folder).list, folder)))
 
 
+def statuses(folder: Path, wanted: Callable[[str], bool] = bool) -> dict[str, Status]:
+    """Of the files, folders and links in it that have a `wanted` name, in their order."""
+    if store := object_store_for(folder):
+        listed = reading(folder, partial(store.statuses, folder))
+        return {name: listed[name] for name in sorted(listed) if wanted(name)}
+    names = list(filter(wanted, names_in(folder)))
+    entries = side_by_side([partial(status, folder / name, follow_links=False) for name in names])
+    return {name: entry for name, entry in zip(names, entries, strict=True) if entry}
+
+
+def current_statuses(folder: Path) -> dict[str, Status]:
+    """As `statuses`, but never from `cached_listings`, and empty if there is no such folder."""
+    if store := object_store_for(folder):
+        return reading(folder, partial(store.current_statuses, folder)) or {}
+    return statuses(folder) if is_folder(folder) else {}
+
+
+def side_by_side(calls: Sequence[Callable[[], Result]]) -> list[Result]:
+    """The results of calls that each cost a round trip, as for the files of thousands of ranks."""
+    return (
+        run_all(calls, _CALL_THREADS, "ucx-look") if len(calls) > _FEW_CALLS else [call() for call in calls]
+    )
+
+
 def can_list(folder: Path) -> bool:
     """A user may be allowed to open a folder's files, and not to list them."""
     return not is_local(folder) or os.access(folder, os.R_OK)
@@ -92,7 +119,7 @@ def read_bytes(path: Path, limit: int | None = None) -> bytes:
 
 def read_once(path: Path, limit: int | None = None) -> bytes:
     """As `read_bytes`, for a caller that retries and explains an OSError itself."""
-    with closing(storage_for(path).open(path)) as file:
+    with closing(open_file(path)) as file:
         size, done = file.status().size, 0
         buffer = io.BytesIO(bytes(size if limit is None else min(size, limit)))
         with buffer.getbuffer() as content:
@@ -131,9 +158,10 @@ def open_file(path: Path, expected: Status | None = None) -> FileReader:
     return store.open(path, expected) if store else storage_for(path).open(path)
 
 
-@contextmanager
-def cached_listings(folder: Path) -> Iterator[None]:
-    yield
+def cached_listings(folder: Path) -> AbstractContextManager[None]:
+    """For a block that asks much about a folder. An object store then lists each subfolder once."""
+    store = object_store_for(folder)
+    return store.caching(folder) if store else nullcontext()
 
 
 def write_file(path: Path, content: bytes) -> None:
@@ -163,6 +191,11 @@ def sync_folder(folder: Path) -> None:
 
 def link_or_copy(source: Path, target: Path) -> None:
     """Give a new file the content of another, by a hard link where the storage has those."""
+    if (store := object_store_for(source)) and store is object_store_for(target):
+        entry = status(source)
+        if entry and entry.size <= _MAX_STORE_COPY_BYTES:
+            store.copy(source, target)
+            return
     if not (is_local(source) and is_local(target)):
         _copy(source, target)
         return
@@ -188,9 +221,12 @@ def _copy(source: Path, target: Path) -> None:
 
 
 @contextmanager
-def local_folder(folder: Path) -> Iterator[Path]:
-    """A path that a library's own code can write to. At the end of the block its files are in `folder`."""
-    if is_local(folder):
+def local_folder(folder: Path, is_direct: bool = True) -> Iterator[Path]:
+    """A path that a library's own code can write to. At the end of the block its files are in `folder`.
+
+    With `is_direct` it is the folder itself, unless that is in a bucket, where a library could not seek.
+    """
+    if is_direct and is_local(folder) and not mounts.is_bucket(folder):
         yield folder
         return
     with tempfile.TemporaryDirectory(prefix="ucx-upload-") as temporary:

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from itertools import filterfalse
 from pathlib import Path
 
 from paddle_ucx.errors import CheckpointError
@@ -18,6 +19,7 @@ from paddle_ucx.storage.names import (
     scratch_for,
 )
 from paddle_ucx.storage.operations import (
+    cached_listings,
     delete,
     exists,
     is_folder,
@@ -38,14 +40,18 @@ from paddle_ucx.storage.transaction import (
     claimed,
     clear_begun_mark,
     locked,
+    may_still_commit,
     recover,
 )
+from paddle_ucx.storage.urls import is_url
 
 _AT_CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
 
 
 def begin(folder: Path, examine: Examine) -> Transaction:
     """For a writer that can write anywhere. The folder's storage decides on the placement."""
+    if is_url(folder):
+        return SaveIdFolder(folder, examine)
     with locked(folder):
         with claimed(folder):  # first, since what a killed save has left may fill the disk
             can_rename = storage_for(folder).can_rename(folder)
@@ -193,18 +199,20 @@ class InPlace(_Replacement):
 class SaveIdFolder(_Replacement):
     """A transaction that writes `<folder>/<save id>/`, and names it in the folder's manifest.
 
-    It needs no rename and no lock: of two saves that started from one manifest, only one can replace it.
+    It needs no rename. Of two saves that started from one manifest, only one can replace it.
     """
 
     def _begin(self) -> Path:
         folder, staging = self.folder, self.folder / self.save_id
-        self._expected = status(folder / MANIFEST)
-        if exists(folder):
-            self._replaced = ReplacedFolder(folder, self._examine)
-        else:
-            self._mark_begun()
+        with cached_listings(folder):
+            self._expected = status(folder / MANIFEST)
+            if exists(folder):
+                self._replaced = ReplacedFolder(folder, self._examine)
+            else:
+                self._mark_begun()
         self._undo = self._cleanup.enter_context(ExitStack())
-        self._undo.callback(discard_save_folder, staging)
+        # At a URL, what a lost rank still uploads would bring the folder back without its mark.
+        self._undo.callback(discard_save_folder, staging, keep_mark=is_url(folder))
         if self._replaced and is_local(folder):
             access.make_private_folder(staging, like=folder)
         else:
@@ -215,20 +223,25 @@ class SaveIdFolder(_Replacement):
     def _publish(self, manifest: EncodeManifest, names: Collection[str]) -> Path:
         folder, staging = self.folder, self.staging
         # Listed before the commit: no save that began earlier can commit after it, and a later one can.
-        obsolete = lookup.replaceable_subfolders(folder) - {staging}
         content = manifest(self.save_id)
-        if status(folder / MANIFEST) != self._expected or not exists(staging / UNCOMMITTED):
-            raise self._overtaken()
-        self._inherit(folder, names)
+        with cached_listings(folder):
+            obsolete = [*filterfalse(may_still_commit, lookup.replaceable_subfolders(folder) - {staging})]
+            if status(folder / MANIFEST) != self._expected or not exists(staging / UNCOMMITTED):
+                raise self._overtaken()
+            self._inherit(folder, names)
         # After an error the put may have taken effect all the same, so the files stay.
         undo = self._undo.pop_all()
         if not storage_for(folder).put_if(folder / MANIFEST, content, self._expected):
             undo.close()
             raise self._overtaken()
-        delete(folder / UNFINISHED)
+        # A job that has taken this one for dead may be deleting its files.
+        self.require_lock()
+        if self._replaced:
+            delete(folder / UNFINISHED)
         access.copy(staging / MANIFEST, folder / MANIFEST)
         if self._replaced:
-            self._replaced.carry_over(folder, staging)  # what others have added meanwhile
+            with cached_listings(folder):
+                self._replaced.carry_over(folder, staging)  # what others have added meanwhile
             self._replaced.delete_state(folder)
         delete(staging / UNCOMMITTED)
         for subfolder in obsolete:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from paddle_ucx._util import jsontext
 from paddle_ucx.errors import CheckpointError, ExplainedError, RngUnavailableError, UnavailableError
 from paddle_ucx.storage import operations
-from paddle_ucx.storage.failures import is_damage, retried
+from paddle_ucx.storage.failures import StoreError, is_damage, retried
 from paddle_ucx.storage.registry import storage_for
 
 
@@ -36,6 +36,8 @@ class RecordFormat(NamedTuple):
         try:
             operations.make_folder(path.parent)
             operations.put(path, content)
+        except StoreError as error:
+            raise self._unavailable(path, error.cause, error.remedy) from None
         except OSError as error:
             raise self.error(
                 path, f"writing failed ({error.strerror})", "Check the folder and its free space"
@@ -70,6 +72,8 @@ class RecordFormat(NamedTuple):
                     path, f"it is damaged: not a file of at most {limit:,} bytes", self.if_damaged
                 )
             return retried(partial(operations.read_once, path))
+        except StoreError as error:
+            raise self._unavailable(path, error.cause, error.remedy) from None
         except OSError as error:
             cause = f"reading failed ({error.strerror})"
             if is_damage(error):

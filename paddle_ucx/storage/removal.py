@@ -9,7 +9,7 @@ from paddle_ucx.errors import CheckpointError
 from paddle_ucx.storage import mounts, operations
 from paddle_ucx.storage.local import renamed_to_scratch
 from paddle_ucx.storage.names import MANIFEST, UNCOMMITTED, UNFINISHED
-from paddle_ucx.storage.registry import is_local, storage_for
+from paddle_ucx.storage.registry import is_local, object_store_for, storage_for
 
 _log = logging.getLogger("paddle_ucx")
 
@@ -35,11 +35,11 @@ def discard(folder: Path) -> None:
             _delete_under_mark(folder, UNFINISHED)
 
 
-def discard_save_folder(subfolder: Path) -> None:
+def discard_save_folder(subfolder: Path, keep_mark: bool = False) -> None:
     """As `discard`, for `<checkpoint>/<save id>`."""
     with _warning_on_failure(subfolder):
         if _can_delete(subfolder):
-            _delete_under_mark(subfolder, UNCOMMITTED)
+            _delete_under_mark(subfolder, UNCOMMITTED, keep_mark)
 
 
 def remove_if_empty(folder: Path) -> None:
@@ -48,15 +48,19 @@ def remove_if_empty(folder: Path) -> None:
             folder.rmdir()
 
 
-def _delete_under_mark(folder: Path, mark: str) -> None:
+def _delete_under_mark(folder: Path, mark: str, keep_mark: bool = False) -> None:
     """The mark goes last, so that what a kill leaves is known for garbage."""
     storage = storage_for(folder)
     with suppress(OSError):  # a full disk must not stop a deletion
         storage.put(folder / mark, b"")
-    for path in (folder / name for name in storage.list(folder) if name != mark):
-        is_folder = storage.status(path, follow_links=False).kind == "folder"
-        (storage.delete_folder if is_folder else storage.delete)(path)
-    storage.delete_folder(folder)
+    if store := object_store_for(folder):
+        store.delete_folder(folder, but=mark)
+    else:
+        for path in (folder / name for name in storage.list(folder) if name != mark):
+            is_folder = storage.status(path, follow_links=False).kind == "folder"
+            (storage.delete_folder if is_folder else storage.delete)(path)
+    if not keep_mark:
+        store.delete(folder / mark) if store else storage.delete_folder(folder)
 
 
 def _can_delete(folder: Path) -> bool:

@@ -51,6 +51,8 @@ class ReplacedFolder:
 
     def pass_access_on(self, old: Path, new: Path, names: Collection[str]) -> None:
         """Give the new files, and then their folders, the access of those that they replace."""
+        if not is_local(new):
+            return
         source, content = old / self._directory, self._contents[self._directory]
         present = {*content.files, *([MANIFEST] if exists(source / MANIFEST) else ())}
         for name in *names, MANIFEST:

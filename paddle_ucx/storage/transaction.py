@@ -9,19 +9,23 @@ from pathlib import Path
 from typing import TypeAlias
 
 from paddle_ucx.errors import CheckpointError
-from paddle_ucx.storage import lock
-from paddle_ucx.storage.lookup import needs_previous, save_folders
+from paddle_ucx.storage import lock, mounts
+from paddle_ucx.storage.lease import Lease
+from paddle_ucx.storage.lookup import abandoned_subfolders, needs_previous, save_folders
 from paddle_ucx.storage.names import (
     LOCK_PREFIX,
     MANIFEST,
     PREVIOUS_PREFIX,
     SCRATCH,
+    STEP_FOLDER,
+    UNCOMMITTED,
     begun_mark_of,
     previous_of,
 )
-from paddle_ucx.storage.operations import exists, make_folder, names_in, put
-from paddle_ucx.storage.registry import is_local
-from paddle_ucx.storage.removal import discard, remove_if_empty
+from paddle_ucx.storage.operations import cached_listings, exists, link_target, make_folder, names_in, put
+from paddle_ucx.storage.registry import is_local, object_store_for
+from paddle_ucx.storage.removal import discard, discard_save_folder, remove_if_empty
+from paddle_ucx.storage.urls import is_url
 
 # Gives a manifest's bytes. The argument is the subfolder that holds its files, or None if they lie beside it.
 EncodeManifest: TypeAlias = Callable[[str | None], bytes]
@@ -85,7 +89,22 @@ class Transaction(ABC):
 def locked(folder: Path) -> AbstractContextManager[lock.Lock | None]:
     """Keep other jobs from saving there, where the storage has locks."""
     make_folder(folder.parent)
-    return lock.held(folder) if is_local(folder) else nullcontext()
+    return _held(folder) if is_local(folder) or is_url(folder) else nullcontext()
+
+
+def _held(folder: Path, wait: bool = True) -> AbstractContextManager[lock.Lock]:
+    return lock.held(folder, wait, Lease if _is_in_bucket(folder) else None)
+
+
+def _is_in_bucket(path: Path) -> bool:
+    return is_url(path) or mounts.is_bucket(path)
+
+
+def may_still_commit(subfolder: Path) -> bool:
+    """Whether a job that was taken for dead could yet name it in a put, which this store would not refuse."""
+    store = object_store_for(subfolder)
+    is_refused = store is None or store.has_conditions
+    return not is_refused and exists(subfolder / MANIFEST) and exists(subfolder / UNCOMMITTED)
 
 
 @contextmanager
@@ -99,7 +118,10 @@ def claimed(folder: Path) -> Iterator[lock.Lock | None]:
             cleanup.callback(_in_progress.discard, folder)
             if held:
                 held.require_held()
-                _clear_leftovers(folder)
+                if not is_url(folder):
+                    _clear_leftovers(folder)
+                if _is_in_bucket(folder):
+                    _clear_abandoned_saves(folder)
         yield held
 
 
@@ -125,6 +147,22 @@ def recover(folder: Path) -> None:
         discard(previous)
 
 
+def _clear_abandoned_saves(target: Path) -> None:
+    """Delete what killed saves have uploaded, into the folder or any `checkpoint-N` that shares its lock."""
+    is_step = STEP_FOLDER.fullmatch(target.name)
+    with cached_listings(target.parent if is_step else target):
+        names = filter(STEP_FOLDER.fullmatch, names_in(target.parent)) if is_step else ()
+        folders = {target, *({target.parent / name for name in names} - _in_progress)}
+        # A link's target has a lock of its own.
+        abandoned = [
+            path for folder in folders if not link_target(folder) for path in abandoned_subfolders(folder)
+        ]
+    for subfolder in abandoned:
+        if not may_still_commit(subfolder):
+            discard_save_folder(subfolder)
+            remove_if_empty(subfolder.parent)
+
+
 def _clear_leftovers(target: Path) -> None:
     """Clear up after killed saves beside a folder. A lock that can be taken shows that its job is gone."""
     for hidden in names_in(target.parent):
@@ -137,7 +175,7 @@ def _clear_leftovers(target: Path) -> None:
         folder = target.parent / name
         if folder.parent != target.parent or (folder in _in_progress and not (scratch and folder == target)):
             continue
-        with suppress(CheckpointError, OSError), lock.held(folder, wait=False):
+        with suppress(CheckpointError, OSError), _held(folder, wait=False):
             if hidden == begun_mark_of(folder).name:
                 clear_begun_mark(folder)
             elif scratch:

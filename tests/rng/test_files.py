@@ -93,7 +93,7 @@ def test_a_folder_without_state_says_so(tmp_path):
 
 
 @pytest.mark.parametrize("call", [ucx.rng.save, ucx.rng.load])
-@pytest.mark.parametrize(("path", "cause"), [(None, "is not a path"), ("s3://bucket/run", "URL")])
+@pytest.mark.parametrize(("path", "cause"), [(None, "is not a path"), ("hdfs://host/run", "URL")])
 def test_what_is_not_a_folders_path_is_refused(call, path, cause):
     with pytest.raises(ucx.RngError, match=cause):
         call(path)

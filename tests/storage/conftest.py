@@ -2,23 +2,17 @@ from contextlib import nullcontext
 
 import pytest
 
+from paddle_ucx import storage
 from tests import faults
-from tests.storage.bucket import mounted
 
 MOUNTS = {"disk": nullcontext, "nfs": faults.without_exchange, "gcsfuse": faults.like_gcsfuse}
 
 
-@pytest.fixture
-def bucket(tmp_path):
-    with mounted(tmp_path) as bucket:
-        yield bucket
-
-
-@pytest.fixture(params=[*MOUNTS, "bucket"])
+@pytest.fixture(params=[*MOUNTS, "s3"])
 def output(request, tmp_path):
     """An output folder that does not exist yet, on each kind of storage."""
-    if request.param == "bucket":
-        yield request.getfixturevalue("bucket").prefix / "output"
+    if request.param == "s3":
+        yield storage.as_path(request.getfixturevalue("s3").url) / "output"
     else:
         with MOUNTS[request.param]():
             yield tmp_path / "output"

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests import processes
+from tests.storage.proxy import Proxy
 
 PROGRAM = processes.ROOT / ".venv/minio/bin/minio"
 KEY_ID, SECRET = "test-key-id", "test-secret-key"
@@ -142,17 +143,31 @@ def pytest_configure(config):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     """Not in a fixture, which for a test on several ranks would run in the ranks."""
-    if "s3" in item.fixturenames and (stack := item.config.stash.get(_SERVER, None)):
-        del item.config.stash[_SERVER]
-        folder = item.config._tmp_path_factory.mktemp("minio")
-        stack.enter_context(server(folder, int(os.environ[_PORT_VARIABLE])))
+    if "s3" in item.fixturenames:
+        _start_once(item.config)
     return (yield)
 
 
 @pytest.fixture
-def s3(tmp_path):
+def s3(tmp_path, pytestconfig):
     """An empty `Bucket`, the same on all ranks."""
+    _start_once(pytestconfig)
     return Bucket(_endpoint(), "b" + hashlib.sha256(bytes(tmp_path)).hexdigest()[:12])
+
+
+@pytest.fixture
+def proxy(s3, monkeypatch):
+    """A `Proxy` through which this process, and those that it starts, reach the bucket."""
+    with Proxy(s3.endpoint, KEY_ID, SECRET) as proxy:
+        for name, value in environment(proxy.endpoint).items():
+            monkeypatch.setenv(name, value)
+        yield proxy
+
+
+def _start_once(config):
+    if stack := config.stash.get(_SERVER, None):
+        del config.stash[_SERVER]
+        stack.enter_context(server(config._tmp_path_factory.mktemp("minio"), int(os.environ[_PORT_VARIABLE])))
 
 
 def _endpoint():

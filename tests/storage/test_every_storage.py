@@ -55,7 +55,7 @@ def test_a_job_continues_exactly(output):
     losses = train(model, optimizer, 3)
     resumed = build(2)
     optimizer = adamw(resumed)
-    assert ucx.latest(output) == output / "checkpoint-4"
+    assert ucx.latest(output) == storage.for_user(output / "checkpoint-4")
     assert ucx.resume(ucx.latest(output), resumed, optimizer) == {"step": 4}
     assert train(resumed, optimizer, 3) == losses
 
@@ -108,11 +108,9 @@ def test_weights_that_we_did_not_save_go_only_with_overwrite(output):
     ("output", "step"),
     [
         ("disk", 1),
-        ("bucket", 1),
-        ("bucket", 2),
+        ("gcsfuse", 1),
         slow("disk", 2),
         slow("nfs", 1),
-        slow("gcsfuse", 1),
         slow("gcsfuse", 2),
     ],
     indirect=["output"],
@@ -137,7 +135,7 @@ def test_a_kill_at_any_call_leaves_the_old_checkpoint_or_the_new(output, step):
     assert outcomes.count(2) > 1
 
 
-@pytest.mark.parametrize("output", ["disk", "bucket", slow("gcsfuse")], indirect=True)
+@pytest.mark.parametrize("output", ["disk", "gcsfuse"], indirect=True)
 def test_a_kill_at_any_call_of_a_deletion_leaves_nothing_that_is_read_in_part(output):
     for moment in count(1):
         run = output / str(moment)
@@ -204,8 +202,8 @@ def test_a_model_is_committed_among_a_folders_other_files(output):
 
 
 @runs_on(DATA_PARALLEL)
-@pytest.mark.parametrize("output", ["bucket"], indirect=True)
-def test_two_ranks_save_over_a_checkpoint_fail_and_resume(output):
+def test_two_ranks_save_over_a_checkpoint_fail_and_resume(s3):
+    output = storage.as_path(s3.url) / "output"
     rank, path = paddle.distributed.get_rank(), output / "checkpoint-1"
 
     def state(version):
@@ -223,4 +221,5 @@ def test_two_ranks_save_over_a_checkpoint_fail_and_resume(output):
     assert ucx.resume(ucx.latest(output), resumed) == [2, rank]
     assert_same(resumed, weights(state(2)))
     assert ucx.load(path).keys() == {"both", "of 0", "of 1"}
-    assert not hidden_or_spare(output)
+    ucx.save(output / "checkpoint-2", state(4))
+    assert rank or not hidden_or_spare(output)

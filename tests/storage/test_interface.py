@@ -17,9 +17,11 @@ from tests import faults
 from tests.state.jobs import build
 
 
-@pytest.fixture(params=["disk", "bucket"])
+@pytest.fixture(params=["disk", "s3"])
 def folder(request, tmp_path):
-    return tmp_path if request.param == "disk" else request.getfixturevalue("bucket").prefix / "folder"
+    return (
+        tmp_path if request.param == "disk" else storage.as_path(request.getfixturevalue("s3").url) / "folder"
+    )
 
 
 def test_ranges_are_written_in_any_order_and_from_many_buffers(folder):
@@ -68,13 +70,15 @@ def test_a_name_that_leaves_no_room_for_a_hidden_sibling_can_be_looked_up(tmp_pa
     assert storage.committed_folder(tmp_path / ("n" * 255)) == tmp_path / ("n" * 255)
 
 
-def test_the_longest_prefix_decides(bucket, monkeypatch):
-    storage.register(bucket.prefix / "inner", inner := object())
-    assert storage.storage_for(bucket.prefix / "inner" / "file") is inner
-    storage.unregister(bucket.prefix / "inner")
-    monkeypatch.chdir(bucket.prefix.parent)
-    assert storage.storage_for(Path("bucket/inner/file")) is bucket
-    assert isinstance(storage.storage_for(Path("bucket-2/file")), LocalStorage)
+def test_the_longest_prefix_decides(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    storage.register(tmp_path / "outer", outer := object())
+    storage.register(tmp_path / "outer/inner", inner := object())
+    assert storage.storage_for(tmp_path / "outer/inner/file") is inner
+    storage.unregister(tmp_path / "outer/inner")
+    assert storage.storage_for(Path("outer/inner/file")) is outer
+    assert isinstance(storage.storage_for(Path("outer-2/file")), LocalStorage)
+    storage.unregister(tmp_path / "outer")
 
 
 def test_only_a_refusal_shows_that_a_mount_cannot_rename(tmp_path):
@@ -92,14 +96,12 @@ def test_only_a_refusal_shows_that_a_mount_cannot_rename(tmp_path):
     assert not os.listdir(tmp_path)
 
 
-@pytest.mark.parametrize(
-    "url", ["s3://bucket/c", Path("gs://bucket/c"), "hdfs:///c", "simplecache::bos://b/c"]
-)
-def test_a_url_is_not_taken_for_a_folder(tmp_path, monkeypatch, url):
+@pytest.mark.parametrize("url", [Path("https://host/c"), "hdfs:///c", "simplecache::bos://b/c"])
+def test_a_url_of_another_kind_is_not_taken_for_a_folder(tmp_path, monkeypatch, url):
     monkeypatch.chdir(tmp_path)
     calls = [ucx.latest, ucx.load, ucx.rng.save, ucx.rng.load]
     for call in *calls, partial(ucx.save, model=build(1)), partial(ucx.resume, model=build(1)):
-        with pytest.raises(ucx.UcxError, match="URLs are not supported"):
+        with pytest.raises(ucx.UcxError, match="kind of URL is not supported"):
             call(url)
     assert not os.listdir(tmp_path)
     ucx.save("run:1/c", build(1))

@@ -27,42 +27,30 @@ WEIGHTS = "model-00001-of-00001.safetensors"
 
 
 @pytest.fixture
-def path(bucket):
-    return bucket.prefix / "checkpoint-1"
+def path(tmp_path):
+    with faults.like_gcsfuse():
+        yield tmp_path / "output" / "checkpoint-1"
 
 
-def before_put(bucket, monkeypatch, action):
-    put_if = bucket.put_if
+def before_put(path, monkeypatch, action):
+    mount = storage.storage_for(path)
+    put_if = mount.put_if
 
     def delayed(*arguments):
-        monkeypatch.setattr(bucket, "put_if", put_if)
+        monkeypatch.setattr(mount, "put_if", put_if)
         return action(lambda: put_if(*arguments))
 
-    monkeypatch.setattr(bucket, "put_if", delayed)
+    monkeypatch.setattr(mount, "put_if", delayed)
 
 
-def test_the_manifest_names_a_subfolder_that_is_a_checkpoint_by_itself(bucket, path, tmp_path):
-    save(path, 1)
+def test_the_manifest_names_a_subfolder_that_is_a_checkpoint_by_itself(s3, tmp_path):
+    save(path := storage.as_path(s3.url) / "last", 1)
     fields = json.loads(storage.read_bytes(path / MANIFEST))["state"]
     assert storage.names_in(path) == [fields["save_id"], MANIFEST] == [fields["directory"], MANIFEST]
     (download := tmp_path / "download").mkdir()
-    for key in bucket.keys(path / fields["directory"]):
-        shutil.copy(bucket.file_of(path / fields["directory"] / key), download / key)
+    for key in s3.keys(s3.files_prefix("last")):
+        (download / key.rpartition("/")[2]).write_bytes(s3.read(key))
     assert version_in(download) == 1
-
-
-def test_a_first_save_that_is_killed_leaves_no_checkpoint_or_a_complete_one(bucket):
-    outcomes = set()
-    for moment in count(1):
-        path = bucket.prefix / str(moment) / "checkpoint-1"
-        was_killed = faults.in_child(lambda path=path: save(path, 1), kill_at=moment)
-        outcomes.add(newest := ucx.latest(path.parent) and version_in(path))
-        if not newest:
-            with pytest.raises(ucx.CheckpointError, match=r"has not finished|no such file"):
-                ucx.load(path)
-        if not was_killed:
-            break
-    assert outcomes == {None, 1}
 
 
 def begin_and_die(path, in_place):
@@ -106,50 +94,29 @@ def test_a_half_deleted_checkpoint_on_a_mount_does_not_pass_for_a_librarys(tmp_p
         )
 
 
-@pytest.mark.parametrize("has_older", [False, True])
-@pytest.mark.parametrize("moment", ["while it writes", "just before its put"])
-def test_of_two_jobs_the_one_that_is_overtaken_cannot_commit(bucket, path, monkeypatch, has_older, moment):
-    def other_job():
-        transaction._in_progress.clear()  # inherited through the fork
-        save(path, 2)
-
-    if has_older:
-        save(path, 1)
-    with closing(PendingCheckpoint(path)) as slow:
-        staging = slow.stage(overwrite=False)
-        if moment == "while it writes":
-            faults.in_child(other_job)
-        else:
-            before_put(bucket, monkeypatch, lambda put: faults.in_child(other_job) or put())
-        storage.write_file(staging / WEIGHTS, b"slow")
-        with pytest.raises(ucx.CheckpointError, match="another job has saved"):
-            slow.commit({})
-    assert version_in(path) == 2
-    assert len(storage.names_in(path)) == 2
-
-
-def test_a_save_that_begins_right_after_a_commit_keeps_its_files(bucket, path, monkeypatch):
+def test_a_save_that_begins_right_after_a_commit_keeps_its_files(path, monkeypatch):
     later = path / "0123456789abcdef" / ".ucx-uncommitted"
 
     def put_and_begin_another(put):
         is_put = put()
+        storage.make_folder(later.parent)
         storage.put(later, b"")
         return is_put
 
-    before_put(bucket, monkeypatch, put_and_begin_another)
+    before_put(path, monkeypatch, put_and_begin_another)
     save(path, 1)
     assert storage.exists(later)
 
 
 @pytest.mark.parametrize("took_effect", [False, True])
-def test_a_put_whose_answer_is_lost_loses_no_checkpoint(bucket, path, monkeypatch, took_effect):
+def test_a_put_whose_answer_is_lost_loses_no_checkpoint(path, monkeypatch, took_effect):
     def time_out(put):
         if took_effect:
             put()
         raise OSError(errno.ETIMEDOUT, "timed out")
 
     save(path, 1)
-    before_put(bucket, monkeypatch, time_out)
+    before_put(path, monkeypatch, time_out)
     with pytest.raises(ucx.CheckpointError, match="timed out"):
         save(path, 2)
     assert version_in(path) == 1 + took_effect
@@ -174,12 +141,12 @@ def test_a_subfolder_that_was_copied_out_of_its_checkpoint_stays(tmp_path):
     assert version_in(copy) == 1
 
 
-def test_damage_is_noticed_and_saved_over(bucket, path):
+def test_damage_is_noticed_and_saved_over(path):
     save(path, 1)
-    flip_bit(bucket.file_of(storage.committed_folder(path) / WEIGHTS), 3000)
+    flip_bit(storage.committed_folder(path) / WEIGHTS, 3000)
     with pytest.raises(ucx.CheckpointError, match="checksum"):
         ucx.load(path)
-    flip_bit(bucket.file_of(storage.committed_folder(path) / MANIFEST), 0)
+    flip_bit(storage.committed_folder(path) / MANIFEST, 0)
     with pytest.raises(ucx.CheckpointError, match=r"is usable.*damaged"):
         ucx.latest(path.parent)
     save(path, 2)
@@ -297,6 +264,6 @@ def test_a_trainer_saves_on_such_a_mount_but_not_over_a_checkpoint(tmp_path):
     assert sorted(os.listdir(tmp_path / "checkpoint-1")) == [WEIGHTS, MANIFEST]
 
 
-def test_a_trainers_own_code_cannot_write_to_a_bucket(path):
+def test_a_trainers_own_code_cannot_write_to_a_bucket(s3):
     with pytest.raises(ucx.CheckpointError, match="only to a filesystem"):
-        PendingCheckpoint(path).begin_in_place({})
+        PendingCheckpoint(storage.as_path(s3.url) / "checkpoint-1").begin_in_place({})

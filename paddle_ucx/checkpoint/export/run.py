@@ -26,8 +26,9 @@ from paddle_ucx.checkpoint.io.reader import Reader
 from paddle_ucx.checkpoint.io.stream_writer import FileStream, write_streams
 from paddle_ucx.checkpoint.io.threads import streaming_threads, thread_count
 from paddle_ucx.checkpoint.metadata import Box
-from paddle_ucx.errors import CheckpointError, some_of
+from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
 from paddle_ucx.storage import PathLike
+from paddle_ucx.storage.failures import StoreError
 
 LAYOUTS = "paddle", "hf"
 
@@ -52,8 +53,8 @@ def export(
     overwrite: bool = False,
     threads: int | None = None,
     progress: bool | None = None,
-) -> Path:
-    """Write a checkpoint's whole tensors into a folder, all or nothing, and return its path.
+) -> Path | str:
+    """Write a checkpoint's whole tensors into a folder, all or nothing, and return its path or URL.
 
     It runs in one process, whatever the parallel layout that saved, and needs no Paddle.
 
@@ -97,7 +98,7 @@ def export(
                 storage.write_file(staging / name, content)
             committed = pending.commit(sums)
     warn_of_leftovers(committed.folder, committed.files)
-    return folder
+    return storage.for_user(folder)
 
 
 def _checked_parts(
@@ -189,6 +190,8 @@ def _write(staging: Path, contents: Mapping[str, FileStream], threads: int) -> d
 def _storage_errors(target: Path) -> Iterator[None]:
     try:
         yield
+    except StoreError as error:
+        raise UnavailableError(target, error.cause, error.remedy) from None
     except OSError as error:
         cause = f"writing failed ({error.strerror or error})"
         raise CheckpointError(target, cause, "Check the folder, its permissions and its free space") from None

@@ -63,8 +63,9 @@ class Location(NamedTuple):
 def find(path: PathLike) -> Path:
     """The file that the user has named, or the folder that holds the named checkpoint's committed files."""
     named = as_path(path)
-    folder = existing_path(storage.committed_folder(named))
-    refuse_two_versions(named, folder)
+    with storage.cached_listings(named):
+        folder = existing_path(storage.committed_folder(named))
+        refuse_two_versions(named, folder)
     return folder
 
 

@@ -12,7 +12,7 @@ from paddle_ucx.checkpoint.dtypes import ELEMENT_TYPES
 from paddle_ucx.checkpoint.io.checksums import Checksums
 from paddle_ucx.checkpoint.io.files import OpenFile
 from paddle_ucx.checkpoint.metadata import Box, StoredChunk, StoredTensor, boxes_of_range
-from paddle_ucx.storage import Status
+from paddle_ucx.storage import Status, is_url
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +31,11 @@ class TensorFile:
     def format(self) -> str | None:
         """The framework whose conventions the file says that it follows."""
         return self.metadata.get("format")
+
+    @cached_property
+    def is_remote(self) -> bool:
+        """Whether each read costs a request."""
+        return is_url(self.path)
 
     def opened(self) -> OpenFile:
         """For reads at the byte offsets of its chunks."""

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from itertools import groupby
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 
 from paddle_ucx.checkpoint.io import checksums
@@ -22,7 +21,8 @@ class OpenFile:
         """`expected` is the file's `fingerprint` when it was opened before."""
         self.path = path
         self._listed: Checksums | None = None
-        self._cached_number, self._cached_chunk = -1, memoryview(b"")
+        self._cached_number = -1
+        self._chunks = [memoryview(b""), memoryview(b"")]  # the cached one, and a spare
         self._open = partial(open_file, path)
         self._reader = reading(path, partial(self._open, expected))
         try:
@@ -46,6 +46,8 @@ class OpenFile:
             self._reader.close()
 
     def read(self, offset: int, size: int) -> bytes:
+        if self._listed and self._listed.head and offset + size <= int(self._listed.head.partition(":")[0]):
+            return self._head[offset : offset + size]
         buffer = bytearray(size)
         self.read_into([buffer], offset, size)
         return bytes(buffer)
@@ -57,13 +59,26 @@ class OpenFile:
             return
         if offset + size > listed.size:
             raise CheckpointError(self.path, f"the file was cut short at byte {listed.size:,}", COPY_AGAIN)
-        runs = checksums.by_chunk(buffers, offset)
-        for is_whole, group in groupby(runs, lambda run: sum(map(len, run[1])) == _length(run[0], listed)):
-            if is_whole:
-                self._read_chunks(list(group), listed)
-            else:
-                for start, views in group:
-                    self._copy_from_chunk(views, start, listed)
+        # A chunk of which only a part is wanted, at either end, comes in the same call as the others.
+        runs, partial_runs, cached = [], [], self._cached_number
+        for start, views in checksums.by_chunk(buffers, offset):
+            number, position = divmod(start, CHUNK_BYTES)
+            if sum(map(len, views)) == (length := _length(start, listed)):
+                runs.append((start, views))
+                continue
+            if number != cached or start != offset:
+                self._cached_number, cached = -1, number
+                self._chunks.reverse()
+                if len(self._chunks[0]) != length:
+                    self._chunks[0] = memoryview(bytearray(length))
+                runs.append((start - position, [self._chunks[0]]))
+            partial_runs.append((views, self._chunks[0][position:]))
+        if runs:
+            self._read_chunks(runs, listed)
+        self._cached_number = cached  # the next read usually needs the rest
+        for views, rest in partial_runs:
+            for view in views:
+                view[:], rest = rest[: len(view)], rest[len(view) :]
 
     def mapped(self, offset: int, size: int) -> AbstractContextManager["ByteArray | None"]:
         """The range as it lies in the page cache, if it does.
@@ -94,18 +109,17 @@ class OpenFile:
             if checksums.digest(views) != listed.of_chunk(start // CHUNK_BYTES):
                 raise mismatch(self.path, start // CHUNK_BYTES)
 
-    def _copy_from_chunk(self, views: list[memoryview], offset: int, listed: Checksums) -> None:
-        """For a part of a chunk. The chunk is cached, since the next read usually needs the rest."""
-        number, position = divmod(offset, CHUNK_BYTES)
-        if number != self._cached_number:
-            self._cached_number = -1
-            if len(self._cached_chunk) != (length := _length(offset, listed)):
-                self._cached_chunk = memoryview(bytearray(length))
-            self._read_chunks([(offset - position, [self._cached_chunk])], listed)
-            self._cached_number = number
-        for view in views:
-            view[:] = self._cached_chunk[position : position + len(view)]
-            position += len(view)
+    @cached_property
+    def _head(self) -> bytes:
+        """A header has a checksum of its own, so that it is read without the rest of its chunk."""
+        assert self._listed
+        assert self._listed.head
+        size, _, expected = self._listed.head.partition(":")
+        buffer = bytearray(min(int(size), self._listed.size))
+        self._fill([buffer], 0, len(buffer))
+        if checksums.digest([buffer]) != expected:
+            raise mismatch(self.path, 0)
+        return bytes(buffer)
 
     def _fill(self, buffers: Sequence[WritableBuffer], offset: int, size: int) -> None:
         while size:

@@ -14,13 +14,15 @@ from paddle_ucx._util.workers import Workers
 from paddle_ucx.checkpoint.io.convert import deliver
 from paddle_ucx.checkpoint.io.files import OpenFile
 from paddle_ucx.checkpoint.io.threads import ThreadCount
-from paddle_ucx.checkpoint.planning.byte_ranges import READ_BYTES, Read, plan_reads
+from paddle_ucx.checkpoint.planning.byte_ranges import READ_BYTES, Read, joined, plan_reads
 from paddle_ucx.checkpoint.planning.strides import Array
 
 # These bound the memory of reads that are converted, whatever the number of threads.
 _SCRATCH_BUFFERS = 8
 _MAPPED_WINDOWS = 3
 _TICK_SECONDS = 0.01
+# Requests to an object store: the largest, and how many are under way from the start.
+_REMOTE_READ_BYTES, _REMOTE_READS = 32 << 20, 8
 
 
 class Reader:
@@ -54,6 +56,10 @@ class Reader:
         self.finish()
 
     def start(self, reads: list[Read]) -> None:
+        if reads and reads[0].file.is_remote:
+            # A small batch keeps its small reads, so that they still run side by side.
+            reads = joined(reads, min(_REMOTE_READ_BYTES, sum(read.size for read in reads) // _REMOTE_READS))
+            self.threads = max(self.threads, min(_REMOTE_READS, self._count.limit))
         count = min(self.threads, len(reads))
         self._queues = []
         for queue in range(count):

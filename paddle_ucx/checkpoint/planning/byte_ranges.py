@@ -23,7 +23,7 @@ READ_BYTES = 4 << 20
 # A range with gaps is mostly mapped, not copied, and each mapping costs more than a call.
 SPARSE_BYTES = 16 << 20
 # Reading through a gap this wide costs more than another call.
-_SKIPPED_GAP_BYTES = 64 << 10
+_SKIPPED_GAP_BYTES, _SKIPPED_REMOTE_GAP_BYTES = 64 << 10, 2 << 20
 # Dequantizing makes several float32 arrays for each stored byte.
 _QUANTIZED_EXPANSION = 8
 _MAX_BUFFERS = 1024  # that one call takes
@@ -125,7 +125,8 @@ def _reads_of_box(piece: Piece, limit: int, sparse_limit: int) -> Iterator[Read]
         span_limit = sparse_limit
     else:
         span_limit = limit
-    span_limit = _short_of_wide_gaps(target.shape, strides, dtype.itemsize, span_limit)
+    gap = _SKIPPED_REMOTE_GAP_BYTES if chunk.file.is_remote else _SKIPPED_GAP_BYTES
+    span_limit = _short_of_wide_gaps(target.shape, strides, dtype.itemsize, span_limit, gap)
     for box in split(target.shape, strides, dtype.itemsize, span_limit):
         part = Piece(key, chunk, tuple(map(add, origin, box.offset)), view(target, box))
         offset = chunk.byte_offset + distance(part.origin, strides)
@@ -154,11 +155,26 @@ def _direct_reads(file: TensorFile, offset: int, target: Array, limit: int) -> l
     return reads
 
 
-def _short_of_wide_gaps(shape: Shape, strides: Shape, itemsize: int, limit: int) -> int:
+def joined(reads: list[Read], limit: int) -> list[Read]:
+    """With a remote file's adjacent direct reads as one, up to `limit` bytes, since each is a request."""
+    result: list[Read] = []
+    for read in reads:
+        last = result[-1] if result and read.file.is_remote and read.buffers else None
+        is_adjacent = last and last.file is read.file and last.offset + last.size == read.offset
+        if last and is_adjacent and last.buffers and (size := last.size + read.size) <= limit:
+            result[-1] = Read(
+                read.file, last.offset, size, last.wanted + read.wanted, last.buffers + read.buffers, []
+            )
+        else:
+            result.append(read)
+    return result
+
+
+def _short_of_wide_gaps(shape: Shape, strides: Shape, itemsize: int, limit: int, gap: int) -> int:
     """Lower the limit so that no read reaches across a wide gap."""
     for axis in reversed(range(len(shape))):
         inner = span(shape[axis + 1 :], strides[axis + 1 :], itemsize)
-        if shape[axis] > 1 and strides[axis] - inner >= _SKIPPED_GAP_BYTES:
+        if shape[axis] > 1 and strides[axis] - inner >= gap:
             return min(limit, inner)
     return limit
 

@@ -20,7 +20,6 @@ from legacy_migration.runtime import checkpoint_format, checkpoints
 from legacy_migration.runtime.checkpoint_format import Placement, RankState, read_manifest
 from tests import faults
 from tests.legacy_migration.runtime.recordings import DATA
-from tests.storage.bucket import mounted
 
 pytestmark = pytest.mark.filterwarnings("ignore:The last save")
 
@@ -175,14 +174,13 @@ def assert_survives(prefix, layout, by_paddle26, saves):
     assert_only_files_of(Save(layout, 9), prefix)
 
 
-def test_a_storage_that_cannot_rename_holds_the_files_too(tmp_path):
-    with mounted(tmp_path) as bucket:
-        Save("tensor", 1).write(prefix := bucket.prefix / "output" / "step")
-        Save("tensor", 2).write(prefix, 0)
-        assert loaded_step(prefix) == 1
-        Save("tensor", 2).write(prefix, 1)
-        assert loaded_step(prefix) == 2
-        assert len(bucket.keys()) == 6
+def test_a_storage_that_cannot_rename_holds_the_files_too(s3):
+    Save("tensor", 1).write(prefix := f"{s3.url}/output/step")
+    Save("tensor", 2).write(prefix, 0)
+    assert loaded_step(prefix) == 1
+    Save("tensor", 2).write(prefix, 1)
+    assert loaded_step(prefix) == 2
+    assert len(s3.keys()) == 6
 
 
 def test_a_full_disk_leaves_the_old_save(prefix):
