@@ -5,129 +5,143 @@ dies before its first call to us has sent none. Its kernel closes its connection
 """
 
 import json
-import threading
+import resource
 import time
-from contextlib import suppress
-from typing import TYPE_CHECKING, Literal, get_args
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-from paddle_ucx.backend import network, ranks
+from paddle_ucx.backend import network, ranks, wire
 from paddle_ucx.backend.network import Address
 
 if TYPE_CHECKING:
     from paddle_ucx.backend.store import Store
 
-# One for each coordinator. The monitor must know them all: a rank may wait in one that rank 0 has yet to use.
-Namespace = Literal["main", "background", "save"]
-NAMESPACES: tuple[Namespace, ...] = get_args(Namespace)
-
 SILENT_HOST_SECONDS = 12
+SUSPICION_SECONDS = 8.0  # before a rank that cannot be identified is reported as lost
 
-_EXTRA_CONNECTIONS = "extra_connections"
-_SCAN_SECONDS = 1.0
-_SUSPICION_SECONDS = 8.0  # before a rank that cannot be identified is reported as lost
-_IDLE_SCANS = 5
-
-
-def register(store: "Store", addresses: list[Address], extra: int) -> None:
-    """Tell the monitor which connections are this rank's, and how many it has added to Paddle's."""
-    store.set(f"addresses/{ranks.rank()}", json.dumps(addresses))
-    store.add(f"addresses/{ranks.rank()}/version", 1)
-    if extra:
-        store.add(_EXTRA_CONNECTIONS, extra)
+# Counts of our connections, which come on top of Paddle's one for each rank.
+_OPENED, _CLOSED = "connections/opened", "connections/closed"
+# Paddle's, one for each coordinator, the step agreement's, and room for temporary ones.
+_CONNECTIONS_OF_A_RANK = 8
 
 
-def require_none_lost(store: "Store", namespace: Namespace, round_number: int) -> None:
-    """For a rank that has waited a while. The monitor looks only while ranks keep calling this."""
-    store.set(f"{namespace}/waiting/round", str(round_number))
-    store.add(f"{namespace}/waiting", 1)
-    if store.add(f"{namespace}/lost", 0):
-        raise ConnectionError(store.get(f"{namespace}/lost/cause"))
+def allow_connections() -> None:
+    """Raise rank 0's limit of open files, before other ranks connect. The server drops those beyond it."""
+    if ranks.world_size() > 1 and not ranks.rank():
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = soft + _CONNECTIONS_OF_A_RANK * ranks.world_size()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard), hard))
 
 
-class Monitor:
-    """A thread on rank 0 that finds dead ranks, even while rank 0 writes or is stuck in a collective."""
+def connecting(addresses: list[Address]) -> list[wire.Request]:
+    """To be sent on a new connection, with the addresses of this rank's connections of Paddle's."""
+    return [
+        wire.put(f"addresses/{ranks.rank()}", json.dumps(addresses).encode()),
+        wire.add(f"registered/{ranks.rank()}", 1),
+        wire.add(f"connections/{ranks.rank()}", 1),
+        wire.add(_OPENED, 1),
+    ]
+
+
+def disconnecting() -> list[wire.Request]:
+    return [wire.add(f"connections/{ranks.rank()}", -1), wire.add(_CLOSED, 1)]
+
+
+def reconnecting() -> list[wire.Request]:
+    """To be sent on a new connection, before the one that it replaces is closed."""
+    return [wire.add(_OPENED, 1), wire.add(_CLOSED, 1)]
+
+
+class Loss(NamedTuple):
+    """Why ranks wait in vain."""
+
+    cause: str
+    ended: int  # how many are known to have
+
+
+class Clients:
+    """On rank 0: the connections that the store has accepted, and whose they are."""
 
     def __init__(self, store: "Store") -> None:
         self._store, self._port = store, network.master()[1]
-        store.add(_EXTRA_CONNECTIONS, 1)
-        self._seen = {client.peer_address for client in network.clients_of(self._port)}
+        self._present = self._seen = {client.peer_address for client in network.clients_of(self._port)}
         self._addresses: dict[int, set[Address]] = {}
-        self._versions: dict[int, int] = {}
-        self._suspected_since: dict[Namespace, float] = {}
-        self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="ucx-monitor", daemon=True)
-        self._thread.start()
+        self._limited: set[network.Connection] = set()
+        self._missing = 0
+        self._suspected_since: float | None = None
 
-    def stop(self) -> None:
-        """A thread that comes back from Paddle while Python shuts down aborts the process."""
-        self._stopped.set()
-        self._thread.join()
+    @property
+    def descriptors(self) -> list[int]:
+        return [client.descriptor for client in self._limited]
 
-    def _run(self) -> None:
-        requests, idle_scans = dict.fromkeys(NAMESPACES, 0), _IDLE_SCANS
-        with suppress(OSError):  # the store has gone, which every rank notices
-            while not self._stopped.wait(_SCAN_SECONDS):
-                before, requests = (
-                    requests,
-                    {name: self._store.add(f"{name}/waiting", 0) for name in requests},
-                )
-                waiting = [name for name in requests if requests[name] != before[name]]
-                idle_scans = 0 if waiting else idle_scans + 1
-                if idle_scans <= _IDLE_SCANS:
-                    # While nobody waits, a short failure of the network must not end the job.
-                    self._scan(waiting, SILENT_HOST_SECONDS if idle_scans < _IDLE_SCANS else 0)
+    @property
+    def is_suspicious(self) -> bool:
+        """Whether `loss` may soon find one, though no further connection ends."""
+        return self._suspected_since is not None
 
-    def _scan(self, waiting: list[Namespace], silence_seconds: int) -> None:
-        # Read before the sockets are, so that a connection being made never counts as missing.
-        expected = ranks.world_size() + self._store.add(_EXTRA_CONNECTIONS, 0)
-        clients = network.clients_of(self._port)
-        for client in clients:
-            client.limit_silence(silence_seconds)
-        present = {client.peer_address for client in clients}
-        self._seen |= present
-        missing = expected - len(present)
-        if not waiting or not present or (missing <= 0 and present == self._seen):
-            return
-        self._read_addresses()
-        for namespace in waiting:
-            if cause := self._loss(namespace, present, missing):
-                self._store.set(f"{namespace}/lost/cause", cause)
-                self._store.add(f"{namespace}/lost", 1)
+    def scan(self) -> bool:
+        """Whether a rank may have ended. From now on the kernel ends the connections of a silent host."""
+        # In this order, a connection that is being made or closed never counts as missing.
+        opened = self._store.add(_OPENED, 0)
+        clients = set(network.clients_of(self._port))
+        expected = ranks.world_size() + opened - self._store.add(_CLOSED, 0)
+        for client in clients - self._limited:
+            client.limit_silence(SILENT_HOST_SECONDS)
+        self._limited, self._present = clients, {client.peer_address for client in clients}
+        self._seen = self._seen | self._present
+        self._missing = expected - len(self._present)
+        if self._missing <= 0:
+            self._suspected_since = None
+        if may_be_lost := bool(self._present) and (self._missing > 0 or self._present != self._seen):
+            self._read_addresses()
+        return may_be_lost
+
+    def relax(self) -> None:
+        """While nobody waits, a short failure of the network must not end the job."""
+        if self._limited:
+            for client in network.clients_of(self._port):
+                client.limit_silence(0)
+        self._limited = set()
+
+    def loss(self, awaited: Sequence[int]) -> Loss | None:
+        """After a scan: why not all of these ranks can come, if they cannot."""
+        absent = [
+            rank for rank in awaited if rank and self._present.isdisjoint(self._addresses.get(rank, ()))
+        ]
+        closed = self._seen - self._present
+        ended = {rank for rank, addresses in self._addresses.items() if addresses & closed}
+        ended = {rank for rank in ended if self._addresses[rank].isdisjoint(self._present)}
+        if lost := [rank for rank in absent if rank in ended]:
+            return _have_ended(lost)
+        # Only the count tells of a rank that never registered, or is behind a NAT.
+        if self._missing <= 0 or not absent or (missing := self._missing - self._connections_of(ended)) <= 0:
+            return None
+        if self._connections_of(absent) <= missing:
+            return _have_ended(absent)
+        self._suspected_since = self._suspected_since or time.monotonic()
+        if time.monotonic() < self._suspected_since + SUSPICION_SECONDS:
+            return None
+        return Loss(f"of {_named(absent)}, at least one has ended or cannot be reached", 1)
 
     def _read_addresses(self) -> None:
-        for rank in range(1, ranks.world_size()):
-            if (version := self._store.add(f"addresses/{rank}/version", 0)) != self._versions.get(rank, 0):
-                addresses = json.loads(self._store.get(f"addresses/{rank}"))
-                self._addresses[rank], self._versions[rank] = set(map(tuple, addresses)), version
-
-    def _loss(self, namespace: Namespace, present: set[Address], missing: int) -> str | None:
-        """Why the round that ranks wait for cannot complete, if it cannot."""
-        round_number = int(self._store.get(f"{namespace}/waiting/round"))
-        # A rank that has sent its message for this round holds nobody up.
-        awaited = [
-            rank
-            for rank in range(1, ranks.world_size())
-            if present.isdisjoint(self._addresses.get(rank, ()))
-            and self._store.add(f"{namespace}/from/{rank}/round", 0) < round_number
+        unknown = [rank for rank in range(1, ranks.world_size()) if rank not in self._addresses]
+        have_registered = self._store.call(*(wire.add(f"registered/{rank}", 0) for rank in unknown))
+        known = [
+            rank for rank, has_registered in zip(unknown, have_registered, strict=True) if has_registered
         ]
-        if ended := [rank for rank in awaited if not self._seen.isdisjoint(self._addresses.get(rank, ()))]:
-            return _have_ended(ended)
-        # Only the count tells of a rank that never registered, or is behind a NAT.
-        closed = self._seen - present
-        missing -= sum(len(addresses) for addresses in self._addresses.values() if closed & addresses)
-        if missing <= 0 or not awaited:
-            self._suspected_since.pop(namespace, None)
-            return None
-        if sum(len(self._addresses.get(rank, ())) or 1 for rank in awaited) <= missing:
-            return _have_ended(awaited)
-        now = time.monotonic()
-        if now < self._suspected_since.setdefault(namespace, now) + _SUSPICION_SECONDS:
-            return None
-        return f"of {_named(awaited)}, at least one has ended or cannot be reached"
+        texts = self._store.call(*(wire.get(f"addresses/{rank}") for rank in known))
+        for rank, text in zip(known, texts, strict=True):
+            self._addresses[rank] = set(map(tuple, json.loads(text)))
+
+    def _connections_of(self, some_ranks: Iterable[int]) -> int:
+        counts = self._store.call(*(wire.add(f"connections/{rank}", 0) for rank in some_ranks))
+        return len(counts) + int(sum(counts))
 
 
-def _have_ended(lost: list[int]) -> str:
-    return f"{_named(lost)} {'has' if len(lost) == 1 else 'have'} ended, or cannot be reached"
+def _have_ended(lost: list[int]) -> Loss:
+    return Loss(
+        f"{_named(lost)} {'has' if len(lost) == 1 else 'have'} ended, or cannot be reached", len(lost)
+    )
 
 
 def _named(lost: list[int], shown: int = 20) -> str:

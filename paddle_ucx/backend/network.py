@@ -32,7 +32,7 @@ class Route(NamedTuple):
 
 
 class Connection(NamedTuple):
-    """A TCP connection of this process that Paddle's C++ code holds."""
+    """A TCP connection of this process that other code holds, such as Paddle's C++."""
 
     descriptor: int
     local_address: Address
@@ -42,11 +42,15 @@ class Connection(NamedTuple):
         _libc.setsockopt(self.descriptor, level, option, ctypes.byref(ctypes.c_int(value)), 4)
 
     def limit_silence(self, seconds: int) -> None:
-        """Let the kernel end it if the other host is silent that long, or with 0 never."""
-        self.set_option(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
-        self.set_option(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 2)
+        """Let the kernel end it if the other host is silent that long, or with 0 only after hours.
+
+        The probes go on in any case, or a firewall would forget a connection that idles until a preemption.
+        """
+        self.set_option(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 2 if seconds else 120)
+        self.set_option(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 127)
         self.set_option(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * seconds)
-        self.set_option(socket.SOL_SOCKET, socket.SO_KEEPALIVE, seconds > 0)
+        self.set_option(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self.set_option(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1 if seconds else 60)
 
     def hang_up(self) -> None:
         """The code that holds it then reads the end of the stream."""

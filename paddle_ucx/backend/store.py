@@ -1,145 +1,198 @@
 """Connections to Paddle's TCPStore, which launch sets up and rank 0's process serves."""
 
 import atexit
+import math
 import os
-import signal
 import socket
 import struct
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from typing import Any
 
 from paddle.base import core
 
-from paddle_ucx._util.signal_mask import signals_blocked
 from paddle_ucx.backend import liveness, network, ranks, wire
 
 # The server is a C++ thread, which answers however busy rank 0 is with its disk or with Python.
 FROZEN_SECONDS = 60
 
-_PREFIX = "paddle_ucx/"
 _UNREACHABLE = "rank 0 has ended, or cannot be reached"
 _EXIT_SECONDS = 2
 _TIMEOUT_SECONDS = 900
-# Paddle's client fails, and loses its place in the stream, when a handler interrupts its read. A preemption
-# brings SIGTERM, and the end of a DataLoader's worker SIGCHLD. Ctrl-C and crashes must still be heard.
-_HELD_SIGNALS = signal.valid_signals() - {signal.SIGINT, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT}
+_PING = wire.add("", 0)
 
-# Paddle does not say which socket a client has, so clients are made one by one, and each takes the new one.
-_connecting = threading.RLock()
-_claimed: dict[network.Connection, "Store"] = {}
+# Paddle does not say which socket its client has, so we look for that before we open any.
+_connecting = threading.Lock()
+_permanent: list["Store"] = []
 
 
 class Store:
     """One connection to the store, for one thread at a time. Its calls raise ConnectionError."""
 
-    def __init__(self, client: Any) -> None:
-        self.client = client
-        self._connections = set(network.send_without_delay(network.master()[1])) - _claimed.keys()
-        _claimed.update(dict.fromkeys(self._connections, self))
-        self._calls = 0
-        self._is_calling = False
-        self._failure = _UNREACHABLE
+    def __init__(self, paddle_addresses: list[network.Address] | None = None) -> None:
+        """With the addresses of this rank's connection of Paddle's, it is registered with the monitor."""
+        self._failure: str | None = None
+        self._is_watched, self._is_registered = False, paddle_addresses is not None
+        self._client = self._connected()
+        if paddle_addresses is not None:
+            with self.watched():
+                self.call(*liveness.connecting(paddle_addresses))
+
+    def call(self, *requests: wire.Request) -> list[Any]:
+        """Send the requests at once, and return their replies."""
+        with self._failing():
+            return self._client_for(requests).call(requests)
 
     def get(self, key: str) -> str:
         """Blocks until the key is set."""
-        return bytes.decode(self._call("get", key))
+        self.wait(key)
+        return bytes.decode(self.call(wire.get(key))[0])
 
     def set(self, key: str, text: str) -> None:
-        self._call("set", key, text)
+        self.call(wire.put(key, text.encode()))
 
     def add(self, key: str, amount: int) -> int:
-        """Returns the new count. Adding 0 is the only read that never blocks."""
-        return int(self._call("add", key, amount))
+        """Returns the new count. Adding 0 is the only way to read one, and it never blocks."""
+        return int(self.call(wire.add(key, amount))[0])
+
+    def notify(self, key: str, text: str) -> None:
+        """A small `set`, which any thread may make while another waits, and so may a signal handler."""
+        with self._failing():
+            self._client.send_now(wire.put(key, text.encode()))
+
+    def wait(self, key: str, seconds: float = math.inf, cancelled: threading.Event | None = None) -> bool:
+        """Block until the key is set or added to. False if the time is over first, or `cancelled` is set.
+
+        To wait for the same key again costs no call.
+        """
+        now = time.monotonic()
+        deadline, heard = now + seconds, now
+        has_ticks = self._is_watched or cancelled is not None or seconds < math.inf
+        while not self.wait_or_hang_up(key, min(1, max(0, deadline - now)) if has_ticks else None, ()):
+            if (now := time.monotonic()) >= deadline or (cancelled and cancelled.is_set()):
+                return False
+            if self._is_watched and now > heard + FROZEN_SECONDS / 3:
+                self.call(_PING)  # only a reply tells a slow rank 0 from a frozen one
+                heard = now
+        return True
+
+    def wait_or_hang_up(self, key: str, seconds: float | None, sockets: Iterable[int]) -> bool:
+        """As `wait`, but it is also over when the peer of one of those sockets hangs up."""
+        with self._failing():
+            return self._client_for([wire.Request(wire.WAIT, key)]).wait(key, seconds, sockets)
 
     @contextmanager
     def watched(self) -> Iterator[None]:
         """Within the block, a call ends if rank 0 is frozen or its host is gone.
 
-        Outside it the network may fail for a while, and Paddle's own calls may wait for as long as they like.
+        Outside it the network may fail for a while.
         """
-        done = threading.Event()
-        watchdog = threading.Thread(target=self._watch, args=(done,), name="ucx-watchdog", daemon=True)
-        for connection in self._connections:
-            connection.limit_silence(liveness.SILENT_HOST_SECONDS)
-        watchdog.start()
+        before, self._is_watched = self._is_watched, True
         try:
+            self._set_limits(self._client)
             yield
         finally:
-            done.set()
-            for connection in self._connections:
-                connection.limit_silence(0)
+            self._is_watched = before
+            self._set_limits(self._client)
 
-    def _call(self, method: str, key: str, *arguments: str | int) -> Any:
-        self._calls, self._is_calling = self._calls + 1, True
+    def close(self) -> None:
+        self._failure = self._failure or _UNREACHABLE
+        self._client.close()
+
+    def _client_for(self, requests: Iterable[wire.Request]) -> wire.Client:
+        """A wait that was given up, or a call that was interrupted, leaves replies in the way."""
+        if not self._client.can_send(requests):
+            stale, self._client = self._client, self._connected()
+            with closing(stale):
+                if self._is_registered:
+                    self._client.call(liveness.reconnecting())
+                if stale.can_send([_PING]):
+                    stale.call([_PING])  # so that what it has set comes before what the new one reads
+        return self._client
+
+    def _connected(self) -> wire.Client:
         try:
-            with signals_blocked(_HELD_SIGNALS):
-                return getattr(self.client, method)(_PREFIX + key, *arguments)
-        except (OSError, RuntimeError, ValueError) as error:
-            raise ConnectionError(self._failure) from error
-        finally:
-            self._is_calling = False
+            client = wire.Client(network.master(), FROZEN_SECONDS)
+        except OSError as error:
+            self._failure = _UNREACHABLE
+            raise ConnectionError(_UNREACHABLE) from error
+        self._set_limits(client)
+        return client
 
-    def _watch(self, done: threading.Event) -> None:
-        # Ticks rather than a deadline, which would have passed when a suspended job wakes up.
-        ticks, seen = 0, self._calls
-        while not done.wait(1):
-            ticks, seen = (ticks + 1 if self._is_calling and seen == self._calls else 0), self._calls
-            if ticks >= FROZEN_SECONDS:
-                self._failure = f"rank 0 is frozen: its process has not answered in {FROZEN_SECONDS} s"
-                for connection in self._connections:
-                    connection.hang_up()
-                return
+    def _set_limits(self, client: wire.Client) -> None:
+        if not self._failure:
+            client.patience = FROZEN_SECONDS if self._is_watched else None
+            client.connection.limit_silence(liveness.SILENT_HOST_SECONDS if self._is_watched else 0)
+
+    @contextmanager
+    def _failing(self) -> Iterator[None]:
+        if self._failure:
+            raise ConnectionError(self._failure)
+        try:
+            yield
+        except wire.SilentServerError:
+            self._failure = f"rank 0 is frozen: its process has not answered in {FROZEN_SECONDS} s"
+            raise ConnectionError(self._failure) from None
+        except OSError as error:
+            if error.errno is None:  # not the socket's, but raised by a signal handler
+                raise
+            self._failure = _UNREACHABLE
+            raise ConnectionError(self._failure) from error
 
 
 @cache
 def shared() -> Store:
-    """The connection that Paddle itself uses, and so only for the main thread."""
-    with _connecting:
-        return _registered(_paddle_connection(), is_extra=False)
+    """The main thread's connection."""
+    return connect()
 
 
 def connect() -> Store:
     """A further connection. It stays open, or the monitor would take it for a lost rank's."""
-    with _connecting:
-        _paddle_connection()
-        try:
-            # Paddle's client would try to reach a dead server forever.
-            socket.create_connection(network.master(), FROZEN_SECONDS).close()
-        except OSError as error:
-            raise ConnectionError(_UNREACHABLE) from error
-        return _registered(_new_connection(), is_extra=True)
+    store = _connect()
+    _permanent.append(store)
+    return store
 
 
 @contextmanager
 def temporary() -> Iterator[Store]:
-    """A further connection for the block, through a `wire.Client`. No call may be waiting at its end."""
-    with _connecting:
-        _paddle_connection()
+    """A further connection for the block. No other thread may be in a call at its end."""
+    with closing(_connect()) as store:
         try:
-            store = Store(client := wire.Client(network.master(), FROZEN_SECONDS))
-        except OSError as error:
-            raise ConnectionError(_UNREACHABLE) from error
-        _registered(store, is_extra=True)
-        # Or a firewall would forget a connection that is silent until a preemption.
-        client.keep_alive()
-    try:
-        yield store
-    finally:
-        with _connecting, suppress(ConnectionError):
-            for connection in [connection for connection, owner in _claimed.items() if owner is store]:
-                del _claimed[connection]
-            liveness.register(store, [connection.local_address for connection in _claimed], extra=-1)
-        with suppress(OSError):
-            client.close()
+            yield store
+        finally:
+            with suppress(ConnectionError), store.watched():
+                store.call(*liveness.disconnecting())
+
+
+def unregistered() -> closing[Store]:
+    """A connection for a block in any process, which needs no client of Paddle's and may end at any time."""
+    return closing(Store())
+
+
+def _connect() -> Store:
+    with _connecting:
+        addresses = _paddle_addresses()
+    return Store(addresses)
+
+
+@cache
+def _paddle_addresses() -> list[network.Address]:
+    """Of the connection that Paddle's own client keeps for as long as the process lives."""
+    core.create_or_get_global_tcp_store()
+    if ranks.rank() == 0:
+        atexit.register(id, _ServerShutdown())
+    connections = network.send_without_delay(network.master()[1])
+    for connection in connections:
+        connection.limit_silence(0)
+    return [connection.local_address for connection in connections]
 
 
 @contextmanager
 def prefixed(prefix: str) -> Iterator[object]:
-    """A TCPStore for Paddle's C++ code, whose keys lie under a prefix in the job's store.
+    """A TCPStore for Paddle's C++ code on any thread, whose keys lie under a prefix in the job's store.
 
     Paddle has no prefix store, and calls no method of a subclass. A further server would listen on every
     address, for anyone. So this client talks to a thread, which passes its requests on.
@@ -152,52 +205,40 @@ def prefixed(prefix: str) -> Iterator[object]:
         while address not in ours:
             connection.close()
             connection, address = server.accept()
-    relay = threading.Thread(
-        target=_relay, args=(connection, shared(), prefix), name="ucx-store", daemon=True
-    )
-    with connection:
+    with connection, temporary() as store:
+        ended = threading.Event()
+        relay = threading.Thread(
+            target=_relay, args=(connection, store, prefix, ended), name="ucx-store", daemon=True
+        )
         relay.start()
         try:
             yield client
         finally:
+            ended.set()
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RD)
-        relay.join()  # not after an error, when it may still wait for a key
+            relay.join()
 
 
-def _relay(connection: socket.socket, store: Store, prefix: str) -> None:
+def _relay(connection: socket.socket, store: Store, prefix: str, ended: threading.Event) -> None:
     """If the store is lost or a request is unknown, the client reads the end of the stream and raises."""
-    get = cache(store.get)  # the client waits for a key twice before it gets it
-    with suppress(OSError, struct.error), connection.makefile("rb") as requests:
+
+    @cache  # the client waits for a key twice before it gets it
+    def get(key: str) -> bytes:
+        if not store.wait(key, cancelled=ended):
+            raise ConnectionAbortedError
+        return bytes(store.call(wire.get(key))[0])
+
+    with suppress(OSError, struct.error), connection.makefile("rb") as requests, store.watched():
         while (command := wire.read_number(requests, wire.CODE)) in (wire.GET, wire.SET, wire.WAIT):
             key = prefix + wire.read_bytes(requests).decode()
             if command == wire.SET:
-                store.set(key, wire.read_bytes(requests).hex())
+                store.call(wire.put(key, wire.read_bytes(requests)))
             else:
-                value = bytes.fromhex(get(key))
-                reply = wire.with_length(value) if command == wire.GET else wire.CODE.pack(wire.STOP_WAIT)
-                connection.sendall(reply)
+                value = get(key)
+                connection.sendall(wire.with_length(value) if command == wire.GET else wire.STOP_WAIT)
     with suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)
-
-
-@cache
-def _paddle_connection() -> Store:
-    store = Store(core.create_or_get_global_tcp_store())
-    if ranks.rank() == 0:
-        atexit.register(id, _ServerShutdown(liveness.Monitor(_new_connection())))
-    return store
-
-
-def _new_connection() -> Store:
-    with signals_blocked(_HELD_SIGNALS):
-        return Store(core.TCPStore(*network.master(), False, 0, _TIMEOUT_SECONDS))
-
-
-def _registered(store: Store, is_extra: bool) -> Store:
-    with store.watched():
-        liveness.register(store, [connection.local_address for connection in _claimed], int(is_extra))
-    return store
 
 
 class _ServerShutdown:
@@ -207,13 +248,12 @@ class _ServerShutdown:
     on while C++ destroys its globals. A rank that hangs up just then makes it log, which kills the process.
     """
 
-    def __init__(self, monitor: liveness.Monitor) -> None:
-        self._monitor, self._process, self._port = monitor, os.getpid(), network.master()[1]
+    def __init__(self) -> None:
+        self._process, self._port = os.getpid(), network.master()[1]
 
     def __del__(self) -> None:
         if os.getpid() != self._process:
             return
-        self._monitor.stop()
         clients = network.clients_of(self._port)
         sockets = {client.descriptor: _socket_at(client.descriptor) for client in clients}
         for client in clients:

@@ -4,15 +4,16 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar, overload
 
 from paddle_ucx._util.jsontext import checksum
-from paddle_ucx.distributed.messages import Message, Rank0Only, Sendable, SentError, explained
+from paddle_ucx.distributed.messages import ByRank, Message, Rank0Only, Sendable, SentError, explained
 from paddle_ucx.errors import CheckpointError, ExplainedError, RankLostError, UnavailableError
 
 if TYPE_CHECKING:
-    from paddle_ucx.backend.liveness import Namespace
     from paddle_ucx.distributed.rendezvous import Rendezvous
+    from paddle_ucx.distributed.rounds import Namespace
 
 __all__ = ["Coordinator", "Rank0Only", "current_coordinator", "first_reason", "require_same"]
 
@@ -22,6 +23,8 @@ Answer = TypeVar("Answer", bound=Sendable)
 
 BEST_EFFORT_SECONDS = 10.0
 SAVE_THREAD = "ucx-save"
+
+_MISMATCH = "?"  # the answer if the ranks are at different steps
 
 
 class Coordinator:
@@ -116,7 +119,7 @@ class Coordinator:
     ) -> Answer:
         """As `reduce`, but `combine` gives an answer for each rank, and a rank receives only its own."""
         answer: Answer = self._round(
-            task, f"{_name(work)} {_name(combine)}", work, lambda results: _ByRank(combine(results))
+            task, f"{_name(work)} {_name(combine)}", work, lambda results: ByRank(combine(results))
         )
         return answer
 
@@ -135,7 +138,7 @@ class Coordinator:
         value is `[answers[first] for first in firsts]`. An object that comes again is encoded only once.
         """
         answer: Answer = self._of_unique(
-            task, _name(combine), value, lambda values, firsts: _ByRank(combine(values, firsts))
+            task, _name(combine), value, lambda values, firsts: ByRank(combine(values, firsts))
         )[0]
         return answer
 
@@ -144,14 +147,14 @@ class Coordinator:
     ) -> tuple[Any, int]:
         firsts = [0]  # rank 0 alone gets them all
 
-        def find_firsts(digests: list[str]) -> _ByRank:
+        def find_firsts(digests: list[str]) -> ByRank:
             by_digest: dict[str, int] = {}
             firsts[:] = [by_digest.setdefault(digest, rank) for rank, digest in enumerate(digests)]
-            return _ByRank(firsts)
+            return ByRank(firsts)
 
         if self.world_size == 1:
             answer = combine({0: value}, firsts)
-            return (answer.answers[0] if isinstance(answer, _ByRank) else answer), 0
+            return (answer.answers[0] if isinstance(answer, ByRank) else answer), 0
         first: int = self._round(task, f"digest {step}", lambda: checksum(value)[:32], find_firsts)
         answer = self._round(
             task,
@@ -197,51 +200,56 @@ class Coordinator:
         task: str,
         step: str,
         work: Callable[[], object],
-        combine: Callable[[list[Any]], "Result | _ByRank"],
+        combine: Callable[[list[Any]], Result | ByRank],
         has_collectives: bool = False,
         best_effort: bool = False,
     ) -> Result:
         if self._rendezvous is None or self.world_size == 1:
             alone = _explaining(task, lambda: combine([work()]))
-            return alone.answers[0] if isinstance(alone, _ByRank) else alone
+            return alone.answers[0] if isinstance(alone, ByRank) else alone
         self._claim()
-        outcome = self._attempt(task, step, work)
+        outcome = self._attempt(task, work)
         combined: _Outcome | None = None
 
-        def answer_all(texts: list[str]) -> Any:
+        def answer_all(texts: list[str], is_one_step: bool) -> str | list[str]:
             nonlocal combined
             messages = list(map(Message.decoded, texts))
             if failed := [message for message in messages if message.error]:
                 return next(filter(_is_unavailable, failed), failed[0]).encoded()
-            combined = self._attempt(task, step, lambda: combine(_results(messages)))
-            return combined.text
+            if not is_one_step:
+                return _MISMATCH
+            combined = self._attempt(task, lambda: combine([message.result for message in messages]))
+            return combined.texts or combined.text
 
+        exchange = partial(
+            self._rendezvous.exchange, f"{task} {step}" if step else "", outcome.text, answer_all
+        )
         if outcome.error is not None and (has_collectives or not isinstance(outcome.error, Exception)):
             with suppress(TimeoutError, ConnectionError):
-                self._rendezvous.exchange(outcome.text, answer_all, BEST_EFFORT_SECONDS)
+                exchange(BEST_EFFORT_SECONDS)
             raise outcome.error
         try:
-            text = self._rendezvous.exchange(
-                outcome.text, answer_all, BEST_EFFORT_SECONDS if best_effort else None
-            )
+            text = exchange(BEST_EFFORT_SECONDS if best_effort else None)
         except (TimeoutError, ConnectionError) as error:
             lost = RankLostError(task, str(error), "See that rank's log. Every rank must make this call")
             raise outcome.error or lost from None
+        if text == _MISMATCH:
+            # Only a hash of its step was sent. A round with no step is the same on every rank.
+            return self._round(task, "", lambda: (task, step), _raise_mismatch, best_effort=best_effort)
         answer = combined.message if combined else Message.decoded(text)
         if answer.error:
             raise _error_to_raise((combined or outcome).error, answer.error.rebuilt())
         result: Result = answer.result
         return result
 
-    def _attempt(self, task: str, step: str, action: Callable[[], object]) -> "_Outcome":
+    def _attempt(self, task: str, action: Callable[[], object]) -> "_Outcome":
         try:
             result = _explaining(task, action)
-            if isinstance(result, _ByRank):
-                return _Outcome(Message(task, step, result.answers[0]), result.encoded(task, step), None)
-            message = Message(task, step, result)
-            return _Outcome(message, message.encoded(), None)
+            if isinstance(result, ByRank):
+                return _Outcome(Message(result.answers[0]), "", None, result.encoded(self.world_size))
+            return _Outcome(message := Message(result), message.encoded(), None)
         except BaseException as error:
-            message = Message(task, step, error=SentError.of(explained(task, error), self.rank))
+            message = Message(error=SentError.of(explained(task, error), self.rank))
             return _Outcome(message, message.encoded(), error)
 
     def _claim(self) -> None:
@@ -257,23 +265,13 @@ class Coordinator:
             self._owner = thread
 
 
-class _ByRank(NamedTuple):
-    """An answer for each rank."""
-
-    answers: Sequence[Any]
-
-    def encoded(self, task: str, step: str) -> list[str]:
-        distinct = {id(answer): answer for answer in self.answers}
-        texts = {key: Message(task, step, answer).encoded() for key, answer in distinct.items()}
-        return [texts[id(answer)] for answer in self.answers]
-
-
 class _Outcome(NamedTuple):
     """How an action ended on this rank."""
 
     message: Message
-    text: Any
+    text: str
     error: BaseException | None
+    texts: list[str] | None = None  # if each rank gets its own
 
 
 _coordinators: dict[str, Coordinator] = {}
@@ -316,15 +314,14 @@ def _explaining(task: str, action: Callable[[], Result]) -> Result:
         raise explained(task, error) from error
 
 
-def _results(messages: list[Message]) -> list[Any]:
-    task, step = messages[0].task, messages[0].step
-    for rank, message in enumerate(messages):
-        if (message.task, message.step) != (task, step):
-            other = "another step of it" if message.task == task else repr(message.task)
-            raise CheckpointError(
-                task, f"rank {rank} is at {other} instead", "Make the same calls on every rank"
-            )
-    return [message.result for message in messages]
+def _raise_mismatch(calls: list[list[str]]) -> NoReturn:
+    task = calls[0][0]
+    cause = "a rank has made more calls than the others"
+    for rank, call in enumerate(calls):
+        if call != calls[0]:
+            cause = f"rank {rank} is at {'another step of it' if call[0] == task else repr(call[0])} instead"
+            break
+    raise CheckpointError(task, cause, "Make the same calls on every rank")
 
 
 def _is_unavailable(message: Message) -> bool:

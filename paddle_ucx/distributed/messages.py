@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from paddle_ucx.errors import CheckpointError, ExplainedError, UnavailableError
-from paddle_ucx.storage import is_damage
+from paddle_ucx.storage.failures import StoreError, is_damage
 
 Kept = TypeVar("Kept", covariant=True)
 
@@ -58,25 +58,43 @@ class SentError(NamedTuple):
 
 
 class Message(NamedTuple):
-    """One rank's outcome in a round, or rank 0's answer to all."""
+    """One rank's outcome in a round, or rank 0's answer."""
 
-    task: str
-    step: str  # names the calling code, so that ranks at different calls are noticed
     result: Any = None
     error: SentError | None = None
 
     def encoded(self) -> str:
-        return json.dumps(self, default=_left_behind, separators=(",", ":"))
+        """Empty if there is nothing to say."""
+        if self.error is None and self.result is None:
+            return ""
+        return json.dumps(self if self.error else [self.result], default=_left_behind, separators=(",", ":"))
 
     @classmethod
     def decoded(cls, text: str) -> "Message":
-        task, step, result, error = json.loads(text, object_hook=_emptied if _KEPT_ON_RANK0 in text else None)
-        return cls(task, step, result, error and SentError(*error))
+        if not text:
+            return cls()
+        result, *error = json.loads(text, object_hook=_emptied if _KEPT_ON_RANK0 in text else None)
+        return cls(result, SentError(*error[0]) if error else None)
+
+
+class ByRank(NamedTuple):
+    """An answer for each rank."""
+
+    answers: Sequence[Any]
+
+    def encoded(self, world_size: int) -> list[str]:
+        if len(answers := list(self.answers)) != world_size:
+            raise ValueError(f"{len(answers)} answers for {world_size} ranks")
+        distinct = {id(answer): answer for answer in answers}
+        texts = {key: Message(answer).encoded() for key, answer in distinct.items()}
+        return [texts[id(answer)] for answer in answers]
 
 
 def explained(task: str, error: BaseException) -> ExplainedError:
     if isinstance(error, ExplainedError):
         return error
+    if isinstance(error, StoreError):
+        return UnavailableError(error.filename or task, error.cause, error.remedy)
     if isinstance(error, OSError):
         return (CheckpointError if is_damage(error) else UnavailableError)(
             error.filename or task,

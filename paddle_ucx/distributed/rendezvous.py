@@ -1,28 +1,34 @@
 """Rounds of messages between all ranks, through the store that launch sets up.
 
 Collectives will not do around disk work: gloo gives up after 30 seconds, and NCCL needs a current device.
+
+A rank with no message makes three calls: it counts itself in, waits for the round to be over, and counts
+itself out, which tells it whether there is an answer to read.
 """
 
 import logging
 import threading
 import time
-import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 
-from paddle_ucx.backend import liveness, ranks, store
-from paddle_ucx.backend.liveness import Namespace
+from paddle_ucx.backend import ranks, store, wire
+from paddle_ucx.distributed import monitor, rounds, texts
+from paddle_ucx.distributed.arrivals import Arrivals, Survey
+from paddle_ucx.distributed.rounds import Namespace, Round, Status
 
 TIMEOUT_SECONDS = 3600.0
 
 _log = logging.getLogger("paddle_ucx")
-_LONGEST_PAUSE = 0.02
-_LIVENESS_SECONDS = 1.0
+_SLOW_SECONDS = 1.0
 _WARNING_SECONDS = 120
 # How long rank 0 stays for ranks that have yet to read an answer, or to hear of a loss.
 _READING_SECONDS = 10.0
 _GIVEN_UP = "rank {} has given up on this call"
+
+# From every rank's message, and whether all are at the same step: one answer, or one for each rank.
+Combine = Callable[[list[str], bool], str | list[str]]
 
 
 class Rendezvous:
@@ -46,121 +52,140 @@ class Rendezvous:
     def world_size(self) -> int:
         return ranks.world_size()
 
-    def exchange(
-        self, message: str, combine: Callable[[list[str]], str | list[str]], seconds: float | None
-    ) -> str:
-        """Rank 0 combines every rank's message into the answer for all.
+    def exchange(self, step: str, message: str, combine: Combine, seconds: float | None) -> str:
+        """Rank 0 combines every rank's message into the answer. Empty messages and answers are not sent.
 
         Raises TimeoutError for a rank that does not come, and ConnectionError for one that has ended.
         """
-        number = next(self._rounds)
+        current = Round(self._namespace, next(self._rounds))
         if self._store is None:
             self._store = store.shared() if self._namespace == "main" else store.connect()
-        current = _Round(self._store, self._namespace, number, seconds or TIMEOUT_SECONDS, self.cancelled)
-        return current.follow(message) if ranks.rank() else current.lead(message, combine)
+            if not self.rank:
+                monitor.start()
+        exchange = _Exchange(self._store, current, step, seconds or TIMEOUT_SECONDS, self.cancelled)
+        return exchange.follow(message) if self.rank else exchange.lead(message, combine)
 
 
-class _Round:
-    """One exchange. The store cannot delete keys, so each round overwrites those of the last."""
+class _Exchange:
+    """One rank's part in one round."""
 
     def __init__(
-        self,
-        connection: store.Store,
-        namespace: Namespace,
-        number: int,
-        seconds: float,
-        cancelled: threading.Event,
+        self, connection: store.Store, current: Round, step: str, seconds: float, cancelled: threading.Event
     ) -> None:
-        self._store, self._namespace, self._number, self._seconds = connection, namespace, number, seconds
-        self._liveness_checked, self._cancelled = time.monotonic(), cancelled
+        self._store, self._round, self._seconds, self._cancelled = connection, current, seconds, cancelled
+        self._rank, self._size = ranks.rank(), ranks.world_size()
+        self._arrivals = Arrivals(connection, current, self._size, step)
 
     def follow(self, message: str) -> str:
+        current = self._round
+        sending = texts.writing(current.message_from(self._rank), current.number, message) if message else []
         with self._store.watched():
-            self._post(f"from/{ranks.rank()}", message)
             try:
-                return self._collect("answer", 0) or self._collect(f"answer/{ranks.rank()}", 0)
+                if self._arrivals.arrive(self._rank, sending):
+                    self._store.call(wire.put(current.all_arrived))
+                self._wait(current.over)
+            except BaseException:
+                with suppress(ConnectionError):
+                    self._count_out(Status.WOKEN + Status.DONE)
+                raise
+            status = self._count_out(Status.WOKEN)
+            if rounds.is_empty(status):
+                return ""
+            try:
+                return self._read_answer(status)
             finally:
                 with suppress(ConnectionError):
-                    self._post(f"read/{ranks.rank()}", "")
+                    self._count_out(Status.DONE)
 
-    def lead(self, message: str, combine: Callable[[list[str]], str | list[str]]) -> str:
-        size = ranks.world_size()
+    def lead(self, message: str, combine: Combine) -> str:
+        current = self._round
         try:
-            messages = [self._collect(f"from/{rank}", rank) for rank in range(1, size)]
+            survey = self._wait_for_all()
+            answer = combine([message, *self._read_messages(survey.senders)[1:]], survey.is_one_step)
+            if isinstance(answer, list):
+                kind, own = Status.OWN_ANSWERS, answer[0]
+                addressed = [(current.answer_to(rank), answer[rank]) for rank in range(1, self._size)]
+            else:
+                kind, own = Status.ONE_ANSWER if answer else Status.NO_ANSWER, answer
+                addressed = [(current.answer_to(0), answer)] if answer else []
+            texts.write_all(self._store, current.number, addressed)
         except BaseException as error:
-            cause = str(error) if isinstance(error, ConnectionError | TimeoutError) else _GIVEN_UP.format(0)
-            self._post("answer", cause, is_failure=True)
-            self._wait_for_readers(_READING_SECONDS if isinstance(error, ConnectionError) else 1)
+            if not Status.FAILED.of(self._store.add(current.status, 0)):
+                is_told = isinstance(error, ConnectionError | TimeoutError)
+                current.fail(self._store, str(error) if is_told else _GIVEN_UP.format(0))
+            self._finish(0, _READING_SECONDS if isinstance(error, ConnectionError) else 1)
             raise
-        try:
-            answer = combine([message, *messages])
-        except BaseException:
-            self._post("answer", _GIVEN_UP.format(0), is_failure=True)
-            raise
-        if isinstance(answer, list):
-            for rank in range(1, size):
-                self._post(f"answer/{rank}", answer[rank])
-            answer = ""
-        self._post("answer", answer)
-        self._wait_for_readers(_READING_SECONDS + size / 20)
+        self._finish(kind, _READING_SECONDS + self._size / 20)
+        return own
+
+    def _wait_for_all(self) -> Survey:
+        if not self._arrivals.arrive(0, []):
+            self._wait(self._round.all_arrived)
+        self._raise_failure(self._store.add(self._round.status, 0))
+        if (survey := self._arrivals.survey()).missing:
+            raise ConnectionError(f"rank {survey.missing[0]} is at another call")
+        return survey
+
+    def _read_messages(self, senders: list[int]) -> list[str]:
+        messages, keys = [""] * self._size, list(map(self._round.message_from, senders))
+        for rank, message in zip(senders, texts.read_all(self._store, self._round.number, keys), strict=True):
+            if message is None:
+                raise ConnectionError(_GIVEN_UP.format(rank))
+            messages[rank] = message
+        return messages
+
+    def _finish(self, kind: int, seconds: float) -> None:
+        """Stay for the readers: the store lives in this process, which may exit next."""
+        current = self._round
+        status, _ = self._store.call(wire.add(current.status, kind + Status.STAYING), wire.put(current.over))
+        if Status.SLOW.of(status):
+            monitor.alert(self._store)
+        if rounds.readers(status) < self._size - 1:
+            self._store.wait(current.all_read, seconds)
+
+    def _count_out(self, fields: int) -> int:
+        status = self._store.add(self._round.status, fields)
+        if Status.STAYING.of(status) and rounds.readers(status) >= self._size - 1:
+            with suppress(ConnectionError):
+                self._store.call(wire.put(self._round.all_read))
+        return status
+
+    def _read_answer(self, status: int) -> str:
+        self._raise_failure(status)
+        key = self._round.answer_to(self._rank if Status.OWN_ANSWERS.of(status) else 0)
+        answer = texts.read(self._store, self._round.number, key) if rounds.is_over(status) else None
+        if answer is None:
+            raise ConnectionError(_GIVEN_UP.format(0))
         return answer
 
-    def _post(self, name: str, text: str, is_failure: bool = False) -> None:
-        key = f"{self._namespace}/{name}"
-        # Hexadecimal, because the store takes only text.
-        self._store.set(key, zlib.compress(f"{self._number} {is_failure:d} {text}".encode(), 1).hex())
-        self._store.add(f"{key}/round", self._number - self._store.add(f"{key}/round", 0))
+    def _raise_failure(self, status: int) -> None:
+        if Status.FAILED.of(status):
+            raise ConnectionError(self._store.call(wire.get(self._round.cause))[0].decode())
 
-    def _is_posted(self, name: str) -> bool:
-        return self._store.add(f"{self._namespace}/{name}/round", 0) >= self._number
-
-    def _collect(self, name: str, sender: int) -> str:
-        started, warned = time.monotonic(), False
-        while not self._is_posted(name):
-            waited = time.monotonic() - started
-            if waited > self._seconds:
-                raise TimeoutError(f"rank {self._awaited(sender)} has not answered in {self._seconds:g} s")
-            if self._cancelled.is_set():
-                raise TimeoutError(f"this rank is ending, and rank {self._awaited(sender)} has not answered")
-            if waited > _WARNING_SECONDS and not warned:
-                _log.warning(
-                    "Waiting for rank %d. Every rank must make the same calls.", self._awaited(sender)
-                )
-                warned = True
-            self._require_none_lost(sender)
-            _pause(waited)
-        posted = zlib.decompress(bytes.fromhex(self._store.get(f"{self._namespace}/{name}")))
-        number, is_failure, text = posted.decode().split(" ", 2)
-        if int(is_failure):
-            raise ConnectionError(text)
-        if int(number) != self._number:
-            raise ConnectionError(_GIVEN_UP.format(sender))
-        return text
-
-    def _wait_for_readers(self, seconds: float) -> None:
-        """The store lives in this process, which may exit next. A rank that has died never reads."""
+    def _wait(self, key: str) -> None:
         started = time.monotonic()
-        for rank in range(1, ranks.world_size()):
-            while not self._is_posted(f"read/{rank}"):
-                if (waited := time.monotonic() - started) > seconds:
-                    return
-                _pause(waited)
 
-    def _awaited(self, sender: int) -> int:
-        """The rank at fault: rank 0 may itself be waiting for another."""
-        if sender or not self._is_posted("awaited"):
-            return sender
-        rank = int(self._collect("awaited", 0))
-        return 0 if self._is_posted(f"from/{rank}") else rank
+        def is_set_after(seconds: float) -> bool:
+            left = started + min(seconds, self._seconds) - time.monotonic()
+            if self._store.wait(key, left, self._cancelled):
+                return True
+            if self._cancelled.is_set():
+                awaited = self._arrivals.first_missing()
+                raise TimeoutError(f"this rank is ending, and rank {awaited} has not answered")
+            if seconds >= self._seconds:
+                awaited = self._arrivals.first_missing()
+                raise TimeoutError(f"rank {awaited} has not answered in {self._seconds:g} s")
+            return False
 
-    def _require_none_lost(self, sender: int) -> None:
-        if time.monotonic() < self._liveness_checked + _LIVENESS_SECONDS:
+        if is_set_after(_SLOW_SECONDS):
             return
-        self._liveness_checked = time.monotonic()
-        if sender:
-            self._post("awaited", str(sender))
-        liveness.require_none_lost(self._store, self._namespace, self._number)
-
-
-def _pause(waited: float) -> None:
-    time.sleep(min(_LONGEST_PAUSE, 1e-4 + waited / 10))
+        status = self._store.add(self._round.status, Status.SLOW)
+        # Two ranks tell the monitor, since one might be the rank that dies.
+        if Status.SLOW.of(status) <= 2 and not rounds.is_over(status):
+            monitor.watch(self._store, self._round)
+        if is_set_after(_WARNING_SECONDS):
+            return
+        if not (awaited := self._arrivals.first_missing()) and not self._rank:
+            return  # the last rank was interrupted before it said so
+        _log.warning("Waiting for rank %d. Every rank must make the same calls.", awaited)
+        is_set_after(self._seconds)

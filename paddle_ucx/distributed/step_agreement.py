@@ -88,7 +88,7 @@ class StepAgreement:
     def _post(self, name: str, text: str) -> None:
         if connection := self._store:
             with suppress(ConnectionError):  # the listener notices it too
-                connection.set(self._key(name, self._attempt), text)
+                connection.notify(self._key(name, self._attempt), text)
 
     def _wait_for_answer(self) -> None:
         attempt = self._attempt
@@ -129,11 +129,13 @@ class StepAgreement:
         if self._is_closed:
             return _CLOSED
         with self._changed:
-            self._is_held, offer = True, (self._passed, list(self._wanted))
-        # The store cannot delete keys, so the ranks' own are used again.
-        connection.set(f"steps/{self._name}/rank/{ranks.rank()}", json.dumps(offer))
+            self._is_held, offer = True, json.dumps((self._passed, sorted(self._wanted)))
+        # Few offers differ, and only the first rank with each posts it. Those keys are used again.
+        if connection.add(self._key(f"has/{offer}", attempt), 1) == 1:
+            connection.set(f"steps/{self._name}/{connection.add(self._key('offers', attempt), 1)}", offer)
         if connection.add(self._key("count", attempt), 1) == size:
-            offers = [json.loads(connection.get(f"steps/{self._name}/rank/{rank}")) for rank in range(size)]
+            numbers = range(1, connection.add(self._key("offers", attempt), 0) + 1)
+            offers = [json.loads(connection.get(f"steps/{self._name}/{number}")) for number in numbers]
             answer = (
                 max(point for point, _ in offers),
                 sorted({name for _, names in offers for name in names}),

@@ -73,7 +73,7 @@ def wait_for_count(key, count):
 
 def dead_before_the_first_call(rank, thread):
     if rank == 1:
-        wait_for_count(f"paddle_ucx/{thread}/waiting", 1)
+        wait_for_count(f"ucx/slow/{thread}", 1)
         die()
 
 
@@ -117,7 +117,7 @@ def late(rank, thread):
     if rank == 1:
         time.sleep(SECONDS)
     if rank == 2:
-        wait_for_count(f"paddle_ucx/{thread}/awaited/round", 1)
+        wait_for_count(f"ucx/slow/{thread}", 1)
         rendezvous.TIMEOUT_SECONDS = 1
 
 

@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 from contextlib import nullcontext
+from threading import current_thread
 from unittest import mock
 
 import paddle
@@ -12,7 +13,7 @@ from paddle.distributed import get_rank
 
 import paddle_ucx as ucx
 from paddle_ucx import storage
-from paddle_ucx.backend import store
+from paddle_ucx.backend import network, wire
 from paddle_ucx.checkpoint import manifest
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.state import checkpointer, in_flight, metrics
@@ -123,20 +124,25 @@ def test_saves_by_time_follow_the_clock_of_rank_0_at_one_step(tmp_path):
     assert saved in ([6, 12], [6, 13], [7, 13], [7])  # a rank may have passed the step after the due one
 
 
+def store_connections():
+    return [found for found in network.connections() if found.peer_address[1] == network.master()[1]]
+
+
 @runs_on(DATA_PARALLEL)
 def test_a_step_calls_no_store_and_the_block_leaves_no_connection(tmp_path):
     run(tmp_path, 1)
-    connections = len(store._claimed)
+    connections = len(store_connections())
     with ucx.Checkpointer(tmp_path, build(1), every=1000, every_seconds=1000) as checkpoints:
-        others = [connection for connection in store._claimed.values() if connection is store.shared()]
-        calls = [connection._calls for connection in others]
-        listener = checkpoints._preemption.agreement._store
-        while not listener._is_calling:
+        listener = checkpoints._preemption.agreement._store._client
+        while not listener._awaited:
             time.sleep(0.001)
-        waiting = listener._calls
-        assert not any(checkpoints.step(step) for step in range(1, 500))
-        assert ([connection._calls for connection in others], listener._calls) == (calls, waiting)
-    assert len(store._claimed) == connections
+        senders, encoded = set(), wire.Request.encoded
+        with mock.patch.object(
+            wire.Request, "encoded", lambda request: senders.add(current_thread().name) or encoded(request)
+        ):
+            assert not any(checkpoints.step(step) for step in range(1, 500))
+        assert senders <= {"ucx-monitor"}  # which may still look after an earlier round
+    assert len(store_connections()) == connections
 
 
 @runs_on(CPU, DATA_PARALLEL)

@@ -1,0 +1,132 @@
+"""The coordinator on many simulated ranks."""
+
+import secrets
+
+import pytest
+
+from paddle_ucx.backend import ranks, store
+from paddle_ucx.distributed import texts
+from paddle_ucx.distributed.coordinator import current_coordinator
+from paddle_ucx.errors import CheckpointError
+from tests.distributed.simulation import Simulation
+from tests.distributed.test_coordinator import TASK
+
+
+def barrier(_=None):
+    current_coordinator().barrier(TASK)
+
+
+def every_form(rank):
+    coordinator = current_coordinator()
+    barrier()
+    return [
+        coordinator.reduce(
+            TASK, lambda: rank if rank % 7 == 1 else None, lambda sent: sum(filter(None, sent))
+        ),
+        coordinator.scatter(TASK, lambda: rank, lambda sent: sent[::-1]),
+        coordinator.gather_unique(TASK, [rank % 3] * 100, list),
+        coordinator.scatter_unique(
+            TASK, [rank % 3] * 100, lambda values, firsts: [values[first] for first in firsts]
+        ),
+    ]
+
+
+def cause_of(call):
+    with pytest.raises(CheckpointError) as raised:
+        call()
+    return raised.value.cause
+
+
+@pytest.mark.parametrize("size", [2, 3, 16, 17, 33, 257])
+def test_every_form_in_any_order_of_the_ranks(size):
+    with Simulation(size, seed=size) as job:
+        for _ in range(1 if size > 20 else 12):  # until the counts are used again
+            assert job.run(every_form) == [
+                [sum(range(1, size, 7)), size - 1 - rank, ([0, 1, 2][:size], rank % 3), [rank % 3] * 100]
+                for rank in range(size)
+            ]
+
+
+@pytest.mark.parametrize("strays", [[1], [299], range(16, 32), range(256, 300), range(1, 300)])
+def test_ranks_at_another_call_are_named_wherever_they_are_in_the_tree(strays):
+    def program(rank):
+        return cause_of(lambda: current_coordinator().barrier("other" if rank in strays else TASK))
+
+    with Simulation(300, seed=0) as job:
+        assert all(cause.startswith(f"rank {strays[0]} is at 'other' instead") for cause in job.run(program))
+        job.run(barrier)
+
+
+def test_the_error_of_one_silent_rank_among_many_reaches_all():
+    def work():
+        if ranks.rank() == 277:
+            raise CheckpointError("file", "it is gone", "Find it")
+
+    with Simulation(300) as job:
+        causes = job.run(lambda _: cause_of(lambda: current_coordinator().run(TASK, work)))
+        assert set(causes) == {"it is gone", "it is gone (on rank 277)"}
+        assert job.calls[0] < 25
+
+
+def test_a_round_with_nothing_to_say_costs_a_few_calls_at_any_size():
+    with Simulation(4096) as job:
+        job.run(barrier)
+        job.run(barrier)
+        assert job.calls[0] <= 12
+        assert max(job.calls[rank] for rank in range(1, 4096)) <= 8
+        assert job.calls.total() < 3.2 * 4096
+        assert job.store_bytes < 110 * 4096
+
+
+def test_only_rank_0_pays_more_in_a_larger_job():
+    def cost(size):
+        with Simulation(size) as job:
+            job.run(barrier)
+            job.run(every_form)
+            return job.store_bytes / size, max(job.bytes[rank] for rank in range(1, size))
+
+    (small_mean, small_most), (mean, most) = cost(64), cost(512)
+    assert mean < 1.1 * small_mean
+    assert most < 1.5 * small_most
+
+
+def test_a_long_answer_for_many_ranks_is_stored_once():
+    answer = secrets.token_hex(10_000)
+    with Simulation(100) as job:
+        answers = job.run(
+            lambda _: current_coordinator().scatter(TASK, lambda: None, lambda _: [answer] * 100)
+        )
+        assert answers == [answer] * 100
+        assert sum(map(len, job.keys.values())) < len(answer)
+
+
+def test_a_round_leaves_at_most_three_short_empty_keys():
+    with Simulation(20) as job:
+        job.run(lambda rank: [every_form(rank) for _ in range(10)])
+        before = set(job.keys)
+        job.run(lambda rank: [every_form(rank) for _ in range(10)])
+        new = job.keys.keys() - before
+        assert len(new) <= 3 * 70
+        assert {job.keys[key] for key in new} == {b""}
+
+
+def test_a_text_in_pieces_that_a_later_round_has_partly_replaced_is_not_read(monkeypatch):
+    def program(_):
+        connection, text = store.shared(), secrets.token_hex(200)
+        connection.call(*texts.writing("text", 1, text))
+        assert texts.read(connection, 1, "text") == text
+        connection.call(texts.writing("text", 2, text)[-1])
+        assert texts.read(connection, 1, "text") is texts.read(connection, 2, "text") is None
+
+    monkeypatch.setattr(texts, "PIECE_BYTES", 50)
+    with Simulation(1) as job:
+        job.run(program)
+
+
+def test_too_few_answers_fail_on_all_ranks():
+    def program(_):
+        with pytest.raises((CheckpointError, ValueError), match="2 answers for 3 ranks"):
+            current_coordinator().scatter(TASK, lambda: None, lambda _: [1, 2])
+
+    with Simulation(3) as job:
+        job.run(program)
