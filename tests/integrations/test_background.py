@@ -88,9 +88,9 @@ def assert_writes_the_librarys_files(job, output):
     """While the save of step 1 waits, step 2 changes all tensors."""
     held, created, create = writing_held(), set(), storage.create
 
-    def note(path):
+    def note(path, size=None):
         created.add(path.name if threading.current_thread().name == "ucx-save" else None)
-        return create(path)
+        return create(path, size)
 
     def after_step(step):
         if step == 1:
@@ -192,10 +192,10 @@ def test_rotation_follows_the_commit_and_keeps_the_last_finite_one(tmp_path, cur
 
 @on_layouts(MAIN)
 def test_a_failure_stops_all_ranks_long_before_the_next_save(tmp_path, current_job):
-    def fail(path):
+    def fail(path, size=None):
         if threading.current_thread().name == "ucx-save" and not get_rank():
             raise FULL
-        return create(path)
+        return create(path, size)
 
     job, create, steps = Job(layouts.ARGUMENTS[current_job.arguments["layout"]]), storage.create, []
     noting = at(on_step_begin=lambda step: (steps.append(step), in_flight.succeeds()))

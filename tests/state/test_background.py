@@ -22,7 +22,7 @@ from paddle_ucx.checkpoint import manifest
 from paddle_ucx.checkpoint.io import snapshot
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import RankLostError
-from paddle_ucx.state import in_flight
+from paddle_ucx.state import in_flight, replicas
 from paddle_ucx.state.replicas import SavePlanner
 from tests import faults
 from tests.launching import CPU, MLU, runs_on
@@ -132,7 +132,7 @@ from tests import faults
 from concurrent.futures import ThreadPoolExecutor
 atexit.register(print, "handlers have run")
 create = storage.create
-storage.create = lambda path: (time.sleep(0.3), ThreadPoolExecutor().submit(create, path).result())[1]
+storage.create = lambda *call: (time.sleep(0.3), ThreadPoolExecutor().submit(create, *call).result())[1]
 ucx.save(sys.argv[1] + "/good", {"v": paddle.ones([9])}, background=True)
 if sys.argv[2:]:
     (limit := faults.room_for(100_000)).__enter__()
@@ -186,6 +186,7 @@ def replica(drifts):
 
 
 def save_replicas(folder, weight, overlap):
+    replicas._caches.clear()  # or it would expect the differences of the last test
     if overlap:
         with ucx.Checkpointer(folder, {"v": weight}, on_signal=False) as checkpoints:
             checkpoints.save(1)

@@ -177,7 +177,7 @@ def test_a_signal_during_a_save_in_flight(tmp_path):
 
 def test_a_signal_during_a_plain_save_needs_no_other(tmp_path):
     create = storage.create
-    with mock.patch.object(storage, "create", lambda path: signal_last_rank() or create(path)), preempted():
+    with mock.patch.object(storage, "create", lambda *call: signal_last_rank() or create(*call)), preempted():
         (job := Job(tmp_path, every=2, background=False)).run()
     assert steps_in(tmp_path) == job.steps[-1:] == [2]
 

@@ -7,12 +7,19 @@ from paddle.distributed import get_rank
 
 import paddle_ucx as ucx
 from paddle_ucx.cli import main
+from paddle_ucx.state import replicas
 from tests.launching import runs_on
 from tests.plugin_device import downloads
 from tests.samples import assert_same, noise
 from tests.state.layouts import job
 
 pytestmark = runs_on(job("sharding", mlu=True))
+
+
+@pytest.fixture(autouse=True)
+def _first_save():
+    replicas._caches.clear()
+
 
 SAME = noise(1500, 1000)
 INDEXED, OF_EACH = ["model-00001-of-00001"], ["model.rank00000", "model.rank00001"]
@@ -60,7 +67,9 @@ def test_equal_experts(tmp_path):
 
 def test_a_buffer_whose_difference_shows_only_after_the_writing(tmp_path):
     written, copied = save(tmp_path, {"w": differing_at_the_end()})
-    assert (written, round(copied)) == (INDEXED + OF_EACH[1:], 1 + get_rank())
+    assert (written, round(copied)) == (INDEXED + OF_EACH[1:], 2)
+    assert save(tmp_path, {"w": differing_at_the_end()}) == (written, 1)  # now it is expected
+    assert save(tmp_path, {"w": SAME})[0] == INDEXED
 
 
 def test_a_drifted_weight_is_reported_and_leaves_the_others_loadable(tmp_path, caplog):

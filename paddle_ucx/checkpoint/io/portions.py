@@ -58,7 +58,8 @@ def portion_of(share: Share, header: bytes, places: Mapping[str, Range]) -> Port
     spans = (places[key] for key in share.reserved)
     reserved = {chunk for start, stop in spans for chunk in _chunks(start, stop)}
     common = [chunk for chunk in _chunks(0, size) if chunk not in reserved]
-    first, last = (round(len(common) * edge / share.denominator) for edge in (share.start, share.stop))
+    # Rounded down, since the header may make one more chunk than the plan has counted, and a short one.
+    first, last = (len(common) * edge // share.denominator for edge in (share.start, share.stop))
     taken = sorted([*common[first:last], *(reserved if share.takes_reserved else ())])
     runs = ([chunk for _, chunk in run] for _, run in groupby(enumerate(taken), lambda at: at[1] - at[0]))
     ranges = [(run[0] * CHUNK_BYTES, min(size, (run[-1] + 1) * CHUNK_BYTES)) for run in runs]

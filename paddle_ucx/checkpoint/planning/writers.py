@@ -46,7 +46,7 @@ def files_of(plans: Mapping[str, SavePlan]) -> dict[FileId, Contents]:
 def share_files(
     plans: Mapping[str, SavePlan], files: Mapping[FileId, Contents], unit: int
 ) -> dict[FileId, Sharing]:
-    """The files that others write with their owners, or for them, in about `unit` bytes at a time."""
+    """The files that others write with their owners, or for them, `unit` bytes at a time."""
     loads, shared = [], {}
     for file, contents in files.items():
         groups = plans[file.part].groups
@@ -56,9 +56,9 @@ def share_files(
         ranks, reserved = _able_to_write(groups, contents, sizes)
         own = sum(size for (number, _), size in zip(contents, sizes, strict=True) if number in reserved)
         loads.append(Load((file.owner,), own))
-        items = max(1, round((sum(sizes) - own) / unit))
+        items = max(1, -(-(sum(sizes) - own) // unit))
         shared[file] = len(loads), sorted(reserved)
-        loads.append(Load(ranks, (sum(sizes) - own) // items, items))
+        loads.append(Load(ranks, min(sum(sizes) - own, unit), items))
     runs = balance(loads)
     return {
         file: Sharing(runs[number], reserved)
