@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from paddle_ucx.integrations.attach import attach
     from paddle_ucx.integrations.pretrained import fast_loading
     from paddle_ucx.state.checkpointer import Checkpointer
-    from paddle_ucx.state.discovery import latest
+    from paddle_ucx.state.latest import latest
     from paddle_ucx.state.resume import resume
     from paddle_ucx.state.save import save
 
@@ -67,7 +67,7 @@ _LAZY_NAMES = {
     "attach": "integrations.attach",
     "export": "checkpoint.export.run",
     "fast_loading": "integrations.pretrained",
-    "latest": "state.discovery",
+    "latest": "state.latest",
     "load": "checkpoint.load",
     "load_into": "checkpoint.load",
     "resume": "state.resume",

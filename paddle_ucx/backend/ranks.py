@@ -9,6 +9,7 @@ from paddle.distributed import fleet
 Topology = tuple[tuple[str, int], ...]
 
 _SET_BY_LAUNCH = "PADDLE_TRAINER", "PADDLE_MASTER", "PADDLE_CURRENT_", "PADDLE_GLOBAL_", "PADDLE_LOCAL_"
+_PROCESS = os.getpid()
 
 
 def environment_without_launch() -> dict[str, str]:
@@ -18,6 +19,11 @@ def environment_without_launch() -> dict[str, str]:
 
 def rank() -> int:
     return int(paddle.distributed.get_rank())
+
+
+def is_fork() -> bool:
+    """Whether this process has only inherited the rank's connections."""
+    return os.getpid() != _PROCESS
 
 
 def world_size() -> int:

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from paddle_ucx import storage
 from paddle_ucx.backend import master_weights, places, tensors
 from paddle_ucx.backend.protocols import Tensor
 from paddle_ucx.backend.tensors import Memory
@@ -206,7 +207,8 @@ def writing(matched: Match, source: CheckpointMetadata, model: Any = None) -> It
 
 
 def _open(path: PathLike, part: str) -> CheckpointMetadata:
-    opened = read_part(locate(path, part))
+    with storage.cached_listings(storage.as_path(path)):
+        opened = read_part(locate(path, part))
     for warning in opened.warnings:
         _log.warning("%s", warning)
     return opened

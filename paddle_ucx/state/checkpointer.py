@@ -14,9 +14,9 @@ from paddle_ucx.checkpoint.io.snapshot import buffers
 from paddle_ucx.checkpoint.planning.keys import Slice
 from paddle_ucx.distributed.coordinator import current_coordinator, require_same
 from paddle_ucx.errors import CheckpointError
-from paddle_ucx.state import in_flight, metrics, objects, save, training_state
+from paddle_ucx.state import in_flight, metrics, objects, resume_steps, save, training_state
 from paddle_ucx.state.discovery import Location
-from paddle_ucx.state.exactness import Allowed
+from paddle_ucx.state.exactness import Allowed, Exactness
 from paddle_ucx.state.last_step import LastStep
 from paddle_ucx.state.objects import State
 from paddle_ucx.state.preemption import Preemption
@@ -50,6 +50,7 @@ class Checkpointer:
         on_signal: Whether SIGTERM makes the ranks save and exit.
         remote: A URL or a shared folder that gets a copy of each checkpoint. `resume` looks there too.
         remote_every: Copy only the steps that are multiples of this, and the job's last checkpoint.
+        share_reads: As for `ucx.resume`.
     """
 
     def __init__(
@@ -73,6 +74,7 @@ class Checkpointer:
         remote_every: int | None = None,
         slices: Mapping[str, Slice] | None = None,
         threads: int | None = None,
+        share_reads: bool | None = None,
     ) -> None:
         counts = {"every": every, "keep": keep, "keep_every": keep_every, "remote_every": remote_every}
         for name, count in counts.items():
@@ -86,6 +88,7 @@ class Checkpointer:
         if remote_every and remote is None:
             raise CheckpointError("remote_every", "there is no remote", "Give remote= too")
         objects.checked(state)
+        resume_steps.check_share_reads(share_reads)
         self.output_dir = storage.as_path(output_dir)
         self.extra: dict[str, Any] = {}
         self._model, self._optimizer, self._state, self._scaler = model, optimizer, state, scaler
@@ -94,7 +97,7 @@ class Checkpointer:
             self.output_dir, remote, remote_every, RetentionPolicy(keep, keep_every, keep_best, best)
         )
         self._background, self._overlap, self._on_signal = background, overlap, on_signal
-        self._slices, self._threads = slices, threads
+        self._slices, self._threads, self._share_reads = slices, threads, share_reads
         self._block: ExitStack | None = None
         self._preemption = Preemption(on_signal)
         self._last_step: LastStep | None = None
@@ -135,23 +138,28 @@ class Checkpointer:
         if self._last_step:
             self._last_step.forget()
         coordinator.run(_TASK, in_flight.wait)
-        if path is not None:
-            location = Location(folder := storage.as_path(path), folder)
-        elif newest := self._run.find_latest():
-            location, folder = newest, newest.path
-        else:
-            return 0
-        extra = resume(
-            folder,
-            self._model,
-            self._optimizer,
+        exactness = coordinator.run(_TASK, lambda: Exactness(allow, "resume"))
+        restore = partial(
+            resume,
+            model=self._model,
+            optimizer=self._optimizer,
             state=self._state,
             scaler=self._scaler,
             reseed=reseed,
             slices=self._slices,
             threads=self._threads,
-            allow=allow,
+            share_reads=self._share_reads,
+            allow=exactness.allowed,
         )
+        if path is not None:
+            location, extra = Location(named := storage.as_path(path), named), restore(path)
+        elif newest := resume_steps.load_newest(
+            self._run.find_latest, lambda found: (found, restore(found)), exactness
+        ):
+            location, extra = newest
+        else:
+            return 0
+        folder = location.path
         self.extra = dict(extra) if isinstance(extra, Mapping) else {}
         name = STEP_FOLDER.fullmatch(folder.name)
         if not isinstance(step := self.extra.pop("step", None), Integral) and not name:

@@ -42,6 +42,7 @@ class Location:
     folder: Path  # where its committed files are
     manifest: Manifest | None = None
     verified: frozenset[str] = frozenset()  # the files whose checksums have been checked
+    needs_rng: bool = False  # whether damaged RNG state is an error even with a seed
 
 
 class _Candidate(NamedTuple):
@@ -52,29 +53,22 @@ class _Candidate(NamedTuple):
     is_unfinished: bool
     is_abandoned: bool
 
-
-def latest(output_dir: PathLike, *, checksums: bool = True) -> Path | str | None:
-    """The newest complete `checkpoint-N` of the run that saved last. Each one that is skipped gets a warning.
-
-    It is None only if nothing was ever committed there. If that cannot be told, or no checkpoint is usable,
-    it raises CheckpointError. For a URL it is a str.
-
-    Args:
-        checksums: Whether to verify the checksums. Without that a flipped bit shows only in `resume`.
-    """
-    location = find_latest(storage.as_path(output_dir), Coordinator.local(), checksums=checksums)
-    return storage.for_user(location.path) if location else None
+    @classmethod
+    def of(cls, entry: Entry) -> "_Candidate":
+        return cls(entry.folder.name, entry.identity, entry.is_unfinished, entry.is_abandoned)
 
 
-def find(path: PathLike | Location) -> Location:
-    """The checkpoint at a path, or what the path held before an interrupted save over it."""
-    if isinstance(path, Location):
-        return path
+def path_of(path: PathLike | Location) -> Path:
     if path is None:
         raise UnavailableError(
             "path", "it is None", "ucx.latest gives None if there is nothing to resume from"
         )
-    named = storage.as_path(path)
+    return path.path if isinstance(path, Location) else storage.as_path(path)
+
+
+def find(path: PathLike) -> Location:
+    """The checkpoint at a path, or what the path held before an interrupted save over it."""
+    named = path_of(path)
     folder = detect.find(named)
     if not storage.is_folder(folder):
         raise UnavailableError(folder, "it is a file", "Name the checkpoint's folder")
@@ -94,10 +88,30 @@ def find_latest(
 
     `on_skip` takes the place of the warnings, and `check` that of the coordinator's ranks.
     """
+    disks = None
+    if coordinator.world_size > 1:
+        from paddle_ucx import nodes  # here, since it imports Paddle
+
+        disks = nodes.disks_holding(output_dir, lambda: nodes.checkpoints_in(output_dir))
 
     def list_candidates() -> list[_Candidate]:
+        if disks:
+            entries = nodes.entries(disks, output_dir)
+            if all(entry.is_unfinished for entry in entries):
+                names = {entry.folder.name for entry in entries}
+                disks.run_on_leaders(
+                    _TASK, lambda: _refuse_other_names(output_dir, names) if _exists(output_dir) else None
+                )
+            return list(map(_Candidate.of, entries))
         listed = coordinator.run_on_rank0(_TASK, lambda: _candidates(output_dir))
         return [_Candidate(*fields) for fields in listed]
+
+    def examine(path: Path) -> Location:
+        needed = partial(needed_files, weights_only=weights_only)
+        if disks and (held := nodes.locate(disks, path, needed, checksums)):
+            return Location(path, path, held.manifest)
+        with storage.cached_listings(path):
+            return verify(path, coordinator, checksums, weights_only, check)
 
     candidates = list_candidates()
     for _ in range(_MAX_SEARCHES):
@@ -105,7 +119,7 @@ def find_latest(
         for candidate in (candidate for candidate in candidates if not candidate.is_abandoned):
             path = output_dir / candidate.name
             try:
-                location = verify(path, coordinator, checksums, weights_only, check)
+                location = examine(path)
             except RankLostError:
                 raise
             except (CheckpointError, RngError) as error:
@@ -147,7 +161,7 @@ def require_complete(path: Path, weights_only: bool = False, needs_rng: bool = T
         except UnavailableError:
             raise
         except CheckpointError:
-            _require_optimizer_not_deleted(location.folder, names)
+            _explain_missing(location, names)
             raise
     return location
 
@@ -186,7 +200,7 @@ def verify(
     except (UnavailableError, RankLostError):
         raise
     except CheckpointError:
-        coordinator.run_on_rank0(_TASK, lambda: _require_optimizer_not_deleted(location.folder, names))
+        coordinator.run_on_rank0(_TASK, lambda: _explain_missing(location, names))
         raise
     return Location(path, location.folder, location.manifest, frozenset(names if checksums else ()))
 
@@ -204,8 +218,10 @@ def _require_committed(path: Path, weights_only: bool, needs_rng: bool = True) -
     return location
 
 
-def _require_optimizer_not_deleted(folder: Path, names: list[str]) -> None:
-    gone = verification.missing_among(folder, names)
+def _explain_missing(location: Location, names: list[str]) -> None:
+    """Raises if files are absent for another reason than damage."""
+    gone = verification.missing_among(folder := location.folder, names)
+    manifest.require_on_this_node(location.manifest, gone)
     if any(map(filenames.is_optimizer_state, gone)) and not any(map(filenames.is_model_state, gone)):
         raise OptimizerGoneError.of(folder, f"its files {some_of(gone)} are missing") from None
 
@@ -228,10 +244,7 @@ def _candidates(output_dir: Path) -> list[_Candidate]:
         if all(entry.is_unfinished for entry in entries):
             _refuse_other_names(output_dir, {entry.folder.name for entry in entries})
         _require_known_order(entries)
-    return [
-        _Candidate(entry.folder.name, entry.identity, entry.is_unfinished, entry.is_abandoned)
-        for entry in entries
-    ]
+    return list(map(_Candidate.of, entries))
 
 
 def _exists(output_dir: Path) -> bool:
@@ -255,7 +268,9 @@ def _require_known_order(entries: list[Entry]) -> None:
         newest = next((storage.status(entry.folder) for entry in readable), None)
         for entry in unreadable:
             status = storage.status(entry.folder)
-            if entry.error and status and not (newest and status.modified_ns <= newest.modified_ns):
+            is_older = status and newest and status.modified_ns <= newest.modified_ns
+            # An object store's folders have no times.
+            if entry.error and (storage.is_url(entry.folder) or (status and not is_older)):
                 raise entry.error
 
 

@@ -75,10 +75,10 @@ class Exactness:
             raise CheckpointError(
                 "allow", f"{unknown[0]!r} is unknown", f"Use some of {some_of(list(_DIFFERENCES), 99)}"
             )
-        self._allowed, self._logged = frozenset(words), set[tuple[Path, str]]()
+        self.allowed, self._logged = frozenset(words), set[tuple[Path, str]]()
 
     def allows(self, word: str) -> bool:
-        return word in self._allowed
+        return word in self.allowed
 
     def differs(self, word: str, folder: Path, cause: str) -> None:
         """Raise for a difference, or warn if it is allowed."""

@@ -1,6 +1,8 @@
 """The copies of a resume, between their check and their execution."""
 
 from collections.abc import Callable, Mapping
+from itertools import chain
+from pathlib import Path
 from typing import NamedTuple
 
 from paddle_ucx.backend import optimizers
@@ -26,6 +28,14 @@ class RestorePlan(NamedTuple):
     @property
     def parts_read(self) -> set[str]:
         return {part.name for matched, part in self.matches if matched.transfers}
+
+    @property
+    def files(self) -> set[Path]:
+        """Those that it reads."""
+        transfers = (
+            transfer for matched, _ in self.matches for transfer in chain(matched.transfers, *matched.tied)
+        )
+        return {file.path for file in {item.chunk.file for transfer in transfers for item in transfer.items}}
 
     def casts(self, optimizer: Optimizer | None = None) -> list[tuple[str, str, str]]:
         """Each key whose dtype changes, with both. A weight whose master is kept loses nothing."""

@@ -4,9 +4,10 @@ import logging
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
-from paddle_ucx import storage
+from paddle_ucx import nodes, storage
 from paddle_ucx.checkpoint import failed_loads, geometry, history
 from paddle_ucx.checkpoint.io.threads import thread_count
 from paddle_ucx.checkpoint.load import gc_paused
@@ -24,6 +25,7 @@ from paddle_ucx.state import (
     verification,
 )
 from paddle_ucx.state.checkpoint_reader import CheckpointReader
+from paddle_ucx.state.discovery import Location
 from paddle_ucx.state.exactness import Allowed, Exactness
 from paddle_ucx.state.finetuning import FineTuning
 from paddle_ucx.state.object_restore import ObjectPlans, ObjectRestorer
@@ -41,7 +43,7 @@ class _Scaler(Protocol):
 
 @gc_paused()
 def resume(
-    path: storage.PathLike | discovery.Location,
+    path: storage.PathLike | Location,
     model: Any,
     optimizer: Any = None,
     *,
@@ -69,17 +71,47 @@ def resume(
         allow: The differences from the saved job that are meant, by the words that their errors give.
     """
 
-    def find() -> tuple[Exactness, dict[str, Any], discovery.Location]:
+    def check() -> tuple[Exactness, dict[str, Any], Path]:
         in_flight.wait()
         thread_count(threads)  # refuses a bad number before anything changes
         resume_steps.check_share_reads(share_reads)
         named = objects.checked(state) | ({} if optimizer is None else {OPTIMIZER: optimizer})
-        return Exactness(allow, "resume"), named, discovery.find(path)
+        return Exactness(allow, "resume"), named, discovery.path_of(path)
 
-    # `on_failure` runs after `planned` has taken back the optimizer's new state.
-    with current_coordinator() as coordinator, ExitStack() as on_failure, ExitStack() as planned:
-        exactness, named, location = coordinator.run(TASK, find)
+    with current_coordinator() as coordinator:
+        exactness, named, folder = coordinator.run(TASK, check)
         coordinator.require_same(TASK, "share_reads", share_reads)
+        restore = partial(
+            _restore, model, optimizer, named, scaler, reseed, slices, threads, share_reads, exactness
+        )
+        with nodes.gathered(folder, partial(discovery.needed_files, weights_only=optimizer is None)) as copy:
+            found = path if isinstance(path, Location) else None
+            if copy:
+                location = Location(folder, copy.folder, needs_rng=bool(found and found.needs_rng))
+                extra = copy.run(partial(restore, location))
+            else:
+                with storage.cached_listings(folder):
+                    extra = restore(coordinator.run(TASK, lambda: found or discovery.find(folder)))
+    if optimizer is not None:
+        history.note_resume(folder)
+    return extra
+
+
+def _restore(
+    model: Any,
+    optimizer: Any,
+    named: Mapping[str, Any],
+    scaler: Any,
+    reseed: int | None,
+    slices: Mapping[str, Slice] | None,
+    threads: int | None,
+    share_reads: bool | None,
+    exactness: Exactness,
+    location: Location,
+) -> Any:
+    coordinator = current_coordinator()
+    # `on_failure` runs after `planned` has taken back the optimizer's new state.
+    with ExitStack() as on_failure, ExitStack() as planned:
         checkpoint = resume_steps.open_checkpoint(location)
         slices = coordinator.run(
             TASK, lambda: planned.enter_context(geometry.declared_experts(model, slices))
@@ -123,8 +155,6 @@ def resume(
         resume_steps.read([*plans, *rest.fills], threads, share_reads)
         coordinator.run(TASK, apply)
         on_failure.pop_all()
-    if optimizer is not None:
-        history.note_resume(location.path)
     return extra
 
 

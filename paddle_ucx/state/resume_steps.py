@@ -6,16 +6,17 @@ and `read` carries them out. The caller then applies the small state and `random
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
-from paddle_ucx import storage
+from paddle_ucx import nodes, storage
 from paddle_ucx.backend import collectives
 from paddle_ucx.backend.collectives import Collectives
 from paddle_ucx.backend.protocols import Optimizer
 from paddle_ucx.checkpoint.io.threads import thread_count
 from paddle_ucx.checkpoint.load import gc_paused
+from paddle_ucx.checkpoint.manifest import read_small_file
 from paddle_ucx.checkpoint.planning.keys import Slice
 from paddle_ucx.checkpoint.tied_keys import Groups
 from paddle_ucx.distributed.coordinator import current_coordinator, require_same
@@ -50,11 +51,18 @@ def union_of(by_rank: list[list[str]]) -> list[str]:
 
 
 def find(path: storage.PathLike) -> Location:
-    return current_coordinator().run(TASK, lambda: discovery.find(path))
+    def find_here() -> Location:
+        with storage.cached_listings(named := discovery.path_of(path)):
+            return discovery.find(named)
+
+    return current_coordinator().run(TASK, find_here)
 
 
 def load_newest(
-    search: Callable[[bool], Location | None], load: Callable[[Location], Loaded], exactness: Exactness
+    search: Callable[[bool], Location | None],
+    load: Callable[[Location], Loaded],
+    exactness: Exactness,
+    needs_rng: bool = True,
 ) -> Loaded | None:
     """`load` the newest intact checkpoint, reading it only once. None if there is none.
 
@@ -64,17 +72,13 @@ def load_newest(
     """
     # Under these, what a checkpoint lacks is to stay as it is, so a failed load must not have touched it.
     keeps_values = any(map(exactness.allows, ("missing_weights", "missing_state", "frozen_weights")))
-    coordinator = current_coordinator()
-    verifies_first = coordinator.any(TASK, keeps_values)
+    verifies_first = current_coordinator().any(TASK, keeps_values)
     if (newest := search(verifies_first)) is None:
         return None
     if verifies_first:
         return load(newest)
     try:
-        # With a seed, `load` would not fail for a damaged RNG file.
-        names = filter(fileformat.NAME_PATTERN.fullmatch, discovery.needed_files(newest.manifest))
-        discovery.verify_files(newest.manifest, names, coordinator)
-        return load(newest)
+        return load(replace(newest, needs_rng=needs_rng))
     except (UnavailableError, RankLostError):
         raise
     except Exception:
@@ -88,7 +92,10 @@ def open_checkpoint(location: Location) -> CheckpointReader:
     """Read the metadata, and make sure that all ranks mean the same checkpoint."""
 
     def open_and_identify() -> tuple[CheckpointReader, str]:
-        checkpoint = CheckpointReader(location.folder, location.manifest)
+        with storage.cached_listings(location.path):
+            checkpoint = CheckpointReader(location.folder, location.manifest)
+        if location.needs_rng and (name := fileformat.file_name(coordinator.rank)) in checkpoint.names:
+            read_small_file(checkpoint.folder / name, checkpoint.manifest)
         # Not the full path: hosts may mount the folder in different places.
         content = verification.content_digest(checkpoint.manifest)[:8] if checkpoint.manifest else ""
         return checkpoint, f"{storage.real_path(location.path).name} {content}".strip()
@@ -180,6 +187,7 @@ def read(
     """Fill the tensors, checking checksums on the way. Returns the parts from which any rank has read."""
     coordinator, count = current_coordinator(), thread_count(threads)
     plans = [plan for plan in plans if plan.targets or plan.afterwards]
+    nodes.fetch(lambda: (path for plan in plans for path in plan.files))
     groups: list[Collectives] = []
 
     def describe() -> _Reads:

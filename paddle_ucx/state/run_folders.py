@@ -51,10 +51,10 @@ class RunFolders:
             # Any rank may start another job there as soon as it returns.
             coordinator.run(_TASK, ownership.close)
 
-    def find_latest(self) -> Location | None:
+    def find_latest(self, checksums: bool) -> Location | None:
         if remote := self._opened_remote():
-            return remote.find_latest()
-        return discovery.find_latest(self._output_dir, current_coordinator())
+            return remote.find_latest(checksums=checksums)
+        return discovery.find_latest(self._output_dir, current_coordinator(), checksums=checksums)
 
     def note_resume(self, location: Location, is_named: bool) -> None:
         parent = storage.real_path(location.path.parent)

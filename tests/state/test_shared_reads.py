@@ -2,6 +2,7 @@
 
 import errno
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -21,9 +22,9 @@ from tests.launching import CPU, Job, runs_on
 from tests.plugin_device import rules
 from tests.samples import assert_same, noise
 from tests.state import cut_models, layouts
-from tests.state.jobs import Average, adamw, weights
+from tests.state.jobs import Average, Holder, adamw, build, flip_bit, train, weights
 from tests.state.layouts import DATA_PARALLEL, job
-from tests.storage.bucket import mounted
+from tests.storage.proxy import _Handler
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(world size|topology|device kind) changed")
 
@@ -43,8 +44,8 @@ class Reads:
 
 
 @contextmanager
-def counting(kind=LocalStorage):
-    reads, open_file, counts = Reads(), kind.open, []
+def counting():
+    reads, open_file, counts = Reads(), LocalStorage.open, []
 
     class Counted:
         def __init__(self, reader):
@@ -57,7 +58,21 @@ def counting(kind=LocalStorage):
             counts.append(count := self._reader.read_into(buffers, offset))
             return count
 
-    with mock.patch.object(kind, "open", lambda *arguments: Counted(open_file(*arguments))):
+    with mock.patch.object(LocalStorage, "open", lambda *arguments: Counted(open_file(*arguments))):
+        yield reads
+    reads.own = sum(counts)
+
+
+@contextmanager
+def downloads():
+    """The bodies of all replies that the proxy has passed on, with listings and errors."""
+    reads, reply, counts = Reads(), _Handler._reply, []
+
+    def counted(handler, status, headers, content):
+        counts.append(len(content))
+        reply(handler, status, headers, content)
+
+    with mock.patch.object(_Handler, "_reply", counted):
         yield reads
     reads.own = sum(counts)
 
@@ -86,23 +101,24 @@ def state_of(model, optimizer):
     return weights(model) | weights({str(number): tensor for number, tensor in enumerate(moments)})
 
 
-def trained_alike(build):
-    model, optimizer = build(0)
+def trained_alike(make):
+    model, optimizer = make(0)
     cut_models.train(model, optimizer, 1)
     return model, optimizer
 
 
 @runs_on(FOUR, slow=[WITHOUT_FLEET, TWO_AXES])
-def test_replicas_read_a_bucket_once(tmp_path):
-    with mounted(tmp_path) as bucket:
-        saved = trained_alike(large)
-        ucx.save(bucket.prefix / "checkpoint-1", *saved)
-        size, (model, optimizer) = size_of(bucket.objects), large(1)
-        with counting(type(bucket)) as reads:
-            ucx.resume(bucket.prefix / "checkpoint-1", model, optimizer)
-    assert_same(state_of(model, optimizer), state_of(*saved))
-    assert 0.99 * size < sum(by_rank := reads.by_rank()) < 1.3 * size
-    assert max(by_rank) < 0.7 * size  # no run is shorter than 8 MiB
+def test_replicas_read_a_bucket_once(s3, proxy):
+    ucx.save(path := f"{s3.url}/checkpoint-1", *(saved := trained_alike(large)))
+    size = sum(map(len, map(s3.read, s3.keys())))
+    for resume in partial(ucx.resume, path), lambda *job: ucx.Checkpointer(s3.url, *job).resume():
+        resumed = large(1)
+        with downloads() as reads:
+            resume(*resumed)
+        assert_same(state_of(*resumed), state_of(*saved))
+        by_rank = reads.by_rank()
+        assert 0.99 * size < sum(by_rank) < 1.3 * size
+        assert max(by_rank) < 0.7 * size  # no run is shorter than 8 MiB
 
 
 @runs_on(DATA_PARALLEL)
@@ -237,3 +253,68 @@ def test_a_read_that_fails_on_one_rank_fails_all(tmp_path, in_small_pieces, monk
         model(paddle.ones([1, 4]))
     ucx.resume(tmp_path / "c", model, share_reads=True)
     assert_same(model.state_dict(), weights(saved))
+
+
+def run_of_two(folder):
+    """Two checkpoints of a run with every kind of state, and what follows the first."""
+    model, optimizer, state = job_with_objects(0)
+    for step in 1, 2:
+        train(model, optimizer, 1)
+        state["average"].update()
+        state["count"].state = step
+        ucx.save(folder / f"checkpoint-{step}", model, optimizer, {"step": step}, state=state)
+
+
+def job_with_objects(seed):
+    model = build(seed, width=600)
+    return model, adamw(model), {"average": Average(dict(model.state_dict())), "count": Holder(0)}
+
+
+def continued(model, optimizer, state):
+    return train(model, optimizer, 2), state["average"].update(), state["count"].state
+
+
+def damage(path):
+    current_coordinator().run_on_rank0("test", lambda: flip_bit(path, 8 * (path.stat().st_size - 9)))
+
+
+@runs_on(CPU, DATA_PARALLEL)
+@pytest.mark.parametrize("name", ["model-*", "optimizer-*", "ucx_state/*", "ucx_rng_0.json"])
+@pytest.mark.parametrize("has_stepped", [False, True])
+def test_damage_that_the_load_finds_leads_to_the_checkpoint_before(tmp_path, caplog, name, has_stepped):
+    run_of_two(tmp_path)
+    model, optimizer, state = job_with_objects(1)
+    ucx.resume(tmp_path / "checkpoint-1", model, optimizer, state=state)
+    expected = continued(model, optimizer, state)
+    damage(max((tmp_path / "checkpoint-2").glob(name)))
+
+    model, optimizer, state = job_with_objects(2)
+    train(model, optimizer, has_stepped)
+    assert ucx.Checkpointer(tmp_path, model, optimizer, state=state, share_reads=True).resume(reseed=3) == 1
+    assert f"Skipping {tmp_path / 'checkpoint-2'}" in caplog.text
+    assert continued(model, optimizer, state) == expected
+
+
+def test_a_failed_load_does_not_touch_weights_that_are_to_stay(tmp_path):
+    ucx.save(tmp_path / "checkpoint-1", {"old": paddle.full([3], 1.0)})
+    ucx.save(tmp_path / "checkpoint-2", {"old": paddle.full([3], 2.0), "new": paddle.full([3], 2.0)})
+    damage(next((tmp_path / "checkpoint-2").glob("model-*")))
+    state = {"old": paddle.zeros([3]), "new": paddle.zeros([3])}
+    assert ucx.Checkpointer(tmp_path, state).resume(allow=iter(["missing_weights"])) == 1
+    assert [tensor.tolist() for tensor in state.values()] == [[1] * 3, [0] * 3]
+
+
+def test_a_checkpoint_that_does_not_fit_is_not_skipped(tmp_path):
+    ucx.save(tmp_path / "checkpoint-1", state := {"w": paddle.ones([3])})
+    ucx.save(tmp_path / "checkpoint-2", {"w": paddle.ones([4])})
+    with pytest.raises(ucx.CheckpointError, match="checkpoint-2"):
+        ucx.Checkpointer(tmp_path, state).resume()
+
+
+def test_without_an_intact_checkpoint_the_model_refuses_to_be_used(tmp_path):
+    ucx.save(tmp_path / "checkpoint-1", model := build(0))
+    damage(next((tmp_path / "checkpoint-1").glob("model-*")))
+    with pytest.raises(ucx.CheckpointError, match=r"none of its checkpoints .* damaged"):
+        ucx.Checkpointer(tmp_path, model).resume()
+    with pytest.raises(ucx.CheckpointError, match="failed midway"):
+        model(paddle.ones([1, 4]))

@@ -18,6 +18,8 @@ from paddle_ucx.checkpoint.planning.load import ReadItem
 from paddle_ucx.checkpoint.planning.strides import Array
 
 STAGING_BYTES = 24 << 20
+# An object store is fast only with many requests under way.
+_REMOTE_STAGING_BYTES = 128 << 20
 _ALIGNMENT = 64
 
 
@@ -119,12 +121,14 @@ def _fill_device(transfers: list[Transfer], device: str, reader: Reader) -> None
 def _batches(transfers: list[Transfer], device: str) -> Iterator[list[_Block]]:
     """Pack the tensors, cut where needed, into two buffers by turns: one is read while one is copied."""
     layouts = [transfer.memory.array() for transfer in transfers]
-    capacity = min(STAGING_BYTES, sum(layout.nbytes + _ALIGNMENT for layout in layouts))
+    is_remote = transfers[0].items[0].chunk.file.is_remote
+    limit = _REMOTE_STAGING_BYTES if is_remote else STAGING_BYTES
+    capacity = min(limit, sum(layout.nbytes + _ALIGNMENT for layout in layouts))
     buffers = cycle(copies.allocate_staging(capacity, device) for _ in range(2))
     buffer, used = next(buffers), 0
     batch: list[_Block] = []
     for transfer, layout in zip(transfers, layouts, strict=True):
-        for box in strides.split(layout.shape, layout.strides, layout.itemsize, capacity):
+        for box in strides.split(layout.shape, layout.strides, layout.itemsize, min(capacity, STAGING_BYTES)):
             nbytes = box.size * layout.itemsize
             if used + nbytes > capacity:
                 yield batch
