@@ -1,23 +1,32 @@
 """Which ranks see the same folder. A node, in this package, is a set of ranks that do."""
 
+import json
 import logging
 import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 from paddle_ucx import storage
-from paddle_ucx.backend import network
+from paddle_ucx.backend import network, store
 from paddle_ucx.backend.network import Route
-from paddle_ucx.distributed.coordinator import current_coordinator
+from paddle_ucx.distributed.coordinator import Rank0Only, current_coordinator
 from paddle_ucx.errors import UnavailableError
 
 Value = TypeVar("Value")
 
 _TASK = "finding the ranks' disks"
 _log = logging.getLogger("paddle_ucx")
+
+
+class Peer(NamedTuple):
+    """The leader of a node."""
+
+    rank: int
+    route: Route
 
 
 @dataclass(frozen=True)
@@ -28,13 +37,21 @@ class Disks:
     node: int = 0  # this rank's. Rank 0's is 0.
     leader: int = 0  # of this rank's node
     is_leader: bool = True
-    leaders: Sequence[int] = (0,)  # known to the leaders, and so are their routes
-    routes: Sequence[Route] = ()
     node_of_rank: Sequence[int] = (0,)  # known to rank 0
+    probe: str = ""  # the name of the file that has found them
 
     @property
     def is_shared(self) -> bool:
         return self.count == 1
+
+    @cached_property
+    def leaders(self) -> list[int]:
+        """On rank 0: that of each node."""
+        return [ranks[0] for ranks in self.by_node(range(len(self.node_of_rank)))]
+
+    def peer(self, node: int) -> Peer:
+        """From the store, since a leader needs only a few of the others."""
+        return _peer(self.probe, node)
 
     def of_leaders(self, by_rank: Sequence[Value]) -> list[Value]:
         """On rank 0: what the leaders have sent in a round."""
@@ -59,8 +76,7 @@ class Disks:
         return current_coordinator().run(task, lambda: work() if self.is_leader else None)
 
 
-# By folder, with the name of the probe that has found them.
-_known: dict[Path, tuple[str, Disks]] = {}
+_known: dict[Path, Disks] = {}
 
 
 def disks_of(folder: Path) -> Disks:
@@ -69,13 +85,13 @@ def disks_of(folder: Path) -> Disks:
     if coordinator.world_size == 1:
         return Disks()
     real = storage.real_path(folder.absolute())
-    probe, _ = _known.get(real, (None, None))
+    probe = _known[real].probe if real in _known else None
     if not coordinator.reduce(_TASK, lambda: probe, lambda by_rank: bool(probe) and set(by_rank) == {probe}):
         _known[real] = _probe(real)
-    return _known[real][1]
+    return _known[real]
 
 
-def _probe(folder: Path) -> tuple[str, Disks]:
+def _probe(folder: Path) -> Disks:
     """Rank 0 makes a file. On each disk that lacks it one rank makes it too, and puts its number in."""
     coordinator = current_coordinator()
 
@@ -99,16 +115,18 @@ def _probe(folder: Path) -> tuple[str, Disks]:
                 "Mount the same storage on all hosts, or name a folder on the hosts' own disks",
             )
 
-    def identify() -> tuple[int, Route | None]:
-        if not may_be_separate:
-            return 0, None
-        return int(storage.read_bytes(folder / name)), network.route_to_master()
+    def identify() -> int:
+        return int(storage.read_bytes(folder / name)) if may_be_separate else 0
+
+    def announce() -> None:
+        with store.temporary() as connection, connection.watched():
+            connection.set(f"nodes/{name}/{node}", json.dumps(Peer(leader, network.route_to_master())))
 
     name, is_first_on_host = coordinator.run_on_rank0(_TASK, make_first)
     may_be_separate = is_first_on_host and not storage.is_networked(folder)
     try:
         coordinator.run(_TASK, make_if_absent)
-        count, node, leader, leaders, routes, node_of_rank = coordinator.scatter(_TASK, identify, _group)
+        count, node, leader, node_of_rank = coordinator.scatter(_TASK, identify, _group)
     finally:
         if not coordinator.rank or may_be_separate:
             with suppress(OSError):
@@ -119,20 +137,24 @@ def _probe(folder: Path) -> tuple[str, Disks]:
             folder,
             count,
         )
-    routes = [Route(*ends) for ends in routes]
-    return name, Disks(count, node, leader, leader == coordinator.rank, leaders, routes, node_of_rank)
+    disks = Disks(count, node, leader, leader == coordinator.rank, node_of_rank.get() or (), name)
+    if not disks.is_shared:
+        disks.run_on_leaders(_TASK, announce)
+    return disks
 
 
-def _group(by_rank: list[tuple[int, Route | None]]) -> list[tuple[Any, ...]]:
+def _group(makers: list[int]) -> list[tuple[int, int, int, Rank0Only[list[int]]]]:
     leader_of: dict[int, int] = {}
-    for rank, (maker, _) in enumerate(by_rank):
+    for rank, maker in enumerate(makers):
         leader_of.setdefault(maker, rank)
     numbers = {maker: node for node, maker in enumerate(leader_of)}
-    leaders, node_of_rank = list(leader_of.values()), [numbers[maker] for maker, _ in by_rank]
-    routes = [by_rank[rank][1] for rank in leaders] if len(leaders) > 1 else []
-    return [
-        (len(leaders), node, rank, leaders, routes, [] if rank else node_of_rank)
-        if leaders[node] == rank
-        else (len(leaders), node, leaders[node], [], [], [])
-        for rank, node in enumerate(node_of_rank)
-    ]
+    node_of_rank = Rank0Only([numbers[maker] for maker in makers])
+    answers = {maker: (len(numbers), numbers[maker], leader_of[maker], node_of_rank) for maker in numbers}
+    return [answers[maker] for maker in makers]
+
+
+@cache
+def _peer(probe: str, node: int) -> Peer:
+    with store.temporary() as connection, connection.watched():
+        rank, route = json.loads(connection.get(f"nodes/{probe}/{node}"))
+    return Peer(rank, Route(*route))

@@ -49,7 +49,7 @@ class StorageWithHeads(LocalStorage):
 
     def open(self, path: Path) -> LocalReader:
         if not (name := self._names.get(path)):
-            return super().open(path)
+            return LocalReader(path)
         source = path if self._is_fetched(name) else self._folder / HEADS / name
         return _Reader(source, self.status(path), None if source is path else partial(self._miss, name))
 

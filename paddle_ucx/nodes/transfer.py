@@ -17,7 +17,7 @@ from paddle_ucx.checkpoint.io.files import OpenFile, is_inside
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import CheckpointError, UnavailableError
 from paddle_ucx.nodes import routing
-from paddle_ucx.nodes.disks import Disks
+from paddle_ucx.nodes.disks import Disks, Peer
 from paddle_ucx.nodes.routing import Delivery, Edge
 
 _TASK = "copying files between nodes"
@@ -33,27 +33,34 @@ class Plan(NamedTuple):
 
     name: str  # new in the job
     steps: int
-    deliveries: list[Delivery]
+    deliveries: list[Delivery]  # one that all nodes want names none
 
 
 def plans_for_ranks(disks: Disks, planned: list[Delivery]) -> list[Plan]:
     """On rank 0: the answers of a `scatter`."""
     name, steps = secrets.token_hex(8), routing.step_count(planned)
-    plans = [Plan(name, steps, own) for own in routing.for_each_node(planned, disks.count)]
+    plans = [
+        Plan(
+            name,
+            steps,
+            [Delivery(wanting if len(wanting) < disks.count else [], bundles) for wanting, bundles in own],
+        )
+        for own in routing.for_each_node(planned, disks.count)
+    ]
     return disks.to_leaders(plans, Plan(name, steps, []))
 
 
 def connect(disks: Disks, sent_plan: Any) -> list[dict[Edge, list[str]]]:
     """A collective call, which makes the links that a plan needs. Returns this rank's part in each step."""
     plan = Plan(*sent_plan)
-    steps = routing.schedule(plan.deliveries, disks.node, plan.steps)
+    planned = [Delivery(wanting or range(disks.count), bundles) for wanting, bundles in plan.deliveries]
+    steps = routing.schedule(planned, disks.node, plan.steps)
 
     def make_links() -> None:
         # Each waits for its peer. Any order that all share avoids a deadlock, and a random one a long queue.
         edges = {edge for step in steps for edge in step if _ranks_of(disks, edge) not in _links}
         for edge in sorted(edges, key=lambda edge: checksums.digest([repr(edge).encode()])):
-            peer = disks.routes[sum(edge) - disks.node]
-            host = network.listening_host(disks.routes[disks.node], [peer])
+            host = network.listening_host(disks.peer(disks.node).route, [_other_end(disks, edge).route])
             with _naming_peer(disks, edge):
                 link = Link(f"{plan.name}/{edge[0]}-{edge[1]}", edge[0] == disks.node, host)
             _links[_ranks_of(disks, edge)] = link
@@ -93,7 +100,11 @@ def _run_together(work: Callable[[], None]) -> None:
 
 
 def _ranks_of(disks: Disks, edge: Edge) -> Edge:
-    return disks.leaders[edge[0]], disks.leaders[edge[1]]
+    return disks.peer(edge[0]).rank, disks.peer(edge[1]).rank
+
+
+def _other_end(disks: Disks, edge: Edge) -> Peer:
+    return disks.peer(edge[edge[0] == disks.node])
 
 
 @contextmanager
@@ -102,7 +113,7 @@ def _naming_peer(disks: Disks, edge: Edge) -> Iterator[None]:
         yield
     except ConnectionError as error:
         raise UnavailableError(
-            f"rank {disks.leaders[sum(edge) - disks.node]}",
+            f"rank {_other_end(disks, edge).rank}",
             f"files cannot be exchanged with it ({error})",
             "See that rank's log. Set GLOO_SOCKET_IFNAME if the hosts have several networks",
         ) from None

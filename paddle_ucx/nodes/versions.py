@@ -57,9 +57,10 @@ def current(path: Path, by_rank: dict[int, list[Version]]) -> Version | None:
         return None
     for other in holders.keys() - {newest}:
         if other.series != newest.series or other.generation == newest.generation:
+            first, second = sorted([holders[newest], holders[other]])
             raise UnavailableError(
                 path,
-                f"the disks of ranks {holders[newest]} and {holders[other]} hold saves of two jobs there",
+                f"the disks of ranks {first} and {second} hold saves of two jobs there",
                 "Delete the folder on the nodes that have the one that you don't mean",
             )
     return newest

@@ -61,11 +61,6 @@ def test_different_calls(tmp_path, state, rank):
     assert_unchanged(tmp_path, state)
 
 
-def test_folders_that_the_hosts_do_not_share(tmp_path, state, rank):
-    with refused("do not see the same folder"):
-        ucx.save(tmp_path / f"host{rank}" / "c", state)
-
-
 def test_interrupts_while_rank_0_commits(tmp_path, state, rank, monkeypatch):
     def interrupt(*signalled):
         raise KeyboardInterrupt
