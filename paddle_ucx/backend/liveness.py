@@ -114,7 +114,10 @@ class Clients:
         if lost := [rank for rank in absent if rank in ended]:
             return _have_ended(lost)
         # Only the count tells of a rank that never registered, or is behind a NAT.
-        if self._missing <= 0 or not absent or (missing := self._missing - self._connections_of(ended)) <= 0:
+        if self._missing <= 0 or (missing := self._missing - self._connections_of(ended)) <= 0:
+            self._suspected_since = None
+            return None
+        if not absent:
             return None
         if self._connections_of(absent) <= missing:
             return _have_ended(absent)

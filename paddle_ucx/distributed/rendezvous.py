@@ -101,7 +101,7 @@ class _Exchange:
         current = self._round
         try:
             survey = self._wait_for_all()
-            answer = combine([message, *self._read_messages(survey.senders)[1:]], survey.is_one_step)
+            answer = combine(self._with_messages(message, survey.senders), survey.is_one_step)
             if isinstance(answer, list):
                 kind, own = Status.OWN_ANSWERS, answer[0]
                 addressed = [(current.answer_to(rank), answer[rank]) for rank in range(1, self._size)]
@@ -126,8 +126,8 @@ class _Exchange:
             raise ConnectionError(f"rank {survey.missing[0]} is at another call")
         return survey
 
-    def _read_messages(self, senders: list[int]) -> list[str]:
-        messages, keys = [""] * self._size, list(map(self._round.message_from, senders))
+    def _with_messages(self, own: str, senders: list[int]) -> list[str]:
+        messages, keys = [own] + [""] * (self._size - 1), list(map(self._round.message_from, senders))
         for rank, message in zip(senders, texts.read_all(self._store, self._round.number, keys), strict=True):
             if message is None:
                 raise ConnectionError(_GIVEN_UP.format(rank))

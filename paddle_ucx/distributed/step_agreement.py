@@ -130,12 +130,13 @@ class StepAgreement:
             return _CLOSED
         with self._changed:
             self._is_held, offer = True, json.dumps((self._passed, sorted(self._wanted)))
-        # Few offers differ, and only the first rank with each posts it. Those keys are used again.
+        # Few offers differ, and only the first rank with each posts it.
         if connection.add(self._key(f"has/{offer}", attempt), 1) == 1:
-            connection.set(f"steps/{self._name}/{connection.add(self._key('offers', attempt), 1)}", offer)
+            number = connection.add(self._key("offers", attempt), 1)
+            connection.set(self._key(f"offer/{number}", attempt), offer)
         if connection.add(self._key("count", attempt), 1) == size:
             numbers = range(1, connection.add(self._key("offers", attempt), 0) + 1)
-            offers = [json.loads(connection.get(f"steps/{self._name}/{number}")) for number in numbers]
+            offers = [json.loads(connection.get(self._key(f"offer/{number}", attempt))) for number in numbers]
             answer = (
                 max(point for point, _ in offers),
                 sorted({name for _, names in offers for name in names}),

@@ -46,14 +46,7 @@ class Simulation:
 
     def __enter__(self):
         self._patches = ExitStack()
-        for module, replacements in {
-            ranks: {"rank": lambda: self.rank, "world_size": lambda: self.world_size},
-            network: {"master": lambda: (network.LOOPBACK, 0)},
-            wire: {"Client": lambda *_: _Client(self)},
-            store: {"shared": self._shared_store, "_paddle_addresses": list, "_permanent": []},
-            monitor: {"start": lambda: None},
-            coordinator: {"_coordinators": {}},
-        }.items():
+        for module, replacements in self._replacements().items():
             self._patches.enter_context(mock.patch.multiple(module, **replacements))
         return self
 
@@ -76,6 +69,7 @@ class Simulation:
                     self._ready.rotate(self._random.randrange(len(self._ready)))
                 self._become(self._ready.popleft())
                 running[self.rank].switch()
+                self._wait_for_ranks()
             stuck = [rank for rank in range(self.world_size) if rank not in results]
             assert not stuck, f"ranks {stuck[:10]} wait forever"
         finally:
@@ -111,6 +105,19 @@ class Simulation:
             self._ready.append(self.rank)
             self._pause()
         return reply
+
+    def _replacements(self):
+        return {
+            ranks: {"rank": lambda: self.rank, "world_size": lambda: self.world_size},
+            network: {"master": lambda: (network.LOOPBACK, 0)},
+            wire: {"Client": lambda *_: _Client(self)},
+            store: {"shared": self._shared_store, "_paddle_addresses": list, "_permanent": []},
+            monitor: {"start": lambda: None},
+            coordinator: {"_coordinators": {}},
+        }
+
+    def _wait_for_ranks(self):
+        """Nothing outside the ranks can wake one."""
 
     def _pause(self):
         if self._scheduler:  # not while the ranks are ended after a failure

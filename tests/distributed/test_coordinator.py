@@ -1,19 +1,28 @@
+import base64
 import errno
 import gc
+import random
 import signal
+import socket
+import struct
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from itertools import count
+from unittest import mock
 
 import paddle
 import pytest
 
 import paddle_ucx as ucx
-from paddle_ucx.backend import store
+from paddle_ucx.backend import store, wire
+from paddle_ucx.distributed import rendezvous
 from paddle_ucx.distributed.coordinator import Coordinator, Rank0Only, current_coordinator
 from paddle_ucx.distributed.messages import SentError
-from paddle_ucx.errors import CheckpointError, RngUnavailableError, UnavailableError
+from paddle_ucx.errors import CheckpointError, RankLostError, RngUnavailableError, UnavailableError
 from paddle_ucx.rng import fileformat
+from tests.distributed.simulation import Simulation, bytes_moved
 from tests.launching import CPU, Job, runs_on
 from tests.processes import python
 
@@ -103,7 +112,7 @@ def test_a_part_of_an_answer_can_stay_on_rank_0():
     assert (total, kept.get()) == (4, None if coordinator.rank else lock)
 
 
-@pytest.mark.parametrize("kind", [CheckpointError, RngUnavailableError, SpecialError])
+@pytest.mark.parametrize("kind", [CheckpointError, RankLostError, RngUnavailableError, SpecialError])
 @pytest.mark.parametrize("rank", [0, 1])
 def test_an_error_reaches_the_other_rank_as_its_own_class(rank, kind):
     with pytest.raises(kind) as raised:
@@ -137,6 +146,131 @@ def test_ranks_at_different_calls_are_told():
         (coordinator.any if coordinator.rank else coordinator.all)(TASK, True)
     with pytest.raises(CheckpointError, match="rank 1 is at 'task 1' instead"):
         coordinator.barrier(f"task {coordinator.rank}")
+
+
+def test_messages_and_answers_may_be_larger_than_a_value_of_the_store():
+    coordinator = current_coordinator()
+    text = base64.b64encode(random.Random(0).randbytes(wire.MAX_VALUE_BYTES + 1)).decode()
+    assert coordinator.scatter(TASK, lambda: text * coordinator.rank, lambda sent: ["", sent[1]]) == (
+        text * coordinator.rank
+    )
+
+
+@contextmanager
+def recorded_calls():
+    """This thread's, each with the bytes that the simulation counts for it."""
+    calls, thread = [], threading.current_thread()
+    call, wait = wire.Client.call, wire.Client.wait
+
+    def recording_call(client, requests):
+        replies = call(client, requests)
+        if threading.current_thread() is thread:
+            calls.extend(map(bytes_moved, requests, replies))
+        return replies
+
+    def recording_wait(client, key, *more):
+        if threading.current_thread() is thread and client._awaited is None:
+            calls.append(bytes_moved(wire.Request(wire.WAIT, key), None))
+        return wait(client, key, *more)
+
+    with mock.patch.multiple(wire.Client, call=recording_call, wait=recording_wait):
+        yield calls
+
+
+def bytes_by_the_kernel():
+    """tcpi_bytes_acked and tcpi_bytes_received of the main thread's connection."""
+    info = store.shared()._client._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
+    return sum(struct.unpack_from("QQ", info, 120))
+
+
+def test_the_simulation_counts_what_real_ranks_send():
+    def program(rank):
+        coordinator = current_coordinator()
+        coordinator.barrier(TASK)
+        coordinator.gather_unique(TASK, [rank] * 1000, lambda by_rank: by_rank[1])
+        store.shared().add("so that all is acknowledged", 0)
+
+    rank, rounds = current_coordinator().rank, 3
+    with mock.patch.object(rendezvous, "_SLOW_SECONDS", SECONDS):
+        program(rank)
+        before = bytes_by_the_kernel()
+        with recorded_calls() as calls:
+            program(rank)
+        assert sum(calls) == bytes_by_the_kernel() - before
+    with Simulation(2) as job:
+        job.run(program)
+        job.run(program)
+    # It depends on their order who wakes whom, with up to two calls in a round.
+    assert abs(len(calls) - job.calls[rank]) <= 2 * rounds
+    assert abs(sum(calls) - job.bytes[rank]) <= 2 * rounds * 40
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_rank_that_waits_makes_no_further_calls(late, monkeypatch):
+    coordinator, wait = current_coordinator(), store.Store.wait_or_hang_up
+    coordinator.barrier(TASK)
+    ticks = count()
+
+    def tick_fast(connection, key, seconds, sockets):
+        if connection is not store.shared():
+            return wait(connection, key, seconds, sockets)
+        if next(ticks) == 200:
+            connection.notify(f"waited/{late}", "")
+        return wait(connection, key, 0.001, sockets)
+
+    if coordinator.rank == late:
+        store.shared().wait(f"waited/{late}")
+        coordinator.barrier(TASK)
+    else:
+        monkeypatch.setattr(rendezvous, "_SLOW_SECONDS", 0)
+        monkeypatch.setattr(store.Store, "wait_or_hang_up", tick_fast)
+        with recorded_calls() as calls:
+            coordinator.barrier(TASK)
+        assert len(calls) < 25
+
+
+def cancel(monkeypatch):
+    current_coordinator().cancelled.set()
+    return RankLostError, "this rank is ending, and rank . has not answered"
+
+
+def time_out(monkeypatch):
+    monkeypatch.setattr(rendezvous, "TIMEOUT_SECONDS", 0.01)
+    return RankLostError, "rank . has not answered in 0.01 s"
+
+
+def press_ctrl_c(monkeypatch):
+    wait = store.Store.wait
+
+    def interrupted_once(*arguments):
+        monkeypatch.undo()
+        threading.Timer(0.02, signal.pthread_kill, [threading.main_thread().ident, signal.SIGUSR2]).start()
+        return wait(*arguments[:2])
+
+    monkeypatch.setattr(store.Store, "wait", interrupted_once)
+    return KeyboardInterrupt, None
+
+
+@pytest.mark.parametrize("impatient", [0, 1])
+@pytest.mark.parametrize("give_up", [cancel, time_out, press_ctrl_c])
+def test_the_ranks_stay_in_step_after_one_gives_up_waiting(give_up, impatient, monkeypatch):
+    coordinator, key = current_coordinator(), f"given up/{give_up.__name__}/{impatient}"
+    coordinator.barrier(TASK)
+    if coordinator.rank == impatient:
+        handler = signal.signal(signal.SIGUSR2, signal.default_int_handler)
+        error, cause = give_up(monkeypatch)
+        with pytest.raises(error, match=cause and cause.replace("rank . ", f"rank {1 - impatient} ")):
+            coordinator.barrier(TASK)
+        signal.signal(signal.SIGUSR2, handler)
+        monkeypatch.undo()
+        coordinator.cancelled.clear()
+        store.shared().set(key, "")
+    else:
+        store.shared().wait(key)
+        # Rank 0 can still end a round that the other has come to.
+        with pytest.raises(RankLostError) if coordinator.rank else nullcontext():
+            coordinator.barrier(TASK)
+    assert gather_ranks() == [0, 1]
 
 
 def test_a_local_coordinator_asks_no_other_rank():

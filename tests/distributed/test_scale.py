@@ -1,13 +1,15 @@
 """The coordinator on many simulated ranks."""
 
+import resource
 import secrets
 
 import pytest
 
-from paddle_ucx.backend import ranks, store
+from paddle_ucx.backend import liveness, ranks, store
 from paddle_ucx.distributed import texts
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import CheckpointError
+from tests.distributed.real_store import OnRealStore, serving
 from tests.distributed.simulation import Simulation
 from tests.distributed.test_coordinator import TASK
 
@@ -130,3 +132,38 @@ def test_too_few_answers_fail_on_all_ranks():
 
     with Simulation(3) as job:
         job.run(program)
+
+
+@pytest.mark.parametrize(
+    ("size", "with_libuv"),
+    [
+        (40, True),
+        pytest.param(40, False, marks=pytest.mark.slow),
+        pytest.param(1024, False, marks=pytest.mark.slow),
+        pytest.param(4096, True, marks=pytest.mark.slow),
+    ],
+)
+def test_paddles_server_carries_the_rounds_and_lost_ranks_are_named(size, with_libuv):
+    lost = [17, size - 1]
+
+    def after_the_loss(rank):
+        return job.kill(rank) if rank in lost else cause_of(barrier)
+
+    with Simulation(size) as job:
+        liveness.allow_connections()
+        expected = job.run(every_form)
+    with serving(with_libuv), OnRealStore(size) as job:
+        assert job.run(every_form) == expected
+        causes = set(job.run(after_the_loss))
+    assert causes == {None, f"rank 17, rank {size - 1} have ended, or cannot be reached"}
+
+
+def test_rank_0_raises_its_limit_of_open_files():
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1000, before[1]))
+        with Simulation(300) as job:
+            job.run(lambda _: liveness.allow_connections())
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == min(1000 + 8 * 300, before[1])
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
