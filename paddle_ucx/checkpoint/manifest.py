@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from paddle_ucx._util import jsontext
 from paddle_ucx._util.jsontext import Json, checksum
-from paddle_ucx.checkpoint.io.checksums import CHUNK_BYTES, DIGITS, Checksums
+from paddle_ucx.checkpoint.io.checksums import CHUNK_BYTES, DIGITS, Checksums, digests
 from paddle_ucx.checkpoint.io.files import OpenFile, is_inside
 from paddle_ucx.errors import CheckpointError, UnavailableError
 from paddle_ucx.storage import exists, lookup, records
@@ -218,11 +218,11 @@ def read_small_file(path: Path, manifest: Manifest | None, limit: int = jsontext
         if size > limit:
             raise CheckpointError(path, f"it has {size:,} bytes, above the limit of {limit:,}", COPY_AGAIN)
         raw = file.read(0, size)
-        if listed and not (
-            may_be_laid_out_again(path, size, listed) and listed.values == values_checksum(raw)
-        ):
+        if not listed or digests([raw]) == listed.chunks:
+            return raw
+        if not (may_be_laid_out_again(path, size, listed) and listed.values == values_checksum(raw)):
             file.expect(listed)
-            raw = file.read(0, size)
+            raw = file.read(0, size)  # which says what is wrong
     return raw
 
 
