@@ -37,7 +37,7 @@ def board() -> Iterator[StoreBoard | None]:
             connection = None
         if connection:
             stack.enter_context(connection.watched())
-        yield connection and StoreBoard(connection)
+        yield StoreBoard(connection) if connection else None
 
 
 def is_rank() -> bool:

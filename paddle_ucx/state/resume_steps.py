@@ -58,11 +58,15 @@ def find(path: storage.PathLike) -> Location:
     return current_coordinator().run(TASK, find_here)
 
 
+def keeps_values(exactness: Exactness) -> bool:
+    """Whether what a checkpoint lacks may stay as it is. A load that fails must then not have touched it."""
+    return any(map(exactness.allows, ("missing_weights", "missing_state", "frozen_weights")))
+
+
 def load_newest(
     search: Callable[[bool], Location | None],
     load: Callable[[Location], Loaded],
     exactness: Exactness,
-    needs_rng: bool = True,
 ) -> Loaded | None:
     """`load` the newest intact checkpoint, reading it only once. None if there is none.
 
@@ -70,15 +74,13 @@ def load_newest(
     search made again with them. The load of an older checkpoint then replaces all that the failed one has
     written, or else the marks of `failed_loads` stay.
     """
-    # Under these, what a checkpoint lacks is to stay as it is, so a failed load must not have touched it.
-    keeps_values = any(map(exactness.allows, ("missing_weights", "missing_state", "frozen_weights")))
-    verifies_first = current_coordinator().any(TASK, keeps_values)
+    verifies_first = current_coordinator().any(TASK, keeps_values(exactness))
     if (newest := search(verifies_first)) is None:
         return None
     if verifies_first:
         return load(newest)
     try:
-        return load(replace(newest, needs_rng=needs_rng))
+        return load(replace(newest, needs_rng=True))
     except (UnavailableError, RankLostError):
         raise
     except Exception:
