@@ -19,6 +19,7 @@ versions.require(versions.PACKAGE)
 from paddle_ucx.backend import (  # noqa: E402  (needs that Paddle)
     flat_shards,
     gradients,
+    liveness,
     random_kernels,
     rates,
     worker_signals,
@@ -29,3 +30,4 @@ rates.watch()
 gradients.watch()
 flat_shards.watch()
 worker_signals.protect()
+liveness.allow_connections()

@@ -54,6 +54,13 @@ def pipeline_ranks() -> list[int]:
     return list(pipeline_group().ranks)
 
 
+def all_pipelines() -> list[list[int]]:
+    """The ranks of each, ordered by the first."""
+    groups: Any = fleet.get_hybrid_communicate_group()
+    grid = getattr(groups, "_moe_topo", None) or groups.topology()  # expert parallelism has several
+    return sorted(map(sorted, grid.get_comm_list("pipe")))
+
+
 def preprocessed(data: object) -> Any:
     return data() if isinstance(data, pipeline_parallel.PipelineDatasetPreprocessor) else data
 

@@ -5,6 +5,7 @@ dies before its first call to us has sent none. Its kernel closes its connection
 """
 
 import json
+import os
 import resource
 import time
 from collections.abc import Iterable, Sequence
@@ -27,9 +28,11 @@ _CONNECTIONS_OF_A_RANK = 8
 
 def allow_connections() -> None:
     """Raise rank 0's limit of open files, before other ranks connect. The server drops those beyond it."""
-    if ranks.world_size() > 1 and not ranks.rank():
+    # Not from Paddle, which would keep its first answer though a script sets these later.
+    size = os.environ.get("PADDLE_TRAINERS_NUM", "")
+    if size.isdigit() and os.environ.get("PADDLE_TRAINER_ID") == "0":
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = soft + _CONNECTIONS_OF_A_RANK * ranks.world_size()
+        wanted = soft + _CONNECTIONS_OF_A_RANK * int(size)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard), hard))
 
 

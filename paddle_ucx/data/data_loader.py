@@ -1,7 +1,7 @@
 """`DataLoader`."""
 
 import logging
-from collections import ChainMap, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -19,7 +19,7 @@ from paddle_ucx.data.loader import ResumableLoader
 from paddle_ucx.data.map_style import MapStyleLoader
 from paddle_ucx.data.order import Batching
 from paddle_ucx.data.position import DataPosition, LoaderState
-from paddle_ucx.distributed.coordinator import current_coordinator
+from paddle_ucx.distributed.coordinator import Coordinator, current_coordinator
 from paddle_ucx.errors import CheckpointError, DataChangedError, UnavailableError
 
 _FORMAT, _VERSION = "paddle-ucx-loader", 1
@@ -233,10 +233,19 @@ class DataLoader(Loader):  # type: ignore[misc]
         saved, self._index_sums = self._index_sums, {}
         if not saved or self._has_ended or loader.position.index_sum is None:
             return
-        rows = [(saved, {str(loader.batching.replica): loader.position.index_sum})]
-        if loader.batching.replicas > 1 and not self._replicas and ranks.have_group():
-            rows = current_coordinator().all_gather("resuming the data", rows[0])
-        before, now = (sum(ChainMap(*sums).values()) for sums in zip(*rows, strict=True))
+        is_shared = loader.batching.replicas > 1 and not self._replicas and ranks.have_group()
+        coordinator = current_coordinator() if is_shared else Coordinator.local()
+        own = {str(loader.batching.replica): loader.position.index_sum}
+
+        def total(by_rank: Mapping[int, Mapping[str, int]]) -> int:
+            by_replica = {
+                key: value for sums in reversed(list(by_rank.values())) for key, value in sums.items()
+            }
+            return sum(by_replica.values())
+
+        before, now = (
+            coordinator.gather_unique("resuming the data", sums, total)[0] for sums in (saved, own)
+        )
         if (before - now) % digests.MODULUS:
             loader.divergence = loader.divergence or "other batches lead to the saved position"
 

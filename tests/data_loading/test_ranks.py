@@ -93,6 +93,23 @@ def test_shares_that_were_shuffled_in_place_are_no_obstacle_between_two_epochs(t
     layouts.in_one_process(take_the_next_epoch, tmp_path / "c")
 
 
+@runs_on(DATA)
+def test_all_replicas_notice_if_one_has_skipped_other_samples(tmp_path):
+    def loader_of(indices):
+        return ucx.DataLoader(Numbers(), batch_sampler=[[index] for index in indices])
+
+    indices, model = list(range(get_rank(), 12, 2)), paddle.nn.Linear(1, 1)
+    batches = iter(loader := loader_of(indices))
+    for _ in range(3):
+        next(batches)
+    ucx.save(tmp_path / "c", model, state={"data": loader})
+    if get_rank():
+        indices[1], indices[4] = indices[4], indices[1]
+    ucx.resume(tmp_path / "c", model, state={"data": (loader := loader_of(indices))})
+    with pytest.raises(ucx.DataChangedError, match="other batches"):
+        next(iter(loader))
+
+
 class OfThisRank(Stream):
     def __iter__(self):
         return (sample + 100 * get_rank() for sample in super().__iter__())

@@ -143,14 +143,14 @@ def test_too_few_answers_fail_on_all_ranks():
         pytest.param(4096, True, marks=pytest.mark.slow),
     ],
 )
-def test_paddles_server_carries_the_rounds_and_lost_ranks_are_named(size, with_libuv):
+def test_paddles_server_carries_the_rounds_and_lost_ranks_are_named(size, with_libuv, monkeypatch):
+    allow_connections(monkeypatch, size)
     lost = [17, size - 1]
 
     def after_the_loss(rank):
         return job.kill(rank) if rank in lost else cause_of(barrier)
 
     with Simulation(size) as job:
-        liveness.allow_connections()
         expected = job.run(every_form)
     with serving(with_libuv), OnRealStore(size) as job:
         assert job.run(every_form) == expected
@@ -158,12 +158,18 @@ def test_paddles_server_carries_the_rounds_and_lost_ranks_are_named(size, with_l
     assert causes == {None, f"rank 17, rank {size - 1} have ended, or cannot be reached"}
 
 
-def test_rank_0_raises_its_limit_of_open_files():
+def allow_connections(monkeypatch, size):
+    with monkeypatch.context() as patch:
+        patch.setenv("PADDLE_TRAINER_ID", "0")
+        patch.setenv("PADDLE_TRAINERS_NUM", str(size))
+        liveness.allow_connections()
+
+
+def test_rank_0_raises_its_limit_of_open_files(monkeypatch):
     before = resource.getrlimit(resource.RLIMIT_NOFILE)
     try:
         resource.setrlimit(resource.RLIMIT_NOFILE, (1000, before[1]))
-        with Simulation(300) as job:
-            job.run(lambda _: liveness.allow_connections())
+        allow_connections(monkeypatch, 300)
         assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == min(1000 + 8 * 300, before[1])
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, before)

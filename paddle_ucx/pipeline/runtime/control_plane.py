@@ -70,10 +70,15 @@ _OVERDUE = Topic[Overdue]("overdue", Overdue._make)
 _FAILURE = Topic[str]("failure")
 
 
+def parents_in_tree(pipelines: Sequence[Sequence[int]]) -> dict[int, int]:
+    """Of each rank but the root."""
+    first = {ranks[0]: pipelines[(index - 1) // 2][0] for index, ranks in enumerate(pipelines) if index}
+    return {later: earlier for ranks in pipelines for earlier, later in pairwise(ranks)} | first
+
+
 def neighbors(rank: int, pipelines: Sequence[Sequence[int]]) -> tuple[int | None, list[int]]:
     """A rank's parent and children in the tree."""
-    parents = {later: earlier for ranks in pipelines for earlier, later in pairwise(ranks)}
-    parents |= {ranks[0]: pipelines[(index - 1) // 2][0] for index, ranks in enumerate(pipelines) if index}
+    parents = parents_in_tree(pipelines)
     return parents.get(rank), [child for child, parent in parents.items() if parent == rank]
 
 

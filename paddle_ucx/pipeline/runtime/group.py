@@ -3,47 +3,49 @@
 import atexit
 import secrets
 import socket
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from paddle_ucx.backend import fleet_pipeline, groups, network, ranks
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import CheckpointError, PipelineError
 from paddle_ucx.pipeline.runtime import watchdog
 from paddle_ucx.pipeline.runtime.connections import Caller, Listener, call
-from paddle_ucx.pipeline.runtime.control_plane import ControlPlane, Topic, Value, neighbors
+from paddle_ucx.pipeline.runtime.control_plane import ControlPlane, Topic, Value, neighbors, parents_in_tree
 
 _VOTES, _VERDICT = Topic[list[bool]]("votes"), Topic[bool]("verdict")
 _ARRIVED = Topic[None]("arrived")
-
-
-class _Job(NamedTuple):
-    """What all ranks must know before they listen."""
-
-    secret: str
-    pipelines: list[list[int]]
-    routes: list[tuple[str, str]]  # one for each host
-    hosts: list[int]  # for each rank, an index of those
-
-    @classmethod
-    def of(cls, by_rank: list[tuple[list[int], list[str]]]) -> "_Job":
-        pipelines = [members for rank, (members, _) in enumerate(by_rank) if members[0] == rank]
-        routes: dict[tuple[str, str], int] = {}
-        hosts = [routes.setdefault((source, master), len(routes)) for _, (source, master) in by_rank]
-        return cls(secrets.token_hex(32), pipelines, list(routes), hosts)
-
-    def route(self, rank: int) -> network.Route:
-        return network.Route(*self.routes[self.hosts[rank]])
 
 
 def reduce_over_job(
     task: str, work: Callable[[], Any], combine: Callable[[list[Any]], Any], *, has_collectives: bool = False
 ) -> Any:
     """The coordinator's `reduce`, with the class of error that the pipeline's callers catch."""
-    try:
+    with _as_pipeline_errors():
         return current_coordinator().reduce(task, work, combine, has_collectives=has_collectives)
+
+
+@contextmanager
+def _as_pipeline_errors() -> Iterator[None]:
+    try:
+        yield
     except CheckpointError as error:
         raise PipelineError(error.subject, error.cause, error.remedy) from None
+
+
+def _share_with_neighbors(pipelines: list[list[int]], work: Callable[[], Any]) -> dict[int, Any]:
+    """A collective call. A rank gets the results of itself, its parent and its children."""
+
+    def deal(by_rank: list[Any]) -> list[list[tuple[int, Any]]]:
+        answers = [[(rank, result)] for rank, result in enumerate(by_rank)]
+        for child, parent in parents_in_tree(pipelines).items():
+            answers[child].append((parent, by_rank[parent]))
+            answers[parent].append((child, by_rank[child]))
+        return answers
+
+    with _as_pipeline_errors():
+        return dict(current_coordinator().scatter("connecting", work, deal))
 
 
 class PipelineGroup:
@@ -52,7 +54,7 @@ class PipelineGroup:
     def __init__(self) -> None:
         self.ranks = fleet_pipeline.pipeline_ranks()
         self.position = self.ranks.index(ranks.rank())
-        self.pipelines = [self.ranks]  # of the job
+        self.pipelines = fleet_pipeline.all_pipelines()  # of the job
         self._parent: int | None = None
         self._children: list[int] = []
         self._next = self.ranks[self.position + 1 : self.position + 2]  # empty on the last rank
@@ -70,8 +72,9 @@ class PipelineGroup:
         Each step is a round of the coordinator, so that all ranks raise what goes wrong on one.
         """
         rank = ranks.rank()
-        job = _Job(*reduce_over_job("connecting", lambda: (self.ranks, network.route_to_master()), _Job.of))
-        self.pipelines, secret = job.pipelines, job.secret.encode()
+        secret = reduce_over_job("connecting", lambda: None, lambda _: secrets.token_hex(32)).encode()
+        ends = _share_with_neighbors(self.pipelines, network.route_to_master)
+        routes = {neighbor: network.Route(*route) for neighbor, route in ends.items()}
         self._parent, self._children = neighbors(rank, self.pipelines)
         users = [False, True] if has_watchdog else [False]
         connections: list[dict[int, socket.socket]] = [{} for _ in users]
@@ -80,7 +83,7 @@ class PipelineGroup:
         def listen() -> network.Address | None:
             if not self._children:
                 return None
-            host = network.listening_host(job.route(rank), map(job.route, self._children))
+            host = network.listening_host(routes[rank], [routes[child] for child in self._children])
             callers = [Caller(child, for_watchdog) for child in self._children for for_watchdog in users]
             listeners.append(Listener(rank, host, callers, secret))
             return listeners[0].address
@@ -88,14 +91,14 @@ class PipelineGroup:
         def call_parent() -> None:
             if (parent := self._parent) is not None:
                 host, port = addresses[parent]
-                address = network.calling_host(job.route(rank), job.route(parent), host), port
+                address = network.calling_host(routes[rank], routes[parent], host), port
                 for for_watchdog in users:
                     connections[for_watchdog][parent] = call(
                         Caller(rank, for_watchdog), parent, address, secret
                     )
 
         try:
-            addresses = reduce_over_job("connecting", listen, list)
+            addresses = _share_with_neighbors(self.pipelines, listen)
             reduce_over_job("connecting", call_parent, lambda _: None)
         finally:
             for listener in listeners:

@@ -15,6 +15,7 @@ from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.pipeline.runtime import connections, group
 from paddle_ucx.pipeline.runtime.connections import PORTS_VARIABLE, Caller, Listener, call
 from paddle_ucx.pipeline.runtime.control_plane import Topic
+from tests.distributed.simulation import Simulation
 from tests.launching import Job, runs_on
 from tests.pipeline import comparing, soak
 from tests.pipeline.jobs import DATA, TWO
@@ -186,10 +187,21 @@ def test_a_job_listens_on_loopback_and_in_its_range_among_stray_clients(stack, m
     monkeypatch.setenv(PORTS_VARIABLE, "20000-20100")
     pipeline = group.PipelineGroup()
     assert pipeline.broadcast(Topic("first"), ranks.rank()) == pipeline.ranks[0]
+    assert pipeline.pipelines == current_coordinator().reduce(
+        "test", lambda: pipeline.ranks, lambda by_rank: list(map(list, sorted(set(map(tuple, by_rank)))))
+    )
     assert len(addresses) == (ranks.rank() != pipeline.ranks[-1])
     for host, port in addresses:
         assert host == "127.0.0.1"
         assert 20000 <= port <= 20100
+
+
+def test_a_rank_hears_only_of_its_neighbors():
+    pipelines = [list(range(first, 60, 15)) for first in range(15)]
+    with Simulation(60) as job:
+        heard = job.run(lambda rank: group._share_with_neighbors(pipelines, lambda: -rank))
+    assert heard[1] == {rank: -rank for rank in (0, 1, 3, 4, 16)}
+    assert heard[59] == {44: -44, 59: -59}
 
 
 @runs_on(TWO)
