@@ -39,15 +39,16 @@ class Plan(NamedTuple):
 def plans_for_ranks(disks: Disks, planned: list[Delivery]) -> list[Plan]:
     """On rank 0: the answers of a `scatter`."""
     name, steps = secrets.token_hex(8), routing.step_count(planned)
-    plans = [
-        Plan(
-            name,
-            steps,
-            [Delivery(wanting if len(wanting) < disks.count else [], bundles) for wanting, bundles in own],
-        )
-        for own in routing.for_each_node(planned, disks.count)
-    ]
-    return disks.to_leaders(plans, Plan(name, steps, []))
+    by_node, distinct = routing.for_each_node(planned, disks.count), dict[tuple[int, ...], Plan]()
+
+    def plan_of(own: list[Delivery]) -> Plan:
+        """Nodes that take part in the same deliveries get one object, which is encoded once."""
+        if (key := tuple(map(id, own))) not in distinct:
+            short = [Delivery(nodes if len(nodes) < disks.count else [], bundles) for nodes, bundles in own]
+            distinct[key] = Plan(name, steps, short)
+        return distinct[key]
+
+    return disks.to_leaders(list(map(plan_of, by_node)), Plan(name, steps, []))
 
 
 def connect(disks: Disks, sent_plan: Any) -> list[dict[Edge, list[str]]]:
