@@ -21,8 +21,8 @@ from paddle_ucx.storage.board import HostBoard
 from tests.launching import runs_on
 from tests.processes import launch
 from tests.state.jobs import flip_bit
-from tests.state.layouts import DATA_PARALLEL
-from tests.state.test_shared_reads import FOUR, counting
+from tests.state.layouts import DATA_PARALLEL, job
+from tests.state.reads import counting
 
 RANK, SIZE = dist.get_rank(), 20_000_000
 CALL = "import sys, paddle_ucx as ucx; print(ucx.latest(sys.argv[1]).name)"
@@ -44,7 +44,7 @@ def damage(folder):
     current_coordinator().run_on_rank0("test", lambda: flip_bit(max(folder.glob("model-*")), 8_000_000))
 
 
-@runs_on(FOUR)
+@runs_on(job("data", ranks=4))
 def test_the_ranks_read_it_once_and_a_later_call_sees_damage(run, caplog):
     for _ in range(2):
         with counting() as reads:

@@ -16,7 +16,6 @@ from paddle_ucx.checkpoint.io import exchange
 from paddle_ucx.checkpoint.planning import shared_reads
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.storage import failures
-from paddle_ucx.storage.local import LocalStorage
 from tests import plugin_device
 from tests.launching import CPU, Job, runs_on
 from tests.plugin_device import rules
@@ -24,7 +23,7 @@ from tests.samples import assert_same, noise
 from tests.state import cut_models, layouts
 from tests.state.jobs import Average, Holder, adamw, build, flip_bit, train, weights
 from tests.state.layouts import DATA_PARALLEL, job
-from tests.storage.proxy import _Handler
+from tests.state.reads import counting, downloads
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(world size|topology|device kind) changed")
 
@@ -32,49 +31,6 @@ FOUR, ON_MLUS = job("data", ranks=4), job("sharding", mlu=True)
 TWO_AXES = job("sharding", ranks=4, replicas=2)
 WITHOUT_FLEET = Job(3, dist.init_parallel_env, mlu=True, name="3mlus")
 RANK = dist.get_rank()
-
-
-class Reads:
-    """The bytes that each rank has read from a storage."""
-
-    own = 0
-
-    def by_rank(self):
-        return current_coordinator().all_gather("test", self.own)
-
-
-@contextmanager
-def counting():
-    reads, open_file, counts = Reads(), LocalStorage.open, []
-
-    class Counted:
-        def __init__(self, reader):
-            self._reader = reader
-
-        def __getattr__(self, name):
-            return getattr(self._reader, name)
-
-        def read_into(self, buffers, offset):
-            counts.append(count := self._reader.read_into(buffers, offset))
-            return count
-
-    with mock.patch.object(LocalStorage, "open", lambda *arguments: Counted(open_file(*arguments))):
-        yield reads
-    reads.own = sum(counts)
-
-
-@contextmanager
-def downloads():
-    """The bodies of all replies that the proxy has passed on, with listings and errors."""
-    reads, reply, counts = Reads(), _Handler._reply, []
-
-    def counted(handler, status, headers, content):
-        counts.append(len(content))
-        reply(handler, status, headers, content)
-
-    with mock.patch.object(_Handler, "_reply", counted):
-        yield reads
-    reads.own = sum(counts)
 
 
 @pytest.fixture
