@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ from paddle_ucx.checkpoint import history
 from paddle_ucx.checkpoint.planning.keys import Slice
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import TrainerError
-from paddle_ucx.integrations import best_model, finetuning, job_checks, save_hooks, select_checkpoint
+from paddle_ucx.integrations import best_model, finetuning, job_checks, select_checkpoint
 from paddle_ucx.integrations.adapter import Trainer, TrainerAdapter
 from paddle_ucx.integrations.attachment import Attachment
 from paddle_ucx.integrations.best_model import BestModel
@@ -23,6 +24,7 @@ from paddle_ucx.integrations.data_hooks import DataHooks
 from paddle_ucx.integrations.final_model import FinalModel
 from paddle_ucx.integrations.hook_points import adapter_for, position_of
 from paddle_ucx.integrations.load_hooks import LoadHooks
+from paddle_ucx.integrations.output import Destination, Output
 from paddle_ucx.integrations.pickled import PickledLoads
 from paddle_ucx.integrations.preemption_hooks import PreemptionHooks
 from paddle_ucx.integrations.save_hooks import SaveHooks
@@ -48,6 +50,7 @@ def attach(
     trainer: AnyTrainer,
     state: State | None = None,
     *,
+    remote: storage.PathLike | None = None,
     background: bool = False,
     overlap: bool = True,
     on_signal: bool = True,
@@ -55,6 +58,7 @@ def attach(
     slices: Mapping[str, Slice] | None = None,
     dualpipev: bool | Mapping[str, Any] = True,
     allow: Allowed = (),
+    share_reads: bool | None = None,
 ) -> AnyTrainer:
     """Make a PaddleNLP or PaddleFormers Trainer save safely and resume exactly. Call it before `train`.
 
@@ -62,6 +66,7 @@ def attach(
 
     Args:
         state: Objects to save and resume by name, beside those that it finds by itself.
+        remote: A URL or a shared folder that gets a copy of each checkpoint, and of the final model.
         background: Whether training continues while a checkpoint is written.
         overlap: Whether, with `background`, it also does while the weights and their state are copied.
         on_signal: Whether SIGTERM makes the ranks save and exit.
@@ -71,22 +76,29 @@ def attach(
         dualpipev: Whether a model with `use_dualpipev` runs on our DualPipeV and not on fleet's, or the
             keyword arguments of `ucx.pipeline.distributed_model` with which it does.
         allow: The differences from the saved job that are meant, by the words that their errors give.
+        share_reads: Whether replicas read each byte once and exchange it. None chooses by the storage.
     """
     adapter = adapter_for(trainer)
     if reseed is not None:
         require_seed(reseed)
+    resume_steps.check_share_reads(share_reads)
     given = objects.checked(state)
     geometry = TrainerGeometry(trainer, slices, given)
     attachment = Attachment(trainer, adapter, Exactness(allow, "attach"), geometry)
     others = TrainerObjects(trainer, adapter, given, geometry.of_all_objects)
     _choose_schedule(trainer, adapter, dualpipev)
+    Destination(trainer, remote)
 
     def train(upstream: Callable[..., object], /, *arguments: Any, **named: Any) -> object:
         options = SaveOptions(background=background, overlap=overlap)
         # One that trains within another's loop leaves the signal to that.
         preemption = Preemption(on_signal and not SigtermHandler.is_any_installed())
-        training = _Training(attachment, others, reseed, options, preemption)
-        return training.run(upstream, list(arguments), named)
+        with current_coordinator(), ExitStack() as stack:
+            stack.enter_context(preemption.watching())
+            training = _Training(
+                attachment, Output(trainer, adapter, stack), others, reseed, options, preemption, share_reads
+            )
+            return training.run(stack, upstream, list(arguments), named)
 
     final = FinalModel(trainer, adapter, geometry)
     _wrap_permanently(
@@ -121,41 +133,46 @@ class _Training:
     def __init__(
         self,
         attachment: Attachment,
+        output: Output,
         others: TrainerObjects,
         reseed: int | None,
         options: SaveOptions,
         preemption: Preemption,
+        share_reads: bool | None,
     ) -> None:
         self._attachment, self._reseed, self._preemption = attachment, reseed, preemption
         trainer, adapter, exactness, _ = attachment
-        self._trainer, self._adapter = trainer, adapter
+        self._trainer, self._adapter, self._output = trainer, adapter, output
         self._others, self._state = others, StateHooks(attachment, others)
         self._pickled = PickledLoads(trainer, exactness)
         self._data = DataHooks(trainer, adapter, self._state.restore)
-        self._saves = SaveHooks(attachment, self._data, others, options, lambda: preemption.is_stopping)
-        self._loads = LoadHooks(attachment, self._saves.finish)
+        self._saves = SaveHooks(attachment, output, self._data, others, options, preemption)
+        self._loads = LoadHooks(attachment, output, self._saves.finish, share_reads)
         self._resumed: Location | None = None
+        self._library_folder: str | None = None  # what the library gets for that
 
-    def run(self, upstream: Callable[..., object], arguments: list[Any], named: dict[str, Any]) -> object:
-        trainer = self._trainer
-        storage.as_path(trainer.args.output_dir)  # refuses a URL
-        with current_coordinator(), ExitStack() as stack:
-            stack.enter_context(self._preemption.watching())
-            stack.enter_context(self._attachment.geometry.declared())
-            if option := self._adapter.why_own_saves(trainer.args):
-                self._watch_library(stack, f"{option} is on")
-            elif not save_hooks.is_shared(trainer.args.output_dir):
-                self._watch_library(stack, "the ranks do not share output_dir")
-            else:
-                stack.enter_context(self._saves.owning_output())
-                stack.enter_context(finetuning.watching_frozen_weights(trainer))
-                current_coordinator().run(_TASK, self._others.start)
-                if position := position_of(_RESUME, upstream, tuple(arguments)):
-                    arguments[position - 1] = self._resolve(arguments[position - 1])
-                elif (folder := self._resolve(named.get(_RESUME))) or _RESUME in named:
-                    named[_RESUME] = folder
-                self._install_hooks(stack)
-            return upstream(*arguments, **named)
+    def run(
+        self, stack: ExitStack, upstream: Callable[..., object], arguments: list[Any], named: dict[str, Any]
+    ) -> object:
+        trainer, position = self._trainer, position_of(_RESUME, upstream, tuple(arguments))
+        wish = arguments[position - 1] if position else named.get(_RESUME)
+        stack.enter_context(self._attachment.geometry.declared())
+        if option := self._adapter.why_own_saves(trainer.args):
+            self._watch_library(stack, f"{option} is on")
+        elif select_checkpoint.is_scattered_by_library(wish, self._output):
+            self._watch_library(stack, "the library alone has saved the checkpoint on separate disks")
+        else:
+            stack.enter_context(self._output.owned())
+            self._saves.begin()
+            stack.enter_context(finetuning.watching_frozen_weights(trainer))
+            current_coordinator().run(_TASK, self._others.start)
+            folder = self._resolve(wish)
+            if position:
+                arguments[position - 1] = folder
+            elif folder or _RESUME in named:
+                named[_RESUME] = folder
+            self._install_hooks(stack)
+        return upstream(*arguments, **named)
 
     def _watch_library(self, stack: ExitStack, reason: str) -> None:
         """Only see to it that what the library loads arrives in the model, and stays there."""
@@ -164,9 +181,15 @@ class _Training:
             raise TrainerError(
                 "state", f"it cannot be saved, since {reason}", "Change that, or leave state= out"
             )
+        if remote := self._output.remote_folder:
+            raise TrainerError(
+                remote,
+                f"no checkpoint can be copied there, since {reason}",
+                "Change that, or save to a folder",
+            )
         for layer in adapters.pissa_layers(self._trainer.model):
             adapters.initialize_pissa(layer)
-        best = BestModel(self._attachment, self._pickled, None)
+        best = BestModel(self._attachment, self._pickled, None, None)
         check = partial(self._pickled.check, storage.as_path(self._trainer.args.output_dir))
         stack.enter_context(self._pickled.installed())
         stack.enter_context(best.installed())
@@ -174,7 +197,11 @@ class _Training:
         stack.enter_context(self._first_callback(on_train_begin=check, on_train_end=best.load))
 
     def _install_hooks(self, stack: ExitStack) -> None:
-        best = BestModel(self._attachment, self._pickled, self._loads)
+        best = BestModel(self._attachment, self._pickled, self._loads, self._output)
+
+        def on_step_end() -> None:
+            self._output.close_gathered()
+            self._saves.finish(wait=False)
 
         def on_train_end() -> None:
             self._saves.finish()
@@ -188,7 +215,7 @@ class _Training:
         callback = self._first_callback(
             on_train_begin=partial(self._on_train_begin, stack),
             on_step_begin=self._saves.before_step,
-            on_step_end=partial(self._saves.finish, wait=False),
+            on_step_end=on_step_end,
             on_epoch_end=self._saves.after_epoch,
             on_train_end=on_train_end,
         )
@@ -196,25 +223,28 @@ class _Training:
 
     def _resolve(self, wish: storage.PathLike | bool | None) -> str | None:
         """The folder that the library gets for the user's `resume_from_checkpoint`."""
-        if location := select_checkpoint.find(wish, self._trainer.args, randomness.is_seed(self._reseed)):
+        reseeds = randomness.is_seed(self._reseed)
+        if location := select_checkpoint.find(wish, self._output, self._trainer.args, reseeds):
             self._begin_resume(location)
-        return os.fspath(location.folder) if location else None
+        return self._library_folder
 
     def _begin_resume(self, location: Location) -> None:
         args, reseeds = self._trainer.args, randomness.is_seed(self._reseed)
-        selection = select_checkpoint.select(location, args, self._adapter, reseeds)
-        self._loads.begin_resume(selection)
+        selection = select_checkpoint.select(location, self._output, args, self._adapter, reseeds)
+        checkpoint, folder = selection.checkpoint, self._loads.begin_resume(location, selection)
         if not args.ignore_load_lr_and_optim:
-            checkpoint = selection.checkpoint
             random_state = randomness.decide(checkpoint, location.path.name, self._reseed)
-            current_coordinator().run(_TASK, lambda: self._data.prepare_resume(checkpoint, random_state))
-            self._state.begin_resume(checkpoint, self._data)
+            current_coordinator().run(
+                _TASK, lambda: self._data.prepare_resume(checkpoint, folder, random_state)
+            )
+            self._state.begin_resume(checkpoint, folder, self._data)
         self._saves.rotation.has_rolled_back = selection.is_rollback
-        self._resumed = location
+        self._resumed = replace(location, manifest=checkpoint.manifest)
+        self._library_folder = os.fspath(folder)
 
     def _run_loop(self, upstream: Callable[..., object], *arguments: Any, **named: Any) -> object:
         folder = (dict(zip(LoopArguments._fields, arguments, strict=False)) | named)[_RESUME]
-        if folder and not (self._resumed and folder == os.fspath(self._resumed.folder)):
+        if folder and folder != self._library_folder:
             # A subclass has chosen it inside its own `train`, and the library has loaded it already.
             self._begin_resume(resume_steps.find(folder))
         self._finish_loading()
@@ -229,9 +259,14 @@ class _Training:
         if not self._data.has_entered_loop:
             self._finish_loading()
             self._data.resume_other_loop(patches)
-        if self._resumed and not self._trainer.args.ignore_load_lr_and_optim:
-            best_model.relocate(self._attachment, self._resumed.path)
+        if self._resumed is None:
+            self._output.require_no_run()
+        elif not self._trainer.args.ignore_load_lr_and_optim:
+            best_model.relocate(self._attachment, self._output, self._resumed.path)
             history.note_resume(self._resumed.path)
+            if remote := self._output.remote:
+                with self._preemption.saving():
+                    self._saves.rotation.has_rolled_back |= remote.note_resume(self._resumed)
 
     @contextmanager
     def _first_callback(self, **actions: Callable[[], None]) -> Iterator[None]:

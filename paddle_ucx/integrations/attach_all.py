@@ -20,6 +20,8 @@ from paddle_ucx.integrations.attach import attach
 from paddle_ucx.integrations.hook_points import ADAPTERS, bind_arguments
 from paddle_ucx.integrations.run_records import TrainCalls
 from paddle_ucx.integrations.run_train import CLAIMED, RESUME, TrainCall, takes_checkpoint
+from paddle_ucx.storage import scratch
+from paddle_ucx.storage.registry import is_local
 
 _ALWAYS = frozenset({"train", "save_model"})
 _IN_PIPELINES = frozenset({"evaluation_loop", "create_optimizer", "_wrap_model"})
@@ -96,7 +98,13 @@ class _Attached:
         trainer = self._trainer
         self._override: Callable[..., object] = trainer.train
         patching.replace(trainer, train=patching.around(self._override, self._call_override))
-        attach(trainer, reseed=_options.reseed, allow=_options.allow, background=_options.background)
+        attach(
+            trainer,
+            remote=_options.remote,
+            reseed=_options.reseed,
+            allow=_options.allow,
+            background=_options.background,
+        )
         self._our_train, self.is_ready = vars(trainer)["train"], True
 
     def train(self, attached_train: Callable[..., object], /, *arguments: Any, **named: Any) -> object:
@@ -143,7 +151,11 @@ def _patch_arguments(adapter: TrainerAdapter, arguments_class: type) -> None:
         if args.do_train and args.output_dir and not args.overwrite_output_dir:
             with suppress(CheckpointError, OSError):  # `train` reports it
                 output_dir = storage.as_path(args.output_dir)
-                if run_records.claim(output_dir) and not _has_checkpoints(output_dir):
+                if (
+                    is_local(output_dir)
+                    and run_records.claim(output_dir)
+                    and not _has_checkpoints(output_dir)
+                ):
                     patching.replace(args, overwrite_output_dir=True, **{CLAIMED: True})
 
     patching.wrap(arguments_class, __post_init__=post_init)
@@ -159,8 +171,8 @@ def _patch_search(adapter: TrainerAdapter, get_last_checkpoint: Callable[..., st
     def search(
         upstream: Callable[..., str | None], /, folder: Any, *arguments: Any, **named: Any
     ) -> str | None:
-        output_dir = storage.as_path(folder)
-        if not storage.exists(output_dir / run_records.FOLDER):
+        output_dir = scratch.origin_of(storage.as_path(folder))
+        if is_local(output_dir) and not storage.exists(output_dir / run_records.FOLDER):
             return upstream(folder, *arguments, **named)
         folders = _calls.earlier_folders(output_dir) or [output_dir]
         return next(

@@ -57,20 +57,24 @@ class EarlyFiles:
         self._existing = set(storage.names_in(output_dir) if storage.is_folder(output_dir) else ())
         # Each has at most one checkpoint, the latest.
         self._before_step: dict[str, Files] = {}
-        self._saved: dict[str, Collection[str]] = {}
+        self._saved: dict[str, SavedFiles] = {}
 
     def note_step(self, name: str) -> None:
         """Call it before the step that may be saved under this name."""
         if name in self._existing:
             self._before_step = {name: _files_at(self._output_dir / name)}
 
-    def note_save(self, folder: Path, saved: Collection[str]) -> None:
-        self._saved = {folder.name: saved}
+    def note_save(self, folder: Path, files: SavedFiles) -> None:
+        self._saved = {folder.name: files}
 
     def in_folder(self, folder: Path) -> dict[str, str]:
         """The callbacks' files, each with its name in the coming save."""
         if folder.name in self._saved:  # the same step is saved a second time
-            names = [name for name in _files_at(folder) if name not in self._saved[folder.name]]
+            files, listed = self._saved[folder.name], manifest.read_or_empty(folder)
+            of_other_nodes = listed.files.keys() - files.early if listed.node_local else ()
+            names = [
+                name for name in _files_at(folder) if name not in files.saved and name not in of_other_nodes
+            ]
         elif folder.name in self._before_step:
             names = Changes.since(self._before_step[folder.name], folder).written
         else:
@@ -114,6 +118,8 @@ class OnSaveFiles:
         if self._changes.spoil(self._files.saved):
             return "spoiled"
         if self._changes.written or deleted:
+            if committed.node_local:  # all nodes must have the same manifest
+                return "spoiled"
             kept = {name: listed for name, listed in committed.files.items() if name not in deleted}
             manifest.write(replace(committed, files=kept | sums))
         return "intact"

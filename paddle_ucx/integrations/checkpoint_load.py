@@ -1,6 +1,7 @@
 """Loading a checkpoint into a trainer: by the steps of a resume, or else by the library's own loader."""
 
 import logging
+import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
@@ -16,6 +17,7 @@ from paddle_ucx.errors import CheckpointError, UnknownSplitError, UnmergeableErr
 from paddle_ucx.integrations import finetuning, job_checks, loader_choice, pretrained_flex, unified_files
 from paddle_ucx.integrations.adapter import CheckpointFormat
 from paddle_ucx.integrations.attachment import Attachment
+from paddle_ucx.integrations.library_files import LibraryFiles
 from paddle_ucx.integrations.pickled import PickledLoads
 from paddle_ucx.integrations.pretrained_call import LoadLog
 from paddle_ucx.integrations.unified_files import OPTIMIZER_PARTS, WEIGHT_PARTS
@@ -27,6 +29,7 @@ from paddle_ucx.state.state_dict import all_weights, trained_weights
 
 Call = dict[str, Any]  # the arguments of a call to the library's loader, by name
 
+_LOADERS = "_load_from_checkpoint", "_load_from_peft_checkpoint", "_load_optimizer_and_scheduler"
 _log = logging.getLogger("paddle_ucx")
 
 
@@ -36,6 +39,7 @@ class CheckpointLoad:
     Our loader checks a file's checksums as it reads. Any other file is verified before it is used.
 
     Args:
+        files: Where the library's own code finds the checkpoint.
         unverified: The files that the trainer may read, and whose checksums are still unchecked.
         continues: Whether the job continues the saved one, or only takes its weights.
     """
@@ -44,12 +48,14 @@ class CheckpointLoad:
         self,
         attachment: Attachment,
         checkpoint: CheckpointReader,
+        files: LibraryFiles,
         unverified: Collection[str],
         continues: bool,
+        share_reads: bool | None,
     ) -> None:
         self.checkpoint, self._continues, self._attachment = checkpoint, continues, attachment
         self._trainer, self._adapter, self._exactness, self._geometry = attachment
-        self._unverified = set(unverified)
+        self.files, self._unverified, self._share_reads = files, set(unverified), share_reads
         self._written: list[Tensor] = []  # what a failure from now on leaves partly written
         self._has_checked_weights = self._has_read_weights = False
         self._has_taken_optimizer = self._has_read_optimizer = False
@@ -60,7 +66,11 @@ class CheckpointLoad:
     def begin(self) -> None:
         """The checks before the library loads anything."""
         checkpoint, tuning = self.checkpoint, finetuning.fine_tuning(self._trainer)
-        self._verify(lambda name: not part_in(name))
+        self._provide(lambda name: not part_in(name))
+        if any(self._adapter.overrides(self._trainer, name) for name in _LOADERS):
+            self.files.fetch(lambda name: True)
+        elif self._trainer.args.should_load_sharding_stage1_model:  # it reads in an order of its own
+            self._provide(lambda name: True)
         current_coordinator().run(
             TASK, lambda: tuning.check_settings(checkpoint, self._exactness, self._continues)
         )
@@ -145,7 +155,7 @@ class CheckpointLoad:
     def loading_flex_upstream(self) -> Iterator[None]:
         """Around the library's load, in which our reader does the work of `dist.load_state_dict`."""
         trainer, args = self._trainer, self._trainer.args
-        self._verify(lambda name: self._continues or part_in(name) != "optimizer")
+        self._provide(lambda name: self._continues or part_in(name) != "optimizer")
         self._check_weights()
         if self._continues and self._why_upstream:  # or else `takes_optimizer` has compared it
             job_checks.check_optimizer(trainer, self.checkpoint, self._exactness)
@@ -186,6 +196,7 @@ class CheckpointLoad:
             job_checks.check_optimizer(self._trainer, checkpoint, self._exactness)
         self._verify(lambda name: self._continues or part_in(name) in WEIGHT_PARTS)
         pickled.check(checkpoint.folder)
+        self.files.drop_tensors()
         tuning = finetuning.fine_tuning(self._trainer)
         if adapters.is_lora_ga(tuning.adapter):  # its loader has rewritten the base weights
             current_coordinator().run(TASK, tuning.start)
@@ -234,7 +245,7 @@ class CheckpointLoad:
         """The checks before the library reads these parts."""
         if not getattr(self._trainer.args, "aoa_config", None):
             current_coordinator().run(TASK, lambda: self._geometry.require_same_cut(self.checkpoint))
-        self._verify(lambda name: part_in(name) in parts)
+        self._provide(lambda name: part_in(name) in parts)
 
     def _check_weights(self) -> None:
         if self._continues and not self._has_checked_weights:
@@ -261,11 +272,22 @@ class CheckpointLoad:
 
     def _prepare_upstream(self, parts: tuple[str, ...], call: Call) -> None:
         self._release(parts)
+        call["resume_from_checkpoint"] = os.fspath(self.files.folder)
         current_coordinator().run(TASK, lambda: unified_files.prepare_upstream(self.checkpoint, parts, call))
 
     def _read(self, plan: RestorePlan) -> None:
-        parts = resume_steps.read([plan])
+        parts = resume_steps.read([plan], share_reads=self._share_reads)
         self._unverified = {name for name in self._unverified if part_in(name) not in parts}
+
+    def _provide(self, is_due: Callable[[str], object]) -> None:
+        """Before the library reads these files. A download checks them as it goes."""
+        if not self.files.is_copy:
+            self._verify(is_due)
+            return
+        args = self._trainer.args
+        reads_own = self.checkpoint.has_same_layout and not self._adapter.why_own_loads(self._trainer)
+        self.files.fetch(is_due, (args.weight_name_suffix, args.optimizer_name_suffix) if reads_own else None)
+        self._unverified = {name for name in self._unverified if not is_due(name)}
 
     def _verify(self, is_due: Callable[[str], object]) -> None:
         if due := set(filter(is_due, self._unverified)):

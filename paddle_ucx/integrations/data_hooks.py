@@ -65,7 +65,9 @@ class DataHooks:
         point = self._save_point()
         self._before_evaluation = point._replace(rng=point.rng or rng.capture())
 
-    def prepare_resume(self, checkpoint: CheckpointReader, randomness: Randomness) -> None:
+    def prepare_resume(
+        self, checkpoint: CheckpointReader, library_folder: Path, randomness: Randomness
+    ) -> None:
         if self._loop_loads_unknown_state() and not randomness.has_seed:
             raise TrainerError(
                 f"{self._loop_owners[-1].__name__}.{LOOP}",
@@ -78,7 +80,9 @@ class DataHooks:
             checkpoint.folder / name for name in sorted(checkpoint.names) if NAME_PATTERN.fullmatch(name)
         ]
         record = self._read_record(checkpoint, has_same_ranks=randomness.state is not None)
-        self._saved = SavedRun(checkpoint.folder, record, randomness, self._restore_state, files)
+        self._saved = SavedRun(
+            checkpoint.folder, library_folder, record, randomness, self._restore_state, files
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """The state of the dataset, the sampler and the collator. Empty if they offer none."""
@@ -178,7 +182,10 @@ class DataHooks:
         can_read = trainer_loader.can_read(paddle_loader) and not self._loop_loads_unknown_state()
         if not current_coordinator().all("train", can_read):
             return None
-        state, loader = self._adapter.load_state(saved.folder), trainer_loader.resumable(paddle_loader, args)
+        state, loader = (
+            self._adapter.load_state(saved.library_folder),
+            trainer_loader.resumable(paddle_loader, args),
+        )
         length = resume_point.run_length(
             saved, resume_point.find(saved, state, loader, args), state, loader, args
         )
@@ -203,7 +210,7 @@ class DataHooks:
 
     def _resume(self, saved: SavedRun, run_loop: RunLoop, call: LoopArguments) -> object:
         trainer, adapter, coordinator = self._trainer, self._adapter, current_coordinator()
-        state = coordinator.run("train", lambda: adapter.load_state(saved.folder))
+        state = coordinator.run("train", lambda: adapter.load_state(saved.library_folder))
         coordinator.require_same("train", "global_step", state.global_step)
         # Ranks that need no data, such as a pipeline's middle stages, may have another kind of loader.
         all_run_fresh = coordinator.all("train", self._batches is not None)
@@ -216,7 +223,7 @@ class DataHooks:
         point = resume_point.find(saved, state, self._batches.loader, trainer.args, all_run_fresh)
         self._restore_record(saved, reads_pending_again=point.is_rewound)
         if not all_run_fresh:
-            adapter.join_state_load(saved.folder, state.global_step)
+            adapter.join_state_load(saved.library_folder, state.global_step)
         with self._pending.tracking():
             self._forward = FastForward(
                 trainer, adapter, saved, state, self._batches, call, point, all_run_fresh

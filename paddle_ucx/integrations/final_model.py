@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from paddle_ucx import storage
+from paddle_ucx import nodes, storage
 from paddle_ucx._util import patching
 from paddle_ucx.backend import layers, ranks
 from paddle_ucx.checkpoint import audit, manifest
@@ -15,17 +15,22 @@ from paddle_ucx.checkpoint.formats import stage_pickles
 from paddle_ucx.checkpoint.io import checksums
 from paddle_ucx.checkpoint.io.checksums import Checksums
 from paddle_ucx.checkpoint.model_files import PendingModel
-from paddle_ucx.distributed.coordinator import Coordinator, Rank0Only, current_coordinator
-from paddle_ucx.integrations import finetuning, job_checks
+from paddle_ucx.distributed.coordinator import Coordinator, current_coordinator
+from paddle_ucx.integrations import finetuning, job_checks, working_folder
 from paddle_ucx.integrations.adapter import Trainer, TrainerAdapter
 from paddle_ucx.integrations.hook_points import bind_arguments
+from paddle_ucx.integrations.output import Destination
 from paddle_ucx.integrations.trainer_geometry import TrainerGeometry
 from paddle_ucx.integrations.written_files import WrittenFiles
+from paddle_ucx.nodes import transfer
+from paddle_ucx.nodes.routing import Bundle, Delivery
 from paddle_ucx.state import describe_job, standalone
 from paddle_ucx.state.adapter_files import AdapterFiles
 from paddle_ucx.state.finetuning import FineTuning
 from paddle_ucx.state.job import JobDescription
+from paddle_ucx.storage import scratch
 from paddle_ucx.storage.names import STEP_FOLDER
+from paddle_ucx.storage.registry import is_local
 
 _TASK = "save_model"
 
@@ -51,19 +56,44 @@ class FinalModel:
             return upstream(*arguments, **named)
 
     def _save(self, upstream: Any, *arguments: Any, **named: Any) -> object:
-        trainer, args, call = self._trainer, self._trainer.args, bind_arguments(upstream, arguments, named)
-        folder = storage.as_path(call["output_dir"] or args.output_dir)
+        trainer, call = self._trainer, bind_arguments(upstream, arguments, named)
+        destination = Destination.of(trainer)
+        output_dir = destination.output_dir()
+        folder = storage.as_path(call["output_dir"] or output_dir)
+        # A callback's files in a checkpoint are committed with it.
+        if upstream.__self__ is not trainer or (
+            STEP_FOLDER.fullmatch(folder.name) and trainer.is_in_train and is_local(folder)
+        ):
+            return upstream(**call)
+        is_shared = bool(
+            destination.disks and destination.disks.is_shared and folder.is_relative_to(output_dir)
+        )
+        returned = self._save_to(scratch.origin_of(folder), is_shared, upstream, call)
+        if remote := destination.remote_of(folder):
+            self._save_to(remote, True, upstream, call)
+        if working := working_folder.around(folder):
+            working.sync()
+        return returned
+
+    def _save_to(self, folder: Path, is_shared: bool, upstream: Any, call: dict[str, Any]) -> object:
+        """Under save_on_each_node each node's first rank commits a model of its own, if it has it all."""
+        args = self._trainer.args
+        is_flex = self._adapter.save_format(args) == "flex_checkpoint"
+        is_by_node = not (is_shared or storage.is_networked(folder) or self._has_several_writers(is_flex))
+        keeps_option = is_by_node or self._adapter.why_own_saves(args)
+        with nullcontext() if keeps_option else patching.replaced(args, save_on_each_node=False):
+            return self._write(folder, upstream, call)
+
+    def _write(self, folder: Path, upstream: Any, call: dict[str, Any]) -> object:
+        trainer, args = self._trainer, self._trainer.args
         is_step = bool(STEP_FOLDER.fullmatch(folder.name))
         is_flex = self._adapter.save_format(args) == "flex_checkpoint"
         is_alone = not self._has_several_writers(is_flex)
         # In a checkpoint-N the optimizer's files may follow, and a manifest must not come before them.
         in_place = self._adapter.why_own_saves(args) or (is_step and not manifest.has_training_state(folder))
-        if (
-            upstream.__self__ is not trainer
-            or (is_step and trainer.is_in_train)  # a callback's files in a checkpoint are committed with it
-            or (not args.should_save_model_state if is_alone else in_place)
-        ):
-            return upstream(**call)
+        if not args.should_save_model_state if is_alone else in_place:
+            with storage.local_folder(folder) as local:
+                return upstream(**call | {"output_dir": str(local)} if local != folder else call)
         coordinator = Coordinator.local() if is_alone else current_coordinator()
         tuning, holds_base = finetuning.fine_tuning(trainer), is_flex and not call.get("last_fc_to_hf")
         changed = finetuning.changed_on_any_rank(tuning, coordinator)
@@ -79,8 +109,9 @@ class FinalModel:
                 joined = coordinator.run(_TASK, lambda: self._geometry.joined(kind))
                 writer = replace(writer, correcting=self._geometry.correcting(kind), joined=joined)
             by_ranks = None if is_alone else WrittenFiles(trainer, self._adapter, self._geometry.slices)
-            is_committed = _commit(folder, replace(writer, by_ranks=by_ranks), coordinator)
-        return None if is_committed else upstream(**call)
+            disks = nodes.Disks() if is_alone else nodes.disks_of(folder)
+            _commit(folder, replace(writer, by_ranks=by_ranks), disks, coordinator)
+        return None
 
     def _has_several_writers(self, is_flex: bool) -> bool:
         """If not, scripts may call `save_model` on rank 0 alone, and no rank may wait for another."""
@@ -128,7 +159,7 @@ class _ModelWriter:
         ):
             with (
                 standalone.with_config(model) if files else nullcontext(),
-                storage.local_folder(folder) as local,
+                storage.local_folder(folder, working_folder.takes_safetensors(folder)) as local,
                 self.correcting,
                 self.by_ranks.noted(local) if self.by_ranks and not files else nullcontext(),
             ):
@@ -141,33 +172,65 @@ class _ModelWriter:
         return _WrittenModel(describe_job.describe_save(trainer.model, None, tuning, files.state), files)
 
 
-def _commit(folder: Path, writer: _ModelWriter, coordinator: Coordinator) -> bool:
-    """A collective call. False, with nothing written, if the ranks do not see the same folder."""
-    real = storage.real_path(folder)
+def _commit(folder: Path, writer: _ModelWriter, disks: nodes.Disks, coordinator: Coordinator) -> None:
+    """A collective call. If the nodes have separate disks, each gets all of the model."""
+    real, transactions = storage.real_path(folder), list[PendingModel]()  # a leader has one
 
-    def begin() -> tuple[str, Rank0Only[PendingModel]]:
-        transaction = cleanup.enter_context(closing(PendingModel(folder)))
-        return transaction.staging.relative_to(real).as_posix(), Rank0Only(transaction)
+    def begin() -> str | None:
+        if not disks.is_leader:
+            return None
+        transactions.append(cleanup.enter_context(closing(PendingModel(folder))))
+        return transactions[0].staging.relative_to(real).as_posix()
 
-    def assign() -> list[list[str]]:
+    def share(names: list[str | None]) -> list[str | None]:
+        return [names[disks.leaders[node]] for node in disks.node_of_rank]
+
+    def write() -> _WrittenModel:
+        storage.wait_until_visible(staging)
+        return writer.write(staging)
+
+    def finish_files() -> dict[str, int]:
         if written.adapter_files:
             written.adapter_files.finish(staging)
-        stage_pickles.write_indexes(staging)
-        sizes = {name: file.size for name, file in audit.files_in(staging).items()}
-        return audit.assign_files_to_ranks(sizes, coordinator.world_size)
+        stage_pickles.write_indexes(staging, stage_pickles.describe(staging))
+        return {name: file.size for name, file in audit.files_in(staging).items()}
+
+    def commit(by_rank: list[dict[str, Checksums]]) -> None:
+        transactions[0].commit(checksums.merged(by_rank), *fields)
 
     with ExitStack() as cleanup:
-        name, transaction = coordinator.run_on_rank0(_TASK, begin)
-        staging = real / name
-        if not coordinator.reduce(_TASK, lambda: storage.wait_until_visible(staging), all):
-            return False
-        written = coordinator.run(_TASK, lambda: writer.write(staging), has_collectives=True)
+        staging = real / str(coordinator.scatter(_TASK, begin, share))
+        written = coordinator.run(_TASK, write, has_collectives=True)
         job = describe_job.gather(coordinator, written.job)
         parts = writer.by_ranks.tables(writer.by_ranks.describe()).get() if writer.by_ranks else None
-        names = coordinator.run_on_rank0(_TASK, assign)[coordinator.rank]
+        fields = job and job._asdict(), parts
+        if disks.is_shared:
+            names = coordinator.scatter(
+                _TASK, lambda: None, lambda by_rank: audit.assign_files_to_ranks(finish_files(), len(by_rank))
+            )
+            coordinator.reduce(_TASK, lambda: audit.sync_and_checksum(staging, names), commit)
+            return
+        _copy_to_all_nodes(disks, staging, finish_files)
+        sent = coordinator.scatter(
+            _TASK, lambda: None, lambda _: disks.to_leaders([fields] * disks.count, fields[:0])
+        )
+        disks.run_on_leaders(_TASK, lambda: transactions[0].commit({}, *sent))
 
-        def commit(by_rank: list[dict[str, Checksums]]) -> None:
-            transaction.value.commit(checksums.merged(by_rank), job and job._asdict(), parts)
 
-        coordinator.reduce(_TASK, lambda: audit.sync_and_checksum(staging, names), commit)
-    return True
+def _copy_to_all_nodes(
+    disks: nodes.Disks, staging: Path, finish_files: Callable[[], Collection[str]]
+) -> None:
+    """By way of rank 0's disk, where `finish_files` joins some of them."""
+
+    def unique(by_rank: list[list[str]]) -> list[list[str]]:
+        firsts = {name: rank for rank, names in reversed(list(enumerate(by_rank))) for name in names}
+        return [[name for name in names if firsts[name] == rank] for rank, names in enumerate(by_rank)]
+
+    def plan(_: object) -> list[transfer.Plan]:
+        everything = Bundle([0], list(finish_files()))
+        return transfer.plans_for_ranks(disks, [Delivery(list(range(disks.count)), [everything])])
+
+    coordinator = current_coordinator()
+    own = coordinator.scatter(_TASK, lambda: list(audit.files_in(staging)) if disks.is_leader else [], unique)
+    nodes.collect(disks, staging, lambda: own)
+    transfer.carry_out(disks, coordinator.scatter(_TASK, lambda: None, plan), staging)

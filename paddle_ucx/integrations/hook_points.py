@@ -190,9 +190,15 @@ HOOK_POINTS = {
             for name in ("resume_from_checkpoint", "ignore_load_lr_and_optim", "ignore_data_skip")
         ),
         *(
-            HookPoint(name, "in train", "Under paddle-ucx run, is a subfolder for each later call of `train`")
-            for name in ("output_dir", "output_signal_dir")
+            HookPoint(
+                name,
+                "for good",
+                "Names a working folder in place of a URL, or in train of a mount that cannot rename. "
+                "Under paddle-ucx run, is a subfolder for each later call of `train`",
+            )
+            for name in ("output_dir", "output_signal_dir", "logging_dir")
         ),
+        HookPoint("save_on_each_node", "in train", "Is off, since we copy each file to a second node"),
         *(
             HookPoint(name, "in a load", "Makes the library ask its handler for a checkpoint in any format")
             for name in (

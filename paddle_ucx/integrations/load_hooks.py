@@ -3,20 +3,26 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from paddle_ucx import storage
 from paddle_ucx._util import patching
 from paddle_ucx.backend import flex
+from paddle_ucx.checkpoint import audit
 from paddle_ucx.checkpoint.filenames import part_in
+from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.integrations import unified_files
 from paddle_ucx.integrations.attachment import Attachment
 from paddle_ucx.integrations.checkpoint_load import CheckpointLoad
 from paddle_ucx.integrations.hook_points import bind_arguments
+from paddle_ucx.integrations.output import Output
 from paddle_ucx.integrations.pickled import PickledLoads
 from paddle_ucx.integrations.select_checkpoint import Selection
 from paddle_ucx.state import discovery, resume_steps
+from paddle_ucx.state.discovery import Location
+from paddle_ucx.state.resume_steps import TASK
 
 
 class LoadHooks:
@@ -26,15 +32,27 @@ class LoadHooks:
         finish_saves: Commits an async save, which may be the best checkpoint that is about to be loaded.
     """
 
-    def __init__(self, attachment: Attachment, finish_saves: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        attachment: Attachment,
+        output: Output,
+        finish_saves: Callable[[], None],
+        share_reads: bool | None,
+    ) -> None:
         self._attachment, self._trainer, self._finish_saves = attachment, attachment.trainer, finish_saves
+        self._output, self._share_reads = output, share_reads
         self._resume: CheckpointLoad | None = None  # from `begin_resume` to `finish_resume`
         self._keeps_shards = False  # whether the library's steps for stage 3 are turned off
 
-    def begin_resume(self, selection: Selection) -> None:
-        continues = not self._trainer.args.ignore_load_lr_and_optim
-        self._resume = CheckpointLoad(self._attachment, selection.checkpoint, selection.unverified, continues)
+    def begin_resume(self, location: Location, selection: Selection) -> Path:
+        """Returns the folder to give the library."""
+        continues, checkpoint = not self._trainer.args.ignore_load_lr_and_optim, selection.checkpoint
+        files = self._output.library_files(location, checkpoint)
+        self._resume = CheckpointLoad(
+            self._attachment, checkpoint, files, selection.unverified, continues, self._share_reads
+        )
         self._resume.begin()
+        return files.folder
 
     def finish_resume(self, pickled: PickledLoads) -> None:
         if self._resume:
@@ -193,7 +211,7 @@ class LoadHooks:
         return self._resume if any(map(self._is_resumed, folders)) else None
 
     def _is_resumed(self, folder: str) -> bool:
-        resumed = self._resume and storage.real_path(self._resume.checkpoint.folder)
+        resumed = self._resume and storage.real_path(self._resume.files.folder)
         return storage.real_path(folder) == resumed
 
     def load_of(self, folder: str) -> CheckpointLoad:
@@ -201,10 +219,15 @@ class LoadHooks:
         if self._resume and self._is_resumed(folder):
             return self._resume
         self._finish_saves()
-        checkpoint = resume_steps.open_checkpoint(resume_steps.find(folder))
+        location = self._output.find(folder, weights_only=True)
+        checkpoint = resume_steps.open_checkpoint(location)
         needed = discovery.needed_files(checkpoint.manifest)
-        names = [name for name in needed if part_in(name) and storage.exists(checkpoint.folder / name)]
-        return CheckpointLoad(self._attachment, checkpoint, names, continues=False)
+        present = current_coordinator().run(TASK, lambda: audit.files_in(checkpoint.folder))
+        names = [
+            name for name in needed if part_in(name) and name in present and name not in location.verified
+        ]
+        files = self._output.library_files(location, checkpoint)
+        return CheckpointLoad(self._attachment, checkpoint, files, names, False, self._share_reads)
 
 
 def _refuse_optimizer(

@@ -28,7 +28,6 @@ class PaddleFormers(TrainerAdapter):
     own_save_options = (
         "enable_auto_parallel",
         "enable_zero_cost_checkpoint",
-        "save_on_each_node",
         "pdc_download_ckpt",
     )
 

@@ -23,7 +23,7 @@ class PaddleNLP(TrainerAdapter):
     adapter_kinds = ("lora", "vera", "lokr", "prefix")
     load_state_dict_users = ("transformers.model_utils", "peft.lora.lora_model", "peft.prefix.prefix_model")
     bfloat16_as = "U16"
-    own_save_options = ("enable_auto_parallel", "save_on_each_node", "pdc_download_ckpt")
+    own_save_options = ("enable_auto_parallel", "pdc_download_ckpt")
 
     def splits_parameters(self, args: TrainingArguments) -> bool:
         return args.sharding_parallel_degree > 1 and "split_param" in args.sharding_parallel_config

@@ -83,7 +83,9 @@ class PickledLoads:
         if isinstance(resume_from_checkpoint, str) and not adapters.kind_of(self._model):
             folder = Path(resume_from_checkpoint)
             name = f"model.{suffix}.safetensors" if suffix else "model.safetensors"
-            names = list(filter(filenames.role_of, storage.names_in(folder)))
+            names = list(
+                filter(filenames.role_of, storage.names_in(folder) if storage.exists(folder) else ())
+            )
             if name in names and all(other.endswith(".safetensors") for other in names):
                 load_into(self._model, folder / name, progress=False)
                 return

@@ -13,6 +13,7 @@ from paddle_ucx.errors import CheckpointError, some_of
 from paddle_ucx.integrations import run_records
 from paddle_ucx.integrations.adapter import TrainingArguments
 from paddle_ucx.integrations.run_records import StartRecord
+from paddle_ucx.integrations.select_checkpoint import is_in_arguments
 from paddle_ucx.state import discovery
 
 # These say how to start from a checkpoint. At each restart they would throw the run's progress away.
@@ -35,15 +36,21 @@ class Start(NamedTuple):
 
 
 def decide(
-    wish: Wish, args: TrainingArguments, folder: Path, earlier: list[Path]
+    wish: Wish, args: TrainingArguments, folder: Path, earlier: list[Path], local: Path
 ) -> tuple[Start, StartRecord]:
     """Also the record to write once training begins.
 
     Args:
-        folder: Where this call saves.
+        folder: Where this call's checkpoints are.
+        local: Where it saves them first, if `folder` is a remote, and otherwise the same.
         earlier: The folders of the script's earlier calls on the same output_dir, with the last first.
     """
     named = None if isinstance(wish, bool) or not wish else storage.as_path(wish)
+    if named and local != folder and _is_inside(named, local) and not is_in_arguments(named, args):
+        # The script has looked at its disk, whose newest checkpoint may be behind the remote's.
+        highest = max(history.entries(local), key=lambda entry: entry.step, default=None)
+        picks = [entry.folder.name for entry in (highest, *run_records.finished(local)[:1]) if entry]
+        named = None if named.name in picks and run_records.finished(folder) else named
     record, saved = StartRecord.read(folder), run_records.finished(folder)
     request, present = _request(named, args), sorted(map(_identity, saved))
     if not saved:
@@ -54,7 +61,7 @@ def decide(
         _require_same_experiment(folder, request, record)
     is_known = record is not None and record.names_same_checkpoint(request)
     if named and not is_known and (request.in_arguments or not _is_picked(named, folder, saved, earlier)):
-        if not _is_inside(named, folder):
+        if not (_is_inside(named, folder) or _is_inside(named, local)):
             raise CheckpointError(
                 folder,
                 f"it holds {saved[0].name} of a run that is not known to have started from {named}",
@@ -98,11 +105,11 @@ def newest_of_library(folder: Path, record: StartRecord, state_file: str) -> Pat
 
 
 def _request(named: Path | None, args: TrainingArguments) -> StartRecord:
-    real, argument = named and storage.real_path(named), args.resume_from_checkpoint
+    real = named and storage.real_path(named)
     return StartRecord(
         os.fspath(named) if named else None,
         os.fspath(real) if real else None,
-        bool(argument) and isinstance(argument, str | Path) and storage.real_path(argument) == real,
+        bool(named and is_in_arguments(named, args)),
         [option for option in FIRST_START_OPTIONS if getattr(args, option)],
         {name: str(getattr(getattr(args, name), "value", getattr(args, name))) for name in _SETTINGS},
     )

@@ -5,18 +5,22 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
-from paddle_ucx import storage
+from paddle_ucx import nodes, storage
 from paddle_ucx._util import patching
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import TrainerError
-from paddle_ucx.integrations import run_records, run_start, save_hooks
+from paddle_ucx.integrations import run_records, run_start
 from paddle_ucx.integrations.adapter import Event, Trainer, TrainerAdapter, TrainerControl, TrainerState
 from paddle_ucx.integrations.hook_points import position_of
+from paddle_ucx.integrations.output import Destination
 from paddle_ucx.integrations.run_records import StartRecord, TrainCalls
 from paddle_ucx.integrations.run_start import FIRST_START_OPTIONS, Start, Wish
 from paddle_ucx.state import discovery
+from paddle_ucx.state.remote import Remote
+from paddle_ucx.storage import scratch
 
 RESUME = "resume_from_checkpoint"
 # Set on the training arguments while it is we who have turned `overwrite_output_dir` on, until `train`.
@@ -31,13 +35,17 @@ class TrainCall:
 
     def __init__(self, trainer: Trainer, adapter: TrainerAdapter, calls: TrainCalls) -> None:
         self._trainer, self._adapter, self._calls = trainer, adapter, calls
-        self._output_dir = storage.as_path(trainer.args.output_dir)
+        self._destination = Destination.of(trainer)
+        self._local = self._destination.output_dir()  # where the library works
+        self._output_dir = scratch.origin_of(self._local)
+        self._disks = nodes.Disks()
+        self._roots: list[Path] = []  # the folders whose records this rank keeps
         self._site = run_records.call_site()
-        self._record: StartRecord | None = None  # on rank 0
+        self._record: StartRecord | None = None
         self._checkpoint: str | None = None
         self._ignoring: Sequence[str] = ()
         self._continues = self._has_begun = self._has_trained = False
-        self._number, self._folder = 1, self._output_dir
+        self._number = 1
 
     def run(self, train: Callable[..., object], arguments: tuple[Any, ...], named: dict[str, Any]) -> object:
         """A collective call."""
@@ -46,10 +54,10 @@ class TrainCall:
             self._choose(arguments[position - 1] if position else named.get(RESUME))
             with self._installed():
                 outcome = _call_with(self._checkpoint, train, arguments, named)
-            coordinator.run_on_rank0(
-                _TASK, lambda: self._calls.write(self._output_dir, self._site, self._number, True)
-            )
-        self._calls.note_return(self._output_dir, self._site)
+            coordinator.barrier(_TASK)
+            coordinator.run(_TASK, self._note_return)
+        for root in filter(None, [self._output_dir, self._destination.remote_of(self._local)]):
+            self._calls.note_return(root, self._site)
         return outcome
 
     def run_inner(
@@ -76,36 +84,73 @@ class TrainCall:
         if vars(args).pop(CLAIMED, False):
             patching.replace(args, overwrite_output_dir=False)
 
-        def decide() -> tuple[int, Start]:
-            earlier = self._calls.earlier_folders(self._output_dir, self._site)
-            number = len(earlier) + 1
-            folder = run_records.folder_of_call(self._output_dir, number)
-            if earlier:
-                _log.warning("This is call %d of train on its output_dir. It saves in %s.", number, folder)
-            start, self._record = run_start.decide(wish, args, folder, earlier)
-            return number, start
+        remote = self._destination.remote_of(self._local)
+        is_left = self._adapter.why_own_saves(args)
+        self._disks = (
+            nodes.Disks(is_leader=not coordinator.rank) if is_left else nodes.disks_of(self._output_dir)
+        )
+        self._roots = [remote] if remote and not coordinator.rank else []
+        self._roots += [self._output_dir] if self._disks.is_leader else []
 
-        self._number, (checkpoint, self._ignoring) = coordinator.run_on_rank0(_TASK, decide)
-        self._continues = checkpoint is True
-        self._folder = run_records.folder_of_call(self._output_dir, self._number)
+        def decide() -> tuple[int, Start, StartRecord] | None:
+            if coordinator.rank != decider:
+                return None
+            root = max(self._roots, key=self._progress_in)
+            earlier = self._calls.earlier_folders(root, self._site)
+            number = len(earlier) + 1
+            folder, local = (run_records.folder_of_call(path, number) for path in (root, self._output_dir))
+            if earlier:
+                _log.warning("This is call %d of train on its output_dir. It saves in %s.", number, local)
+            named = wish if isinstance(wish, bool) or not wish else scratch.origin_of(storage.as_path(wish))
+            return number, *run_start.decide(named, args, folder, earlier, local)
+
+        # Any disk may be new, or have missed the last saves. The folder that has come furthest knows the run.
+        decider = coordinator.reduce(
+            _TASK,
+            lambda: max(map(self._progress_in, self._roots), default=[]),
+            lambda by_rank: by_rank.index(max(by_rank)),
+        )
+        decided = coordinator.reduce(_TASK, decide, lambda by_rank: by_rank[decider])
+        assert decided is not None
+        self._number, (checkpoint, self._ignoring), record = decided
+        self._record, self._continues = StartRecord(*record), checkpoint is True
         self._checkpoint = self._newest() if checkpoint is True else checkpoint or None
         if self._continues and not self._ignoring and not coordinator.rank:
             _log.warning(
                 "Continuing the run from %s. To start anew, use another output_dir.", self._checkpoint
             )
 
+    def _note_return(self) -> None:
+        for root in self._roots:
+            self._calls.write(root, self._site, self._number, True)
+
+    def _progress_in(self, root: Path) -> list[int]:
+        number = len(self._calls.earlier_folders(root, self._site)) + 1
+        saved = run_records.finished(run_records.folder_of_call(root, number))
+        return [number, *max(((entry.sequence, entry.step) for entry in saved), default=())]
+
     def _newest(self) -> str | None:
-        args, coordinator, folder = self._trainer.args, current_coordinator(), self._folder
-        if self._adapter.why_own_saves(args) or not save_hooks.is_shared(os.fspath(folder)):
-
-            def find() -> str:
-                assert self._record
-                return run_start.newest_of_library(folder, self._record, self._adapter.state_file).name
-
-            return os.fspath(folder / coordinator.run_on_rank0(_TASK, find))
+        args, coordinator, record = self._trainer.args, current_coordinator(), self._record
+        folder = run_records.folder_of_call(self._output_dir, self._number)
+        remote = self._destination.remote_of(run_records.folder_of_call(self._local, self._number))
+        if self._adapter.why_own_saves(args) or (not remote and self._is_scattered_by_library(folder)):
+            assert record
+            state_file = self._adapter.state_file
+            name = coordinator.run_on_rank0(
+                _TASK, lambda: run_start.newest_of_library(folder, record, state_file).name
+            )
+            return os.fspath(folder / name)
         weights_only = "ignore_load_lr_and_optim" in self._ignoring
-        location = discovery.find_latest(folder, coordinator, weights_only=weights_only)
+        if remote:
+            location = Remote(folder, remote, self._disks.leader).find_latest(weights_only=weights_only)
+        else:
+            location = discovery.find_latest(folder, coordinator, weights_only=weights_only)
         return os.fspath(location.path) if location else None
+
+    def _is_scattered_by_library(self, folder: Path) -> bool:
+        return not self._disks.is_shared and not any(
+            entry.commit for entry in nodes.entries(self._disks, folder)
+        )
 
     @contextmanager
     def _installed(self) -> Iterator[None]:
@@ -114,8 +159,9 @@ class TrainCall:
         if self._continues:
             changed[RESUME] = self._checkpoint
         if self._number > 1:
-            signals = storage.as_path(args.output_signal_dir or args.output_dir) / self._folder.name
-            changed |= {"output_dir": os.fspath(self._folder), "output_signal_dir": os.fspath(signals)}
+            for option in "output_dir", "output_signal_dir":
+                folder = storage.as_path(getattr(args, option) or args.output_dir)
+                changed[option] = os.fspath(run_records.folder_of_call(folder, self._number))
         with ExitStack() as stack:
             stack.enter_context(patching.replaced(args, **changed))
             handler = trainer.callback_handler
@@ -130,9 +176,10 @@ class TrainCall:
         if not self._has_begun:
             self._has_begun = True
             self._require_resumed()
-            if self._record:
-                self._record.write(self._folder)
-                self._calls.write(self._output_dir, self._site, self._number, False)
+            assert self._record
+            for root in self._roots:
+                self._record.write(run_records.folder_of_call(root, self._number))
+                self._calls.write(root, self._site, self._number, False)
         return upstream(*arguments, **named)
 
     def _require_resumed(self) -> None:

@@ -1,9 +1,9 @@
 """The hooks on a trainer's saves. Each checkpoint is committed before an older one is deleted."""
 
 import logging
-import secrets
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from paddle_ucx import storage
 from paddle_ucx._util import patching
 from paddle_ucx.checkpoint.io.snapshot import buffers
-from paddle_ucx.distributed.coordinator import Rank0Only, current_coordinator
+from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import CheckpointError, UcxError
 from paddle_ucx.integrations import async_writes, checkpoint_save, finetuning
 from paddle_ucx.integrations.attachment import Attachment
@@ -19,73 +19,42 @@ from paddle_ucx.integrations.callback_files import EarlyFiles, OnSaveFiles, Verd
 from paddle_ucx.integrations.callback_states import listens
 from paddle_ucx.integrations.checkpoint_save import TASK, EarlyNames, SaveRequest, WrittenCheckpoint
 from paddle_ucx.integrations.data_hooks import DataHooks
+from paddle_ucx.integrations.output import Output
+from paddle_ucx.integrations.pending_commit import PendingCommit
 from paddle_ucx.integrations.rotation import Rotation, without_copies
 from paddle_ucx.integrations.trainer_objects import TrainerObjects
 from paddle_ucx.state import in_flight
+from paddle_ucx.state.preemption import Preemption
 from paddle_ucx.state.save import SaveOptions
-from paddle_ucx.storage.transaction import owning_steps
 
 _log = logging.getLogger("paddle_ucx")
 
 
-def is_shared(output_dir: str) -> bool:
-    """A collective call: whether every rank sees what rank 0 writes there."""
-    coordinator, folder = current_coordinator(), storage.as_path(output_dir)
-    if coordinator.world_size == 1:
-        return True
-
-    def make_probe() -> str:
-        storage.make_folder(folder)
-        storage.write_file(folder / (name := f".ucx-probe.{secrets.token_hex(4)}"), b"")
-        return name
-
-    def remove_probe(seen: list[bool]) -> bool:
-        storage.delete(probe)
-        return all(seen)
-
-    probe = folder / coordinator.run_on_rank0(TASK, make_probe)
-    return coordinator.reduce(TASK, lambda: storage.wait_until_visible(probe), remove_probe)
-
-
 class SaveHooks:
-    """The hooks on a trainer's saves, for one call of `train`. All but `before_step` are collective.
-
-    Args:
-        is_stopping: Whether the job ends after this save, so that a snapshot would gain nothing.
-    """
+    """The hooks on a trainer's saves, for one call of `train`. All but `before_step` are collective."""
 
     def __init__(
         self,
         attachment: Attachment,
+        output: Output,
         data: DataHooks,
         objects: TrainerObjects,
         options: SaveOptions,
-        is_stopping: Callable[[], bool],
+        preemption: Preemption,
     ) -> None:
-        self._options, self._is_stopping = options, is_stopping
+        self._output, self._options, self._preemption = output, options, preemption
         self._has_listeners = self._has_warned = self._is_epoch_over = False
         self._attachment, (trainer, adapter, *_) = attachment, attachment
-        self.rotation = Rotation(trainer, adapter)
+        self.rotation = Rotation(trainer, adapter, output)
         self._trainer, self._adapter, self._data, self._objects = trainer, adapter, data, objects
-        self._early_files: EarlyFiles | None = None  # on rank 0
+        self._early_files: EarlyFiles | None = None  # on each disk's leader
         self._written: WrittenCheckpoint | None = None
 
-    @contextmanager
-    def owning_output(self) -> Iterator[None]:
-        """Keep a second job from training in the output folder."""
-        args, coordinator = self._trainer.args, current_coordinator()
+    def begin(self) -> None:
+        def look() -> EarlyFiles | None:
+            return EarlyFiles(storage.real_path(self._output.folder)) if self._output.is_leader else None
 
-        def take() -> Rank0Only[EarlyFiles]:
-            output_dir = storage.real_path(args.output_dir)
-            if getattr(args.save_strategy, "value", args.save_strategy) != "no":
-                ownership.enter_context(owning_steps(output_dir))
-            return Rank0Only(EarlyFiles(output_dir))
-
-        with ExitStack() as ownership:
-            self._early_files = coordinator.run_on_rank0(TASK, take).get()
-            yield
-            # Any rank may start another job there as soon as it returns.
-            coordinator.run_on_rank0(TASK, ownership.close)
+        self._early_files = current_coordinator().run(TASK, look)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -126,19 +95,36 @@ class SaveHooks:
         self._is_epoch_over = True
 
     def finish(self, wait: bool = True) -> None:
-        """Commit the last save and rotate. Without `wait`, one in the background goes on by itself."""
+        """Commit the last save, copy it and rotate. Without `wait`, one in the background goes on."""
         if (written := self._written) is None:
             return
+        folder = written.request.folder
+        if not written.pending and not wait and self._uploads_in_background():
+            upload = PendingCommit(lambda order: self._after_commit(folder), ExitStack())
+            self._written = written = replace(written, pending=upload)
         if pending := written.pending:
             pending.release()
             if not wait:
                 if pending.has_succeeded:
-                    self.rotation.run(written.request.folder)
+                    self.rotation.run(folder)
                 return
         self._written = None
         if pending:
             current_coordinator().run(TASK, in_flight.wait)
-        current_coordinator().run(TASK, lambda: self.rotation.run(written.request.folder))
+        else:
+            with self._preemption.saving():
+                self._upload(folder)
+        current_coordinator().run(TASK, lambda: self.rotation.run(folder))
+
+    def _uploads_in_background(self) -> bool:
+        return bool(self._output.remote and self._options.background and not self._preemption.is_stopping)
+
+    def _upload(self, folder: Path) -> None:
+        if remote := self._output.remote:
+            remote.upload(folder)
+            self.rotation.note_upload()
+            if working := self._output.working:
+                current_coordinator().run(TASK, working.sync)
 
     def _take(self) -> WrittenCheckpoint | None:
         """If what follows fails, nothing is left to commit or to rotate for."""
@@ -147,11 +133,14 @@ class SaveHooks:
 
     def _save_checkpoint(self, upstream: Callable[..., object], *arguments: Any, **named: Any) -> object:
         self.finish()
+        self._output.close_gathered()
         folder = (
             storage.as_path(self._trainer.args.output_dir) / f"checkpoint-{self._trainer.state.global_step}"
         )
-        write, rotate = partial(upstream, *arguments, **named), partial(self._rotate_in_background, folder)
-        request = SaveRequest(folder, write, rotate, self._may_use_background(), self._options.overlap)
+        write, then = partial(upstream, *arguments, **named), partial(self._after_commit, folder)
+        request = SaveRequest(
+            folder, self._output.disks, write, then, self._may_use_background(), self._options.overlap
+        )
         return self._save(request, lambda: self._early_files.in_folder(folder) if self._early_files else {})
 
     def _may_use_background(self) -> bool:
@@ -167,9 +156,11 @@ class SaveHooks:
             _log.warning(
                 "Saves do not use the background, since %s may need the complete checkpoint.", reader
             )
-        return self._options.background and not reader and not self._is_stopping()
+        return self._options.background and not reader and not self._preemption.is_stopping
 
-    def _rotate_in_background(self, folder: Path) -> None:
+    def _after_commit(self, folder: Path) -> None:
+        """On the save's thread."""
+        self._upload(folder)
         if not self.rotation.is_overridden:  # a subclass's code stays on the training thread
             self.rotation.run(folder)
 
@@ -192,27 +183,36 @@ class SaveHooks:
         return result
 
     def _save(self, request: SaveRequest, early_files: EarlyNames) -> object:
+        if not request.disks.is_shared:  # the library rotates only on the nodes of its first replica
+            self.rotation.defer(
+                self._trainer._rotate_checkpoints, use_mtime=True, output_dir=self._trainer.args.output_dir
+            )
         with patching.wrapped(self._trainer, _rotate_checkpoints=self.rotation.defer):
             returned, self._written = checkpoint_save.save(
                 self._attachment, self._data, self._objects, request, early_files
             )
         if self._written is None:
             current_coordinator().run(TASK, lambda: self.rotation.run(None))
-        elif self._early_files:
-            self._early_files.note_save(request.folder, self._written.files.value.saved)
+        elif self._early_files and self._written.files:
+            self._early_files.note_save(request.folder, self._written.files)
         return returned
 
     def _on_save(self, upstream: Callable[..., object], *arguments: Any, **named: Any) -> object:
         """A callback of ours could not do this: it would not run after another one has raised."""
+        # Until its copy is committed, the job must not be taken for one that has nothing left to save.
+        with self._preemption.saving() if self._output.remote else nullcontext():
+            return self._call_on_save(partial(upstream, *arguments, **named))
+
+    def _call_on_save(self, on_save: Callable[[], object]) -> object:
         written = self._written
         if written is None or not self._has_listeners:
-            control = upstream(*arguments, **named)
+            control = on_save()
         else:
             watched = self._watch_files(written)
             digests = partial(self._objects.digests_of_listeners, "on_save")
             before = digests()
             try:
-                control = upstream(*arguments, **named)
+                control = on_save()
             except BaseException as error:
                 # The other ranks may be stuck in a collective, from which only our exit frees them.
                 with suppress(UcxError):
@@ -228,16 +228,17 @@ class SaveHooks:
         self.finish(wait=False)
         return control
 
-    def _watch_files(self, written: WrittenCheckpoint) -> Rank0Only[OnSaveFiles]:
-        def watch() -> Rank0Only[OnSaveFiles]:
-            return Rank0Only(OnSaveFiles(written.request.folder, written.files.value, written.manifest))
-
-        return current_coordinator().run_on_rank0(TASK, watch)
+    def _watch_files(self, written: WrittenCheckpoint) -> OnSaveFiles | None:
+        """On each disk's leader."""
+        folder, files = written.request.folder, written.files
+        return current_coordinator().run(
+            TASK, lambda: OnSaveFiles(folder, files, written.manifest) if files else None
+        )
 
     def _after_on_save(
         self,
         written: WrittenCheckpoint,
-        watched: Rank0Only[OnSaveFiles],
+        watched: OnSaveFiles | None,
         error: BaseException | None,
         has_new_state: bool,
     ) -> str | None:
@@ -249,15 +250,15 @@ class SaveHooks:
             best_effort=error is not None and not _is_orderly_exit(error),
         )
 
-        def review(have_new_state: list[bool]) -> Verdict:
-            with closing(watched.value):
+        def review() -> Verdict:
+            with closing(watched) if watched else nullcontext():
                 # A callback may have made the trainer finish this save, or save again.
                 if self._written is not written:
                     return "intact"
-                verdict = watched.value.review()
-                return "spoiled" if verdict == "intact" and any(have_new_state) else verdict
+                verdict = watched.review() if watched else "intact"
+                return "spoiled" if verdict == "intact" and has_new_state else verdict
 
-        if (verdict := coordinator.reduce(TASK, lambda: has_new_state, review)) == "intact":
+        if (verdict := coordinator.reduce(TASK, review, _worst)) == "intact":
             return failure
         self._written = None
         if written.pending:
@@ -268,8 +269,12 @@ class SaveHooks:
             _log.warning(
                 "on_save has changed a callback's state or the files of %s, so it is saved again.", folder
             )
-            self._save(written.request, lambda: watched.value.names_in_new_save())
+            self._save(written.request, lambda: watched.names_in_new_save() if watched else {})
         return failure
+
+
+def _worst(verdicts: list[Verdict]) -> Verdict:
+    return "moved" if "moved" in verdicts else "spoiled" if "spoiled" in verdicts else "intact"
 
 
 def _uses_checkpoint(callback: object) -> bool:

@@ -21,6 +21,7 @@ class SavedRun:
     """What a rank has read of a checkpoint for its loop."""
 
     folder: Path
+    library_folder: Path  # with the files that the library's own code opens
     record: DataRecord | None  # None if the library saved without us
     randomness: Randomness
     restore_state: Callable[[], None]
@@ -66,7 +67,7 @@ class SavedRun:
     def restore_rng(self, trainer: Trainer, adapter: TrainerAdapter) -> None:
         self.restore_state()
         if self.randomness.state and adapter.overrides(trainer, "_load_rng_state"):
-            type(trainer)._load_rng_state(trainer, str(self.folder))  # it may restore more than ours
+            type(trainer)._load_rng_state(trainer, str(self.library_folder))  # it may restore more than ours
         self.randomness.apply()
 
     @contextmanager

@@ -5,13 +5,16 @@ import traceback
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from paddle_ucx import storage
+from paddle_ucx.backend import ranks
 from paddle_ucx.checkpoint import audit, filenames, history, manifest
 from paddle_ucx.checkpoint.formats.part_names import is_part_file
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import CheckpointError, OptimizerGoneError, RngError, UnavailableError
 from paddle_ucx.integrations.adapter import CheckpointFormat, TrainerAdapter, TrainingArguments
+from paddle_ucx.integrations.output import Output
 from paddle_ucx.rng import fileformat, upstream_files
 from paddle_ucx.state import discovery, resume_steps
 from paddle_ucx.state.checkpoint_reader import CheckpointReader
@@ -30,36 +33,94 @@ class Selection:
     is_rollback: bool  # whether its run had gone further in the output folder
 
 
-def find(wish: storage.PathLike | bool | None, args: TrainingArguments, reseeds: bool) -> Location | None:
+def find(
+    wish: storage.PathLike | bool | None, output: Output, args: TrainingArguments, reseeds: bool
+) -> Location | None:
     """A collective call: what the `resume_from_checkpoint` argument of `train` means."""
     coordinator = current_coordinator()
-    kind = "True" if wish is True else "a path" if wish else "None"
-    coordinator.require_same(_TASK, "resume_from_checkpoint", kind)
-    if not wish:
-        return None
-    if wish is not True:
-        named = coordinator.run(_TASK, lambda: storage.as_path(wish))
-
-        def is_mistaken(names: list[str]) -> bool:
-            return len(set(names)) == 1 and _is_picked_in_error(named, args, reseeds)
-
-        if not coordinator.reduce(_TASK, lambda: named.name, is_mistaken):
-            return resume_steps.find(named)
-        _log.warning("%s is unfinished or abandoned. Continuing from the last committed checkpoint.", named)
-    output_dir = storage.as_path(args.output_dir)
-    location = discovery.find_latest(output_dir, coordinator, weights_only=args.ignore_load_lr_and_optim)
+    weights_only = args.ignore_load_lr_and_optim
+    if _differs_by_node(wish, output):
+        _log.warning("The nodes' disks show different checkpoints. Continuing from the newest of all.")
+    else:
+        kind = "True" if wish is True else "a path" if wish else "None"
+        coordinator.require_same(_TASK, "resume_from_checkpoint", kind)
+        if not wish:
+            return None
+        if wish is not True and (location := _find_named(output.locate(wish), output, args, reseeds)):
+            return location
+    location = output.find_latest(weights_only)
     if location is None and wish is True:
         raise UnavailableError(
-            args.output_dir,
+            output.remote_folder or args.output_dir,
             "it holds no complete checkpoint",
             "To start anew in that case, pass resume_from_checkpoint=ucx.latest(output_dir)",
         )
-    return location
+    return location and (output.gather(location.path, weights_only) or location)
 
 
-def select(location: Location, args: TrainingArguments, adapter: TrainerAdapter, reseeds: bool) -> Selection:
+def _differs_by_node(wish: storage.PathLike | bool | None, output: Output) -> bool:
+    """Whether a script has looked at each node's own disk, and some have missed the last saves."""
+
+    def describe() -> tuple[bool, str | None]:
+        if isinstance(wish, bool) or not wish:
+            return wish is not True, None
+        return output.is_in_folder(named := storage.as_path(wish)), named.name
+
+    def compare(by_rank: list[tuple[bool, str | None]]) -> bool:
+        return all(is_own for is_own, _ in by_rank) and len({name for _, name in by_rank}) > 1
+
+    return not output.disks.is_shared and current_coordinator().reduce(_TASK, describe, compare)
+
+
+def _find_named(named: Path, output: Output, args: TrainingArguments, reseeds: bool) -> Location | None:
+    """None if the script has only meant the newest checkpoint, and that is another."""
+    entries, weights_only = output.siblings(named), args.ignore_load_lr_and_optim
+
+    def is_mistaken(names: list[str]) -> bool:
+        return len(set(names)) == 1 and _is_picked_in_error(named, entries, args, reseeds)
+
+    if current_coordinator().reduce(_TASK, lambda: named.name, is_mistaken):
+        _log.warning("%s is unfinished or abandoned. Continuing from the last committed checkpoint.", named)
+        return None
+    path = _newer_copy(named, entries, output, args) or named
+    return output.gather(path, weights_only) or resume_steps.find(path)
+
+
+def _newer_copy(
+    named: Path, entries: list[history.Entry], output: Output, args: TrainingArguments
+) -> Path | None:
+    """A script that picks the newest checkpoint of the disk or of the remote means the newest of both."""
+    if output.remote is None or output.working:
+        return None
+    coordinator = current_coordinator()
+
+    def sequence_if_newest() -> int | None:
+        newest = next((entry for entry in entries if not entry.is_unfinished), None)
+        is_picked = newest and newest.folder.name == named.name and not is_in_arguments(named, args)
+        return newest.sequence if newest and is_picked else None
+
+    if (sequence := coordinator.run_on_rank0(_TASK, sequence_if_newest)) is None:
+        return None
+    latest = output.find_latest(args.ignore_load_lr_and_optim, checksums=False)
+
+    def is_as_new() -> bool:
+        record = latest and latest.manifest and latest.manifest.commit
+        return bool(record and record.sequence >= sequence)
+
+    if not (latest and coordinator.run_on_rank0(_TASK, is_as_new)):
+        return None
+    if latest.path.name != named.name:
+        _log.warning("%s was saved after %s, so the run continues from there.", latest.path, named)
+    return latest.path
+
+
+def select(
+    location: Location, output: Output, args: TrainingArguments, adapter: TrainerAdapter, reseeds: bool
+) -> Selection:
     """A collective call."""
     checkpoint, continues = resume_steps.open_checkpoint(location), not args.ignore_load_lr_and_optim
+
+    entries = output.siblings(location.path)
 
     def examine() -> tuple[list[str], bool]:
         # The RNG's reader checks its own files, and with a seed the library's may be missing.
@@ -73,7 +134,7 @@ def select(location: Location, args: TrainingArguments, adapter: TrainerAdapter,
             _require_resumable(checkpoint, adapter.state_file, names)
         readable = _readable_files(checkpoint, names, args, adapter.load_format(args))
         unverified = [name for name in readable if name not in location.verified]
-        return unverified, continues and _is_rollback(location.path, args)
+        return unverified, continues and _is_rollback(location.path, entries)
 
     unverified, is_rollback = current_coordinator().run_on_rank0(_TASK, examine)
     return Selection(checkpoint, frozenset(unverified), is_rollback)
@@ -129,15 +190,15 @@ def _is_opened(name: str, listed: Collection[str], load_format: CheckpointFormat
     return any(has_role(name) and not any(map(has_role, read)) for has_role in roles)
 
 
-def _is_rollback(path: Path, args: TrainingArguments) -> bool:
-    entries = _siblings(path, args)
+def _is_rollback(path: Path, entries: list[history.Entry]) -> bool:
     steps = [entry.step for entry in entries if path.name in (entry.folder.name, entry.name)]
     return bool(steps) and any(entry.step > steps[0] and not entry.is_abandoned for entry in entries)
 
 
-def _is_picked_in_error(named: Path, args: TrainingArguments, reseeds: bool) -> bool:
+def _is_picked_in_error(
+    named: Path, entries: list[history.Entry], args: TrainingArguments, reseeds: bool
+) -> bool:
     """The libraries' `get_last_checkpoint` takes the highest number, whatever has become of that save."""
-    entries = _siblings(named, args) if storage.exists(named) else []
     entry = next((entry for entry in entries if entry.folder.name == named.name), None)
     if entry is None or entry.is_unfinished:
         return entry is not None
@@ -145,7 +206,7 @@ def _is_picked_in_error(named: Path, args: TrainingArguments, reseeds: bool) -> 
         return False
     if entry.is_abandoned and not _is_deliberate(named, args):
         return True
-    if manifest.is_ours(named):
+    if entry.commit or manifest.is_ours(named):
         return False
     try:
         discovery.require_complete(named, weights_only=args.ignore_load_lr_and_optim, needs_rng=not reseeds)
@@ -156,8 +217,7 @@ def _is_picked_in_error(named: Path, args: TrainingArguments, reseeds: bool) -> 
 
 def _is_deliberate(named: Path, args: TrainingArguments) -> bool:
     """A person may want the highest checkpoint of an abandoned run, but a script picks it blindly."""
-    chosen = args.resume_from_checkpoint
-    if isinstance(chosen, str | Path) and storage.real_path(chosen) == storage.real_path(named):
+    if is_in_arguments(named, args):
         return True
     # `get_last_checkpoint` returns a plain string, often before `attach`. Only its callers' code shows it.
     if any("get_last_checkpoint" in frame.f_code.co_names for frame, _ in traceback.walk_stack(None)):
@@ -170,7 +230,31 @@ def _is_deliberate(named: Path, args: TrainingArguments) -> bool:
     )
 
 
-def _siblings(path: Path, args: TrainingArguments) -> list[history.Entry]:
-    """The checkpoints of the output folder, if the path lies in it."""
-    is_in_output = storage.real_path(path.parent) == storage.real_path(args.output_dir)
-    return history.entries(path.parent) if is_in_output else []
+def is_in_arguments(named: Path, args: TrainingArguments) -> bool:
+    chosen = args.resume_from_checkpoint
+    return (
+        bool(chosen)
+        and isinstance(chosen, str | Path)
+        and storage.real_path(chosen) == storage.real_path(named)
+    )
+
+
+def is_scattered_by_library(wish: storage.PathLike | bool | None, output: Output) -> bool:
+    """A collective call: whether the library alone has saved it on separate disks, in parts."""
+    named = None if isinstance(wish, bool) or not wish else storage.as_path(wish)
+
+    def look() -> Literal["absent", "ours", "whole", "part"]:
+        if not (named and output.is_in_folder(named) and storage.exists(named)):
+            return "absent"
+        if manifest.is_ours(named):
+            return "ours"
+        try:
+            discovery.require_complete(named)
+        except (CheckpointError, RngError):
+            return "part"
+        return "whole" if all(axis == "data" for axis, _ in ranks.topology()) else "part"
+
+    def is_scattered(by_rank: list[Literal["absent", "ours", "whole", "part"]]) -> bool:
+        return "ours" not in by_rank and set(by_rank) not in ({"absent"}, {"whole"})
+
+    return not output.disks.is_shared and current_coordinator().reduce(_TASK, look, is_scattered)

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from paddle_ucx._util import patching
@@ -58,8 +59,9 @@ class StateHooks:
                 stack.enter_context(patching.wrapped(trainer, _load_flex_checkpoint=self._load))
             yield
 
-    def begin_resume(self, checkpoint: CheckpointReader, data: object) -> None:
+    def begin_resume(self, checkpoint: CheckpointReader, library_folder: Path, data: object) -> None:
         """The checks before the library loads anything. `data` gets the state that it saved."""
+        self._library_folder = library_folder
         self._checkpoint, self._is_loaded = checkpoint, False
         live, restorer = self._check(checkpoint)
 
@@ -80,7 +82,7 @@ class StateHooks:
         live, restorer = self._check(checkpoint)
 
         def try_out() -> None:
-            self._step = self._adapter.load_state(checkpoint.folder).global_step
+            self._step = self._adapter.load_state(self._library_folder).global_step
             plans = self._rates(checkpoint, live, restorer)
             with suppress(_OnlyPlanned), restorer.planned(plans, self._kept(live)):
                 raise _OnlyPlanned

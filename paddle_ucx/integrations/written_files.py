@@ -204,7 +204,7 @@ def _tables(by_rank: Mapping[int, Any]) -> dict[str, Json]:
     for part in sorted(by_part.keys() - failed):
         names = sorted(by_part[part])
         plan = plan_save({number: by_part[part][name] for number, name in enumerate(names)}, may_index=False)
-        per_rank = plan.per_rank | dict.fromkeys(plan.by_rank[0].differing, REPLICAS_DIFFER)
+        per_rank = plan.per_rank | dict.fromkeys(plan.differing, REPLICAS_DIFFER)
         in_files = [stored_keys[f"{part}/{name}"] for name in names]
         spellings = {
             key: {in_files[number][key] for number, _ in tensor.shards}

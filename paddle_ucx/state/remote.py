@@ -3,6 +3,7 @@
 The two folders share one series of sequence numbers, so those tell which of their checkpoints is newest.
 """
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from paddle_ucx.storage.lock import BusyError
 from paddle_ucx.storage.names import PREVIOUS_PREFIX, STEP_FOLDER
 
 _TASK = "looking at the remote"
+_log = logging.getLogger("paddle_ucx")
 
 
 class Remote:
@@ -53,7 +55,7 @@ class Remote:
         history.note_sequence(output_dir, self._sequence)
 
     def entries(self) -> list[Entry]:
-        """Its checkpoints whose saves have ended. One that cannot be examined may be the newest, so it raises."""
+        """Its checkpoints whose saves have ended. It raises for one that cannot be examined."""
         entries = history.entries(self.folder) if storage.exists(self.folder) else []
         if error := next((entry.error for entry in entries if entry.error), None):
             raise error
@@ -63,7 +65,7 @@ class Remote:
         """Copy a committed `checkpoint-N` of the output folder. Rank 0 then calls `rotate` with the copy."""
         coordinator, target = current_coordinator(), self.folder / path.name
 
-        def claim() -> None:
+        def claim(sequence: int) -> None:
             # An object store has no lock for a whole folder.
             if _highest_sequence(self.entries()) > self._sequence:
                 raise BusyError(
@@ -72,22 +74,22 @@ class Remote:
                     "Stop that job, or give this one a folder of its own",
                 )
             # Before the commit, which may take effect though its answer is lost.
-            record = manifest.read_commit(storage.files_folder(path))
-            self._sequence = max(self._sequence + 1, record.sequence if record else 0)
+            self._sequence = max(self._sequence + 1, sequence)
 
-        coordinator.run_on_rank0(_TASK, claim)
-        remote_upload.upload(path, target, self._leader)
+        remote_upload.upload(path, target, self._leader, claim)
         if rotate:
             coordinator.run_on_rank0(_TASK, lambda: rotate(target))
 
-    def find_latest(self, *, checksums: bool = True, weights_only: bool = False) -> Location | None:
+    def find_latest(
+        self, *, checksums: bool = True, weights_only: bool = False, check: discovery.Check | None = None
+    ) -> Location | None:
         """The newest complete checkpoint of both folders. Of two copies of one save, the local one."""
         coordinator, failures = self._coordinator, []
 
         def search(folder: Path) -> Location | None:
             try:
                 return discovery.find_latest(
-                    folder, coordinator, checksums=checksums, weights_only=weights_only
+                    folder, coordinator, checksums=checksums, weights_only=weights_only, check=check
                 )
             except (RankLostError, UnavailableError):
                 raise
@@ -105,18 +107,12 @@ class Remote:
             raise failures[-1]
         return copy
 
-    def supersedes(self, path: Path) -> bool:
-        """Whether it has a checkpoint of this name, and the local one is incomplete or an earlier save."""
-        entry = next((entry for entry in self.entries() if entry.name == path.name), None)
-        if entry is None:
-            return False
-        try:
-            local = discovery.require_complete(path, weights_only=True) if storage.exists(path) else None
-        except UnavailableError:
-            raise
-        except CheckpointError:
-            return True
-        return local is None or not (_is_ahead(local, entry) or _is_copy(local, entry.folder))
+    def supersedes(self, name: str, local: Location | None) -> bool:
+        """Whether it has a checkpoint of this name, and the local one is absent or an earlier save."""
+        entry = next((entry for entry in self.entries() if entry.name == name), None)
+        return entry is not None and not (
+            local and (_is_ahead(local, entry) or _is_copy(local, entry.folder))
+        )
 
     def note_resume(self, location: Location) -> bool:
         """Have the next commit in each folder abandon what came after this checkpoint, if it is of either.
@@ -133,13 +129,22 @@ class Remote:
                 return False, False, False
             last, listed = _last(entries), location.manifest or manifest.read(location.folder)
             is_whole = bool(listed and listed.commit) and path.name == name
-            is_missing = is_local and is_whole and (last is None or _is_ahead(replace(location, manifest=listed), last))
+            is_missing = (
+                is_local
+                and is_whole
+                and (last is None or _is_ahead(replace(location, manifest=listed), last))
+            )
             has_later = any(entry.step > _step(path) and not entry.is_abandoned for entry in entries)
             return True, has_later, is_missing
 
         is_of_run, is_rollback, is_missing = self._coordinator.run_on_rank0(_TASK, examine)
         if is_missing:
-            self.upload(path)
+            try:
+                self.upload(path)
+            except (RankLostError, UnavailableError):
+                raise
+            except CheckpointError as error:  # it has lost a file that the resume could do without
+                _log.warning("%s is not copied to %s. %s", path, self.folder, error)
         for folder in (self.output_dir, self.folder) if is_of_run else ():
             history.note_resume(folder / name)
         return is_rollback

@@ -2,11 +2,11 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from paddle_ucx import storage
 from paddle_ucx._util.workers import run_all
@@ -15,7 +15,7 @@ from paddle_ucx.checkpoint.commit import PendingCheckpoint
 from paddle_ucx.checkpoint.io import checksums
 from paddle_ucx.checkpoint.io.checksums import CHUNK_BYTES, Checksums
 from paddle_ucx.checkpoint.io.files import OpenFile
-from paddle_ucx.checkpoint.manifest import Manifest
+from paddle_ucx.checkpoint.manifest import CommitRecord, Manifest
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import CheckpointError, UnavailableError, some_of
 from paddle_ucx.storage.failures import COPY_AGAIN
@@ -26,36 +26,64 @@ FILES_AT_ONCE = 4
 _WINDOW_BYTES = 16 * CHUNK_BYTES
 
 
-def upload(source: Path, target: Path, leader: int = 0) -> None:
+class _Disk(NamedTuple):
+    """What a leader's disk has of a checkpoint."""
+
+    sequence: int
+    save_id: str | None
+    names: list[str]
+
+
+def upload(source: Path, target: Path, leader: int, claim: Callable[[int], None]) -> None:
     """A collective call, all or nothing, which uses no process group.
 
     Args:
         leader: The lowest rank that shares this rank's disk.
+        claim: Runs on rank 0 before anything is written, with the checkpoint's sequence number.
     """
     coordinator, task = current_coordinator(), f"copying {source.name} to {target.parent.name}"
-    committed: Manifest
-    pending = PendingCheckpoint(target)
+    pending, own = PendingCheckpoint(target), list[Manifest]()
+    leaders, held = list[int](), dict[int, list[str]]()  # on rank 0
 
-    def look() -> tuple[int, list[str] | None]:
-        if coordinator.rank != leader:
+    def look() -> tuple[int, _Disk | None]:
+        if coordinator.rank != leader or not (listed := _manifest_of(source)):
             return leader, None
-        folder = storage.files_folder(source)
-        return leader, list(audit.files_in(folder)) if storage.is_folder(folder) else []
+        own.append(listed)
+        sequence = listed.commit.sequence if listed.commit else 0
+        return leader, _Disk(sequence, listed.save_id, list(audit.files_in(listed.folder)))
 
-    def begin(by_rank: list[tuple[int, list[str] | None]]) -> list[tuple[str, dict[str, Checksums]]]:
-        nonlocal committed
-        committed = _manifest_of(source)
-        held = {rank: set(names) for rank, (_, names) in enumerate(by_rank) if names is not None}
-        files = _files_to_copy(committed, set().union(*held.values()))
-        sizes = {name: listed.size for name, listed in files.items()}
-        assigned = assign(sizes, [rank for rank, _ in by_rank], held)
+    def choose(by_rank: list[tuple[int, _Disk | None]]) -> int:
+        """The lowest rank with the manifest. A node that was away has an earlier save, or none."""
+        leaders.extend(rank for rank, _ in by_rank)
+        disks = {rank: _Disk(*disk) for rank, (_, disk) in enumerate(by_rank) if disk}
+        if not disks:
+            raise CheckpointError(source, "it has no manifest, so no copy could be checked", "Save it again")
+        newest = max(disks.values(), key=lambda disk: disk.sequence)
+        held.update((rank, disk.names) for rank, disk in disks.items() if disk.save_id == newest.save_id)
+        claim(newest.sequence)
+        return min(held)
+
+    def report() -> list[Any] | None:
+        if not coordinator.rank == reporter > 0:
+            return None
+        return [own[0].files, own[0].commit, own[0].job, own[0].parts]
+
+    def begin(reports: list[list[Any] | None]) -> list[tuple[str, dict[str, Checksums]]]:
+        if sent := reports[reporter]:
+            own[:] = [
+                Manifest(source, checksums.merged(sent[:1]), sent[1] and CommitRecord(*sent[1]), *sent[2:])
+            ]
+        files = _files_to_copy(own[0], set().union(*held.values()))
+        assigned = assign({name: listed.size for name, listed in files.items()}, leaders, held)
         # Hosts may mount the folder in different places.
         name = _stage(pending, target).relative_to(pending.folder.parent).as_posix()
         return [(name, {name: files[name] for name in names}) for names in assigned]
 
     def copy_assigned() -> dict[str, Checksums | None]:
+        if not assigned:
+            return {}
         staging = pending.folder.parent / staging_name
-        if assigned and is_local(staging) and not storage.wait_until_visible(staging):
+        if is_local(staging) and not storage.wait_until_visible(staging):
             raise UnavailableError(
                 target.parent, "the ranks do not see the same folder", "Name storage that all hosts share"
             )
@@ -64,7 +92,7 @@ def upload(source: Path, target: Path, leader: int = 0) -> None:
         return dict(zip(files, run_all(tasks, FILES_AT_ONCE, "ucx-copy"), strict=True))
 
     def commit(by_rank: list[dict[str, Any]]) -> None:
-        record = committed.commit
+        committed, record = own[0], own[0].commit
         if record:  # both copies of a save have one sequence number
             history.note_sequence(target.parent, record.sequence - 1)
         pending.commit(checksums.merged(by_rank), committed.job, record and record.finite, committed.parts)
@@ -72,7 +100,8 @@ def upload(source: Path, target: Path, leader: int = 0) -> None:
 
     with ExitStack() as cleanup:
         cleanup.callback(pending.close)
-        staging_name, assigned = coordinator.scatter(task, look, begin)
+        reporter = coordinator.reduce(task, look, choose)
+        staging_name, assigned = coordinator.scatter(task, report, begin)
         coordinator.reduce(task, copy_assigned, commit)
 
 
@@ -119,10 +148,10 @@ def copy_file(source: Path, name: str, target: Path, listed: Checksums | None) -
     return listed
 
 
-def _manifest_of(source: Path) -> Manifest:
-    if committed := manifest.read(storage.committed_folder(source)):
-        return committed
-    raise CheckpointError(source, "it has no manifest, so its copy could not be checked", "Save it again")
+def _manifest_of(source: Path) -> Manifest | None:
+    if not storage.exists(source) or storage.is_unfinished(source):
+        return None
+    return manifest.read(storage.files_folder(source))
 
 
 def _files_to_copy(committed: Manifest, present: Collection[str]) -> dict[str, Checksums]:

@@ -346,6 +346,7 @@ if not FORMERS:
     @pytest.mark.parametrize(
         ("folder", "options"), [("checkpoint-99", {}), ("final", {"save_on_each_node": True})]
     )
+    @pytest.mark.usefixtures("own_saves")
     def test_pissa_is_delivered_right_where_nothing_is_committed(tmp_path, folder, options):
         trainer = job_of("pissa").ours(tmp_path, **options)
         trainer.save_model(str(tmp_path / folder))

@@ -144,8 +144,8 @@ def test_a_subclass_with_its_own_train_loader_and_rng_loading(tmp_path, caplog, 
     assert resumed.calls == 1
 
 
-def test_a_mode_that_is_left_to_the_library_says_so_once(tmp_path, caplog):
-    SHORT.ours(tmp_path, save_on_each_node=True)
+def test_a_mode_that_is_left_to_the_library_says_so_once(tmp_path, caplog, own_saves):
+    SHORT.ours(tmp_path, **own_saves)
     assert caplog.text.count("save_on_each_node") == 1
     assert not list(tmp_path.glob("*/ucx_*"))
 

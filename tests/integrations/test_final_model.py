@@ -93,9 +93,9 @@ def test_the_best_model_may_be_in_another_format_than_the_trainers(tmp_path, sav
 
 
 @pytest.mark.also_paddleformers
-def test_the_best_model_is_loaded_where_the_library_saves_by_itself(tmp_path):
+def test_the_best_model_is_loaded_where_the_library_saves_by_itself(tmp_path, own_saves):
     job, best = plain_job("default") if FORMERS else job_of("vera", "default"), FirstIsBest()
-    best.assert_loaded(job.ours(tmp_path, callbacks=[best], save_on_each_node=True, **BEST))
+    best.assert_loaded(job.ours(tmp_path, callbacks=[best], **own_saves, **BEST))
 
 
 @pytest.mark.parametrize("name", ALL_FORMATS)
@@ -113,10 +113,10 @@ def test_a_best_model_that_is_damaged_meanwhile_is_an_error(tmp_path, name, dama
 if FORMERS:
 
     @pytest.mark.also_paddleformers
-    def test_a_flex_loader_that_writes_nothing_is_noticed(tmp_path, monkeypatch):
+    def test_a_flex_loader_that_writes_nothing_is_noticed(tmp_path, monkeypatch, own_saves):
         monkeypatch.setattr(paddle.distributed, "load_state_dict", lambda *arguments, **named: None)
         with pytest.raises(ucx.CheckpointError, match="checkpoint-2: the library's loader has not filled"):
-            plain_job("default").ours(tmp_path, callbacks=[FirstIsBest()], save_on_each_node=True, **BEST)
+            plain_job("default").ours(tmp_path, callbacks=[FirstIsBest()], **own_saves, **BEST)
 
 
 @pytest.mark.parametrize("name", ALL_FORMATS)

@@ -321,13 +321,6 @@ def test_our_callback_comes_first_and_is_gone_after_training(tmp_path):
     assert seen[1:] == before == trainer.callback_handler.callbacks
 
 
-def test_a_url_is_refused(job, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for output, wish in ("s3://bucket/run", None), (tmp_path, "s3://bucket/run/checkpoint-1"):
-        with pytest.raises(ucx.CheckpointError, match="URLs are not supported"):
-            job.ours(output, wish)
-
-
 if FORMERS:
 
     @pytest.mark.also_paddleformers

@@ -308,10 +308,10 @@ def test_a_subclass_that_would_begin_anew_or_mix_two_runs_is_stopped(start, tmp_
         start(script, tmp_path, kind=OwnLoop)
 
 
-def test_where_the_library_saves_by_itself_a_restart_continues_too(start, tmp_path):
-    start(script, tmp_path, save_on_each_node=True, killed_at=3)
+def test_where_the_library_saves_by_itself_a_restart_continues_too(start, tmp_path, own_saves):
+    start(script, tmp_path, killed_at=3, **own_saves)
     (tmp_path / "checkpoint-3").mkdir()
-    assert steps_of(start(script, tmp_path, save_on_each_node=True)) == [2, 3, 4]
+    assert steps_of(start(script, tmp_path, **own_saves)) == [2, 3, 4]
 
 
 def test_the_options_reach_attach_and_a_script_keeps_its_own_arguments(start, tmp_path, monkeypatch):

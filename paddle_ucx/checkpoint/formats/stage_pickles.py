@@ -7,6 +7,7 @@ layers random, and the plain model finds no weights at all.
 import json
 import logging
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
 from paddle_ucx import storage
@@ -14,13 +15,20 @@ from paddle_ucx.checkpoint.formats.headers import read_headers
 from paddle_ucx.checkpoint.formats.part_names import STAGE_PICKLE
 from paddle_ucx.errors import UnavailableError
 
+# The keys and the size of each file, by its name.
+Described = dict[str, tuple[list[str], int]]
+
 _log = logging.getLogger("paddle_ucx")
 
 
 def by_tensor_parallel_rank(folder: Path) -> dict[str | None, list[Path]]:
     """The files of each pipeline, by the `tpNN` in their names."""
+    return _by_tensor_parallel_rank(folder, storage.names_in(folder))
+
+
+def _by_tensor_parallel_rank(folder: Path, names: Iterable[str]) -> dict[str | None, list[Path]]:
     pipelines = defaultdict(list)
-    for match in filter(None, map(STAGE_PICKLE.fullmatch, sorted(storage.names_in(folder)))):
+    for match in filter(None, map(STAGE_PICKLE.fullmatch, sorted(names))):
         pipelines[match["tp"]].append(folder / match[0])
     return pipelines
 
@@ -30,16 +38,24 @@ def keys_in(files: list[Path]) -> dict[str, list[str]]:
     return {file.path.name: list(tensors) for file, tensors in read_headers(files, None)}
 
 
-def write_indexes(folder: Path) -> None:
-    """Under the names that the libraries look for before a rank's own file."""
-    for tensor_rank, files in by_tensor_parallel_rank(folder).items():
-        try:
-            keys = keys_in(files)
-        except UnavailableError as error:  # the checkpoint itself is good
-            _log.warning("The weights get no index, so from_pretrained needs the saved cut. %s", error)
-            return
-        holders = {key: name for name in reversed(keys) for key in keys[name]}
-        index = {"metadata": {"total_size": sum(map(_size, files))}, "weight_map": holders}
+def describe(folder: Path) -> Described | None:
+    """None, with a warning, if a file cannot be examined."""
+    files = [file for stages in by_tensor_parallel_rank(folder).values() for file in stages]
+    try:
+        keys = keys_in(files) if files else {}
+    except UnavailableError as error:  # the checkpoint itself is good
+        _log.warning("The weights get no index, so from_pretrained needs the saved cut. %s", error)
+        return None
+    return {file.name: (keys[file.name], _size(file)) for file in files}
+
+
+def write_indexes(folder: Path, described: Described | None) -> None:
+    """Under the names that the libraries look for before a rank's own file, which may be on another disk."""
+    for tensor_rank, files in _by_tensor_parallel_rank(folder, described or ()).items():
+        assert described
+        holders = {key: file.name for file in reversed(files) for key in described[file.name][0]}
+        size = sum(described[file.name][1] for file in files)
+        index = {"metadata": {"total_size": size}, "weight_map": holders}
         for suffix in [file.suffixes[0] for file in files] if tensor_rank else [""]:
             storage.put(
                 folder / f"model_state.pdparams.index{suffix}.json", json.dumps(index, indent=1).encode()

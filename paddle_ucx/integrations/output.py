@@ -1,0 +1,239 @@
+"""Where a trainer's checkpoints are: its output folder, on one disk or many, and its remote."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+
+from paddle_ucx import nodes, storage
+from paddle_ucx._util import patching
+from paddle_ucx.checkpoint import history, manifest
+from paddle_ucx.distributed.coordinator import current_coordinator
+from paddle_ucx.errors import CheckpointError, RankLostError, RngError, TrainerError, UnavailableError
+from paddle_ucx.integrations import working_folder
+from paddle_ucx.integrations.adapter import Trainer, TrainerAdapter
+from paddle_ucx.integrations.library_files import LibraryFiles
+from paddle_ucx.state import discovery, resume_steps
+from paddle_ucx.state.checkpoint_reader import CheckpointReader
+from paddle_ucx.state.discovery import Location
+from paddle_ucx.state.remote import Remote
+from paddle_ucx.storage import scratch
+from paddle_ucx.storage.names import STEP_FOLDER
+from paddle_ucx.storage.registry import is_local
+from paddle_ucx.storage.transaction import owning_steps
+
+_TASK = "train"
+_KEY = "_ucx_destination"
+
+
+class Destination:
+    """What `attach` was told of a trainer's output. A URL in `output_dir` becomes a working folder."""
+
+    def __init__(self, trainer: Trainer, remote: storage.PathLike | None) -> None:
+        self._trainer, self.has_trained = trainer, False
+        self.disks: nodes.Disks | None = None  # those of the last `train`
+        self.remote = None if remote is None else storage.as_path(remote).absolute()
+        self._base = self.output_dir().absolute()
+        trainer.__dict__[_KEY] = self
+
+    @staticmethod
+    def of(trainer: Trainer) -> "Destination":
+        destination: Destination = vars(trainer)[_KEY]
+        return destination
+
+    def output_dir(self) -> Path:
+        """The local folder. A script may set the training arguments' at any time."""
+        args = self._trainer.args
+        folder = storage.as_path(args.output_dir)
+        if self.remote and not is_local(scratch.origin_of(folder)):
+            raise TrainerError(
+                "remote", "output_dir is a URL too", "Name a local output_dir, or leave remote= out"
+            )
+        if not is_local(folder):
+            patching.replace(args, **working_folder.for_origin(folder.absolute()).options(args))
+        return storage.as_path(args.output_dir)
+
+    def remote_of(self, folder: Path) -> Path | None:
+        """Where `remote=` has the copy of a local folder, if anywhere."""
+        for base in self._base, self.output_dir().absolute():
+            if self.remote and folder.absolute().is_relative_to(base):
+                return self.remote / folder.absolute().relative_to(base)
+        return None
+
+
+class Output:
+    """The folders of one call of `train`. Making it is a collective call, and so are most methods.
+
+    Attributes:
+        folder: The local folder in which the library saves.
+        working: Set if that only stands for the remote, which alone says what has been saved.
+    """
+
+    def __init__(self, trainer: Trainer, adapter: TrainerAdapter, cleanup: ExitStack) -> None:
+        self._destination, self._args, coordinator = (
+            Destination.of(trainer),
+            trainer.args,
+            current_coordinator(),
+        )
+        self._cleanup = cleanup
+        folder = coordinator.run(_TASK, self._destination.output_dir)
+        remote = self._destination.remote_of(folder)
+        is_settled = remote or working_folder.around(folder) or adapter.why_own_saves(self._args)
+        self._is_mount = coordinator.run_on_rank0(
+            _TASK, lambda: not is_settled and working_folder.is_needed(folder)
+        )
+        if self._is_mount:
+            options = coordinator.run(
+                _TASK, lambda: working_folder.for_origin(folder.absolute()).options(self._args)
+            )
+            cleanup.enter_context(patching.replaced(self._args, **options))
+        self.folder = storage.as_path(self._args.output_dir)
+        self.working = working_folder.around(self.folder)
+        self.remote_folder = scratch.origin_of(self.folder) if self.working else remote
+        self.remote: Remote | None = None
+        self.disks = nodes.Disks(is_leader=coordinator.rank == 0)
+        if not adapter.why_own_saves(self._args):
+            self.disks = self._destination.disks = nodes.disks_of(self.folder)
+        self.is_leader = self.disks.is_leader
+        self._gathered: dict[Path, nodes.WorkingCopy] = {}
+        self._gatherings = cleanup.enter_context(ExitStack())
+
+    @contextmanager
+    def owned(self) -> Iterator[None]:
+        """Keep a second job from training in these folders, where their storage has locks."""
+        args, coordinator = self._args, current_coordinator()
+
+        def take() -> None:
+            if getattr(args.save_strategy, "value", args.save_strategy) != "no":
+                if self.is_leader:
+                    ownership.enter_context(owning_steps(storage.real_path(self.folder)))
+                if self.remote_folder and not coordinator.rank:
+                    ownership.enter_context(owning_steps(storage.real_path(self.remote_folder)))
+                self.clear_working_folder()
+            if self.working and args.local_process_index == 0:
+                self.working.remove_misread_url()
+
+        def release() -> None:
+            if self.working:
+                self.working.sync()
+            ownership.close()
+
+        with ExitStack() as ownership:
+            coordinator.run(_TASK, take)
+            if self.remote_folder:
+                self.remote = Remote(self.folder, self.remote_folder, self.disks.leader)
+            nodes.connect(self.disks)
+            # We keep each file on two nodes. With this option, only one rank of each would write its weights.
+            with patching.replaced(args, save_on_each_node=False):
+                yield
+            self.close_gathered()
+            self._destination.has_trained = True
+            coordinator.barrier(_TASK)
+            if getattr(args.save_strategy, "value", args.save_strategy) != "no":
+                self.clear_working_folder()
+            # Any rank may start another job there as soon as it returns.
+            coordinator.run(_TASK, release)
+
+    def clear_working_folder(self, but: Path | None = None) -> None:
+        """Not collective. A checkpoint there is either at the remote too, or of a save that never ended."""
+        if self.working and self.is_leader and storage.exists(self.folder):
+            for entry in history.entries(self.folder):
+                if but is None or entry.folder.name != but.name:
+                    storage.discard(entry.folder)
+
+    def require_no_run(self) -> None:
+        """For a start from step 0. A script that looks only at its empty disk would save over its own run."""
+        is_meant = self._args.overwrite_output_dir or self._destination.has_trained or self._is_mount
+        if self.remote and not self.remote.was_empty and not is_meant:
+            raise TrainerError(
+                self.remote.folder,
+                "it holds checkpoints, and train was given none to resume from",
+                "To continue, pass resume_from_checkpoint=True, or ucx.latest of that path. To start anew, "
+                "use another path or set overwrite_output_dir",
+            )
+
+    def holds(self, path: Path) -> bool:
+        """Whether it lies in one of the folders. Not collective."""
+        parent = storage.real_path(path.absolute().parent)
+        return parent in map(storage.real_path, filter(None, [self.folder, self.remote_folder]))
+
+    def find_latest(self, weights_only: bool, checksums: bool = True) -> Location | None:
+        if self.remote and not self.working:
+            return self.remote.find_latest(checksums=checksums, weights_only=weights_only)
+        return discovery.find_latest(
+            self.remote_folder or self.folder,
+            current_coordinator(),
+            checksums=checksums,
+            weights_only=weights_only,
+        )
+
+    def siblings(self, path: Path) -> list[history.Entry]:
+        """On rank 0, the checkpoints of the output folder or of the remote, if the path lies in either."""
+        if self.is_on_nodes(path):
+            return nodes.entries(self.disks, self.folder)
+
+        def look() -> list[history.Entry]:
+            is_there = current_coordinator().rank == 0 and self.holds(path) and storage.exists(path.parent)
+            return history.entries(path.parent) if is_there else []
+
+        return current_coordinator().run(_TASK, look)
+
+    def is_on_nodes(self, path: Path) -> bool:
+        """Whether it lies in an output folder that the ranks do not share."""
+        return not self.disks.is_shared and current_coordinator().all(_TASK, self.is_in_folder(path))
+
+    def is_in_folder(self, path: Path) -> bool:
+        """Not collective."""
+        return storage.real_path(path.absolute().parent) == storage.real_path(self.folder)
+
+    def locate(self, path: storage.PathLike) -> Path:
+        """A checkpoint of the output folder is the remote's, if the disks lack it or have an older save."""
+        coordinator, remote = current_coordinator(), self.remote
+        named = coordinator.run(_TASK, lambda: scratch.origin_of(storage.as_path(path)))
+        if remote is None or self.working:
+            return named
+        if not coordinator.all(_TASK, self.is_in_folder(named) and bool(STEP_FOLDER.fullmatch(named.name))):
+            return named
+        local = self._complete(named)
+        is_remote = coordinator.run_on_rank0(_TASK, lambda: remote.supersedes(named.name, local))
+        return remote.folder / named.name if is_remote else named
+
+    def gather(self, path: Path, weights_only: bool) -> Location | None:
+        """A copy on each node, with checked files. None unless the checkpoint lies on the nodes' disks."""
+        if path not in self._gathered:
+            needed = partial(discovery.needed_files, weights_only=weights_only)
+            if (copy := self._gatherings.enter_context(nodes.gathered(path, needed))) is None:
+                return None
+            self._gathered[path] = copy
+        folder = self._gathered[path].folder
+        listed = current_coordinator().run(_TASK, lambda: manifest.read_or_empty(folder))
+        return Location(path, folder, listed, frozenset(listed.files))
+
+    def close_gathered(self) -> None:
+        """Before a save, which may replace their files and needs their room."""
+        self._gathered.clear()
+        self._gatherings.close()
+
+    def find(self, path: storage.PathLike, weights_only: bool) -> Location:
+        named = self.locate(path)
+        return self.gather(named, weights_only) or resume_steps.find(named)
+
+    def library_files(self, location: Location, checkpoint: CheckpointReader) -> LibraryFiles:
+        return LibraryFiles(checkpoint, location.path.name, self._gathered.get(location.path), self._cleanup)
+
+    def _complete(self, path: Path) -> Location | None:
+        """On rank 0, a checkpoint of the output folder whose weights are all there."""
+
+        def look() -> Location | None:
+            is_there = current_coordinator().rank == 0 and storage.exists(path)
+            return discovery.require_complete(path, weights_only=True) if is_there else None
+
+        try:
+            if self.disks.is_shared:
+                return current_coordinator().run(_TASK, look)
+            held = nodes.locate(self.disks, path, partial(discovery.needed_files, weights_only=True), False)
+            return Location(path, path, held.manifest) if held else None
+        except (RankLostError, UnavailableError):
+            raise
+        except (CheckpointError, RngError):
+            return None
