@@ -120,8 +120,9 @@ class CheckpointFiles:
         backups = {paths[kind].name: self.path(FileName(rank, kind, replaced_id)).name for kind in _KINDS}
         with closing(FileSetTransaction(paths[MANIFEST], backups, self._label(rank))) as transaction:
             for name, arrays in contents.items():
-                with closing(storage.create(transaction.staging / name)) as file:
-                    file.write(checkpoint_format.encode(arrays, manifest.save_id), 0)
+                pieces = checkpoint_format.encode(arrays, manifest.save_id)
+                with closing(storage.create(transaction.staging / name, sum(map(len, pieces)))) as file:
+                    file.write(pieces, 0)
                     file.finish()
             transaction.commit(lambda _: checkpoint_format.encode_manifest(manifest), contents)
         self._manifests.clear()

@@ -102,7 +102,7 @@ def _width_that_keeps_busy() -> int:
     for width in _WIDTHS:
         if _matmul_seconds(width) >= _MATMUL_SECONDS:
             break
-    return min(current_coordinator().all_gather(_TASK, width))
+    return current_coordinator().reduce(_TASK, lambda: width, min)
 
 
 def _matmul_seconds(width: int) -> float:
@@ -124,8 +124,8 @@ def _hidden_fraction(width: int) -> dict[str, float]:
 
     # Both ends of a link need the same number of messages. The matmuls take half as long again.
     [message_seconds] = _fastest([partial(run, 1, 0)], link.barrier, 2)
-    messages = ceil(_SHORTEST_SECONDS / message_seconds) if link.exists else 1
-    messages = max(current_coordinator().all_gather(_TASK, messages))
+    wanted = ceil(_SHORTEST_SECONDS / message_seconds) if link.exists else 1
+    messages = current_coordinator().reduce(_TASK, lambda: wanted, max)
     matmuls = ceil(_SHORTEST_SECONDS / _matmul_seconds(width))
     transfer, compute = _fastest([partial(run, messages, 0), partial(run, 0, matmuls)], link.barrier, 2)
     matmuls = ceil(1.5 * matmuls * transfer / compute)

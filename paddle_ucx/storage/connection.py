@@ -9,8 +9,10 @@ import re
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import Any, Literal
 
 from botocore import exceptions as botocore_errors
@@ -73,7 +75,7 @@ class Connection:
     def once(self, path: Path, attempt: Callable[[], Result]) -> Result:
         _require_runtime()
         try:
-            result = attempt()
+            result = _interruptibly(attempt)
         except StoreError as error:
             failure: OSError = error
         except (exceptions.BaseError, OSError, ValueError, botocore_errors.BotoCoreError) as error:
@@ -81,11 +83,15 @@ class Connection:
         except botocore_errors.ClientError as error:
             reply = error.response
             failure = _of_reply(reply["ResponseMetadata"]["HTTPStatusCode"], reply["Error"].get("Code", ""))
+        except BaseException as error:
+            if type(error).__name__ != "PanicException":  # as for a key that ends with a newline
+                raise
+            failure = _unusable("obstore cannot make a request of them")
         else:
             self._gave_up_at = -math.inf
             return result
         if isinstance(failure, StoreError) and failure.status in (None, 301, 400, 401, 403):
-            self._settings, self._clients = Settings(self._scheme, self._bucket), {}
+            self._forget_settings()
         failure.filename = str(path)
         raise failure  # outside the handler, so that the library's error is not even its context
 
@@ -104,6 +110,9 @@ class Connection:
 
     def botocore_client(self) -> Any:
         return self._made_once("botocore", lambda: self._settings.botocore_client(_timeout() / 4))
+
+    def _forget_settings(self) -> None:
+        self._settings, self._clients = Settings(self._scheme, self._bucket), {}
 
     def _made_once(self, name: str, make: Callable[[], Any]) -> Any:
         with self._lock:
@@ -129,6 +138,29 @@ def _require_runtime() -> None:
     _runtime_pid = os.getpid()
 
 
+def _interruptibly(call: Callable[[], Result]) -> Result:
+    """No signal handler runs while the main thread waits in obstore, so another thread waits there."""
+    if threading.current_thread() is not threading.main_thread():
+        return call()
+    outcomes: SimpleQueue[list[Result] | BaseException] = SimpleQueue()
+
+    def run() -> None:
+        try:
+            outcomes.put([call()])
+        except BaseException as error:
+            outcomes.put(error)
+
+    threading.Thread(target=run, name="ucx-request", daemon=True).start()
+    while True:
+        # A signal that another thread has taken does not wake this one.
+        with suppress(Empty):
+            outcome = outcomes.get(timeout=0.1)
+            break
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome[0]
+
+
 def _explained(error: Exception) -> OSError:
     """The libraries' messages may quote a signed URL, a key's id or a token, so none is passed on."""
     text = str(error)
@@ -138,14 +170,24 @@ def _explained(error: Exception) -> OSError:
     if "redirect" in text.partition("\n")[0].rpartition(" - ")[2].lower():
         return _of_reply(301, "")
     if "InvalidCertificate" in text or "certificate verify failed" in text:
-        return StoreError("the store's certificate is not trusted", "Set SSL_CERT_FILE to that of its issuer")
+        return StoreError(
+            "the store's certificate is not trusted", "Name its issuer's in AWS_CA_BUNDLE or SSL_CERT_FILE"
+        )
+    if "BadScheme" in text:
+        return StoreError(
+            "the store's endpoint has no TLS", "Set AZURE_ALLOW_HTTP or GOOGLE_ALLOW_HTTP to true"
+        )
     is_network = isinstance(error, botocore_errors.HTTPClientError | botocore_errors.ConnectionError)
     if is_network or re.search("HttpError|HTTP error|Error performing|[Ii]nvalid.*[Rr]esponse", text):
         cause = "timed out" if re.search("TimedOut|Timeout|timed out", text) else "failed"
         return StoreError(f"the connection to the store {cause}", _TRY_AGAIN, is_transient=True)
     kind = re.search(r"source: ([A-Z][A-Za-z]+)", text)
+    return _unusable(kind[1] if kind else type(error).__name__)
+
+
+def _unusable(reason: str) -> StoreError:
     return StoreError(
-        f"the store's settings or credentials are unusable ({kind[1] if kind else type(error).__name__})",
+        f"the store's settings or credentials are unusable ({reason})",
         "Check the variables and files that docs/storage.md lists",
     )
 

@@ -108,7 +108,7 @@ class ObjectReader:
 
 def _scatter(chunks: Iterable[bytes | memoryview], views: list[memoryview]) -> int:
     targets, target, count = iter(views), memoryview(b""), 0
-    for chunk in map(memoryview, chunks):
+    for chunk in (memoryview(chunk) for chunk in chunks):
         count += len(chunk)
         while chunk:
             while not target:
@@ -148,17 +148,14 @@ class ObjectWriter(InOrderWriter):
     def _append(self, view: memoryview) -> None:
         if self._offset > MAX_PARTS * self._part_bytes:
             raise OSError(errno.EFBIG, f"the file is larger than {MAX_PARTS:,} parts")
-        if self._offset <= PART_BYTES:
-            self._small += view
-            return
-        upload = self._upload or self._begin_upload()
-        for piece in memoryview(self._small), view:
-            # obstore copies what it is given, and waits for the parts in flight only between calls.
-            for start in range(0, len(piece), _WRITE_BYTES):
-                self._store.connection.once(
-                    self._path, partial(upload.write, piece[start : start + _WRITE_BYTES])
-                )
-        self._small = bytearray()
+        # obstore copies what it is given, and waits for the parts in flight only between calls.
+        for piece in (view[start : start + _WRITE_BYTES] for start in range(0, len(view), _WRITE_BYTES)):
+            if self._upload:
+                self._store.connection.once(self._path, partial(self._upload.write, piece))
+                continue
+            self._small += piece
+            if len(self._small) > self._part_bytes:
+                self._begin_upload()
 
     def _complete(self) -> None:
         if self._upload is None:
@@ -174,15 +171,22 @@ class ObjectWriter(InOrderWriter):
         self._upload, self._is_marked = None, False
         self._store.delete(self._mark)
 
-    def _begin_upload(self) -> "obstore.WritableFile":
+    def _begin_upload(self) -> None:
+        def begin(client: Client) -> "obstore.WritableFile":
+            upload = obstore.open_writer(
+                client,
+                key_of(self._path),
+                attributes={WRITE_ID: self._write_id},
+                buffer_size=self._part_bytes,
+                max_concurrency=max(2, _IN_FLIGHT_BYTES // self._part_bytes),
+            )
+            upload.write(self._small)
+            return upload
+
         # No listing of objects shows an upload, and MinIO lists uploads only by their exact key.
         self._is_marked = True
         self._store.put(self._mark, b"")
-        self._upload = obstore.open_writer(
-            self._store.connection.request(self._path, lambda client: client, "multipart"),
-            key_of(self._path),
-            attributes={WRITE_ID: self._write_id},
-            buffer_size=self._part_bytes,
-            max_concurrency=max(2, _IN_FLIGHT_BYTES // self._part_bytes),
+        self._upload, self._small = (
+            self._store.connection.request(self._path, begin, "multipart"),
+            bytearray(),
         )
-        return self._upload

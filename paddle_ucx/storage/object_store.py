@@ -67,12 +67,15 @@ class ObjectStore:
             return FOLDER
         if key:
             with suppress(FileNotFoundError):
-                return status_of(self.connection.request(path, lambda client: obstore.head(client, key)))
+                status = status_of(self.connection.request(path, lambda client: obstore.head(client, key)))
+                # Azure's hierarchical namespace gives a folder as an empty file.
+                is_folder = not (status.size or self._is_s3) and self.current_statuses(path)
+                return FOLDER if is_folder else status
         # Only a listing tells a missing object from a missing bucket.
-        is_folder = not (listings and listings.covers(path)) and self._listed(
+        has_files = not (listings and listings.covers(path)) and self._listed(
             path, lambda client: next(iter(obstore.list(client, key, chunk_size=1)), None)
         )
-        if key and not is_folder:
+        if key and not has_files:
             raise _missing(path)
         return FOLDER
 

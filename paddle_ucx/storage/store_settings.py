@@ -5,8 +5,10 @@ obstore reads only variables and the cloud's metadata. For S3, botocore adds ~/.
 
 import logging
 import os
+import re
 from datetime import datetime, timedelta, timezone
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import botocore.config
@@ -18,6 +20,15 @@ from paddle_ucx.storage.urls import SERVICES
 
 Client = S3Store | GCSStore | AzureStore
 
+_PREFIXES = {"s3": "AWS", "gcs": "GOOGLE", "azure": "AZURE"}
+_CLIENT_OPTIONS = (
+    "allow_http",
+    "allow_invalid_certificates",
+    "proxy_ca_certificate",
+    "proxy_excludes",
+    "proxy_url",
+)
+_ENDPOINT = re.compile(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?(/[\w./-]*)?", re.ASCII)
 _ENDPOINT_VARIABLES = "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"
 # botocore renews credentials at least 10 minutes before they expire, and obstore asks again 5 minutes before.
 _ASK_AGAIN = timedelta(minutes=9)
@@ -34,13 +45,19 @@ class Settings:
         self._scheme, self._bucket = scheme, bucket
 
     def client(self, options: Any, retries: Any) -> Client:
-        service, shared = SERVICES[self._scheme], {"client_options": options, "retry_config": retries}
+        service = SERVICES[self._scheme]
+        # With any options of ours, obstore reads none from the environment.
+        variables = {name: f"{_PREFIXES[service]}_{name.upper()}" for name in _CLIENT_OPTIONS}
+        options = {name: os.environ[key] for name, key in variables.items() if os.environ.get(key)} | options
+        shared = {"client_options": options, "retry_config": retries}
         if service == "gcs":
             return GCSStore(self._bucket, **shared)
         if service == "azure":
             return AzureStore.from_url(f"{self._scheme}://{self._bucket}", **shared)
+        if bundle := self._session.get_config_variable("ca_bundle"):
+            options["root_certificate"] = Path(bundle).read_bytes()
         if endpoint := self._endpoint:
-            shared["client_options"] = options | {"allow_http": endpoint.startswith("http://")}
+            options["allow_http"] = endpoint.startswith("http://")
             has_bucket = self._is_virtual_hosted and f"://{self._bucket}." not in endpoint
             shared["endpoint"] = endpoint.replace("://", f"://{self._bucket}.", 1) if has_bucket else endpoint
             shared["aws_endpoint_url_s3"] = shared["endpoint"]
@@ -80,8 +97,11 @@ class Settings:
                 "no endpoint is set for BOS",
                 "Set AWS_ENDPOINT_URL to your region's S3-compatible endpoint, and AWS_REGION",
             )
-        if endpoint and not endpoint.startswith(("http://", "https://")):
-            raise StoreError("the store's endpoint is no URL", "Start it with https:// or http://")
+        if endpoint and not _ENDPOINT.fullmatch(endpoint):
+            raise StoreError(
+                "the store's endpoint is no URL, or has a user or a query",
+                "Give it as https://host or http://host:port",
+            )
         return endpoint
 
     @cached_property

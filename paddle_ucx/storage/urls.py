@@ -17,8 +17,8 @@ SERVICES: dict[str, Service] = {
 # With one slash too, since that is what Path makes of two.
 _ANY_URL = re.compile(r"((?:\w+::)*[A-Za-z][\w+.-]+):/+(.*)", re.DOTALL)
 _SCHEME = re.compile(rf"({'|'.join(SERVICES)}):/(?!/)")
-_BUCKET = re.compile(r"[\w.-]+")
-_AZURE_CONTAINER = re.compile(r"[\w$-]+(@[\w-]+\.(dfs|blob)\.[\w.-]+)?")
+_BUCKET = re.compile(r"[\w.-]+", re.ASCII)
+_AZURE_CONTAINER = re.compile(r"[\w$-]+(@[\w-]+\.(dfs|blob)\.[\w.-]+)?", re.ASCII)
 
 
 class Url(PosixPath):

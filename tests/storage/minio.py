@@ -6,7 +6,7 @@ import os
 import time
 import urllib.request
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import pytest
@@ -97,8 +97,10 @@ class Bucket:
 
     def uploads(self):
         """The keys of incomplete multipart uploads."""
-        listed = self.client.list_multipart_uploads(Bucket=self.name)
-        return [upload["Key"] for upload in listed.get("Uploads", ())]
+        # Without a prefix MinIO lists those of all buckets, and with one it takes it for a whole key.
+        listed = partial(self.client.list_multipart_uploads, Bucket=self.name)
+        keys = {upload["Key"] for upload in listed().get("Uploads", ())}
+        return [upload["Key"] for key in sorted(keys) for upload in listed(Prefix=key).get("Uploads", ())]
 
     def read(self, key):
         return self.client.get_object(Bucket=self.name, Key=key)["Body"].read()

@@ -12,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 DROP = "close the connection"
 HANG = "say nothing until the client gives up"
 LOSE_REPLY = "pass it on, and close the connection"
+LAND_LATE = "close the connection, and pass it on just before its retry"
 CUT_REPLY = "send half of the reply's body"
 IGNORE_CONDITION = "pass it on without If-Match and If-None-Match"
 
@@ -45,7 +46,7 @@ class Proxy(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream, self.keys = urlsplit(upstream).netloc, (key_id, secret)
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
-        self.requests = []
+        self.requests, self.late = [], {}
         self.fault = lambda request: None
 
     def __enter__(self):
@@ -95,6 +96,11 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(fault, [("Content-Length", str(len(text)))], text.encode())
         if fault == HANG:
             self.connection.recv(1)
+        if late := self.server.late.pop(request, None):
+            self.upstream.request(*late)
+            self.upstream.getresponse().read()
+        if fault == LAND_LATE:
+            self.server.late[request], fault = (self.command, self.path, body, dict(self.headers)), DROP
         if fault not in (DROP, HANG):
             headers = self._unconditional(body) if fault == IGNORE_CONDITION else dict(self.headers)
             self.upstream.request(self.command, self.path, body, headers)

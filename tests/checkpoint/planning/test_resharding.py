@@ -66,7 +66,7 @@ class File:
         self.data = np.frombuffer(array.tobytes(), np.uint8)
         chunk = StoredChunk(Box.whole(array.shape), self, 0, "I32")
         self.tensors = {"w": StoredTensor("w", array.shape, "I32", "I32", None, "np", (chunk,))}
-        self.file, self.checksums = self, None
+        self.file, self.checksums, self.is_remote = self, None, False
 
 
 class CountingReader:

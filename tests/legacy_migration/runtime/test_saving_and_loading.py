@@ -24,10 +24,15 @@ def test_fit_prints_progress_and_saves_each_epoch(tmp_path, capsys):
     }
 
 
-def test_a_url_is_not_taken_for_a_folder(tmp_path, monkeypatch):
+def test_an_engine_saves_to_a_url_and_loads_from_it(s3, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(MigrationError, match="URLs are not supported"):
-        mlp().fit(points(8), batch_size=4, verbose=0, save_dir="s3://bucket/run")
+    with paddle.utils.unique_name.guard():
+        (saved := mlp()).fit(points(8), batch_size=4, verbose=0, save_dir=f"{s3.url}/run")
+        expected = loss_of(saved)
+    with paddle.utils.unique_name.guard():
+        (loaded := prepared()).load(f"{s3.url}/run/final")
+        assert loss_of(loaded) == expected
+    assert "run/final_dist0.pdparams" in s3.keys()
     assert not list(tmp_path.iterdir())
 
 
