@@ -170,13 +170,14 @@ class Coordinator:
         self._of_values(task, None, lambda _: None)
 
     def all(self, task: str, holds: bool) -> bool:
-        return self._of_values(task, holds, all)
+        # None is not sent, so the usual case costs no more than a barrier.
+        return not self._of_values(task, None if holds else True, _any_or_none)
 
     def any(self, task: str, holds: bool) -> bool:
-        return self._of_values(task, holds, any)
+        return bool(self._of_values(task, True if holds else None, _any_or_none))
 
     def all_gather(self, task: str, value: Sent) -> list[Sent]:
-        """Every rank gets every value, so keep them small."""
+        """Every rank gets every value, so rank 0's traffic is quadratic. Prefer `reduce` or `scatter`."""
         return self._of_values(task, value, list)
 
     def union(self, task: str, names: Iterable[str]) -> set[str]:
@@ -301,6 +302,10 @@ def require_same(subject: str, values: list[Result]) -> Result:
                 subject, f"rank 0 has {values[0]!r} and rank {rank} has {value!r}", "Give every rank the same"
             )
     return values[0]
+
+
+def _any_or_none(votes: list[bool | None]) -> bool | None:
+    return any(votes) or None
 
 
 def _name(function: Callable[..., object]) -> str:

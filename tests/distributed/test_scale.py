@@ -2,11 +2,13 @@
 
 import resource
 import secrets
+from contextlib import suppress
 
 import pytest
 
 from paddle_ucx.backend import liveness, ranks, store
-from paddle_ucx.distributed import texts
+from paddle_ucx.distributed import rendezvous, texts
+from paddle_ucx.distributed.arrivals import Arrivals
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import CheckpointError
 from tests.distributed.real_store import OnRealStore, serving
@@ -156,6 +158,39 @@ def test_paddles_server_carries_the_rounds_and_lost_ranks_are_named(size, with_l
         assert job.run(every_form) == expected
         causes = set(job.run(after_the_loss))
     assert causes == {None, f"rank 17, rank {size - 1} have ended, or cannot be reached"}
+
+
+def test_a_lost_rank_that_never_called_is_named_among_those_that_have_not_come(monkeypatch):
+    def program(rank):
+        return job.kill(1) if rank in (1, 2) else cause_of(barrier)
+
+    monkeypatch.setattr(liveness, "SUSPICION_SECONDS", 0.1)
+    monkeypatch.setattr(rendezvous, "_SLOW_SECONDS", 0)
+    monkeypatch.setattr(rendezvous, "_READING_SECONDS", 1)
+    with serving(), OnRealStore(4) as job:
+        assert job.run(program)[3] == "of rank 1, rank 2, at least one has ended or cannot be reached"
+
+
+def test_a_round_ends_though_the_last_rank_dies_as_it_counts_itself_in(monkeypatch):
+    def arrive_and_die(arrivals, rank, message, arrive=Arrivals.arrive):
+        if arrive(arrivals, rank, message):
+            job.kill(rank)
+            raise SystemExit
+        if store.shared().add("come", 1) == 2:
+            store.shared().set("the others have come", "")
+
+    def program(rank):
+        if rank == 2:
+            store.shared().wait("the others have come")
+        with suppress(SystemExit):
+            return current_coordinator().reduce(TASK, lambda: None, len)
+
+    monkeypatch.setattr(rendezvous, "_SLOW_SECONDS", 0)
+    monkeypatch.setattr(rendezvous, "_READING_SECONDS", 0)
+    with serving(), OnRealStore(3) as job:
+        job.run(barrier)
+        monkeypatch.setattr(Arrivals, "arrive", arrive_and_die)
+        assert job.run(program) == [3, 3, None]
 
 
 def allow_connections(monkeypatch, size):
