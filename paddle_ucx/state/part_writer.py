@@ -12,9 +12,10 @@ from paddle_ucx import storage
 from paddle_ucx.backend import ranks
 from paddle_ucx.backend.tensors import Memory
 from paddle_ucx.checkpoint.io import portions
+from paddle_ucx.checkpoint.io import snapshot as snapshots
 from paddle_ucx.checkpoint.io.checksums import Checksums
 from paddle_ucx.checkpoint.io.digests import Digests
-from paddle_ucx.checkpoint.io.portions import Portion
+from paddle_ucx.checkpoint.io.portions import Portion, Range
 from paddle_ucx.checkpoint.io.snapshot import Snapshot
 from paddle_ucx.checkpoint.io.staging import Staging, identity
 from paddle_ucx.checkpoint.io.threads import thread_count
@@ -69,17 +70,21 @@ class PartWriter:
 
     def add_to(self, snapshot: Snapshot, is_stable: Callable[[Memory], bool]) -> bool:
         """A collective call, which has `write` take the values of this moment. False if a host lacks room."""
-        written = self._memories(self.layout.files)
-        if not current_coordinator().reduce(_TASK, lambda: snapshot.add(written, is_stable) is not None, all):
-            return False
-        copied = set(map(identity, written))
-        # Should one of these turn out to differ from its writer's, this rank has to write it.
-        unwritten = [memory for memory in self._compared() if identity(memory) not in copied]
-        waits = current_coordinator().reduce(
-            _TASK,
-            lambda: snapshot.hold(unwritten, is_stable),
-            lambda by_rank: list(map(any, zip(*by_rank, strict=True))),
+
+        def add() -> tuple[bool, ...]:
+            written, _ = self._to_copy()
+            if snapshot.add(written, is_stable) is None:
+                return True, False, False
+            copied = set(map(identity, written))
+            # Should one of these turn out to differ from its writer's, this rank has to write all of it.
+            unwritten = [memory for memory in self._compared() if identity(memory) not in copied]
+            return False, *snapshot.hold(unwritten, is_stable)
+
+        lacks_room, *waits = current_coordinator().reduce(
+            _TASK, add, lambda by_rank: list(map(any, zip(*by_rank, strict=True)))
         )
+        if lacks_room:
+            return False
         snapshot.block(*waits)
         self._snapshot = snapshot
         return True
@@ -141,7 +146,8 @@ class PartWriter:
 
         def write() -> dict[str, Checksums]:
             files, read = self.layout.files, Staging(is_settled=True).read
-            if snapshot.copy_held(self._memories(files)):
+            whole, ranges = self._to_copy()
+            if snapshot.copy_held(whole) and snapshot.copy_ranges(ranges):
                 snapshot.release()
                 return tensor_files.write(folder, files, self._live, copy_of, threads, read)
             with snapshot.reading():
@@ -160,8 +166,18 @@ class PartWriter:
     def _compared(self) -> list[Memory]:
         return [self._live(part, key) for part, keys in self._planner.compared for key in keys]
 
-    def _memories(self, files: Mapping[str, OwnPart]) -> list[Memory]:
-        return [self._live(file.part, key) for file, _, keys in files.values() for key in keys]
+    def _to_copy(self) -> tuple[list[Memory], dict[object, list[Range]]]:
+        """Whole tensors, and by `identity` the ranges of large ones that this rank writes only in part."""
+        whole, ranges = [], defaultdict(list)
+        for file, _, keys in self.layout.files.values():
+            for key, own in keys.items():
+                memory = self._live(file.part, key)
+                left = memory.nbytes - sum(stop - start for start, stop in own) if own else 0
+                if own and memory.strides is None and left > snapshots.EXTRA_BYTES:
+                    ranges[identity(memory)] += own
+                else:
+                    whole.append(memory)
+        return whole, ranges
 
     def _layout(self, plans: Plans) -> Layout:
         files = {name: file for plan in plans.local.values() for name, file in plan.files.items()}

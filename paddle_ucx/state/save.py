@@ -101,14 +101,19 @@ def start(
 ) -> Future[None]:
     """A collective call. The future is done already unless the save goes on in the background."""
 
+    def wait_for_last() -> bool | None:
+        in_flight.wait()
+        return optimizers.gathers_in_forward(optimizer) or None  # None costs no message
+
     def describe_all() -> tuple[Path, TrainingState]:
         streaming_threads(options.threads)
         return storage.as_path(path), describe()
 
     with current_coordinator() as coordinator, ExitStack() as cleanup:
-        coordinator.run(_TASK, in_flight.wait)
+        is_step_open = coordinator.reduce(_TASK, wait_for_last, lambda by_rank: any(by_rank) or None)
         with gc_paused():
-            coordinator.run(_TASK, lambda: optimizers.finish_step(optimizer), has_collectives=True)
+            if is_step_open:
+                coordinator.run(_TASK, lambda: optimizers.finish_step(optimizer), has_collectives=True)
             named, described = coordinator.run(_TASK, describe_all)
             save = _Save(named, described, options, cleanup)
             snapshot = save.take_snapshot(cleanup) if options.background else None

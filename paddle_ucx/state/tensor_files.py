@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from paddle_ucx.backend.tensors import Memory
 from paddle_ucx.checkpoint.io import writer
 from paddle_ucx.checkpoint.io.checksums import Checksums
-from paddle_ucx.checkpoint.io.portions import Portion, Share
+from paddle_ucx.checkpoint.io.portions import Portion, Range, Share
 from paddle_ucx.checkpoint.io.staging import Read
 from paddle_ucx.state.pretrained import Conversion
 
@@ -72,7 +72,9 @@ class OwnPart(NamedTuple):
 
     file: TensorFile
     portion: Portion | None
-    keys: Collection[str]  # of the tensors that it reads for that
+    keys: Mapping[
+        str, list[Range] | None
+    ]  # the tensors that it reads for that, and which bytes. None is all.
 
 
 def keys_in(wanted: Collection[int], keys: Sequence[str], groups: Sequence[int]) -> list[str]:
@@ -83,10 +85,15 @@ def keys_in(wanted: Collection[int], keys: Sequence[str], groups: Sequence[int])
 
 def own_part(name: str, file: TensorFile, live: MemoryOf) -> OwnPart:
     if file.share is None:
-        return OwnPart(file, None, file.keys)
+        return OwnPart(file, None, dict.fromkeys(file.keys))
     portion, touched = writer.portion_of(name, *file.contents(live), file.share)
-    stored_keys = file.conversion.stored_keys if file.conversion else lambda key: [key]
-    return OwnPart(file, portion, {key for key in file.keys if not touched.isdisjoint(stored_keys(key))})
+    conversion = file.conversion or Conversion({}, {})
+    keys = {
+        key: None if key in conversion.blocks else touched[key]
+        for key in file.keys
+        if not touched.keys().isdisjoint(conversion.stored_keys(key))
+    }
+    return OwnPart(file, portion, keys)
 
 
 def write(

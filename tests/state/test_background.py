@@ -24,6 +24,7 @@ from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import RankLostError
 from paddle_ucx.state import in_flight, replicas
 from paddle_ucx.state.replicas import SavePlanner
+from paddle_ucx.storage import shared_files
 from tests import faults
 from tests.launching import CPU, MLU, runs_on
 from tests.plugin_device import downloads
@@ -179,6 +180,14 @@ def test_a_kill_at_any_write_leaves_the_old_checkpoint_or_the_new(tmp_path):
     assert outcomes == {1.0, 2.0}
 
 
+@pytest.fixture
+def _one_writer():
+    """Of a tensor, and no plan that expects the differences of an earlier test."""
+    replicas._caches.clear()
+    with mock.patch.object(shared_files, "can_share", return_value=False):
+        yield
+
+
 def replica(drifts):
     array = noise(600, 500)
     array[-1, -1] = get_rank() * drifts
@@ -186,7 +195,6 @@ def replica(drifts):
 
 
 def save_replicas(folder, weight, overlap):
-    replicas._caches.clear()  # or it would expect the differences of the last test
     if overlap:
         with ucx.Checkpointer(folder, {"v": weight}, on_signal=False) as checkpoints:
             checkpoints.save(1)
@@ -205,6 +213,7 @@ def save_replicas(folder, weight, overlap):
 @runs_on(*REPLICAS)
 @pytest.mark.parametrize("drifts", [False, True])
 @pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.usefixtures("_one_writer")
 def test_a_replica_copies_only_what_it_writes_and_gets_its_own_values_back(tmp_path, drifts, overlap):
     weight = paddle.to_tensor(expected := replica(drifts), stop_gradient=False)
     assert save_replicas(tmp_path, weight, overlap) == (expected.nbytes if drifts or not get_rank() else 0)
@@ -212,6 +221,25 @@ def test_a_replica_copies_only_what_it_writes_and_gets_its_own_values_back(tmp_p
 
 
 @runs_on(*REPLICAS)
+@pytest.mark.parametrize("drifts", [False, True])
+@pytest.mark.parametrize("overlap", [False, True])
+def test_replicas_copy_only_their_ranges_of_a_large_tensor(tmp_path, drifts, overlap):
+    expected = noise(2000, 1000)
+    expected[-1, -1] = get_rank() * drifts
+    weight = paddle.to_tensor(expected, stop_gradient=False)
+    replicas._caches.clear()
+    with (
+        mock.patch.object(snapshot, "EXTRA_BYTES", 1 << 20),
+        mock.patch.object(snapshot, "_copy_range", wraps=snapshot._copy_range) as copy_range,
+    ):
+        assert save_replicas(tmp_path, weight, overlap) == expected.nbytes * drifts
+    copied = sum(stop - start for (_, _, start, stop), _ in copy_range.call_args_list)
+    assert sum(current_coordinator().all_gather("test", copied)) == (0 if drifts else expected.nbytes)
+    assert_same(weight, expected)
+
+
+@runs_on(*REPLICAS)
+@pytest.mark.usefixtures("_one_writer")
 def test_a_drifted_replica_without_room_writes_from_its_tensor(tmp_path):
     weight = paddle.to_tensor(expected := replica(True), stop_gradient=False)
     with mock.patch.object(host_memory, "spare_bytes", return_value=0) if get_rank() else nullcontext():
@@ -221,6 +249,7 @@ def test_a_drifted_replica_without_room_writes_from_its_tensor(tmp_path):
 
 @runs_on(*REPLICAS)
 @pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.usefixtures("_one_writer")
 def test_no_rank_updates_before_the_replicas_are_compared(tmp_path, overlap):
     """One that did would wait for the others in `item()`, which on a device keeps the GIL from its save."""
     model = paddle.nn.Linear(600, 500)
@@ -267,6 +296,7 @@ def test_a_rank_that_fails_alone_gives_the_save_up_in_the_end(tmp_path, fails_al
 
 
 @runs_on(layouts.DATA_PARALLEL)
+@pytest.mark.usefixtures("_one_writer")
 def test_a_replica_that_waits_long_for_the_comparison_copies_and_continues(tmp_path):
     weight = paddle.to_tensor(expected := replica(True), stop_gradient=False)
     with (

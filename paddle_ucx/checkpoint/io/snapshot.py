@@ -2,13 +2,14 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from paddle_ucx._util import host_memory
 from paddle_ucx._util.workers import run_all
 from paddle_ucx.backend import copies, places, streams, tensors
 from paddle_ucx.backend.protocols import internals
@@ -16,6 +17,7 @@ from paddle_ucx.backend.tensors import Memory
 from paddle_ucx.backend.write_guard import WriteGuard
 from paddle_ucx.checkpoint.io import staging
 from paddle_ucx.checkpoint.io.host_buffers import HostBuffers
+from paddle_ucx.checkpoint.io.portions import Range
 from paddle_ucx.checkpoint.io.staging import identity
 from paddle_ucx.checkpoint.io.threads import thread_count
 from paddle_ucx.checkpoint.planning.strides import Array
@@ -142,6 +144,21 @@ class Snapshot:
                 del self._held[key]
             return True
 
+    def copy_ranges(self, wanted: Mapping[object, Sequence[Range]]) -> bool:
+        """As `copy_held`, for some bytes of contiguous tensors, by `identity`. The other bytes are zeros."""
+        with self._lock:
+            for key in wanted.keys() & self._held.keys():
+                if sum(stop - start for start, stop in wanted[key]) > host_memory.spare_bytes():
+                    return False
+                try:
+                    buffer = np.zeros(self._held[key].nbytes, np.uint8)  # only its written pages take memory
+                except MemoryError:
+                    return False
+                for start, stop in wanted[key]:
+                    _copy_range(self._held[key], buffer, start, stop)
+                self._sources[key] = _in_buffer(self._held.pop(key), buffer)
+            return True
+
     def release(self) -> None:
         """Let training change the held tensors. Raises if it has done so already."""
         with self._lock:
@@ -170,13 +187,7 @@ class Snapshot:
         if (taken := buffers.take(memories, self._threads)) is None:
             return None
         for memory, buffer in zip(memories, taken, strict=True):
-            # A transposed tensor is copied as it lies, and the writer turns it.
-            self._sources[identity(memory)] = memory._replace(
-                tensor=internals(buffer),
-                device=places.HOST,
-                address=buffer.ctypes.data if memory.nbytes else 0,
-                strides=memory.strides if _is_dense(memory) else None,
-            )
+            self._sources[identity(memory)] = _in_buffer(memory, buffer)
         return [_Copy(memory, buffer) for memory, buffer in zip(memories, taken, strict=True) if len(buffer)]
 
     def _copy_now(self, planned: list[_Copy]) -> None:
@@ -246,6 +257,25 @@ class Snapshot:
                 "a tensor was changed before it had been copied, so nothing was saved",
                 "Pass overlap=False, which copies all tensors before training continues",
             )
+
+
+def _in_buffer(memory: Memory, buffer: Array) -> Memory:
+    # A transposed tensor is copied as it lies, and the writer turns it.
+    return memory._replace(
+        tensor=internals(buffer),
+        device=places.HOST,
+        address=buffer.ctypes.data if memory.nbytes else 0,
+        strides=memory.strides if _is_dense(memory) else None,
+    )
+
+
+def _copy_range(source: Memory, buffer: Array, start: int, stop: int) -> None:
+    start -= start % source.itemsize
+    for piece in staging.Staging(is_settled=True).read(source, start):
+        size = min(len(piece), stop - start)
+        buffer[start : start + size] = piece[:size]
+        if (start := start + size) == stop:
+            return
 
 
 def _is_dense(memory: Memory) -> bool:

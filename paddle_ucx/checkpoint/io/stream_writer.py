@@ -131,11 +131,15 @@ def _bytes_of(content: FileStream, header: bytes, places: Mapping[str, Range]) -
             yield from portion.cut(content.tensors[key].read(), start)
 
 
-def portion_of(name: str, content: FileStream, share: Share) -> tuple[Portion, set[str]]:
-    """With the keys of the tensors that it touches."""
+def portion_of(name: str, content: FileStream, share: Share) -> tuple[Portion, dict[str, list[Range]]]:
+    """With the ranges that it has of each tensor that it touches."""
     header, places = _layout(name, content)
     portion = portions.portion_of(share, header, places)
-    return portion, {key for key, place in places.items() if portion.overlap(*place)}
+    return portion, {
+        key: [(begin - start, end - start) for begin, end in overlap]
+        for key, (start, stop) in places.items()
+        if (overlap := portion.overlap(start, stop))
+    }
 
 
 def _tasks(

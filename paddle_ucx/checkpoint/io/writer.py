@@ -16,7 +16,7 @@ from paddle_ucx.checkpoint.formats import converted as layout
 from paddle_ucx.checkpoint.formats.converted import Block
 from paddle_ucx.checkpoint.io import convert, staging, stream_writer
 from paddle_ucx.checkpoint.io.checksums import Checksums
-from paddle_ucx.checkpoint.io.portions import Portion, Share
+from paddle_ucx.checkpoint.io.portions import Portion, Range, Share
 from paddle_ucx.checkpoint.io.staging import Read, Staging
 from paddle_ucx.checkpoint.io.stream_writer import METADATA, FileStream, TensorStream, write_streams
 from paddle_ucx.checkpoint.io.threads import streaming_threads
@@ -107,8 +107,8 @@ def write_files(
 
 def portion_of(
     name: str, contents: Contents, metadata: Mapping[str, str], share: Share
-) -> tuple[Portion, set[str]]:
-    """With the stored keys of the tensors that it touches. Nothing is read."""
+) -> tuple[Portion, dict[str, list[Range]]]:
+    """With its ranges of the stored tensors that it touches. Nothing is read."""
     return stream_writer.portion_of(name, FileStream(_streams(contents, Staging().read), metadata), share)
 
 

@@ -11,6 +11,8 @@ from paddle_ucx.checkpoint.planning.save import Ranks
 MAX_WRITERS = 64
 # Less than this is not worth a file of its own.
 MIN_SHARE_BYTES = 256 << 10
+# Without it, small tensors would be strewn over all writers' files to even out their last bytes.
+SLACK = 1.02
 
 Runs = list[tuple[int, int]]  # a rank, and how many items in a row it takes
 
@@ -35,7 +37,7 @@ def balance(loads: Sequence[Load]) -> list[Runs]:
         total = sum(loads[number].nbytes * loads[number].items for number in numbers)
         writers = _least_busy(ranks, taken)
         level = _level([taken[rank] for rank in writers], total)
-        limit = max(level, MIN_SHARE_BYTES, *(taken[rank] for rank in ranks))
+        limit = max(MIN_SHARE_BYTES, int(SLACK * max(level, *(taken[rank] for rank in ranks))))
         for number in numbers:
             runs[number] = _fill(loads[number], writers, limit, taken)
     return runs
