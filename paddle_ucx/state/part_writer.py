@@ -168,7 +168,8 @@ class PartWriter:
 
     def _to_copy(self) -> tuple[list[Memory], dict[object, list[Range]]]:
         """Whole tensors, and by `identity` the ranges of large ones that this rank writes only in part."""
-        whole, ranges = [], defaultdict(list)
+        whole = []
+        ranges: dict[object, list[Range]] = defaultdict(list)
         for file, _, keys in self.layout.files.values():
             for key, own in keys.items():
                 memory = self._live(file.part, key)

@@ -238,8 +238,9 @@ def main():
                 with ProcessPoolExecutor(1, get_context("fork")) as process:  # for a peak of its own
                     first, again, peak = process.submit(measure, size, layout, STORAGES[storage]).result()
                 print(
-                    f"| {layout} | {storage} | {size:,} | {first.store_bytes / 1e6:.1f} | {first.seconds:.1f} "
-                    f"| {peak / 1e9:.2f} | {again.store_bytes / 1e6:.1f} | {again.seconds:.1f} "
+                    f"| {layout} | {storage} | {size:,} | {first.store_bytes / 1e6:.1f} "
+                    f"| {first.seconds:.1f} | {peak / 1e9:.2f} "
+                    f"| {again.store_bytes / 1e6:.1f} | {again.seconds:.1f} "
                     f"| {again.store_calls:,} | {again.rank_bytes / 1e3:.0f} | {again.rank_calls} "
                     f"| {first.manifest_bytes / 1e6:.1f} | {first.manifest_seconds:.1f} | {first.files:,} "
                     f"| {first.files_of_rank} | {first.busiest:.2%} |",
