@@ -187,6 +187,7 @@ def test_a_round_ends_though_the_last_rank_dies_as_it_counts_itself_in(monkeypat
 
     monkeypatch.setattr(rendezvous, "_SLOW_SECONDS", 0)
     monkeypatch.setattr(rendezvous, "_READING_SECONDS", 0)
+    monkeypatch.setattr(rendezvous, "_WARNING_SECONDS", 3600)  # at which rank 0 would look for itself
     with serving(), OnRealStore(3) as job:
         job.run(barrier)
         monkeypatch.setattr(Arrivals, "arrive", arrive_and_die)
