@@ -3,8 +3,8 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from paddle_ucx.checkpoint.io import portions
 from paddle_ucx.checkpoint.io import snapshot as snapshots
 from paddle_ucx.checkpoint.io.checksums import Checksums
 from paddle_ucx.checkpoint.io.digests import Digests
-from paddle_ucx.checkpoint.io.portions import Portion, Range
+from paddle_ucx.checkpoint.io.portions import Range
 from paddle_ucx.checkpoint.io.snapshot import Snapshot
 from paddle_ucx.checkpoint.io.staging import Staging, identity
 from paddle_ucx.checkpoint.io.threads import thread_count
@@ -27,7 +27,7 @@ from paddle_ucx.state.pretrained import Conversion
 from paddle_ucx.state.replicas import Plans, SavePlanner
 from paddle_ucx.state.save_layout import Rules
 from paddle_ucx.state.shards import Parts
-from paddle_ucx.state.tensor_files import OwnPart
+from paddle_ucx.state.tensor_files import MemoryOf, OwnPart
 from paddle_ucx.storage import shared_files
 from paddle_ucx.storage.registry import is_local
 
@@ -40,7 +40,13 @@ class Layout:
     """Who writes what, and what that is for this rank."""
 
     plans: Plans
-    files: dict[str, OwnPart]
+    live: MemoryOf
+
+    @cached_property
+    def files(self) -> dict[str, OwnPart]:
+        """Ask first within a round, since it may fail on one rank alone."""
+        files = {name: file for plan in self.plans.local.values() for name, file in plan.files.items()}
+        return {name: tensor_files.own_part(name, file, self.live) for name, file in files.items()}
 
     @property
     def conversion(self) -> Conversion | None:
@@ -57,7 +63,7 @@ class PartWriter:
     """
 
     def __init__(self, parts: Parts, model: Any = None, shared_folder: Path | None = None) -> None:
-        self._parts, self._digests = parts, Digests()
+        self._digests = Digests()
         self._snapshot: Snapshot | None = None
         self._planner = SavePlanner(
             {part: Holdings.of({key: held[key].request for key in held}) for part, held in parts.items()},
@@ -66,7 +72,7 @@ class PartWriter:
             partial(_digests_of, parts, self._digests, self._digests.of_head),
             partial(_digests_of, parts, self._digests, self._digests.of_all),
         )
-        self.layout = self._layout(self._planner.expected_plans())
+        self.layout = Layout(self._planner.expected_plans(), partial(_memory_of, parts))
 
     def add_to(self, snapshot: Snapshot, is_stable: Callable[[Memory], bool]) -> bool:
         """A collective call, which has `write` take the values of this moment. False if a host lacks room."""
@@ -93,7 +99,7 @@ class PartWriter:
         """Then `layout` is the one that was written, which is another if replicas turn out to differ."""
         if self._snapshot:
             return self._write_snapshot(self._snapshot, task, folder, threads)
-        coordinator, expected = current_coordinator(), self.layout.files
+        coordinator, expected = current_coordinator(), self.layout
 
         def write(files: Mapping[str, OwnPart]) -> dict[str, Checksums]:
             written = tensor_files.write(folder, files, self._live, self._live, threads, self._digests.read)
@@ -101,20 +107,22 @@ class PartWriter:
                 self._digests.of_all(memory)
             return written
 
-        def remove(names: list[str]) -> None:
-            for name in names:
+        def remove_changed() -> dict[str, Checksums]:
+            # Another rank's bytes in a shared file may be the ones that differ.
+            alone = {name: own for name, own in expected.files.items() if not own.portion}
+            kept = {name: written[name] for name, own in alone.items() if self.layout.files.get(name) == own}
+            for name in written.keys() - kept.keys():
                 storage.delete(folder / name)
+            return kept
 
-        written = self._joined(task, lambda: write(expected))
+        written = self._write_on_all(task, lambda: write(expected.files))
         if (plans := self._planner.corrected_plans()) is None:
             return written
-        self.layout = layout = self._layout(plans)
-        # Another rank's bytes in a shared file may be the ones that differ.
-        kept = {name for name, own in expected.items() if not own.portion and layout.files.get(name) == own}
+        self.layout = replace(expected, plans=plans)
         # On all ranks before any writes again, since a file's name may pass to another rank.
-        coordinator.run(task, lambda: remove([name for name in written if name not in kept]))
-        missing = {name: own for name, own in layout.files.items() if name not in kept}
-        return {name: written[name] for name in kept} | self._joined(task, lambda: write(missing))
+        kept = coordinator.run(task, remove_changed)
+        missing = {name: own for name, own in self.layout.files.items() if name not in kept}
+        return kept | self._write_on_all(task, lambda: write(missing))
 
     def tables(self) -> dict[str, Any]:
         """The manifest's `parts`, on rank 0."""
@@ -126,8 +134,24 @@ class PartWriter:
         """The unified indexes by name, on rank 0."""
         return dict(self.layout.plans.overall.indexes) if self.layout.plans.overall else {}
 
-    def _joined(self, task: str, write: Callable[[], dict[str, Checksums]]) -> dict[str, Checksums]:
-        return joined_checksums(task, write, {name: own.portion for name, own in self.layout.files.items()})
+    def _write_on_all(self, task: str, write: Callable[[], dict[str, Checksums]]) -> dict[str, Checksums]:
+        """Each rank gets the checksums of its own files, and rank 0 also those of the shared ones."""
+        own: dict[str, Checksums] = {}
+
+        def write_portions() -> dict[str, Any] | None:
+            own.update(write())
+            shared = {name: portion for name in own if (portion := self.layout.files[name].portion)}
+            return {name: (portion, own.pop(name)) for name, portion in shared.items()} or None
+
+        def join(by_rank: list[Any]) -> Rank0Only[dict[str, Checksums]]:
+            by_name = defaultdict(list)
+            for sent in filter(None, by_rank):
+                for name, written in sent.items():
+                    by_name[name].append(written)
+            return Rank0Only({name: portions.joined(name, by_name[name]) for name in by_name})
+
+        joined = current_coordinator().reduce(task, write_portions, join).get()
+        return own | (joined or {})
 
     def _write_snapshot(
         self, snapshot: Snapshot, task: str, folder: Path, threads: int | None
@@ -157,11 +181,11 @@ class PartWriter:
 
         coordinator.run(task, digest)
         if plans := planner.corrected_plans():
-            self.layout = self._layout(plans)
-        return self._joined(task, write)
+            self.layout = replace(self.layout, plans=plans)
+        return self._write_on_all(task, write)
 
     def _live(self, part: str, key: str) -> Memory:
-        return self._parts[part][key].memory
+        return self.layout.live(part, key)
 
     def _compared(self) -> list[Memory]:
         return [self._live(part, key) for part, keys in self._planner.compared for key in keys]
@@ -180,30 +204,9 @@ class PartWriter:
                     whole.append(memory)
         return whole, ranges
 
-    def _layout(self, plans: Plans) -> Layout:
-        files = {name: file for plan in plans.local.values() for name, file in plan.files.items()}
-        return Layout(plans, {name: tensor_files.own_part(name, files[name], self._live) for name in files})
 
-
-def joined_checksums(
-    task: str, write: Callable[[], dict[str, Checksums]], shared: Mapping[str, Portion | None]
-) -> dict[str, Checksums]:
-    """Write on all ranks. Each gets the checksums of its own files, and rank 0 those of the shared ones."""
-    own: dict[str, Checksums] = {}
-
-    def write_portions() -> dict[str, Any] | None:
-        own.update(write())
-        return {name: (shared[name], own.pop(name)) for name in list(own) if shared[name]} or None
-
-    def join(by_rank: list[Any]) -> Rank0Only[dict[str, Checksums]]:
-        by_name = defaultdict(list)
-        for sent in filter(None, by_rank):
-            for name, written in sent.items():
-                by_name[name].append(written)
-        return Rank0Only({name: portions.joined(name, by_name[name]) for name in by_name})
-
-    joined = current_coordinator().reduce(task, write_portions, join).get()
-    return own | (joined or {})
+def _memory_of(parts: Parts, part: str, key: str) -> Memory:
+    return parts[part][key].memory
 
 
 def _rules_for(model: Any, shared_folder: Path | None) -> Rules:

@@ -30,7 +30,7 @@ from paddle_ucx.nodes import disks
 from paddle_ucx.rng import directory
 from paddle_ucx.state import describe_job, merging, replicas, save, statefile, tensor_files
 from paddle_ucx.state.job import JobDescription
-from paddle_ucx.state.part_writer import PartWriter
+from paddle_ucx.state.part_writer import Layout, PartWriter
 from paddle_ucx.state.save_layout import Rules
 from paddle_ucx.state.statefile import RankState
 from paddle_ucx.state.training_state import TrainingState
@@ -171,7 +171,7 @@ class _Writer(PartWriter):
         self._planner = replicas.SavePlanner(
             parts, Rules(job.shares_files), lambda *_: None, self._digests_of, self._digests_of
         )
-        self.layout = self._layout(self._planner.expected_plans())
+        self.layout = Layout(self._planner.expected_plans(), self._live)
 
     def tables(self):
         self._job._manifest_began = time.process_time()

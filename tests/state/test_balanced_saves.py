@@ -14,10 +14,11 @@ from paddle.distributed.fleet.meta_parallel import ColumnParallelLinear, RowPara
 from safetensors.numpy import load_file
 
 import paddle_ucx as ucx
+from paddle_ucx.checkpoint.formats.converted import Block
 from paddle_ucx.checkpoint.io import stream_writer
 from paddle_ucx.cli import main
 from paddle_ucx.distributed.coordinator import current_coordinator
-from paddle_ucx.state import replicas
+from paddle_ucx.state import pretrained, replicas
 from paddle_ucx.storage import shared_files
 from tests.launching import runs_on
 from tests.samples import assert_same, noise
@@ -149,6 +150,31 @@ def test_a_replica_that_drifts_between_two_saves_gets_its_own_values_back(tmp_pa
             save(tmp_path / "c", tensors_of(own), background=background)
         assert_resumes(tmp_path / "c", own)
         assert (tmp_path / "c" / "model.safetensors.index.json").exists() == (drifted is None)
+
+
+@runs_on(FOUR)
+@STORAGES
+def test_keys_that_a_library_stores_as_one_tensor_stay_together(tmp_path, shares_files):
+    arrays = {
+        f"{name}{layer}": noise(512, 512, seed=ord(name) + layer) for name in "qk" for layer in range(4)
+    }
+
+    def save_as(order):
+        blocks = {
+            key: [Block((0, 0), (512, 512), f"fused{key[1]}", (512 * order.index(key[0]), 0), (1, 0))]
+            for key in arrays
+        }
+        conversion = pretrained.Conversion(blocks, {f"fused{layer}": (1024, 512) for layer in range(4)})
+        with mock.patch.object(pretrained, "conversion_of", return_value=conversion):
+            ucx.save(tmp_path / order, tensors_of(arrays))
+
+    for order in "qk", "kq":  # the same keys, as of two models with other rules
+        with storage_that(shares_files), balanced(tmp_path / order):
+            save_as(order)
+        assert_resumes(tmp_path / order, arrays)
+        index = json.loads((tmp_path / order / "model.safetensors.index.json").read_text())["weight_map"]
+        stored = load_file(tmp_path / order / index["fused3"])["fused3"]
+        assert_same(stored, np.vstack([arrays[f"{name}3"].T for name in order]))
 
 
 @runs_on(FOUR)
