@@ -1,6 +1,6 @@
 """Checking a manifest's files, in pieces that several processes can divide among them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from threading import local
@@ -42,7 +42,7 @@ def share_of(items: Sequence[Item], coordinator: Coordinator) -> Sequence[Item]:
     return items[coordinator.rank :: coordinator.world_size]
 
 
-def missing_among(folder: Path, names: Sequence[str]) -> list[str]:
+def missing_among(folder: Path, names: Collection[str]) -> list[str]:
     """One listing of each subfolder, where a request for each of thousands of files would take minutes."""
     present = {
         f"{parent}/{name}".removeprefix("/")

@@ -1,6 +1,7 @@
 """Ranks that need the same bytes read them once."""
 
 import errno
+import time
 from contextlib import contextmanager
 from functools import partial
 from unittest import mock
@@ -10,11 +11,13 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from paddle import nn
+from safetensors.numpy import save_file
 
 import paddle_ucx as ucx
 from paddle_ucx.checkpoint.io import exchange
 from paddle_ucx.checkpoint.planning import shared_reads
 from paddle_ucx.distributed.coordinator import current_coordinator
+from paddle_ucx.state import shared_reading
 from paddle_ucx.storage import failures
 from tests import plugin_device
 from tests.launching import CPU, Job, runs_on
@@ -193,7 +196,7 @@ def test_a_job_continues_exactly(tmp_path, current_job, in_small_pieces):
 @runs_on(DATA_PARALLEL, ON_MLUS)
 def test_a_read_that_fails_on_one_rank_fails_all(tmp_path, in_small_pieces, monkeypatch):
     ucx.save(tmp_path / "c", saved := cut_models.build("whole")[0])
-    model, fill = cut_models.build("whole", 1)[0], ucx.state.shared_reading.fill
+    model, fill = cut_models.build("whole", 1)[0], shared_reading.fill
 
     def fail(*arguments):
         with mock.patch("os.preadv", side_effect=OSError(errno.EIO, "I/O error")):
@@ -201,7 +204,7 @@ def test_a_read_that_fails_on_one_rank_fails_all(tmp_path, in_small_pieces, monk
 
     monkeypatch.setattr(failures, "RETRY_PAUSES", ())
     with (
-        mock.patch.object(ucx.state.shared_reading, "fill", fail if RANK else fill),
+        mock.patch.object(shared_reading, "fill", fail if RANK else fill),
         pytest.raises(ucx.CheckpointError, match=r"I/O error.*partly written"),
     ):
         ucx.resume(tmp_path / "c", model, share_reads=True)
@@ -209,6 +212,31 @@ def test_a_read_that_fails_on_one_rank_fails_all(tmp_path, in_small_pieces, monk
         model(paddle.ones([1, 4]))
     ucx.resume(tmp_path / "c", model, share_reads=True)
     assert_same(model.state_dict(), weights(saved))
+
+
+@runs_on(slow=[DATA_PARALLEL])
+def test_a_rank_may_read_for_longer_than_gloo_waits(tmp_path, in_small_pieces, monkeypatch):
+    ucx.save(tmp_path / "c", saved := cut_models.build("whole")[0])
+    fill = shared_reading.fill
+    monkeypatch.setattr(shared_reading, "fill", lambda *given: (time.sleep(33 * RANK), fill(*given)))
+    ucx.resume(tmp_path / "c", model := cut_models.build("whole", 1)[0], share_reads=True)
+    assert_same(model.state_dict(), weights(saved))
+
+
+@runs_on(DATA_PARALLEL)
+def test_tied_weights_that_differ_are_refused_by_all(tmp_path):
+    ucx.save(tmp_path / "c", {"first": paddle.ones([3]), "second": paddle.full([3], 2.0)})
+    tied = dict.fromkeys(["first", "second"], paddle.zeros([3]))
+    with pytest.raises(ucx.CheckpointError, match="their stored values differ"):
+        ucx.resume(tmp_path / "c", tied, share_reads=True)
+
+
+@runs_on(DATA_PARALLEL)
+def test_files_without_a_manifest_are_not_taken_for_each_other(tmp_path):
+    (folder := tmp_path / str(RANK) / "c").mkdir(parents=True)
+    save_file({"w": noise(50, seed=RANK)}, folder / "model.safetensors", {"format": "np"})
+    ucx.resume(folder, state := {"w": paddle.zeros([50])}, reseed=1, share_reads=True)
+    assert_same(state["w"], noise(50, seed=RANK))
 
 
 def run_of_two(folder):
@@ -234,9 +262,9 @@ def damage(path):
     current_coordinator().run_on_rank0("test", lambda: flip_bit(path, 8 * (path.stat().st_size - 9)))
 
 
-@runs_on(CPU, DATA_PARALLEL)
+@runs_on(DATA_PARALLEL, slow=[CPU, ON_MLUS])
 @pytest.mark.parametrize("name", ["model-*", "optimizer-*", "ucx_state/*", "ucx_rng_0.json"])
-@pytest.mark.parametrize("has_stepped", [False, True])
+@pytest.mark.parametrize("has_stepped", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_damage_that_the_load_finds_leads_to_the_checkpoint_before(tmp_path, caplog, name, has_stepped):
     run_of_two(tmp_path)
     model, optimizer, state = job_with_objects(1)

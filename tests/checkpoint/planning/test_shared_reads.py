@@ -69,10 +69,10 @@ def test_any_members_get_what_they_need(wanted):
 
 
 def test_replicas_read_equal_runs_and_agree_in_few_calls():
-    read, members = divided([range(100_000)] * 8, lambda slab: 4096)
-    assert read == [list(range(start, start + 12_500)) for start in range(0, 100_000, 12_500)]
+    read, members = divided([range(16_000)] * 8, lambda slab: 8192)
+    assert read == [list(range(start, start + 2_000)) for start in range(0, 16_000, 2_000)]
     assert members[0].calls == 4
-    assert members[0].nbytes < 30 * 100_000
+    assert members[0].nbytes < 30 * 16_000
 
 
 def test_experts_that_few_members_hold_are_not_sent_to_all():
