@@ -2,7 +2,8 @@
 
 from paddle_ucx.nodes.commit import collect, commit, connect
 from paddle_ucx.nodes.disks import Disks, disks_of
-from paddle_ucx.nodes.inventory import checkpoints_in, disks_holding, entries, locate, needs_all_ranks
+from paddle_ucx.nodes.inventory import checkpoints_in, disks_holding, entries, locate
+from paddle_ucx.nodes.meeting import searches_together
 from paddle_ucx.nodes.working_copy import WorkingCopy, fetch, gathered
 
 __all__ = [
@@ -18,5 +19,5 @@ __all__ = [
     "fetch",
     "gathered",
     "locate",
-    "needs_all_ranks",
+    "searches_together",
 ]

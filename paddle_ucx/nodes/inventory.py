@@ -1,6 +1,5 @@
 """What all the nodes' disks hold between them: the checkpoints of a run, and the intact files of one."""
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
@@ -43,13 +42,7 @@ def checkpoints_in(output_dir: Path) -> list[Path]:
     return [output_dir / name for name in names if STEP_FOLDER.fullmatch(name.removeprefix(PREVIOUS_PREFIX))]
 
 
-def needs_all_ranks(output_dir: Path) -> bool:
-    """Whether a search must be collective, as far as this rank can tell alone. Its own disk may be new."""
-    if storage.is_networked(output_dir):
-        return False
-    on_this_host = os.environ.get("PADDLE_LOCAL_SIZE", "")
-    if on_this_host.isdecimal() and int(on_this_host) < current_coordinator().world_size:
-        return True
+def has_node_local(output_dir: Path) -> bool:
     return any(map(manifests.is_node_local, _heads(checkpoints_in(output_dir))))
 
 

@@ -61,7 +61,7 @@ def _searchers(folder: Path) -> Iterator[tuple[Coordinator, Check | None]]:
     from paddle_ucx import nodes  # here, since these import Paddle
     from paddle_ucx.backend import visitors
 
-    if nodes.needs_all_ranks(folder) and visitors.is_rank():
+    if visitors.is_rank() and nodes.searches_together(folder):
         yield current_coordinator(), None
         return
     with visitors.board() as of_job:

@@ -15,7 +15,7 @@ from paddle_ucx import nodes
 from paddle_ucx.checkpoint.commit import PendingCheckpoint
 from paddle_ucx.cli import main
 from paddle_ucx.distributed.coordinator import current_coordinator
-from paddle_ucx.nodes import transfer
+from paddle_ucx.nodes import meeting, transfer
 from paddle_ucx.storage import mounts
 from tests import faults
 from tests.launching import runs_on
@@ -258,10 +258,26 @@ def test_one_folder_is_refused_and_the_folders_copied_together_are_a_checkpoint(
 
 def test_files_that_rank_0_joins_are_moved_to_its_disk(tmp_path):
     disks = nodes.disks_of(output := disk(tmp_path, "abcc"))
-    (output / f"part{get_rank()}").write_text(str(get_rank()))
+    current_coordinator().run("test", lambda: (output / f"part{get_rank()}").write_text(str(get_rank())))
     nodes.collect(disks, output, lambda: os.listdir(output))
     assert listed(tmp_path, "abc") == {"a": ["part0", "part1", "part2", "part3"], "b": [], "c": []}
     assert (tmp_path / "a/output/part3").read_text() == "3"
+
+
+def test_latest_on_several_hosts_serves_new_nodes_and_lone_callers(tmp_path, monkeypatch):
+    monkeypatch.setenv("PADDLE_LOCAL_SIZE", "2")
+    save(tmp_path / "exported/checkpoint-1", 1)
+    save(disk(tmp_path, "aabb") / "checkpoint-2", 2)
+    with mock.patch.object(meeting, "WAIT_SECONDS", 0.1):
+        if not get_rank():
+            assert ucx.latest(tmp_path / "exported").name == "checkpoint-1"
+        current_coordinator().barrier("test")
+        # The first host has the folder on its own disk, and the second mounts it.
+        with mock.patch.object(mounts, "is_networked", return_value=get_rank() > 1):
+            assert ucx.latest(tmp_path / "exported").name == "checkpoint-1"
+    current_coordinator().barrier("test")
+    assert ucx.latest(disk(tmp_path, "ccbb")).name == "checkpoint-2"
+    assert ucx.latest(disk(tmp_path, "ddee")) is None
 
 
 def test_a_missing_mount_is_not_taken_for_a_local_disk(tmp_path):
