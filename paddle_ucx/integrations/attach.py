@@ -28,6 +28,7 @@ from paddle_ucx.integrations.output import Destination, Output
 from paddle_ucx.integrations.pickled import PickledLoads
 from paddle_ucx.integrations.preemption_hooks import PreemptionHooks
 from paddle_ucx.integrations.save_hooks import SaveHooks
+from paddle_ucx.integrations.single_pass import SinglePass, Unverified
 from paddle_ucx.integrations.state_hooks import StateHooks
 from paddle_ucx.integrations.trainer_geometry import TrainerGeometry
 from paddle_ucx.integrations.trainer_objects import TrainerObjects
@@ -87,23 +88,26 @@ def attach(
     attachment = Attachment(trainer, adapter, Exactness(allow, "attach"), geometry)
     others = TrainerObjects(trainer, adapter, given, geometry.of_all_objects)
     _choose_schedule(trainer, adapter, dualpipev)
-    Destination(trainer, remote)
 
     def train(upstream: Callable[..., object], /, *arguments: Any, **named: Any) -> object:
         options = SaveOptions(background=background, overlap=overlap)
         # One that trains within another's loop leaves the signal to that.
         preemption = Preemption(on_signal and not SigtermHandler.is_any_installed())
-        with current_coordinator(), ExitStack() as stack:
-            stack.enter_context(preemption.watching())
-            training = _Training(
-                attachment, Output(trainer, adapter, stack), others, reseed, options, preemption, share_reads
-            )
-            return training.run(stack, upstream, list(arguments), named)
+        single_pass = SinglePass(attachment, share_reads)
+
+        def attempt(stack: ExitStack) -> object:
+            output = Output(trainer, adapter, stack)
+            training = _Training(attachment, output, others, reseed, options, preemption, single_pass)
+            return training.run(stack, upstream, list(arguments), dict(named))
+
+        with current_coordinator(), preemption.watching():
+            return single_pass.train(attempt)
 
     final = FinalModel(trainer, adapter, geometry)
     _wrap_permanently(
         trainer, train=train, save_model=final.save_model, _save_checkpoint=final.save_checkpoint
     )
+    Destination(trainer, remote)  # last, since under paddle-ucx run the lines above may have attached it too
     return trainer
 
 
@@ -138,8 +142,9 @@ class _Training:
         reseed: int | None,
         options: SaveOptions,
         preemption: Preemption,
-        share_reads: bool | None,
+        single_pass: SinglePass,
     ) -> None:
+        self._single_pass = single_pass
         self._attachment, self._reseed, self._preemption = attachment, reseed, preemption
         trainer, adapter, exactness, _ = attachment
         self._trainer, self._adapter, self._output = trainer, adapter, output
@@ -147,7 +152,7 @@ class _Training:
         self._pickled = PickledLoads(trainer, exactness)
         self._data = DataHooks(trainer, adapter, self._state.restore)
         self._saves = SaveHooks(attachment, output, self._data, others, options, preemption)
-        self._loads = LoadHooks(attachment, output, self._saves.finish, share_reads)
+        self._loads = LoadHooks(attachment, output, self._saves.finish, single_pass.share_reads)
         self._resumed: Location | None = None
         self._library_folder: str | None = None  # what the library gets for that
 
@@ -224,7 +229,10 @@ class _Training:
     def _resolve(self, wish: storage.PathLike | bool | None) -> str | None:
         """The folder that the library gets for the user's `resume_from_checkpoint`."""
         reseeds = randomness.is_seed(self._reseed)
-        if location := select_checkpoint.find(wish, self._output, self._trainer.args, reseeds):
+        args, wish = self._trainer.args, isinstance(wish, Unverified) or wish
+        if location := select_checkpoint.find(wish, self._output, args, reseeds, self._single_pass):
+            if isinstance(args.resume_from_checkpoint, Unverified):
+                patching.replace(args, resume_from_checkpoint=Unverified(location.path))
             self._begin_resume(location)
         return self._library_folder
 
@@ -254,6 +262,7 @@ class _Training:
         self._state.finish_loading()
         self._loads.finish_resume(self._pickled)
         current_coordinator().run(_TASK, lambda: job_checks.require_loaded(self._trainer))
+        self._single_pass.note_loaded()
 
     def _on_train_begin(self, patches: ExitStack) -> None:
         if not self._data.has_entered_loop:

@@ -14,7 +14,7 @@ from paddle_ucx._util.importing import after_import
 from paddle_ucx._util.run_options import FOLDER_VARIABLE, TRAINING, RunOptions
 from paddle_ucx.backend import adapters, ranks
 from paddle_ucx.errors import CheckpointError, ExplainedError
-from paddle_ucx.integrations import pretrained, run_records
+from paddle_ucx.integrations import pretrained, pretrained_url, run_records
 from paddle_ucx.integrations.adapter import Trainer, TrainerAdapter
 from paddle_ucx.integrations.attach import attach
 from paddle_ucx.integrations.hook_points import ADAPTERS, bind_arguments
@@ -45,8 +45,14 @@ def install(package: str) -> None:
     on("trainer.training_args", "TrainingArguments", _patch_arguments)
     on("trainer.trainer_utils", "get_last_checkpoint", _patch_search)
     on("transformers.model_utils", "PretrainedModel", pretrained.always_load_fast)
+    for module, name, method in pretrained.FINDERS:
+        on(module, name, partial(_take_urls, method))
     for path, name in map(adapters.CLASSES.__getitem__, adapter.adapter_kinds):
         on(f"peft.{path}", name, pretrained.always_load_fast)
+
+
+def _take_urls(method: str, adapter: TrainerAdapter, owner: type) -> None:
+    patching.wrap(owner, **{method: pretrained_url.taking_urls(0)})
 
 
 def _patch_trainer(adapter: TrainerAdapter, base: type) -> None:
@@ -132,6 +138,8 @@ class _Attached:
 
     def _call_override(self, _: object, /, *arguments: Any, **named: Any) -> object:
         """`attach` must see the checkpoint even if a subclass's `train` takes none."""
+        if self._call:
+            self._call.note_folder(self._override, arguments, named)
         if not takes_checkpoint(self._override):
             named.pop(RESUME, None)
         return self._override(*arguments, **named)

@@ -54,7 +54,12 @@ class BestModel:
     def load(self) -> None:
         """A collective call, after the library's own attempt."""
         trainer = self._trainer
-        if not (recorded := trainer.state.best_model_checkpoint):
+        recorded = trainer.state.best_model_checkpoint
+        if self._output and self._output.remote:  # its path may have to change, even if it is not loaded
+            is_due = current_coordinator().all(_TASK, bool(recorded))
+        else:
+            is_due = recorded and trainer.args.load_best_model_at_end
+        if not is_due:
             return
         path = self._output.locate(recorded) if self._output else storage.as_path(recorded)
         is_elsewhere = path != storage.as_path(recorded)

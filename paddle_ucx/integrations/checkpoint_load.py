@@ -281,13 +281,15 @@ class CheckpointLoad:
 
     def _provide(self, is_due: Callable[[str], object]) -> None:
         """Before the library reads these files. A download checks them as it goes."""
-        if not self.files.is_copy:
-            self._verify(is_due)
-            return
-        args = self._trainer.args
-        reads_own = self.checkpoint.has_same_layout and not self._adapter.why_own_loads(self._trainer)
-        self.files.fetch(is_due, (args.weight_name_suffix, args.optimizer_name_suffix) if reads_own else None)
-        self._unverified = {name for name in self._unverified if not is_due(name)}
+        if self.files.is_copy:
+            args, adapter = self._trainer.args, self._adapter
+            reads_own = self.checkpoint.has_same_layout and not adapter.why_own_loads(self._trainer)
+            suffixes = args.weight_name_suffix, args.optimizer_name_suffix
+            self.files.fetch(is_due, suffixes if reads_own else None)
+            self._unverified = {
+                name for name in self._unverified if name.startswith("ucx_") or not is_due(name)
+            }
+        self._verify(is_due)
 
     def _verify(self, is_due: Callable[[str], object]) -> None:
         if due := set(filter(is_due, self._unverified)):

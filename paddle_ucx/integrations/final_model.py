@@ -226,6 +226,10 @@ def _copy_to_all_nodes(
         firsts = {name: rank for rank, names in reversed(list(enumerate(by_rank))) for name in names}
         return [[name for name in names if firsts[name] == rank] for rank, names in enumerate(by_rank)]
 
+    def delete_repeats() -> None:
+        for name in audit.files_in(staging) if disks.node else ():
+            storage.delete(staging / name)
+
     def plan(_: object) -> list[transfer.Plan]:
         everything = Bundle([0], list(finish_files()))
         return transfer.plans_for_ranks(disks, [Delivery(list(range(disks.count)), [everything])])
@@ -233,4 +237,5 @@ def _copy_to_all_nodes(
     coordinator = current_coordinator()
     own = coordinator.scatter(_TASK, lambda: list(audit.files_in(staging)) if disks.is_leader else [], unique)
     nodes.collect(disks, staging, lambda: own)
+    disks.run_on_leaders(_TASK, delete_repeats)
     transfer.carry_out(disks, coordinator.scatter(_TASK, lambda: None, plan), staging)

@@ -55,7 +55,8 @@ HOOK_POINTS = {
         HookPoint(
             "_wrap_model",
             "for good",
-            "In a pipeline, chooses our DualPipeV. At a resume, keeps stage 3 from allocating whole weights",
+            "In a pipeline, chooses our DualPipeV. At a resume, keeps stage 3 from allocating whole weights. "
+            "After a failed load, returns the first call's result",
             "model",
             "fleet distributed_model",
         ),
@@ -305,6 +306,15 @@ HOOK_POINTS = {
         HookPoint("convert", "in fast_loading", "Works out PaddleNLP's conversion, and reads nothing yet"),
         HookPoint("convert_fuse_and_split", "in fast_loading", "Leaves weights alone that we have fused"),
         HookPoint("_load_pretrained_model", "in fast_loading", "Gets our plan; refuses a load of nothing"),
+    ),
+    "transformers.auto.modeling._BaseAutoModelClass": (
+        HookPoint("_from_pretrained", "in fast_loading", "Gets a local folder that stands in for a URL"),
+    ),
+    "transformers.auto.configuration.AutoConfig": (
+        HookPoint("from_pretrained", "in fast_loading", "The same"),
+    ),
+    "transformers.configuration_utils.PretrainedConfig": (
+        HookPoint("from_pretrained", "in fast_loading", "The same"),
     ),
     # The models of LoRA, VeRA, LoKr, prefix tuning and ReFT.
     "peft": (

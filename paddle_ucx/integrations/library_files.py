@@ -95,7 +95,7 @@ def download(source: Path, listed: Manifest | None, names: Iterable[str], target
         # A file that is gone is missed by whoever needs it: people delete an optimizer's.
         if not storage.exists(target / name) and storage.exists(source / name):
             with suppress(FileExistsError):
-                remote_upload.copy_file(source, name, target, listed.files[name] if listed else None)
+                remote_upload.copy_file(source, name, target, listed.files.get(name) if listed else None)
 
     storage.make_folder(target)
     run_all((partial(fetch, name) for name in names), remote_upload.FILES_AT_ONCE, "ucx-copy")

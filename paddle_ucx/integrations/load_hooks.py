@@ -10,7 +10,6 @@ from typing import Any
 from paddle_ucx import storage
 from paddle_ucx._util import patching
 from paddle_ucx.backend import flex
-from paddle_ucx.checkpoint import audit
 from paddle_ucx.checkpoint.filenames import part_in
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.integrations import unified_files
@@ -20,7 +19,7 @@ from paddle_ucx.integrations.hook_points import bind_arguments
 from paddle_ucx.integrations.output import Output
 from paddle_ucx.integrations.pickled import PickledLoads
 from paddle_ucx.integrations.select_checkpoint import Selection
-from paddle_ucx.state import discovery, resume_steps
+from paddle_ucx.state import discovery, resume_steps, verification
 from paddle_ucx.state.discovery import Location
 from paddle_ucx.state.resume_steps import TASK
 
@@ -221,11 +220,11 @@ class LoadHooks:
         self._finish_saves()
         location = self._output.find(folder, weights_only=True)
         checkpoint = resume_steps.open_checkpoint(location)
-        needed = discovery.needed_files(checkpoint.manifest)
-        present = current_coordinator().run(TASK, lambda: audit.files_in(checkpoint.folder))
-        names = [
-            name for name in needed if part_in(name) and name in present and name not in location.verified
-        ]
+        needed = set(filter(part_in, discovery.needed_files(checkpoint.manifest))) - location.verified
+        gone = current_coordinator().run_on_rank0(
+            TASK, lambda: verification.missing_among(checkpoint.folder, sorted(needed))
+        )
+        names = needed.difference(gone)
         files = self._output.library_files(location, checkpoint)
         return CheckpointLoad(self._attachment, checkpoint, files, names, False, self._share_reads)
 

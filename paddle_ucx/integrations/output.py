@@ -32,7 +32,9 @@ class Destination:
     def __init__(self, trainer: Trainer, remote: storage.PathLike | None) -> None:
         self._trainer, self.has_trained = trainer, False
         self.disks: nodes.Disks | None = None  # those of the last `train`
-        self.remote = None if remote is None else storage.as_path(remote).absolute()
+        if remote is None and _KEY in vars(trainer):  # such as that of `paddle-ucx run --remote`
+            remote = Destination.of(trainer).remote
+        self.remote: Path | None = None if remote is None else storage.as_path(remote).absolute()
         self._base = self.output_dir().absolute()
         trainer.__dict__[_KEY] = self
 
@@ -112,6 +114,8 @@ class Output:
                 self.clear_working_folder()
             if self.working and args.local_process_index == 0:
                 self.working.remove_misread_url()
+            if self.working and not coordinator.rank:
+                self.working.fetch_logs()
 
         def release() -> None:
             if self.working:
@@ -233,6 +237,8 @@ class Output:
                 return current_coordinator().run(_TASK, look)
             held = nodes.locate(self.disks, path, partial(discovery.needed_files, weights_only=True), False)
             return Location(path, path, held.manifest) if held else None
+        except manifest.OnOtherNodesError:
+            return None
         except (RankLostError, UnavailableError):
             raise
         except (CheckpointError, RngError):

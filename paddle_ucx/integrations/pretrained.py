@@ -19,11 +19,24 @@ from paddle_ucx.checkpoint import filenames, self_init
 from paddle_ucx.checkpoint.formats.detect import locate
 from paddle_ucx.checkpoint.formats.part_names import index_name
 from paddle_ucx.errors import CheckpointError, TrainerError, UnavailableError, some_of
-from paddle_ucx.integrations import pickled, pretrained_files, pretrained_flex, pretrained_in_place
+from paddle_ucx.integrations import (
+    pickled,
+    pretrained_files,
+    pretrained_flex,
+    pretrained_in_place,
+    pretrained_url,
+)
 from paddle_ucx.integrations.adapter import TrainerAdapter
 from paddle_ucx.integrations.hook_points import ADAPTERS, bind_arguments
 from paddle_ucx.integrations.pretrained_call import LoadLog, PretrainedCall, Resolved, current_call
 from paddle_ucx.integrations.pretrained_files import PARAMETERS, FileReader
+
+# These find the model's class or its configuration before any weights are read.
+FINDERS = (
+    ("transformers.auto.modeling", "_BaseAutoModelClass", "_from_pretrained"),
+    ("transformers.auto.configuration", "AutoConfig", "from_pretrained"),
+    ("transformers.configuration_utils", "PretrainedConfig", "from_pretrained"),
+)
 
 _log = logging.getLogger("paddle_ucx")
 _open_blocks: list[LoadLog] = []
@@ -96,11 +109,15 @@ def _patch_library(library: TrainerAdapter, reader: FileReader, log: LoadLog, pa
     if moved := [name for name in on_class if not hasattr(model_utils.PretrainedModel, name)]:
         raise library.moved(f"PretrainedModel.{moved[0]}")
     patches.enter_context(patching.wrapped(model_utils.PretrainedModel, **on_class))
+    for path, name, method in *FINDERS, ("transformers.model_utils", "PretrainedModel", "from_pretrained"):
+        owner = getattr(library.module(path), name)
+        patches.enter_context(patching.wrapped(owner, **{method: pretrained_url.taking_urls(0)}))
     for kind in library.adapter_kinds:
         path, name = adapters.CLASSES[kind]
         adapter_class = getattr(library.module(f"peft.{path}"), name)
         load = partial(_load_adapter, adapter_class)
         patches.enter_context(patching.wrapped(adapter_class, from_pretrained=load))
+        patches.enter_context(patching.wrapped(adapter_class, from_pretrained=pretrained_url.taking_urls(1)))
 
 
 def _from_pretrained(load: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
@@ -115,11 +132,11 @@ def _resolve_weights(
     if (call := current_call()) is None or call.weights:
         return resolve(*arguments, **named)
     given = bind_arguments(resolve, arguments, named)
+    uses_flex = call.options.get("load_checkpoint_format", "flex_checkpoint") == "flex_checkpoint"
     try:
         resolved = Resolved(*resolve(*arguments, **named))
     except OSError:
         folder = Path(given["pretrained_model_name_or_path"], given["subfolder"] or "")
-        uses_flex = call.options.get("load_checkpoint_format", "flex_checkpoint") == "flex_checkpoint"
         if not (has_flex and uses_flex) or given["variant"] or not _has_model(folder):
             raise
         call.weights = folder / index_name("model")
@@ -130,7 +147,12 @@ def _resolve_weights(
     is_named = call.weights == Path(given["pretrained_model_name_or_path"])
     if not is_named and not given["variant"] and given["use_safetensors"] is None:
         pretrained_files.require_one_format(call.weights.parent)
-    return resolved if has_flex else pretrained_in_place.put_off_reading(log, call, resolved, given)
+    is_safetensors = ".safetensors" in call.weights.name
+    resolved = resolved if has_flex else pretrained_in_place.put_off_reading(log, call, resolved, given)
+    if not (call.unread or (uses_flex if has_flex else given["convert_from_torch"] and is_safetensors)):
+        # On these paths the library may open a file before it asks our reader.
+        pretrained_url.fetch(map(Path, resolved.files or [resolved.file]), call.weights.parent)
+    return resolved
 
 
 def _has_model(folder: Path) -> bool:

@@ -23,6 +23,7 @@ from paddle_ucx.checkpoint.matching import is_known_format, unknown_format
 from paddle_ucx.checkpoint.metadata import CheckpointMetadata
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import CheckpointError, UnavailableError, UnknownSplitError, some_of
+from paddle_ucx.integrations import pretrained_url
 from paddle_ucx.integrations.hook_points import bind_arguments
 from paddle_ucx.integrations.pretrained_call import LoadLog
 from paddle_ucx.state.sharding import slices_of
@@ -121,12 +122,15 @@ def is_of_one_rank(weights: Path) -> bool:
 
 
 def check_files(folder: Path, names: Collection[str]) -> None:
+    """Before the library's own loader reads them."""
+    pretrained_url.fetch((folder / name for name in names), folder)
     if names and (listed := manifest.read(folder)):
         audit.check(listed, [name for name in names if name in listed.files])
 
 
 def check_folder(folder: Path, on_all_ranks: bool) -> None:
     """For a library's loader that reads every safetensors file there and no index."""
+    pretrained_url.fetch(None, folder)
     if on_all_ranks:
         current_coordinator().run(
             "fast_loading", lambda: _check_folder(folder, slice(ranks.rank(), None, ranks.world_size()))

@@ -18,6 +18,7 @@ from paddle_ucx.integrations.hook_points import position_of
 from paddle_ucx.integrations.output import Destination
 from paddle_ucx.integrations.run_records import StartRecord, TrainCalls
 from paddle_ucx.integrations.run_start import FIRST_START_OPTIONS, Start, Wish
+from paddle_ucx.integrations.single_pass import Unverified
 from paddle_ucx.state import discovery
 from paddle_ucx.state.remote import Remote
 from paddle_ucx.storage import scratch
@@ -43,6 +44,7 @@ class TrainCall:
         self._site = run_records.call_site()
         self._record: StartRecord | None = None
         self._checkpoint: str | None = None
+        self._library_folder: str | None = None
         self._ignoring: Sequence[str] = ()
         self._continues = self._has_begun = self._has_trained = False
         self._number = 1
@@ -60,6 +62,13 @@ class TrainCall:
             self._calls.note_return(root, self._site)
         return outcome
 
+    def note_folder(
+        self, train: Callable[..., object], arguments: tuple[Any, ...], named: dict[str, Any]
+    ) -> None:
+        """From the call that `attach` makes, which may name a subfolder or a local copy of the checkpoint."""
+        position = position_of(RESUME, train, arguments)
+        self._library_folder = arguments[position - 1] if position else named.get(RESUME)
+
     def run_inner(
         self, train: Callable[..., object], arguments: tuple[Any, ...], named: dict[str, Any]
     ) -> Any:
@@ -73,7 +82,7 @@ class TrainCall:
         position = position_of(RESUME, train, arguments)
         wish = arguments[position - 1] if position else named.get(RESUME)
         if self._continues or wish is True:
-            outcome = _call_with(self._checkpoint, train, arguments, named)
+            outcome = _call_with(self._library_folder, train, arguments, named)
         else:
             outcome = train(*arguments, **named)
         self._has_trained = True
@@ -141,11 +150,18 @@ class TrainCall:
             )
             return os.fspath(folder / name)
         weights_only = "ignore_load_lr_and_optim" in self._ignoring
+        # `attach` then checks the checksums, perhaps as it loads. An override could read the files earlier.
+        is_networked = any(map(storage.is_networked, filter(None, [folder, remote])))
+        verifies = coordinator.any(_TASK, not is_networked or self._adapter.overrides(self._trainer, "train"))
         if remote:
-            location = Remote(folder, remote, self._disks.leader).find_latest(weights_only=weights_only)
+            location = Remote(folder, remote, self._disks.leader).find_latest(
+                checksums=verifies, weights_only=weights_only
+            )
         else:
-            location = discovery.find_latest(folder, coordinator, weights_only=weights_only)
-        return os.fspath(location.path) if location else None
+            location = discovery.find_latest(
+                folder, coordinator, checksums=verifies, weights_only=weights_only
+            )
+        return (str if verifies else Unverified)(location.path) if location else None
 
     def _is_scattered_by_library(self, folder: Path) -> bool:
         return not self._disks.is_shared and not any(

@@ -124,7 +124,7 @@ class SaveHooks:
             remote.upload(folder)
             self.rotation.note_upload()
             if working := self._output.working:
-                current_coordinator().run(TASK, working.sync)
+                current_coordinator().run(TASK, working.sync_or_warn)
 
     def _take(self) -> WrittenCheckpoint | None:
         """If what follows fails, nothing is left to commit or to rotate for."""

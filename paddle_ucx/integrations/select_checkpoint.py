@@ -15,8 +15,9 @@ from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import CheckpointError, OptimizerGoneError, RngError, UnavailableError
 from paddle_ucx.integrations.adapter import CheckpointFormat, TrainerAdapter, TrainingArguments
 from paddle_ucx.integrations.output import Output
+from paddle_ucx.integrations.single_pass import SinglePass
 from paddle_ucx.rng import fileformat, upstream_files
-from paddle_ucx.state import discovery, resume_steps
+from paddle_ucx.state import discovery, resume_steps, verification
 from paddle_ucx.state.checkpoint_reader import CheckpointReader
 from paddle_ucx.state.discovery import Location
 
@@ -34,7 +35,11 @@ class Selection:
 
 
 def find(
-    wish: storage.PathLike | bool | None, output: Output, args: TrainingArguments, reseeds: bool
+    wish: storage.PathLike | bool | None,
+    output: Output,
+    args: TrainingArguments,
+    reseeds: bool,
+    single_pass: SinglePass,
 ) -> Location | None:
     """A collective call: what the `resume_from_checkpoint` argument of `train` means."""
     coordinator = current_coordinator()
@@ -48,7 +53,7 @@ def find(
             return None
         if wish is not True and (location := _find_named(output.locate(wish), output, args, reseeds)):
             return location
-    location = output.find_latest(weights_only)
+    location = single_pass.find_latest(output, weights_only)
     if location is None and wish is True:
         raise UnavailableError(
             output.remote_folder or args.output_dir,
@@ -122,25 +127,30 @@ def select(
 
     entries = output.siblings(location.path)
 
-    def examine() -> tuple[list[str], bool]:
-        # The RNG's reader checks its own files, and with a seed the library's may be missing.
-        names = [
-            name
-            for name in discovery.needed_files(checkpoint.manifest)
-            if not fileformat.NAME_PATTERN.fullmatch(name)
-            and not (reseeds and upstream_files.NAME_PATTERN.fullmatch(name))
-        ]
-        if continues:
-            _require_resumable(checkpoint, adapter.state_file, names)
-        readable = _readable_files(checkpoint, names, args, adapter.load_format(args))
-        unverified = [name for name in readable if name not in location.verified]
-        return unverified, continues and _is_rollback(location.path, entries)
+    # The RNG's reader checks its own files, and with a seed the library's may be missing.
+    names = [
+        name
+        for name in discovery.needed_files(checkpoint.manifest)
+        if not fileformat.NAME_PATTERN.fullmatch(name)
+        and not (reseeds and upstream_files.NAME_PATTERN.fullmatch(name))
+    ]
 
-    unverified, is_rollback = current_coordinator().run_on_rank0(_TASK, examine)
-    return Selection(checkpoint, frozenset(unverified), is_rollback)
+    def examine() -> tuple[list[str] | None, bool]:
+        """A resume reads all files, so no list of them is sent then."""
+        with storage.cached_listings(checkpoint.folder):
+            if continues:
+                _require_resumable(checkpoint, adapter.state_file)
+            readable = _readable_files(checkpoint, names, args, adapter.load_format(args))
+        return None if continues else readable, continues and _is_rollback(location.path, entries)
+
+    readable, is_rollback = current_coordinator().run_on_rank0(_TASK, examine)
+    unverified = frozenset(names if readable is None else readable) - location.verified
+    if continues and checkpoint.manifest and unverified:
+        verification.check_on_ranks(checkpoint.manifest, sorted(unverified), False, current_coordinator())
+    return Selection(checkpoint, unverified, is_rollback)
 
 
-def _require_resumable(checkpoint: CheckpointReader, state_file: str, names: list[str]) -> None:
+def _require_resumable(checkpoint: CheckpointReader, state_file: str) -> None:
     if state_file not in checkpoint.names:
         if storage.exists(checkpoint.folder / state_file):
             raise manifest.not_committed(checkpoint.folder / state_file)
@@ -150,8 +160,6 @@ def _require_resumable(checkpoint: CheckpointReader, state_file: str, names: lis
             "Use an earlier checkpoint, or set ignore_load_lr_and_optim to start anew from its weights",
         )
     checkpoint.require_optimizer()
-    if checkpoint.manifest:
-        audit.check_sizes(checkpoint.manifest, names)
 
 
 def _readable_files(

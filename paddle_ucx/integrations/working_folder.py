@@ -3,11 +3,14 @@
 import atexit
 import logging
 import os
+import re
 import secrets
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 from paddle_ucx import storage
+from paddle_ucx.checkpoint import filenames
 from paddle_ucx.errors import CheckpointError
 from paddle_ucx.integrations.adapter import TrainingArguments
 from paddle_ucx.storage import scratch
@@ -16,6 +19,8 @@ from paddle_ucx.storage.operations import link_or_copy
 from paddle_ucx.storage.registry import is_local
 
 _FOLDER_OPTIONS = "output_dir", "output_signal_dir", "logging_dir"
+_EXPORTED = re.compile(r"hf_checkpoint-\d+/")  # by PaddleFormers' save_hf_steps
+_MAX_LOG_BYTES = 256 << 20
 _log = logging.getLogger("paddle_ucx")
 
 
@@ -26,7 +31,8 @@ class WorkingFolder:
         self.origin, self.path = origin, scratch.working_folder(origin)
         self._directory, self._process = os.getcwd(), os.getpid()
         self._synced = dict(_other_files(self.path))  # what an earlier job has left is not this one's
-        self._syncs = False
+        self._copied: set[str] = set()
+        self._syncs, self._lock = False, threading.Lock()
         atexit.register(self._sync_at_exit)
 
     def options(self, args: TrainingArguments) -> dict[str, str]:
@@ -39,12 +45,37 @@ class WorkingFolder:
             if getattr(args, name) and path.is_relative_to(self.origin)
         }
 
+    def fetch_logs(self) -> None:
+        """Get the origin's own small files, to which this job may append. `sync` would replace them."""
+        present = dict(_other_files(self.path))
+        for name in storage.names_in(self.origin) if storage.is_folder(self.origin) else ():
+            if name.startswith(".") or STEP_FOLDER.fullmatch(name) or filenames.has_tensors(name):
+                continue
+            status = storage.status(self.origin / name)
+            is_untouched = present.get(name) == self._synced.get(name) and name not in self._copied
+            if status and status.kind == "file" and status.size <= _MAX_LOG_BYTES and is_untouched:
+                storage.put(self.path / name, storage.read_bytes(self.origin / name))
+                self._synced[name] = storage.status(self.path / name) or status
+
     def sync(self) -> None:
         """Copy the logs, metrics and other files that have changed. One process on each host does."""
-        for name, status in _other_files(self.path) if self._syncs else ():
-            if self._synced.get(name) != status:
-                _replace(self.path / name, self.origin / name)
-                self._synced[name] = status
+        with self._lock:
+            present = dict(_other_files(self.path)) if self._syncs else self._synced
+            for name, status in present.items():
+                if self._synced.get(name) != status:
+                    _replace(self.path / name, self.origin / name)
+                    self._synced[name] = status
+                    self._copied.add(name)
+            for name in filter(_EXPORTED.match, self._copied - present.keys()):  # the library has rotated it
+                storage.delete(self.origin / name)
+                self._copied.remove(name)
+
+    def sync_or_warn(self) -> None:
+        """While others may be writing those files."""
+        try:
+            self.sync()
+        except (CheckpointError, OSError) as error:
+            _log.warning("Some files of %s are not copied to %s yet. %s", self.path, self.origin, error)
 
     def remove_misread_url(self) -> None:
         """A trainer's constructor has made its `output_dir`, whatever that is."""
@@ -61,6 +92,8 @@ class WorkingFolder:
             return
         try:
             self.sync()
+            for name in filter(filenames.has_tensors, self._copied):  # they are large
+                storage.delete(self.path / name)
         except (CheckpointError, OSError, RuntimeError) as error:
             _log.error("Some files of %s could not be copied to %s. %s", self.path, self.origin, error)
         if storage.is_url(self.origin):
@@ -128,7 +161,7 @@ def _other_files(folder: Path, prefix: str = "") -> Iterator[tuple[str, storage.
 
 
 def _replace(source: Path, target: Path) -> None:
-    storage.make_folder(target.parent)
     if is_local(target):  # an object is replaced in one step
         storage.delete(target)
+    storage.make_folder(target.parent)
     link_or_copy(source, target)

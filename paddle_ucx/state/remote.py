@@ -84,13 +84,17 @@ class Remote:
         self, *, checksums: bool = True, weights_only: bool = False, check: discovery.Check | None = None
     ) -> Location | None:
         """The newest complete checkpoint of both folders. Of two copies of one save, the local one."""
-        coordinator, failures = self._coordinator, []
+        coordinator, failures = self._coordinator, list[CheckpointError]()
 
         def search(folder: Path) -> Location | None:
             try:
                 return discovery.find_latest(
                     folder, coordinator, checksums=checksums, weights_only=weights_only, check=check
                 )
+            except manifest.OnOtherNodesError as error:
+                _log.warning("Skipping %s. %s: %s.", folder, error.subject, error.cause)
+                failures.append(error)
+                return None
             except (RankLostError, UnavailableError):
                 raise
             except CheckpointError as error:  # none of its checkpoints is usable

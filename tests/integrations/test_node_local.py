@@ -12,7 +12,15 @@ from paddle_ucx.distributed.coordinator import current_coordinator
 from tests.integrations import layouts
 from tests.integrations.layouts import DATA, MAIN, on_layouts
 from tests.integrations.matrices import MAIN_FORMAT, slow_except
-from tests.integrations.runs import BEST, FORMATS, FirstIsBest, assert_continues, checkpoints, library
+from tests.integrations.runs import (
+    BEST,
+    FORMATS,
+    FORMERS,
+    FirstIsBest,
+    assert_continues,
+    checkpoints,
+    library,
+)
 from tests.integrations.test_remote import killed, saved, temporary, train, url, with_format  # noqa: F401
 from tests.launching import runs_on
 from tests.samples import assert_same
@@ -32,8 +40,9 @@ def job_with(current_job):
 
 
 @pytest.fixture
-def disks(tmp_path):
+def disks(tmp_path, monkeypatch):
     """This rank's first, and then the other's."""
+    monkeypatch.setenv("PADDLE_RANK_IN_NODE", "0")
     return tmp_path / f"disk{get_rank()}", tmp_path / f"disk{1 - get_rank()}"
 
 
@@ -111,7 +120,9 @@ def test_a_url_serves_hosts_that_share_no_folder(job_with, disks, tmp_path, url,
 
 @runs_on(slow=[DATA])
 def test_what_the_library_has_saved_on_the_first_disk_alone_still_resumes(job_with, disks, caplog):
-    job = job_with("unified")
+    if FORMERS:
+        pytest.skip("its loader needs a GPU to send tensors between the ranks")
+    job = job_with("default")
     job.upstream(disks[0], max_steps=2)
     assert job.ours(disks[0], str(disks[0] / "checkpoint-2")).losses[0][0] == 2
     assert "the library alone has saved the checkpoint on separate disks" in caplog.text

@@ -23,7 +23,7 @@ from tests.launching import Job, runs_on
 from tests.pipeline import comparing, models
 from tests.processes import launch
 from tests.samples import assert_same, reference
-from tests.state.jobs import flip_bit
+from tests.state.jobs import flip_bit, weights
 
 GLOO = Job(2, pipelines.start_fleet, gpt_job.PIPELINE, name="gloo")
 TWO_MLUS = Job(2, pipelines.start_fleet, gpt_job.PIPELINE, mlu=True, name="2mlus")
@@ -50,6 +50,20 @@ QUICK_RESUMES = ("within an epoch", "after an epoch")
 def test_it_resumes_with_its_pending_microbatches(tmp_path, case):
     steps, options = RESUMES[case]
     assert_resumes(build, tmp_path, steps, **options)
+
+
+@runs_on(slow=[GLOO])
+def test_stages_on_separate_disks_get_one_index_and_resume_with_their_disks_swapped(tmp_path):
+    rank, options = (
+        paddle.distributed.get_rank(),
+        {"unified_checkpoint": False, "max_steps": 3, "save_steps": 2},
+    )
+    own, other = tmp_path / f"disk{rank}", tmp_path / f"disk{1 - rank}"
+    uninterrupted = train(build(own, **options))
+    index = json.loads((own / "checkpoint-2" / "model_state.pdparams.index.json").read_text())
+    assert set(index["weight_map"].values()) == {"model_state.pp00.pdparams", "model_state.pp01.pdparams"}
+    resumed = train(build(other, **options), other / "checkpoint-2")
+    assert_same(resumed.model.state_dict(), weights(uninterrupted.model))
 
 
 @runs_on(GLOO)

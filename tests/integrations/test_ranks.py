@@ -16,7 +16,7 @@ import paddle_ucx as ucx
 from paddle_ucx import cli
 from paddle_ucx.checkpoint import audit, manifest
 from paddle_ucx.distributed.coordinator import current_coordinator
-from paddle_ucx.state import frozen
+from paddle_ucx.state import frozen, verification
 from tests.integrations import adapters, layouts, runs
 from tests.integrations.layouts import DATA, MAIN, SHARDING, TENSOR, on_layouts
 from tests.integrations.matrices import MAIN_FORMAT, slow_except
@@ -125,15 +125,16 @@ def test_a_trainers_ranks_split_the_search_and_latest_needs_only_one(job_with, t
     job = job_with(max_steps=1)
     job.ours(tmp_path)
     essential = audit.essential_files(manifest.read(tmp_path / "checkpoint-1"))
-    with mock.patch.object(audit, "check", wraps=audit.check) as check:
+    with mock.patch.object(verification, "check_ranges", wraps=verification.check_ranges) as check:
         job.ours(tmp_path, True)
-        searched = check.call_args_list[0].args[1]
+        searched = [piece.name for piece in check.call_args_list[0].args[1]]
         by_rank = current_coordinator().all_gather("test", searched)
         assert all(by_rank)
         assert sorted(by_rank[0] + by_rank[1]) == sorted(essential)
         if get_rank() == 1:
+            check.reset_mock()
             assert ucx.latest(tmp_path) == tmp_path / "checkpoint-1"
-            assert sorted(check.call_args.args[1]) == sorted(essential)
+            assert {piece.name for call in check.call_args_list for piece in call.args[1]} == set(essential)
 
 
 @on_layouts(MAIN)

@@ -17,7 +17,7 @@ from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.integrations import library_files
 from paddle_ucx.state import remote_upload
 from tests.integrations import layouts
-from tests.integrations.adapters import job_of
+from tests.integrations.adapters import job_of, load_with_library, logits
 from tests.integrations.layouts import MAIN, on_layouts
 from tests.integrations.matrices import MAIN_FORMAT, slow_except
 from tests.integrations.runs import (
@@ -31,6 +31,7 @@ from tests.integrations.runs import (
     assert_continues,
     checkpoints,
     library,
+    models,
 )
 from tests.samples import assert_same
 from tests.state.jobs import weights
@@ -216,6 +217,33 @@ def test_a_callbacks_file_and_the_final_model_reach_the_remote(tmp_path, s3, url
     assert s3.read(f"{s3.files_prefix('run/checkpoint-2')}/note.txt") == b"noted"
     trainer.save_model(str(tmp_path / "output" / "final"))
     assert_same(ucx.load(f"{url}/final"), weights(ucx.load(tmp_path / "output" / "final")))
+
+
+@pytest.mark.also_paddleformers
+@pytest.mark.parametrize("name", slow_except(ALL_FORMATS, "unified"))
+def test_from_pretrained_reads_a_url_without_a_download(s3, url, downloads, temporary, name):
+    trainer = with_format(name, max_steps=2).ours(url)
+    trainer.save_model(f"{url}/final")
+    is_flex = FORMERS and name == "default"
+    for folder in "checkpoint-2", "final":
+        with ucx.fast_loading():
+            if is_flex:  # it has no config.json
+                model = type(trainer.model).from_pretrained(f"{url}/{folder}", config=trainer.model.config)
+            else:
+                model = models.AutoModelForCausalLM.from_pretrained(url, subfolder=folder)
+        assert_same(model.state_dict(), weights(trainer.model))
+    assert all(name.endswith(".json") for name in downloads)
+    assert not list(temporary.glob("*/pretrained-*"))
+
+
+@slow
+def test_from_pretrained_downloads_what_the_library_reads_itself(tmp_path, url, downloads):
+    trainer = job_of("lora", "unified" if FORMERS else "default").ours(tmp_path / "output")
+    trainer.save_model(url)
+    with ucx.fast_loading():
+        adapter = load_with_library("lora", trainer.model, url)
+    assert_same(logits(adapter), logits(trainer.model))
+    assert FORMERS or "lora_model_state.pdparams" in downloads
 
 
 @slow

@@ -15,7 +15,7 @@ from paddle_ucx._util import patching
 from paddle_ucx._util.run_options import RunOptions
 from paddle_ucx.integrations import attach_all
 from paddle_ucx.integrations.run_records import StartRecord, TrainCalls
-from tests.integrations import pausing, unedited_job
+from tests.integrations import layouts, pausing, unedited_job
 from tests.integrations.runs import (
     FORMERS,
     LIBRARY,
@@ -27,6 +27,7 @@ from tests.integrations.runs import (
     library,
 )
 from tests.integrations.test_hook_points import Replacements
+from tests.launching import runs_on
 from tests.processes import ROOT
 from tests.samples import assert_same
 from tests.state.jobs import weights
@@ -312,6 +313,36 @@ def test_where_the_library_saves_by_itself_a_restart_continues_too(start, tmp_pa
     start(script, tmp_path, killed_at=3, **own_saves)
     (tmp_path / "checkpoint-3").mkdir()
     assert steps_of(start(script, tmp_path, **own_saves)) == [2, 3, 4]
+
+
+@pytest.mark.parametrize("way", ["output_dir", slow("option"), slow("attach")])
+def test_a_restart_on_an_empty_disk_continues_from_a_url(start, tmp_path, s3, monkeypatch, way):
+    def two_calls(output):
+        trainer = JOB.trainer(f"{s3.url}/run" if way == "output_dir" else output)
+        if way == "attach":
+            ucx.attach(trainer, remote=f"{s3.url}/run")
+        trainer.train()
+        trainer.args.max_steps = 3
+        trainer.train()
+        return trainer
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        attach_all, "_options", RunOptions(remote=f"{s3.url}/run" if way == "option" else None)
+    )
+    for name, killed_at, steps in ("a", 3, None), ("b", 5, None), ("c", None, [2]), ("a", None, []):
+        (tmp_path / f"tmp-{name}").mkdir(exist_ok=True)
+        monkeypatch.setattr("tempfile.tempdir", str(tmp_path / f"tmp-{name}"))
+        trainer = start(two_calls, tmp_path / name, killed_at=killed_at)
+        assert killed_at or steps_of(trainer) == steps
+    assert ucx.latest(f"{s3.url}/run/train-2") == f"{s3.url}/run/train-2/checkpoint-3"
+    assert not (tmp_path / "s3:").exists()
+
+
+@runs_on(slow=[layouts.DATA])
+def test_a_restart_continues_though_the_first_nodes_disk_is_new(start, tmp_path):
+    start(script, tmp_path / f"disk{paddle.distributed.get_rank()}", killed_at=3)
+    assert steps_of(start(script, tmp_path / f"disk{2 - paddle.distributed.get_rank()}")) == [2, 3, 4]
 
 
 def test_the_options_reach_attach_and_a_script_keeps_its_own_arguments(start, tmp_path, monkeypatch):

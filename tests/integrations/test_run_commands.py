@@ -44,6 +44,22 @@ def test_launch_on_two_ranks(tmp_path):
     )
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_url_and_a_new_disk_at_each_start(tmp_path, s3, ranks):
+    def run(name, output, **options):
+        (folder := tmp_path / name).mkdir()
+        words = on_two_ranks(unedited_job.__file__, output) if ranks > 1 else [unedited_job.__file__, output]
+        pausing.run(folder, "--background", *words, env={"TMPDIR": str(folder)}, ranks=ranks, **options)
+        assert not (folder / "s3:").exists()
+
+    run("uninterrupted", "output")
+    run("first", f"{s3.url}/run", pause_at=5, target="group")
+    assert int(ucx.latest(f"{s3.url}/run").rpartition("-")[2]) in range(5, 8)
+    run("second", f"{s3.url}/run")
+    [file] = (tmp_path / "uninterrupted" / "output").glob("*.safetensors")
+    assert s3.read(f"run/{file.name}") == file.read_bytes()
+
+
 PIPELINE = """
 import sys
 from tests.integrations import llama_job, pipelines, unedited_job
