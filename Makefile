@@ -103,8 +103,8 @@ bench-device: $(CORE)/ready
 bench-pipeline: $(NLP)/ready
 	$(NLP)/bin/python -m tests.benchmarks.pipelines $(ARGS)
 
-bench-remote: $(CORE)/ready
-	$(CORE)/bin/python -m tests.benchmarks.remote $(ARGS)
+bench-remote: .venv/s3fs/ready
+	.venv/s3fs/bin/python -m tests.benchmarks.remote $(ARGS)
 
 bench-scale: $(CORE)/ready
 	$(CORE)/bin/python -m tests.benchmarks.scale $(ARGS)

@@ -45,10 +45,15 @@ class CheckpointFiles:
 
     def __init__(self, path: str | os.PathLike[str], with_optimizer: bool = True) -> None:
         """Without the optimizer, a save is complete once its weights are."""
-        if not storage.is_path(path) or not os.path.basename(path):
+        prefix = storage.as_path(path) if storage.is_path(path) else None
+        if (
+            prefix is None
+            or not os.path.basename(path)
+            or (storage.is_url(prefix) and prefix.parent == prefix)
+        ):
             remedy = "Give a folder and the start of the files' names"
             raise MigrationError(repr(path), "it names no file", remedy)
-        self.prefix, self._with_optimizer = storage.as_path(path), with_optimizer
+        self.prefix, self._with_optimizer = prefix, with_optimizer
         self._manifests: dict[FileName, Manifest | None] = {}
 
     def path(self, file: FileName) -> Path:

@@ -23,11 +23,11 @@ from paddle_ucx.storage.store_settings import Client, Settings
 
 TIMEOUT_VARIABLE = "PADDLE_UCX_STORE_TIMEOUT"
 # obstore retries a multipart upload's parts, since a failed part ends the upload. All else is retried here.
-Purpose = Literal["request", "large put", "multipart"]
+Purpose = Literal["request", "bulk", "multipart"]
 
 _DEFAULT_SECONDS = 120.0
 _FIRST_PAUSE, _LONGEST_PAUSE, _WARN_AFTER = 0.05, 8.0, 5.0
-_STATUS = re.compile(r"status code: (\d{3})")
+_STATUS = re.compile(r"(?:status |\()code: (\d{3})")
 _CODE = re.compile(r"<Code>([A-Za-z.]{1,60})</Code>")
 _NO_BUCKET = "NoSuchBucket", "ContainerNotFound"
 _TRANSIENT_CODES = "RequestTimeout", "SlowDown", "InternalError", "OperationAborted"
@@ -64,6 +64,8 @@ class Connection:
                 if error.is_transient and now - started >= seconds:
                     self._gave_up_at = now
                 if is_over or not error.is_transient:
+                    if error.status in (None, 301, 400, 401, 403, 404):
+                        self._forget_settings()
                     raise
                 if now - started > _WARN_AFTER and not has_warned:
                     _log.warning("%s: %s. Trying again for up to %g s.", path, error.cause, seconds)
@@ -90,8 +92,6 @@ class Connection:
         else:
             self._gave_up_at = -math.inf
             return result
-        if isinstance(failure, StoreError) and failure.status in (None, 301, 400, 401, 403):
-            self._forget_settings()
         failure.filename = str(path)
         raise failure  # outside the handler, so that the library's error is not even its context
 
@@ -105,7 +105,9 @@ class Connection:
             "retry_timeout": timedelta(seconds=seconds),
             "backoff": {"max_backoff": timedelta(seconds=min(_LONGEST_PAUSE, seconds / 4))},
         }
-        client: Client = self._made_once(purpose, lambda: self._settings.client(options, retries))
+        client: Client = self._made_once(
+            purpose, lambda: self._settings.client(options, retries, purpose == "bulk")
+        )
         return client
 
     def botocore_client(self) -> Any:

@@ -9,16 +9,17 @@ from collections.abc import Sequence
 from paddle_ucx.storage.base import Buffer
 
 _SPOOL_BYTES = 32 << 20
+_PATIENCE_SECONDS = 0.5
 
 
 class InOrderWriter(ABC):
-    """A `FileWriter` in which a range that comes early waits, in memory and then in a temporary file.
+    """A `FileWriter` in which a thread with a later range waits for its turn.
 
-    Few do: while the storage is busy, the threads with later ranges wait for the lock.
+    If the ranges before it do not come, it leaves its own in memory or a temporary file, and goes on.
     """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._turn = threading.Condition()
         self._offset = 0  # of the next byte to pass on
         self._failure: OSError | None = None
         self._spool = tempfile.SpooledTemporaryFile(_SPOOL_BYTES)  # noqa: SIM115
@@ -26,7 +27,11 @@ class InOrderWriter(ABC):
 
     def write(self, buffers: Sequence[Buffer], offset: int) -> None:
         views = [memoryview(buffer) for buffer in buffers if len(buffer)]  # type: ignore[arg-type]
-        with self._lock:
+        with self._turn:
+            seen = -1
+            while seen != self._offset < offset and not self._failure:
+                seen = self._offset
+                self._turn.wait(_PATIENCE_SECONDS)
             if self._failure:
                 raise self._failure
             try:
@@ -39,6 +44,9 @@ class InOrderWriter(ABC):
             except OSError as error:
                 self._failure = error
                 raise
+            finally:
+                if self._offset > offset or self._failure:
+                    self._turn.notify_all()
 
     def finish(self) -> None:
         if self._failure:

@@ -4,6 +4,8 @@ A job puts an object with a name of its own into the lock's folder, and then lis
 at least one sees the other. The holder rewrites its object as a heartbeat. A silent one is deleted.
 """
 
+import hashlib
+import logging
 import os
 import random
 import re
@@ -13,8 +15,6 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-
-import xxhash
 
 from paddle_ucx.errors import CheckpointError
 from paddle_ucx.storage import operations
@@ -30,6 +30,7 @@ _ATTEMPTS = 5
 _NAME = re.compile(
     r"(?P<scope>[0-9a-f]{16})\.(?P<pid>[0-9]+)\.(?P<started>[0-9]*)\.[0-9a-f]{8}\.(?P<host>.*)"
 )
+_log = logging.getLogger("paddle_ucx")
 
 
 class Lease:
@@ -85,7 +86,13 @@ class Lease:
         for name in [name for name in watched if _is_running(name) is False]:
             operations.delete(self._folder / name)
             del watched[name]
-        # The first look again lets two jobs that came at the same moment both withdraw.
+        if watched and wait and not any(map(_is_running, watched)):
+            _log.info(
+                "Another host has locked %s. Waiting up to %g s to see if its job is alive.",
+                self._subject,
+                SILENCE_SECONDS,
+            )
+        # Even a live job is looked at twice: if it has only just come too, it withdraws.
         while watched and time.monotonic() < deadline:
             time.sleep(HEARTBEAT_SECONDS / 20)
             holders = self._holders()
@@ -135,7 +142,9 @@ def _is_running(name: str) -> bool | None:
 def _process_scope() -> str:
     """The same for processes that see each other: one user's, in one namespace of one running kernel."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    return xxhash.xxh3_64_hexdigest(f"{boot} {os.readlink('/proc/self/ns/pid')} {os.geteuid()}".encode())
+    return hashlib.sha256(f"{boot} {os.readlink('/proc/self/ns/pid')} {os.geteuid()}".encode()).hexdigest()[
+        :16
+    ]
 
 
 def _start_time(pid: int) -> str:

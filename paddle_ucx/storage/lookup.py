@@ -131,11 +131,15 @@ def replaceable_subfolders(folder: Path) -> set[Path]:
 
 
 def abandoned_subfolders(folder: Path) -> list[Path]:
-    """Those of saves that never committed. The caller has the lock, so none of them is running."""
+    """Those that killed saves have left. The caller has the lock, so none of them is running."""
     names = names_in(folder) if is_folder(folder) else []
     if MANIFEST in names and sum(bool(SAVE_ID.fullmatch(name)) for name in names) < 2:
         return []
-    return [path for path in save_folders(folder) if _is_uncommitted(path) and path != files_folder(folder)]
+    current = files_folder(folder)
+    is_replaced = current != folder and exists(current / MANIFEST)
+    return [
+        path for path in save_folders(folder) if path != current and (is_replaced or _is_uncommitted(path))
+    ]
 
 
 def _is_save_folder(path: Path) -> bool:

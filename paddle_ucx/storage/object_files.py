@@ -148,10 +148,11 @@ class ObjectWriter(InOrderWriter):
     def _append(self, view: memoryview) -> None:
         if self._offset > MAX_PARTS * self._part_bytes:
             raise OSError(errno.EFBIG, f"the file is larger than {MAX_PARTS:,} parts")
-        # obstore copies what it is given, and waits for the parts in flight only between calls.
+        # obstore waits for the parts in flight only between calls. It keeps what it is given without a
+        # copy, and the caller may reuse its buffer.
         for piece in (view[start : start + _WRITE_BYTES] for start in range(0, len(view), _WRITE_BYTES)):
             if self._upload:
-                self._store.connection.once(self._path, partial(self._upload.write, piece))
+                self._store.connection.once(self._path, partial(self._upload.write, bytes(piece)))
                 continue
             self._small += piece
             if len(self._small) > self._part_bytes:

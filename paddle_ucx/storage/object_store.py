@@ -162,14 +162,14 @@ class ObjectStore:
 
     def copy(self, source: Path, target: Path) -> None:
         """Within the store, which copies at most 5 GB in one request."""
-        self._change(target, lambda client: obstore.copy(client, key_of(source), key_of(target)), "large put")
+        self._change(target, lambda client: obstore.copy(client, key_of(source), key_of(target)), "bulk")
 
     def written_by(self, path: Path) -> str | None:
         """The id of the write that made the object."""
         return self.connection.retried(path, partial(self._head, path))[1]
 
     def delete(self, path: Path) -> None:
-        self._delete([key_of(path)], path)
+        self._delete(key_of(path), path)
 
     def delete_folder(self, folder: Path, but: str | None = None) -> None:
         """With the incomplete uploads in it, `but` for the file of that name."""
@@ -180,7 +180,7 @@ class ObjectStore:
         keys = [meta["path"] for meta in listed if meta["path"] != spared]
         marks = (key.rpartition(f"/{UPLOAD_PREFIX}") for key in keys)
         self.abort_uploads([f"{parent}/{name}" for parent, is_mark, name in marks if is_mark], folder)
-        self._delete(keys, folder)
+        self._delete_all(keys, folder)
 
     def abort_uploads(self, keys: Collection[str], subject: Path) -> None:
         """On S3. obstore has no call for it, and Azure drops unused blocks by itself."""
@@ -233,12 +233,18 @@ class ObjectStore:
             return self.connection.request(folder, send)
         raise StoreError("its bucket was not found", "Check its name and the endpoint", 404)
 
-    def _delete(self, keys: Sequence[str], subject: Path) -> None:
-        def delete(client: Client) -> None:
-            obstore.delete(client, keys)
-
+    def _delete(self, key: str, subject: Path) -> None:
         with suppress(FileNotFoundError):
-            self._change(subject, delete)
+            self._change(subject, lambda client: obstore.delete(client, key))
+
+    def _delete_all(self, keys: Sequence[str], subject: Path) -> None:
+        try:
+            self._change(subject, lambda client: obstore.delete(client, keys), "bulk")
+        except OSError as error:
+            if isinstance(error, StoreError) and error.is_transient:
+                raise
+            # Some stores cannot delete in bulk, and others stop at a key that is gone already.
+            run_all((partial(self._delete, key, subject) for key in keys), REQUEST_THREADS, "ucx-delete")
 
 
 def _put(client: Client, key: str, content: bytes | bytearray, mode: Any = None, write_id: str = "") -> bool:
@@ -254,7 +260,7 @@ def _put(client: Client, key: str, content: bytes | bytearray, mode: Any = None,
 
 
 def _purpose(content: bytes | bytearray) -> Purpose:
-    return "large put" if len(content) > _LARGE_PUT_BYTES else "request"
+    return "bulk" if len(content) > _LARGE_PUT_BYTES else "request"
 
 
 def _missing(path: Path) -> FileNotFoundError:

@@ -1,6 +1,7 @@
 """Deleting a folder so that no half of it is ever read, and nothing outside it is touched."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -45,14 +46,15 @@ def discard_save_folder(subfolder: Path, keep_mark: bool = False) -> None:
 def remove_if_empty(folder: Path) -> None:
     if is_local(folder):
         with suppress(OSError):
-            folder.rmdir()
+            if not os.listdir(folder):  # rclone logs each refusal as an error
+                folder.rmdir()
 
 
 def _delete_under_mark(folder: Path, mark: str, keep_mark: bool = False) -> None:
     """The mark goes last, so that what a kill leaves is known for garbage."""
     storage = storage_for(folder)
     with suppress(OSError):  # a full disk must not stop a deletion
-        storage.put(folder / mark, b"")
+        storage.put(folder / mark, b"\n")  # rclone may upload an empty file after it was deleted
     if store := object_store_for(folder):
         store.delete_folder(folder, but=mark)
     else:

@@ -44,7 +44,7 @@ class Settings:
     def __init__(self, scheme: str, bucket: str) -> None:
         self._scheme, self._bucket = scheme, bucket
 
-    def client(self, options: Any, retries: Any) -> Client:
+    def client(self, options: Any, retries: Any, deletes_in_bulk: bool = False) -> Client:
         service = SERVICES[self._scheme]
         # With any options of ours, obstore reads none from the environment.
         variables = {name: f"{_PREFIXES[service]}_{name.upper()}" for name in _CLIENT_OPTIONS}
@@ -61,6 +61,8 @@ class Settings:
             has_bucket = self._is_virtual_hosted and f"://{self._bucket}." not in endpoint
             shared["endpoint"] = endpoint.replace("://", f"://{self._bucket}.", 1) if has_bucket else endpoint
             shared["aws_endpoint_url_s3"] = shared["endpoint"]
+        if not deletes_in_bulk:  # not every store can
+            shared["disable_bulk_delete"] = True
         if self._is_virtual_hosted:
             shared["virtual_hosted_style_request"] = True
         return S3Store(self._bucket, region=self._region, **self._keys(), **shared)
@@ -79,7 +81,11 @@ class Settings:
 
     @cached_property
     def _session(self) -> Any:
-        return botocore.session.Session()
+        session = botocore.session.Session()
+        # All ranks of a host ask its metadata service at once, and botocore would try only once.
+        attempts = session.get_config_variable("metadata_service_num_attempts")
+        session.set_config_variable("metadata_service_num_attempts", max(attempts, 3))
+        return session
 
     @cached_property
     def _region(self) -> str:

@@ -45,6 +45,13 @@ def environment(endpoint):
     }
 
 
+def use(endpoint):
+    """In place of the user's own settings."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
+        del os.environ[name]
+    os.environ.update(environment(endpoint))
+
+
 def _bypassed():
     return ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"]))
 
@@ -137,9 +144,7 @@ def pytest_configure(config):
         os.environ[_PORT_VARIABLE] = str(processes.free_port())
         config.stash[_SERVER] = stack = ExitStack()
         config.add_cleanup(stack.close)
-        for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
-            del os.environ[name]
-        os.environ.update(environment(_endpoint()))
+        use(_endpoint())
 
 
 @pytest.hookimpl(wrapper=True)

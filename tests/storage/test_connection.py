@@ -52,6 +52,14 @@ def test_a_save_and_a_resume_survive_a_fault_in_every_request(s3, proxy, monkeyp
     assert len(s3.uploads()) == (fault in (LOSE_REPLY, CUT_REPLY))
 
 
+def test_a_store_that_cannot_delete_in_bulk_is_cleared_too(s3, proxy):
+    proxy.fault = lambda request: 501 if request.query.startswith("delete") else None
+    for version in 1, 2:
+        save(f"{s3.url}/last", version)
+    storage.discard(storage.as_path(s3.url) / "last")
+    assert not s3.keys()
+
+
 def test_a_request_that_gets_no_answer_is_sent_again(s3, proxy, monkeypatch):
     monkeypatch.setenv(connection.TIMEOUT_VARIABLE, "2")
     left = proxy.fail_once(lambda request: True, HANG)

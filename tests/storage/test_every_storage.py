@@ -108,7 +108,7 @@ def test_weights_that_we_did_not_save_go_only_with_overwrite(output):
     ("output", "step"),
     [
         ("disk", 1),
-        ("gcsfuse", 1),
+        slow("gcsfuse", 1),
         slow("disk", 2),
         slow("nfs", 1),
         slow("gcsfuse", 2),

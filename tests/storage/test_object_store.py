@@ -99,6 +99,20 @@ def test_the_commands_show_the_url_and_find_damage(s3, capsys):
     assert json.loads(capsys.readouterr().out)["latest"] == f"{s3.url}/run/checkpoint-1"
 
 
+def test_the_client_for_gcs_saves_and_resumes(s3, monkeypatch):
+    """MinIO has the same XML API for anonymous requests, but for the conditions."""
+    arn = f"arn:aws:s3:::{s3.name}"
+    rule = {"Effect": "Allow", "Principal": "*", "Action": "s3:*", "Resource": [arn, f"{arn}/*"]}
+    s3.client.put_bucket_policy(
+        Bucket=s3.name, Policy=json.dumps({"Version": "2012-10-17", "Statement": [rule]})
+    )
+    monkeypatch.setenv("GOOGLE_SKIP_SIGNATURE", "true")
+    for version in 1, 2:
+        save(f"gs://{s3.name}/run/checkpoint-1", version)
+    assert version_in(ucx.latest(f"gs://{s3.name}/run")) == 2
+    assert len(s3.keys()) == 6
+
+
 def test_a_pipelines_cut_is_kept_at_a_url(s3):
     path, request = (
         storage.as_path(f"{s3.url}/cut.json"),
@@ -119,6 +133,7 @@ def test_random_state_is_saved_at_a_url(s3):
 def test_threads_write_the_parts_of_a_file_in_any_order(s3, monkeypatch):
     monkeypatch.setattr(object_files, "PART_BYTES", 5 * MIB)
     monkeypatch.setattr(in_order, "_SPOOL_BYTES", 2 * MIB)
+    monkeypatch.setattr(in_order, "_PATIENCE_SECONDS", 0.01)
     content, offsets = os.urandom(11 * MIB + 5), list(range(0, 12 * MIB, MIB))
     random.Random(0).shuffle(offsets)
     with closing(storage.create(storage.as_path(s3.url) / "file", len(content))) as file:
@@ -128,6 +143,31 @@ def test_threads_write_the_parts_of_a_file_in_any_order(s3, monkeypatch):
     assert s3.read("file") == content
     assert s3.client.head_object(Bucket=s3.name, Key="file")["ETag"].endswith('-3"')
     assert (s3.keys(), s3.uploads()) == (["file"], [])
+
+
+def test_threads_that_take_their_ranges_in_order_need_no_temporary_file(s3, monkeypatch):
+    monkeypatch.setattr(in_order, "_PATIENCE_SECONDS", 60)
+    with closing(storage.create(storage.as_path(s3.url) / "file")) as file:
+        file._spool.close()
+        with ThreadPoolExecutor(8) as pool:
+            list(
+                pool.map(
+                    lambda offset: file.write([bytes([offset])], offset), [*range(7, -1, -1), *range(8, 256)]
+                )
+            )
+        file.finish()
+    assert s3.read("file") == bytes(range(256))
+
+
+def test_a_buffer_may_be_reused_as_soon_as_it_is_written(s3, monkeypatch):
+    monkeypatch.setattr(object_files, "PART_BYTES", 5 * MIB)
+    buffer = np.empty(MIB, np.uint8)
+    with closing(storage.create(storage.as_path(s3.url) / "file", 12 * MIB)) as file:
+        for number in range(12):
+            buffer[:] = number
+            file.write([buffer], number * MIB)
+        file.finish()
+    assert list(s3.read("file")[::MIB]) == list(range(12))
 
 
 def test_a_file_with_a_gap_is_not_completed_and_leaves_no_upload(s3):
@@ -158,7 +198,7 @@ def peak_of_upload(url, size):
 
 @pytest.mark.slow
 def test_a_large_file_is_written_in_bounded_memory(s3):
-    assert processes.in_new_process(peak_of_upload, f"{s3.url}/file", 1024 * MIB) < 300
+    assert processes.in_new_process(peak_of_upload, f"{s3.url}/file", 2048 * MIB) < 500
     s3.delete("file")
 
 
@@ -194,8 +234,8 @@ def test_the_requests_are_few(s3, proxy):
     saves = [count(partial(save, f"{run}/checkpoint-{step}", step)) for step in range(1, 5)]
     assert saves[1] <= 40
     assert saves[3] - saves[2] <= 3  # for each checkpoint that is there; these go side by side
-    assert count(partial(ucx.latest, run)) <= 30
-    assert count(partial(version_in, f"{run}/checkpoint-4")) <= 40
+    assert count(partial(ucx.latest, run)) <= 25
+    assert count(partial(version_in, f"{run}/checkpoint-4")) <= 20
 
 
 def test_a_slice_of_wide_rows_is_not_read_row_by_row(s3, proxy):

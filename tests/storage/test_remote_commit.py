@@ -126,6 +126,13 @@ def test_our_commit_whose_reply_is_lost_is_not_taken_for_a_rivals(run, proxy):
     assert not hidden_or_spare(run)
 
 
+def test_a_commit_that_meets_a_conflicting_request_is_tried_again(run, proxy):
+    for version in 1, 2:
+        left = proxy.fail_once(lambda request: request.is_commit, 409, 409)  # S3's ConditionalRequestConflict
+        save(run / "last", version)
+        assert (version_in(run / "last"), left) == (version, [])
+
+
 def test_our_commit_that_lands_late_and_refuses_its_own_retry_counts(run, proxy):
     save(run / "last", 1)
     proxy.fail_once(lambda request: request.is_commit, LAND_LATE)
