@@ -102,7 +102,7 @@ def _width_that_keeps_busy() -> int:
     for width in _WIDTHS:
         if _matmul_seconds(width) >= _MATMUL_SECONDS:
             break
-    return current_coordinator().reduce(_TASK, lambda: width, min)
+    return current_coordinator().reduce(_TASK, lambda: width, lambda widths: int(min(widths)))
 
 
 def _matmul_seconds(width: int) -> float:
@@ -125,7 +125,7 @@ def _hidden_fraction(width: int) -> dict[str, float]:
     # Both ends of a link need the same number of messages. The matmuls take half as long again.
     [message_seconds] = _fastest([partial(run, 1, 0)], link.barrier, 2)
     wanted = ceil(_SHORTEST_SECONDS / message_seconds) if link.exists else 1
-    messages = current_coordinator().reduce(_TASK, lambda: wanted, max)
+    messages = current_coordinator().reduce(_TASK, lambda: wanted, lambda counts: int(max(counts)))
     matmuls = ceil(_SHORTEST_SECONDS / _matmul_seconds(width))
     transfer, compute = _fastest([partial(run, messages, 0), partial(run, 0, matmuls)], link.barrier, 2)
     matmuls = ceil(1.5 * matmuls * transfer / compute)
