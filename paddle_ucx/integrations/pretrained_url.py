@@ -17,7 +17,7 @@ from paddle_ucx.checkpoint import filenames, manifest
 from paddle_ucx.checkpoint.formats import detect
 from paddle_ucx.errors import ExplainedError
 from paddle_ucx.integrations import library_files
-from paddle_ucx.storage import scratch, urls
+from paddle_ucx.storage import operations, scratch, urls
 from paddle_ucx.storage.base import Status
 from paddle_ucx.storage.local import LocalStorage
 
@@ -37,7 +37,7 @@ class _StandIn(LocalStorage):
         return storage.storage_for(self.source).list(self._at_source(folder))
 
     def open(self, path: Path) -> Any:
-        return storage.storage_for(self.source).open(self._at_source(path))
+        return operations.open_file(self._at_source(path))
 
     def _at_source(self, path: Path) -> Path:
         return self.source / path.relative_to(self.folder)

@@ -3,12 +3,14 @@
 import shutil
 from pathlib import Path
 
+import paddle
 import pytest
 from paddle.distributed import get_rank
 
 import paddle_ucx as ucx
 from paddle_ucx.checkpoint import manifest
 from paddle_ucx.distributed.coordinator import current_coordinator
+from paddle_ucx.integrations import loader_choice
 from tests.integrations import layouts
 from tests.integrations.layouts import DATA, MAIN, on_layouts
 from tests.integrations.matrices import MAIN_FORMAT, slow_except
@@ -83,6 +85,38 @@ def test_a_callbacks_files_are_committed_on_both_nodes(job_with, disks):
     assert {"note0", "note1"} <= manifest.read(disks[0] / "checkpoint-2").files.keys()
     assert (disks[0] / "checkpoint-2" / f"note{1 - get_rank()}").read_text() == "noted"
     assert_same(train(job, disks[1], True).model.state_dict(), weights(trainer.model))
+
+
+@on_layouts()
+def test_an_objects_large_tensors_come_from_the_other_node(job_with, disks):
+    def table(value):
+        layer = paddle.nn.Embedding(100_000, 8)
+        layer.weight.set_value(paddle.full([100_000, 8], value))
+        return layer
+
+    job, restored = job_with(max_steps=2), table(0.0)
+    train(job, disks[0], state={"table": table(1.5)})
+    train(job, disks[1], True, state={"table": restored})
+    assert (restored.weight.numpy() == 1.5).all()
+
+
+@runs_on(slow=[DATA])
+@pytest.mark.parametrize("place", ["nodes", "url"])
+def test_the_librarys_own_loader_gets_its_files(job_with, disks, tmp_path, url, monkeypatch, place):  # noqa: F811
+    job = job_with(**BEST)
+    uninterrupted = job.ours(tmp_path / "uninterrupted", callbacks=[FirstIsBest()])
+    killed(5, job, disks[0] if place == "nodes" else url, callbacks=[FirstIsBest()])
+    monkeypatch.setattr(loader_choice, "why_upstream", lambda *_: "the test says so")
+    resumed = job.ours(disks[1] if place == "nodes" else url, True, callbacks=[FirstIsBest()])
+    assert_continues(resumed, uninterrupted, 4)
+
+
+@on_layouts()
+def test_a_save_that_missed_the_remote_is_copied_from_the_nodes_that_are_left(job_with, disks, url):  # noqa: F811
+    job = job_with(max_steps=2)
+    train(job, disks[0])
+    assert train(job, disks[0] if get_rank() else disks[0] / "new", True, remote=url).losses == []
+    assert ucx.latest(url) == f"{url}/checkpoint-2"
 
 
 @on_layouts()
