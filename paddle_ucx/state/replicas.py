@@ -25,7 +25,7 @@ from paddle_ucx.checkpoint.planning.replica_sets import Drift, Labels, drift_of,
 from paddle_ucx.checkpoint.planning.save import Holdings, Role, WriteRequest
 from paddle_ucx.distributed.coordinator import Coordinator, current_coordinator
 from paddle_ucx.distributed.gathering import gather_distinct, text_of
-from paddle_ucx.state.save_layout import Convert, Holdership, Rules, SaveLayout
+from paddle_ucx.state.save_layout import Convert, JobHoldings, Rules, SaveLayout
 from paddle_ucx.state.tensor_files import RankPlan, keys_in
 
 _TASK = "save"
@@ -51,7 +51,7 @@ class _Known(NamedTuple):
     token: str = ""
     compared: Sequence[tuple[str, list[str]]] = ()  # the part and the keys of each of its replica sets
     plans: Plans | None = None
-    held: Holdership | None = None  # on rank 0, as is the next
+    held: JobHoldings | None = None  # on rank 0, as is the next
     heads: _Drifts | None = None  # how the replicas' first bytes differed
 
 
@@ -135,7 +135,7 @@ class SavePlanner:
             rules = Rules(
                 all(rule.shares_files for rule in given), any(rule.keeps_one_file for rule in given)
             )
-            self._known = _Known(held=(held := Holdership(holdings, rules)))
+            self._known = _Known(held=(held := JobHoldings(holdings, rules)))
             return [(token, comparisons) for comparisons in held.comparisons()]
 
         token, (groups, sets) = gather_distinct(current_coordinator(), _TASK, texts, find_replicas)
@@ -194,7 +194,7 @@ class SavePlanner:
             del self._cache[next(iter(self._cache))]
 
 
-def _variants(held: Holdership, by_rank: Sequence[Sequence[str]]) -> dict[int, Labels]:
+def _variants(held: JobHoldings, by_rank: Sequence[Sequence[str]]) -> dict[int, Labels]:
     digests: list[list[str]] = [[] for _ in held.sets]
     for numbers, (_, *sent) in zip(held.sets_of, by_rank, strict=True):
         for number, digest in zip(numbers, sent, strict=True):
@@ -202,7 +202,7 @@ def _variants(held: Holdership, by_rank: Sequence[Sequence[str]]) -> dict[int, L
     return {number: labels for number, labels in enumerate(map(labels_of, digests)) if any(labels)}
 
 
-def _senders(held: Holdership, variants: Mapping[int, Labels]) -> list[list[int]]:
+def _senders(held: JobHoldings, variants: Mapping[int, Labels]) -> list[list[int]]:
     """For each rank, the sets in which it is the first with its digest."""
     senders: list[list[int]] = [[] for _ in held.by_rank]
     for number, labels in variants.items():
@@ -211,14 +211,14 @@ def _senders(held: Holdership, variants: Mapping[int, Labels]) -> list[list[int]
     return senders
 
 
-def _wanted(held: Holdership, variants: Mapping[int, Labels]) -> list[Json]:
+def _wanted(held: JobHoldings, variants: Mapping[int, Labels]) -> list[Json]:
     return [
         {"send": list(map(own.index, numbers))}
         for own, numbers in zip(held.sets_of, _senders(held, variants), strict=True)
     ]
 
 
-def _drifts(held: Holdership, variants: Mapping[int, Labels], by_rank: Sequence[Any]) -> _Drifts:
+def _drifts(held: JobHoldings, variants: Mapping[int, Labels], by_rank: Sequence[Any]) -> _Drifts:
     digests: dict[int, list[list[str]]] = {number: [] for number in variants}
     for numbers, sent in zip(_senders(held, variants), by_rank, strict=True):
         for number, of_keys in zip(numbers, sent or (), strict=True):

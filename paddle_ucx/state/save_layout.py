@@ -26,7 +26,7 @@ class Rules(NamedTuple):
     keeps_one_file: bool = False  # whether an indexed part that one rank holds must stay in one file
 
 
-class Holdership:
+class JobHoldings:
     """What all ranks hold. It stays the same from one save to the next, unlike their values."""
 
     def __init__(self, by_rank: Sequence[Mapping[str, Holdings]], rules: Rules) -> None:
@@ -66,7 +66,7 @@ class Holdership:
 class SaveLayout:
     """Every file of a save with its writers, given the replicas that differ."""
 
-    def __init__(self, held: Holdership, drifts: Mapping[int, Drift], convert: Convert) -> None:
+    def __init__(self, held: JobHoldings, drifts: Mapping[int, Drift], convert: Convert) -> None:
         self._held, self.drifts = held, drifts
         self.plans = {}
         for part, groups in held.groups.items():
