@@ -19,7 +19,7 @@ from paddle_ucx.nodes import meeting, transfer
 from paddle_ucx.storage import mounts
 from tests import faults
 from tests.launching import runs_on
-from tests.samples import assert_same, noise
+from tests.samples import DATA, assert_same, noise
 from tests.state.jobs import flip_bit
 from tests.state.layouts import build, in_one_process, job, local_weights, train
 
@@ -278,6 +278,16 @@ def test_latest_on_several_hosts_serves_new_nodes_and_lone_callers(tmp_path, mon
     current_coordinator().barrier("test")
     assert ucx.latest(disk(tmp_path, "ccbb")).name == "checkpoint-2"
     assert ucx.latest(disk(tmp_path, "ddee")) is None
+
+
+def test_the_sample_of_version_4_resumes(tmp_path):
+    on_rank0(lambda: shutil.copytree(DATA / "training/node-local-v4", tmp_path, dirs_exist_ok=True))
+    state, rank = {"w": paddle.zeros([2, 3]), "b": paddle.zeros([3])}, get_rank()
+    with pytest.warns(RuntimeWarning, match="data 4"):
+        extra = ucx.resume(tmp_path / "ccad"[rank] / "last", state, slices={"w": ucx.Slice(0, rank, 4)})
+    assert extra == {"version": 2}
+    assert state["w"].flatten().tolist() == list(range(12 * rank, 12 * rank + 12, 2))
+    assert state["b"].tolist() == [2, 2, 2]
 
 
 def test_a_missing_mount_is_not_taken_for_a_local_disk(tmp_path):
