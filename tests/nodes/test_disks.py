@@ -283,7 +283,7 @@ def test_latest_on_several_hosts_serves_new_nodes_and_lone_callers(tmp_path, mon
 def test_the_sample_of_version_4_resumes(tmp_path):
     on_rank0(lambda: shutil.copytree(DATA / "training/node-local-v4", tmp_path, dirs_exist_ok=True))
     state, rank = {"w": paddle.zeros([2, 3]), "b": paddle.zeros([3])}, get_rank()
-    with pytest.warns(RuntimeWarning, match="data 4"):
+    with pytest.warns(RuntimeWarning, match="Reseeding"):
         extra = ucx.resume(tmp_path / "ccad"[rank] / "last", state, slices={"w": ucx.Slice(0, rank, 4)})
     assert extra == {"version": 2}
     assert state["w"].flatten().tolist() == list(range(12 * rank, 12 * rank + 12, 2))
