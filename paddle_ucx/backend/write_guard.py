@@ -123,7 +123,11 @@ def _allocation(tensor: Any) -> tuple[int, int]:
     if not tensor.is_dense():
         return 0, 0
     start = tensor.data_ptr() - tensor._offset()
-    return start, start + tensor._holder_size()
+    if hasattr(tensor, "_holder_size"):
+        return start, start + tensor._holder_size()
+    # Paddle 3.0 does not tell the end. Up to the tensor's own will do, since all views have the same start.
+    last = sum((size - 1) * max(stride, 0) for size, stride in zip(tensor.shape, tensor.strides, strict=True))
+    return start, tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
 def _announcing(original: Function, written: Written) -> Function:
