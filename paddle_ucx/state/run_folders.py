@@ -34,12 +34,14 @@ class RunFolders:
 
     @contextmanager
     def owned(self) -> Iterator[None]:
-        """Keep other jobs from saving in the output folder."""
+        """Keep other jobs from saving in the output folder and at the remote."""
 
         def take() -> bool:
             if not self._disks.is_leader:
                 return True
             ownership.enter_context(owning_steps(storage.real_path(self._output_dir)))
+            if self._remote_folder and not coordinator.rank:
+                ownership.enter_context(owning_steps(storage.real_path(self._remote_folder)))
             return not history.entries(self._output_dir)
 
         coordinator, self._disks = current_coordinator(), nodes.disks_of(self._output_dir)
