@@ -4,12 +4,14 @@ Each peer runs with several settings, and counts with its best. Only ours checks
 """
 
 import argparse
+import shutil
 import tempfile
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
+from pathlib import Path
 from statistics import median
 
 import numpy as np
@@ -125,6 +127,9 @@ def main():
         def clear():
             for key in bucket.keys("written"):
                 bucket.delete(key)
+            # MinIO would free the space only after minutes.
+            for deleted in Path(folder, "data/.minio.sys/tmp/.trash").iterdir():
+                shutil.rmtree(deleted, ignore_errors=True)
 
         if arguments.only != "write":
             ucx.save(f"{bucket.url}/read", state)

@@ -198,7 +198,7 @@ def peak_of_upload(url, size):
 
 @pytest.mark.slow
 def test_a_large_file_is_written_in_bounded_memory(s3):
-    assert processes.in_new_process(peak_of_upload, f"{s3.url}/file", 2048 * MIB) < 500
+    assert processes.in_new_process(peak_of_upload, f"{s3.url}/file", 1024 * MIB) < 350
     s3.delete("file")
 
 
