@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import obstore
 
 from paddle_ucx.storage.base import Status, WritableBuffer
@@ -107,15 +108,17 @@ class ObjectReader:
 
 
 def _scatter(chunks: Iterable[bytes | memoryview], views: list[memoryview]) -> int:
-    targets, target, count = iter(views), memoryview(b""), 0
-    for chunk in (memoryview(chunk) for chunk in chunks):
-        count += len(chunk)
-        while chunk:
-            while not target:
-                target = next(targets)
-            size = min(len(chunk), len(target))
-            target[:size] = chunk[:size]
-            chunk, target = chunk[size:], target[size:]
+    """By NumPy, which releases the GIL for the copies."""
+    targets = (np.frombuffer(view, np.uint8) for view in views if view)
+    target, count = np.frombuffer(b"", np.uint8), 0
+    for chunk in chunks:
+        rest = np.frombuffer(chunk, np.uint8)
+        count += len(rest)
+        while len(rest):
+            target = target if len(target) else next(targets)
+            size = min(len(rest), len(target))
+            target[:size] = rest[:size]
+            rest, target = rest[size:], target[size:]
     return count
 
 
