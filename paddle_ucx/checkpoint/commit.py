@@ -10,7 +10,7 @@ from paddle_ucx import storage
 from paddle_ucx._util.jsontext import Json
 from paddle_ucx.checkpoint import audit, history, manifest
 from paddle_ucx.checkpoint.io.checksums import Checksums
-from paddle_ucx.checkpoint.manifest import Manifest, NodeLocal
+from paddle_ucx.checkpoint.manifest import CommitRecord, Manifest, NodeLocal
 from paddle_ucx.checkpoint.replacing import OldFiles
 from paddle_ucx.storage import placements
 from paddle_ucx.storage.names import MANIFEST, STEP_FOLDER
@@ -23,6 +23,7 @@ class PendingCheckpoint:
     def __init__(self, path: Path, is_in_run: bool = True) -> None:
         """Unless it `is_in_run`, it takes no place among its neighbors, and abandons none."""
         self._is_in_run = is_in_run
+        self._original: CommitRecord | None = None
         self.folder = storage.real_path(path.absolute())
         # A checkpoint-N that is a link to another disk is still ordered among its neighbors.
         self._ordered_as = path.absolute() if STEP_FOLDER.fullmatch(path.name) else self.folder
@@ -51,6 +52,11 @@ class PendingCheckpoint:
         """For a writer that knows only the final folder. See `placements.InPlace`."""
         begun = placements.InPlace(self.folder, partial(OldFiles, overwrite=True), early_files)
         self._transaction = self._cleanup.enter_context(closing(begun))
+
+    def note_original(self, record: CommitRecord) -> None:
+        """For a copy of a checkpoint, which keeps that one's number and origin."""
+        self._original = record
+        history.note_copy(self.output_dir, record.sequence - 1, None)
 
     def commit(
         self,
@@ -107,8 +113,11 @@ class PendingCheckpoint:
         """All but its files, to which this may add one."""
         self._transaction.require_lock()
         record = history.next_commit(self._ordered_as, finite, entries) if self._is_in_run else None
+        record = record and record._replace(origin=self.save_id)
+        if record and self._original:
+            record = record._replace(origin=self._original.origin, follows=self._original.follows)
         if record and record.abandoned:
-            manifest.ROLLBACK_FORMAT.write(self.staging / manifest.ROLLBACK, record._asdict())
+            manifest.write_rollback(self.staging, record)
         return Manifest(self.staging, {}, record, dict(job) if job else None, dict(parts or {}), self.save_id)
 
     def _publish(self, encode: EncodeManifest, names: Collection[str]) -> Path:

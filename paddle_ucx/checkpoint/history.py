@@ -4,6 +4,7 @@ A rollback leaves checkpoints behind whose steps are higher. Each commit names t
 highest sequence number knows them all.
 """
 
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,11 +17,13 @@ from paddle_ucx.storage import lookup
 from paddle_ucx.storage.names import PREVIOUS_PREFIX, STEP_FOLDER
 
 _UNKNOWN = "unknown"
+_MAX_FOLLOWED = 16
+_MAX_REMEMBERED = 1000  # abandoned checkpoints that only a node which is away may still have
 
 # By output folder, the checkpoint from which this process has resumed, until it commits another.
 _resumed: dict[Path, str] = {}
-# By output folder, the highest sequence number of its run that is known to lie elsewhere.
-_sequences: dict[Path, int] = {}
+# By output folder, the highest sequence number of its run that lies elsewhere, and that save's origin.
+_copies: dict[Path, tuple[int, str | None]] = {}
 
 
 class Entry(NamedTuple):
@@ -54,15 +57,19 @@ def entries(output_dir: Path) -> list[Entry]:
     return ordered(unordered)
 
 
-def ordered(unordered: list[Entry]) -> list[Entry]:
-    """As `entries` gives them, with the abandoned ones marked."""
+def ordered(unordered: list[Entry], of_nodes: bool = False) -> list[Entry]:
+    """As `entries` gives them, with the abandoned ones marked.
+
+    If they are `of_nodes`, some may lie on a disk that the job which saved last did not see.
+    """
     last = max(unordered, key=lambda entry: (entry.sequence, entry.step), default=None)
     abandoned = last.commit.abandoned if last and last.commit else {}
     finished = {entry.folder.name: entry.identity for entry in unordered if not entry.is_unfinished}
 
     def is_abandoned(entry: Entry) -> bool:
         is_replaced = finished.get(entry.name, entry.identity) != entry.identity
-        return is_replaced or abandoned.get(entry.name) in (entry.identity, _UNKNOWN)
+        is_overtaken = of_nodes and last and 0 < entry.sequence < last.sequence and entry.step > last.step
+        return is_replaced or bool(is_overtaken) or abandoned.get(entry.name) in (entry.identity, _UNKNOWN)
 
     return sorted(
         (entry._replace(is_abandoned=is_abandoned(entry)) for entry in unordered),
@@ -83,10 +90,9 @@ def note_resume(folder: Path) -> None:
     _resumed[_output_dir(folder)] = folder.name.removeprefix(PREVIOUS_PREFIX)
 
 
-def note_sequence(output_dir: Path, sequence: int) -> None:
-    """Have each later commit there come after this number, which a copy of the run has reached."""
-    real = storage.real_path(output_dir.absolute())
-    _sequences[real] = max(sequence, _sequences.get(real, 0))
+def note_copy(output_dir: Path, sequence: int, origin: str | None) -> None:
+    """Have each later commit there come after this one, which is the last in a copy of the run."""
+    _copies[storage.real_path(output_dir.absolute())] = sequence, origin
 
 
 def has_resumed(output_dir: Path) -> bool:
@@ -124,16 +130,17 @@ def next_commit(folder: Path, finite: bool | None, known: list[Entry] | None = N
 
     # A checkpoint that cannot be read now may have the highest sequence number.
     unread = sum(entry.error is not None for entry in earlier)
-    highest = max([_sequences.get(_output_dir(folder), 0), *(entry.sequence for entry in earlier)])
-    return CommitRecord(
-        highest + unread + 1,
-        {
-            entry.name: entry.identity
-            for entry in earlier
-            if entry.name != folder.name and is_left_behind(entry)
-        },
-        finite,
-    )
+    copied, copied_origin = _copies.get(_output_dir(folder), (0, None))
+    last = max((entry.commit for entry in earlier if entry.commit), key=attrgetter("sequence"), default=None)
+    left = {
+        entry.name: entry.identity for entry in earlier if entry.name != folder.name and is_left_behind(entry)
+    }
+    if last and known is not None:
+        away = [pair for pair in last.abandoned.items() if pair[1] != _UNKNOWN and pair[0] != resumed]
+        left = dict(away[-_MAX_REMEMBERED:]) | left
+    origins = [copied_origin, start and start.commit and start.commit.origin, *(last.follows if last else ())]
+    follows = list(dict.fromkeys(filter(None, origins)))[:_MAX_FOLLOWED]
+    return CommitRecord(max(copied, last.sequence if last else 0) + unread + 1, left, finite, None, follows)
 
 
 def _entry(folder: Path, step: int) -> Entry:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,6 +35,9 @@ class CommitRecord(NamedTuple):
     sequence: int  # one above the highest there at its commit
     abandoned: dict[str, str]  # the checkpoints that rollbacks have left behind, with their identities
     finite: bool | None  # whether the trained tensors were, if that is known
+    # Jobs that cannot see each other's disks give the same numbers, so these order a folder and its remote.
+    origin: str | None = None  # the id of the save, which a copy keeps
+    follows: Sequence[str] = ()  # the origins of some saves that came before it, the latest first
 
 
 class NodeLocal(NamedTuple):
@@ -73,6 +76,11 @@ class Manifest:
     @property
     def lists_training_state(self) -> bool:
         return any(name in self.files for name in _COMPANIONS)
+
+
+def write_rollback(folder: Path, record: CommitRecord) -> None:
+    fields = {"sequence": record.sequence, "abandoned": record.abandoned, "finite": record.finite}
+    ROLLBACK_FORMAT.write(folder / ROLLBACK, fields)
 
 
 def write(manifest: Manifest) -> None:
@@ -180,7 +188,7 @@ def _commit_in_manifest(folder: Path) -> CommitRecord | None:
         return _commit_record(json.JSONDecoder().raw_decode(text, match.end())[0]) if match else None
     except UnavailableError:
         raise
-    except (CheckpointError, ValueError, RecursionError):
+    except (CheckpointError, TypeError, ValueError, RecursionError):
         return None
 
 
@@ -188,7 +196,7 @@ def _commit_record(fields: dict[str, Any] | None) -> CommitRecord | None:
     values = {name: value for name, value in (fields or {}).items() if name != "sha256"}
     if not fields or fields.get("sha256") != checksum(values):
         return None
-    return CommitRecord(*(values[name] for name in CommitRecord._fields))
+    return CommitRecord(**{name: values[name] for name in CommitRecord._fields if name in values})
 
 
 def checksums_of(path: Path, manifest: Manifest | None) -> Checksums | None:

@@ -96,7 +96,8 @@ def joined_entries(output_dir: Path, rows_by_node: Iterable[list[Any]]) -> list[
         [
             Entry(output_dir / name, step, identity, commit and CommitRecord(*commit), is_unfinished)
             for name, step, identity, commit, is_unfinished in _newest_rows(rows_by_node)
-        ]
+        ],
+        of_nodes=True,
     )
 
 

@@ -1,7 +1,7 @@
 """Copying files between the nodes' leaders, over gloo groups of two ranks."""
 
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -13,14 +13,17 @@ from paddle_ucx.backend import network
 from paddle_ucx.backend.links import Link
 from paddle_ucx.backend.protocols import Array
 from paddle_ucx.checkpoint.io import checksums
-from paddle_ucx.checkpoint.io.files import OpenFile, is_inside
-from paddle_ucx.distributed.coordinator import current_coordinator
+from paddle_ucx.checkpoint.io.files import OpenFile
+from paddle_ucx.distributed.coordinator import current_coordinator, first_reason
 from paddle_ucx.errors import CheckpointError, UnavailableError
 from paddle_ucx.nodes import routing
 from paddle_ucx.nodes.disks import Disks, Peer
 from paddle_ucx.nodes.routing import Delivery, Edge
 
+Step = dict[Edge, list[str]]
+
 _TASK = "copying files between nodes"
+_ATTEMPTS = 5
 # The tags of messages without bytes. That of any other is their digest.
 _END_OF_FILE, _GIVEN_UP = 0, 1
 
@@ -51,52 +54,87 @@ def plans_for_ranks(disks: Disks, planned: list[Delivery]) -> list[Plan]:
     return disks.to_leaders(list(map(plan_of, by_node)), Plan(name, steps, []))
 
 
-def connect(disks: Disks, sent_plan: Any) -> list[dict[Edge, list[str]]]:
-    """A collective call, which makes the links that a plan needs. Returns this rank's part in each step."""
-    plan = Plan(*sent_plan)
+def connect(disks: Disks, sent_plan: Any) -> None:
+    """A collective call, which makes the links that a plan needs."""
+    _connect(disks, Plan(*sent_plan).name, _steps_of(disks, Plan(*sent_plan)))
+
+
+def carry_out(disks: Disks, sent_plan: Any, folder: Path | None) -> list[str]:
+    """A collective call. Leaders send from `folder` and receive into it. Returns the new, unsynced files."""
+    plan, failures = Plan(*sent_plan), 0
+    steps = _steps_of(disks, plan)
+    _connect(disks, plan.name, steps)
+    # A round after each step, since gloo would not wait long for a node that is still busy with the last.
+    for number, step in enumerate(steps):
+        # On a device, a training thread that waits in `item()` keeps the GIL from a background save. That can
+        # outlast gloo's patience, and the round's is far longer.
+        while reason := _try_step(disks, step, folder):
+            if (failures := failures + 1) == _ATTEMPTS:
+                raise UnavailableError(
+                    _TASK, reason, "Check those ranks' disks, and the network between them"
+                )
+            _connect(disks, f"{plan.name}.{failures}", steps[number:])
+    return [name for step in steps for edge, names in step.items() if edge[1] == disks.node for name in names]
+
+
+def _steps_of(disks: Disks, plan: Plan) -> list[Step]:
     planned = [Delivery(wanting or range(disks.count), bundles) for wanting, bundles in plan.deliveries]
-    steps = routing.schedule(planned, disks.node, plan.steps)
+    return routing.schedule(planned, disks.node, plan.steps)
+
+
+def _connect(disks: Disks, name: str, steps: list[Step]) -> None:
+    def make_link(edge: Edge) -> Link:
+        peer = _other_end(disks, edge)
+        host = network.listening_host(disks.peer(disks.node).route, [peer.route])
+        try:
+            return Link(f"{name}/{edge[0]}-{edge[1]}", edge[0] == disks.node, host)
+        except ConnectionError as error:
+            raise UnavailableError(
+                f"rank {peer.rank}",
+                f"gloo cannot connect to it ({error})",
+                "Set GLOO_SOCKET_IFNAME to an interface that joins the hosts",
+            ) from None
 
     def make_links() -> None:
         # Each waits for its peer. Any order that all share avoids a deadlock, and a random one a long queue.
         edges = {edge for step in steps for edge in step if _ranks_of(disks, edge) not in _links}
         for edge in sorted(edges, key=lambda edge: checksums.digest([repr(edge).encode()])):
-            host = network.listening_host(disks.peer(disks.node).route, [_other_end(disks, edge).route])
-            with _naming_peer(disks, edge):
-                link = Link(f"{plan.name}/{edge[0]}-{edge[1]}", edge[0] == disks.node, host)
-            _links[_ranks_of(disks, edge)] = link
+            _links[_ranks_of(disks, edge)] = make_link(edge)
 
     if steps:
-        _run_together(make_links)
-    return steps
+        with _dropping_links_on_failure():
+            current_coordinator().run(_TASK, make_links, has_collectives=True)
 
 
-def carry_out(disks: Disks, sent_plan: Any, folder: Path | None) -> list[str]:
-    """A collective call. Leaders send from `folder` and receive into it. Returns the new, unsynced files."""
-    steps = connect(disks, sent_plan)
+def _try_step(disks: Disks, step: Step, folder: Path | None) -> str | None:
+    """A collective call. Returns why a link has failed on some rank, and raises for anything else."""
 
-    def use(edge: Edge, names: list[str]) -> None:
+    def use(edge: Edge, names: list[str]) -> str | None:
         assert folder is not None
-        if unsafe := [name for name in names if not is_inside(name)]:
-            raise CheckpointError(unsafe[0], "it lies outside the checkpoint", "Use another checkpoint")
-        with _naming_peer(disks, edge):
-            move = _send if edge[0] == disks.node else _receive
-            move(_links[_ranks_of(disks, edge)], [folder / name for name in names])
+        move, ends = _send if edge[0] == disks.node else _receive, _ranks_of(disks, edge)
+        try:
+            move(_links[ends], [folder / name for name in names])
+        except ConnectionError as error:
+            return f"rank {ends[0]} could not send to rank {ends[1]} ({error})"
+        return None
 
-    def run_step(step: dict[Edge, list[str]]) -> None:
-        run_all([partial(use, *entry) for entry in step.items()], max(1, len(step)), "ucx-transfer")
+    def use_all() -> str | None:
+        tasks = [partial(use, *entry) for entry in step.items()]
+        return first_reason(run_all(tasks, max(1, len(tasks)), "ucx-transfer"))
 
-    # A round after each step, since gloo would not wait long for a node that is still busy with the last.
-    for step in steps:
-        _run_together(partial(run_step, step))
-    return [name for step in steps for edge, names in step.items() if edge[1] == disks.node for name in names]
+    with _dropping_links_on_failure():
+        if reason := current_coordinator().reduce(_TASK, use_all, first_reason):
+            _links.clear()
+    return reason
 
 
-def _run_together(work: Callable[[], None]) -> None:
+@contextmanager
+def _dropping_links_on_failure() -> Iterator[None]:
+    """On every rank, since a failure ruins a link at both ends."""
     try:
-        current_coordinator().run(_TASK, work)
+        yield
     except BaseException:
-        _links.clear()  # on every rank, since a failure ruins a link at both ends
+        _links.clear()
         raise
 
 
@@ -106,18 +144,6 @@ def _ranks_of(disks: Disks, edge: Edge) -> Edge:
 
 def _other_end(disks: Disks, edge: Edge) -> Peer:
     return disks.peer(edge[edge[0] == disks.node])
-
-
-@contextmanager
-def _naming_peer(disks: Disks, edge: Edge) -> Iterator[None]:
-    try:
-        yield
-    except ConnectionError as error:
-        raise UnavailableError(
-            f"rank {_other_end(disks, edge).rank}",
-            f"files cannot be exchanged with it ({error})",
-            "See that rank's log. Set GLOO_SOCKET_IFNAME if the hosts have several networks",
-        ) from None
 
 
 def _send(link: Link, paths: Iterable[Path]) -> None:

@@ -10,10 +10,7 @@ from paddle_ucx.checkpoint import manifest as manifests
 from paddle_ucx.checkpoint.manifest import Manifest
 from paddle_ucx.errors import CheckpointError, UnavailableError
 from paddle_ucx.storage import lookup
-from paddle_ucx.storage.names import previous_of
-
-# Then the save's id, a dot and the checkpoint's name.
-_PREPARED_PREFIX = ".ucx-prepared."
+from paddle_ucx.storage.names import PREPARED_PREFIX, previous_of
 
 
 class Version(NamedTuple):
@@ -41,13 +38,13 @@ def prepared(folder: Path) -> list[Manifest]:
 
 def prepared_folder(folder: Path, save_id: str) -> Path:
     """It has links to a node's files of a save, until all nodes have committed that."""
-    return folder.parent / f"{_PREPARED_PREFIX}{save_id}.{folder.name}"
+    return folder.parent / f"{PREPARED_PREFIX}{save_id}.{folder.name}"
 
 
 def prepared_folders(parent: Path) -> dict[Path, str]:
     """With the names of their checkpoints."""
     names = storage.names_in(parent) if storage.is_folder(parent) else []
-    return {parent / name: name.split(".", 3)[-1] for name in names if name.startswith(_PREPARED_PREFIX)}
+    return {parent / name: name.split(".", 3)[-1] for name in names if name.startswith(PREPARED_PREFIX)}
 
 
 def current(path: Path, by_rank: dict[int, list[Version]]) -> Version | None:
@@ -58,7 +55,7 @@ def current(path: Path, by_rank: dict[int, list[Version]]) -> Version | None:
     for other in holders.keys() - {newest}:
         if other.series != newest.series or other.generation == newest.generation:
             first, second = sorted([holders[newest], holders[other]])
-            raise UnavailableError(
+            raise CheckpointError(
                 path,
                 f"the disks of ranks {first} and {second} hold saves of two jobs there",
                 "Delete the folder on the nodes that have the one that you don't mean",

@@ -286,12 +286,13 @@ class Checkpointer:
 
         def agree(by_rank: list[tuple[int, float | None]]) -> float | None:
             require_same("step", [step for step, _ in by_rank])
-            is_repeated = step == self._preemption.saved_step and storage.exists(folder)
-            return metrics.read(folder) if is_repeated and by_rank[0][1] is None else by_rank[0][1]
+            return by_rank[0][1]
 
         self._preemption.wait_for_save()
         folder = self.output_dir / f"checkpoint-{step}"
         score = current_coordinator().reduce(_TASK, check, agree)
+        if score is None and step == self._preemption.saved_step:
+            score = self._run.metric_of(folder.name)
         rotate = partial(self._run.after_commit, folder.absolute(), step)
         options = SaveOptions(
             self._threads, False, background, self._overlap, metrics.as_files(score), rotate

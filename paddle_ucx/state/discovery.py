@@ -24,7 +24,7 @@ from paddle_ucx.errors import (
 )
 from paddle_ucx.state import upstream_validation, verification
 from paddle_ucx.storage import PathLike, lookup
-from paddle_ucx.storage.names import STEP_FOLDER
+from paddle_ucx.storage.names import PREPARED_PREFIX, STEP_FOLDER
 
 _TASK = "finding a checkpoint"
 _MAX_SEARCHES = 20
@@ -284,7 +284,7 @@ def _refuse_other_names(output_dir: Path, ordered: set[str]) -> None:
     others = [
         name
         for name in storage.names_in(output_dir)
-        if name not in ordered and not name.startswith((".ucx-scratch.", "lost+found"))
+        if name not in ordered and not name.startswith((".ucx-scratch.", PREPARED_PREFIX, "lost+found"))
         if storage.is_folder(output_dir / name) and _is_checkpoint(output_dir / name, or_holds_any=True)
     ]
     if others:

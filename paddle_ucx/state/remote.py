@@ -1,6 +1,7 @@
 """A remote: a URL or a shared folder that gets a copy of each checkpoint of an output folder.
 
-The two folders share one series of sequence numbers, so those tell which of their checkpoints is newest.
+A local checkpoint counts as newer than the remote's only if its commit record says that it follows that one.
+Any other may be of another run, or of a job whose disks a later one never saw.
 """
 
 import logging
@@ -47,12 +48,8 @@ class Remote:
         self.output_dir, self._leader = output_dir, leader
         self.folder = coordinator.run(_TASK, lambda: _checked(output_dir, folder))
 
-        def look() -> tuple[int, bool]:
-            entries = self.entries()
-            return _highest_sequence(entries), not entries
-
-        self._sequence, self.was_empty = coordinator.run_on_rank0(_TASK, look)
-        history.note_sequence(output_dir, self._sequence)
+        self._sequence = 0  # on rank 0, the highest that this job knows to be there
+        self.was_empty = coordinator.run_on_rank0(_TASK, lambda: not self._note_last(_last(self.entries())))
 
     def entries(self) -> list[Entry]:
         """Its checkpoints whose saves have ended. It raises for one that cannot be examined."""
@@ -77,8 +74,13 @@ class Remote:
             self._sequence = max(self._sequence + 1, sequence)
 
         remote_upload.upload(path, target, self._leader, claim)
-        if rotate:
-            coordinator.run_on_rank0(_TASK, lambda: rotate(target))
+
+        def finish() -> None:
+            self._note_last(Entry(target, _step(path), "", manifest.read_commit(target)))
+            if rotate:
+                rotate(target)
+
+        coordinator.run_on_rank0(_TASK, finish)
 
     def find_latest(
         self, *, checksums: bool = True, weights_only: bool = False, check: discovery.Check | None = None
@@ -109,6 +111,8 @@ class Remote:
             return local
         if copy is None and failures:
             raise failures[-1]
+        if local and copy and _step(local.path) > _step(copy.path) and not coordinator.rank:
+            _log.warning("Skipping %s, whose job did not know of %s.", local.path, copy.path)
         return copy
 
     def supersedes(self, name: str, local: Location | None) -> bool:
@@ -153,6 +157,14 @@ class Remote:
             history.note_resume(folder / name)
         return is_rollback
 
+    def _note_last(self, last: Entry | None) -> bool:
+        """On rank 0, whose commits then follow it. Returns whether there is one."""
+        self._sequence = max(self._sequence, last.sequence if last else 0)
+        history.note_copy(
+            self.output_dir, self._sequence, last.commit.origin if last and last.commit else None
+        )
+        return last is not None
+
 
 def _checked(output_dir: Path, folder: storage.PathLike) -> Path:
     path = storage.as_path(folder).absolute()
@@ -174,9 +186,9 @@ def _step(path: Path) -> int:
 
 
 def _is_ahead(local: Location, entry: Entry) -> bool:
-    """Of two saves with one number, the remote's is later: its job began after the local one's had ended."""
     if (record := local.manifest and local.manifest.commit) and entry.commit:
-        return record.sequence > entry.sequence
+        origin = entry.commit.origin  # a manifest of version 3 has none
+        return origin in record.follows if origin else record.sequence > entry.sequence
     return _step(local.path) > entry.step  # a library has saved one of them alone
 
 

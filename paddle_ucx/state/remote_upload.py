@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from paddle_ucx import storage
 from paddle_ucx._util.workers import run_all
-from paddle_ucx.checkpoint import audit, filenames, history, manifest
+from paddle_ucx.checkpoint import audit, filenames, manifest
 from paddle_ucx.checkpoint.commit import PendingCheckpoint
 from paddle_ucx.checkpoint.io import checksums
 from paddle_ucx.checkpoint.io.checksums import CHUNK_BYTES, Checksums
@@ -93,8 +93,8 @@ def upload(source: Path, target: Path, leader: int, claim: Callable[[int], None]
 
     def commit(by_rank: list[dict[str, Any]]) -> None:
         committed, record = own[0], own[0].commit
-        if record:  # both copies of a save have one sequence number
-            history.note_sequence(target.parent, record.sequence - 1)
+        if record:
+            pending.note_original(record)
         pending.commit(checksums.merged(by_rank), committed.job, record and record.finite, committed.parts)
         pending.close()
 

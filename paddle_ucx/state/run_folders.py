@@ -9,7 +9,7 @@ from paddle_ucx import nodes, storage
 from paddle_ucx.checkpoint import history
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import CheckpointError
-from paddle_ucx.state import discovery
+from paddle_ucx.state import discovery, metrics
 from paddle_ucx.state.discovery import Location
 from paddle_ucx.state.remote import Remote
 from paddle_ucx.state.retention import RetentionPolicy
@@ -87,6 +87,20 @@ class RunFolders:
         if not self._is_own_run:
             self._disks.run_on_leaders(_TASK, check)
             self._is_own_run = True
+
+    def metric_of(self, name: str) -> float | None:
+        """That of a saved checkpoint, from whichever disk has it, or else from the remote."""
+
+        def read(parent: Path) -> float | None:
+            return metrics.read(parent / name) if storage.exists(parent / name) else None
+
+        def first(by_rank: list[float | None]) -> float | None:
+            metric = next((metric for metric in by_rank if metric is not None), None)
+            return read(self._remote_folder) if metric is None and self._remote_folder else metric
+
+        return current_coordinator().reduce(
+            _TASK, lambda: read(self._output_dir) if self._disks.is_leader else None, first
+        )
 
     def after_commit(self, folder: Path, step: int) -> None:
         """Copy the checkpoint to the remote if that is due, and delete older ones."""

@@ -21,6 +21,7 @@ SAVE_ID = re.compile(r"[0-9a-f]{16}")
 # Hidden names beside a checkpoint end with the checkpoint's name.
 LOCK_PREFIX = ".ucx-lock."
 PREVIOUS_PREFIX = ".ucx-previous."
+PREPARED_PREFIX = ".ucx-prepared."  # then a save's id and a dot
 SCRATCH = re.compile(r"\.ucx-scratch\.[0-9a-f]{8}\.(.*)", re.DOTALL)
 
 

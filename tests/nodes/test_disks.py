@@ -12,6 +12,7 @@ from paddle.distributed import get_rank
 
 import paddle_ucx as ucx
 from paddle_ucx import nodes
+from paddle_ucx.backend.links import Link
 from paddle_ucx.checkpoint.commit import PendingCheckpoint
 from paddle_ucx.cli import main
 from paddle_ucx.distributed.coordinator import current_coordinator
@@ -237,6 +238,88 @@ def test_the_copy_on_shared_storage_takes_over(tmp_path, after, step):
     with ucx.Checkpointer(disk(tmp_path, after), state, **options) as checkpoints:
         assert checkpoints.resume() == step
     assert_same(state["w"], shard(step)[0]["w"].numpy())
+
+
+def run(root, names, steps, start=None, metrics=(), **options):
+    """One start of a job that is killed after those steps. Returns the step and the value that it resumed."""
+    state = {"b": paddle.zeros([1])}
+    with (
+        suppress(KeyboardInterrupt),
+        ucx.Checkpointer(output := disk(root, names), state, background=False, **options) as checkpoints,
+    ):
+        resumed = checkpoints.resume(start and output / f"checkpoint-{start}"), state["b"].item()
+        for step in steps:
+            state["b"].set_value(paddle.full([1], step + (0.5 if start else 0)))
+            checkpoints.save(step, metric=dict(metrics).get(step))
+        raise KeyboardInterrupt
+    current_coordinator().barrier("test")
+    return resumed
+
+
+def test_a_rollback_holds_after_its_abandoned_checkpoints_are_deleted(tmp_path):
+    run(tmp_path, "aabb", [80, 85, 100], keep=3)
+    run(tmp_path, "ccbb", [82, 84, 86, 88], start=80, keep=2)
+    assert run(tmp_path, "aabb", []) == (88, 88.5)
+    lose(tmp_path, ["b/output/checkpoint-86"])
+    on_rank0(lambda: (tmp_path / "b/output/checkpoint-88/ucx_rng_2.json").unlink())
+    assert run(tmp_path, "aabb", []) == (80, 80)
+
+
+@pytest.mark.parametrize("other_remote", ["shared", "another"])
+def test_what_a_node_has_kept_does_not_displace_the_remote(tmp_path, other_remote):
+    run(tmp_path, "aabb", range(10, 18), remote=tmp_path / other_remote, remote_every=10)
+    options = {"remote": tmp_path / "shared", "keep": 2}
+    run(tmp_path, "ccdd", [11, 12], **options)
+    assert run(tmp_path, "aaee", [13], **options) == (12, 12)
+    assert sorted(os.listdir(tmp_path / "shared")) == ["checkpoint-12", "checkpoint-13"]
+
+
+def test_a_run_that_went_on_without_its_remote_is_ahead_of_it(tmp_path):
+    run(tmp_path, "aabb", [1], remote=tmp_path / "shared")
+    run(tmp_path, "aabb", [2, 3])
+    assert run(tmp_path, "aabb", [], remote=tmp_path / "shared") == (3, 3)
+
+
+def test_the_remote_takes_over_from_two_saves_of_one_step(tmp_path):
+    options = {"remote": tmp_path / "shared", "remote_every": 10}
+    for names, steps in ("aabb", [10]), ("ccdd", [11]), ("eeff", [11]):
+        run(tmp_path, names, steps, **options)
+    assert run(tmp_path, "ccee", [], **options) == (10, 10)
+
+
+def test_a_step_that_is_saved_again_keeps_its_metric_though_rank_0_has_a_new_disk(tmp_path):
+    run(tmp_path, "aabb", [1], metrics={1: 0.1})
+    run(tmp_path, "ccbb", [1, 2, 3], metrics={2: 0.5, 3: 0.6}, keep=1)
+    assert listed(tmp_path, "c") == {"c": ["checkpoint-1", "checkpoint-3"]}
+
+
+def test_a_first_save_that_no_node_has_committed_is_no_obstacle(tmp_path):
+    failing = mock.patch.object(PendingCheckpoint, "commit_as_staged", side_effect=OSError(errno.EIO, "lost"))
+    with failing, pytest.raises(ucx.CheckpointError):
+        run(tmp_path, "aabb", [1])
+    assert run(tmp_path, "aabb", [2]) == (0, 0)
+    assert listed(tmp_path, "ab") == {name: ["checkpoint-2"] for name in "ab"}
+
+
+@pytest.mark.parametrize("failures", [2, 5])
+def test_a_transfer_whose_links_fail_starts_again(tmp_path, failures):
+    carry = Link._carry
+
+    def failing(link, memory):
+        """At both ends, as when gloo gives up."""
+        if memory.nbytes > 1 << 20 and link not in ruined and len(ruined) < 2 * failures:
+            ruined.append(link)
+            raise ConnectionError("timed out")
+        carry(link, memory)
+
+    ruined, path = [], disk(tmp_path, "aabb") / "last"
+    save(path, 1)
+    outcome = (
+        pytest.raises(ucx.CheckpointError, match="could not send to rank") if failures == 5 else nullcontext()
+    )
+    with mock.patch.object(Link, "_carry", failing), outcome:
+        save(path, 2, background=True).result()
+    assert version_at(path) == (1 if failures == 5 else 2)
 
 
 def use_alone(root):
