@@ -53,6 +53,16 @@ def finish_gathering(sharding: Any) -> None:
         buffer.status = buffer.Status.READY
 
 
+def attach_gradients(sharding: Any) -> None:
+    """As its first step does, but only after the replicas' average, which that step therefore lacks."""
+    has_replicas = (
+        sharding._hcg.get_data_parallel_world_size() * sharding._hcg.get_sep_parallel_world_size() > 1
+    )
+    # Gradients that are released are attached anew in each step.
+    if has_replicas and sharding._comm_buffer_list and not getattr(sharding, "sd_release_grads", False):
+        sharding._assign_slice_grad()
+
+
 def of_split_param(sharding: Any) -> dict[str, FlatRange]:
     """By generated name, for the parameters of which this rank of a `DygraphShardingOptimizerV2` has some."""
     with suppress(AssertionError):  # there are none yet

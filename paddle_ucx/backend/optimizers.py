@@ -133,6 +133,12 @@ def finish_step(optimizer: object) -> None:
         flat_shards.finish_gathering(sharding)
 
 
+def note_earlier_steps(optimizer: object) -> None:
+    """For one that has been given the state of steps, so that its next does not act as a first."""
+    if (sharding := _split_param_of(optimizer)) is not None:
+        flat_shards.attach_gradients(sharding)
+
+
 def gathers_in_forward(optimizer: object) -> bool:
     """Whether the weights get a step's values only from `finish_step`, or in the next forward pass."""
     return bool(getattr(_split_param_of(optimizer), "_all_gather_overlap_forward", False))

@@ -12,8 +12,8 @@ from paddle_ucx.checkpoint import audit, history, manifest
 from paddle_ucx.checkpoint.io.checksums import Checksums
 from paddle_ucx.checkpoint.manifest import CommitRecord, Manifest, NodeLocal
 from paddle_ucx.checkpoint.replacing import OldFiles
-from paddle_ucx.storage import placements
-from paddle_ucx.storage.names import MANIFEST, STEP_FOLDER
+from paddle_ucx.storage import lookup, placements
+from paddle_ucx.storage.names import MANIFEST, STEP_FOLDER, previous_of
 from paddle_ucx.storage.transaction import EncodeManifest, Transaction
 
 
@@ -67,7 +67,9 @@ class PendingCheckpoint:
     ) -> Manifest:
         """`sums` are those of files that are synced. Any other file is synced and read here."""
         new = self._described(job, finite, parts, None)
-        new = replace(new, files=audit.complete_checksums(self.staging, sums))
+        new = replace(
+            new, files=audit.complete_checksums(self.staging, sums), node_local=self._continued_series()
+        )
         folder = self._publish(
             lambda directory: manifest.encode(replace(new, directory=directory)), new.files
         )
@@ -119,6 +121,13 @@ class PendingCheckpoint:
         if record and record.abandoned:
             manifest.write_rollback(self.staging, record)
         return Manifest(self.staging, {}, record, dict(job) if job else None, dict(parts or {}), self.save_id)
+
+    def _continued_series(self) -> NodeLocal | None:
+        """Nodes that come back to a job with one disk must know that their save is the older one."""
+        for folder in () if storage.is_networked(self.folder) else (self.folder, previous_of(self.folder)):
+            if record := manifest.node_local_in(lookup.manifest_head(folder)):
+                return NodeLocal(1, record.series, record.generation + 1)
+        return None
 
     def _publish(self, encode: EncodeManifest, names: Collection[str]) -> Path:
         folder = self._transaction.commit(encode, names)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,7 +27,7 @@ _ALGORITHM = "xxh3_64"
 # Every checkpoint to resume from has one of these beside its manifest. A model from `save_model` has none.
 _COMPANIONS = ("ucx_state_0.json", TRAINER_MARK)
 _COMMIT_FIELD = re.compile(r'"commit"\s*:\s*(?=\{)')
-_NODE_LOCAL_FIELD = re.compile(r'"node_local"\s*:\s*\{')
+_NODE_LOCAL_FIELD = re.compile(r'"node_local"\s*:\s*(\{[^{}]*\})')
 
 
 class CommitRecord(NamedTuple):
@@ -43,7 +44,7 @@ class CommitRecord(NamedTuple):
 class NodeLocal(NamedTuple):
     """The mark of a checkpoint whose files are spread over the disks of several nodes."""
 
-    nodes: int
+    nodes: int  # 1 for a save over such a checkpoint by a job with one disk
     series: str  # the id of the first save under this name
     generation: int  # one above that of the save which it replaced
 
@@ -72,6 +73,10 @@ class Manifest:
     save_id: str | None = None  # version 1 has none
     directory: str | None = None
     node_local: NodeLocal | None = None
+
+    @property
+    def is_spread(self) -> bool:
+        return self.node_local is not None and self.node_local.nodes > 1
 
     @property
     def lists_training_state(self) -> bool:
@@ -112,14 +117,22 @@ def is_ours(folder: Path) -> bool:
     return any(exists(folder / name) for name in (MANIFEST, UNFINISHED, *_COMPANIONS))
 
 
+def node_local_in(head: str) -> NodeLocal | None:
+    """By the start of a manifest, unchecked."""
+    with suppress(TypeError, ValueError):
+        if match := _NODE_LOCAL_FIELD.search(head):
+            nodes, series, generation = NodeLocal(**json.loads(match[1]))
+            return NodeLocal(int(nodes), str(series), int(generation))
+    return None
+
+
 def is_node_local(head: str) -> bool:
-    """By the start of a manifest."""
-    return bool(_NODE_LOCAL_FIELD.search(head))
+    return (record := node_local_in(head)) is not None and record.nodes > 1
 
 
 def require_on_this_node(manifest: Manifest | None, names: Iterable[str]) -> None:
     """A file that lies on another node is not lost, and no reason to skip or delete its checkpoint."""
-    if manifest and manifest.node_local:
+    if manifest and manifest.node_local and manifest.is_spread:
         for name in names:
             if not exists(manifest.folder / name):
                 raise OnOtherNodesError.of(manifest.folder / name, manifest.node_local)

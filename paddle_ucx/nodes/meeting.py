@@ -12,7 +12,10 @@ from paddle_ucx.backend import ranks, store
 from paddle_ucx.errors import UnavailableError
 from paddle_ucx.nodes import inventory
 
-WAIT_SECONDS = 30.0
+# A lone caller's peers may wait for it in gloo, which gives up after 30 s.
+WAIT_SECONDS = 20.0
+# With checkpoints of its own, a rank waits only in case its job has grown from one node.
+BRIEF_SECONDS = 3.0
 
 _MEETINGS = "latest/meetings"  # how many are over
 _TOGETHER, _ALONE = "together", "alone"
@@ -23,20 +26,30 @@ def searches_together(output_dir: Path) -> bool:
     if storage.is_networked(output_dir):
         return False
     is_required = inventory.has_node_local(output_dir)
-    on_this_host = os.environ.get("PADDLE_LOCAL_SIZE", "")
-    if not (is_required or (on_this_host.isdecimal() and int(on_this_host) < ranks.world_size())):
+    if not (is_required or _has_several_hosts()):
         return False
+    seconds = None if is_required else BRIEF_SECONDS if inventory.checkpoints_in(output_dir) else WAIT_SECONDS
     try:
         with store.temporary() as connection, connection.watched():
-            return _meet(connection, is_required) == _TOGETHER
+            return _meet(connection, seconds) == _TOGETHER
     except ConnectionError as error:
         raise UnavailableError(
             output_dir, f"the other nodes cannot be asked ({error})", "See rank 0's log"
         ) from None
 
 
-def _meet(connection: store.Store, is_required: bool) -> str:
-    """Together once all have come, or one has seen a node-local checkpoint. Alone if the time is up first."""
+def _has_several_hosts() -> bool:
+    on_this_host, endpoints = (
+        os.environ.get("PADDLE_LOCAL_SIZE", ""),
+        os.environ.get("PADDLE_TRAINER_ENDPOINTS", ""),
+    )
+    if on_this_host.isdecimal():
+        return int(on_this_host) < ranks.world_size()
+    return len({endpoint.rpartition(":")[0] for endpoint in endpoints.split(",")}) > 1
+
+
+def _meet(connection: store.Store, seconds: float | None) -> str:
+    """Together once all have come, or one insists by giving no `seconds`. Alone if a wait ends first."""
     key = f"{_MEETINGS}/{connection.add(_MEETINGS, 0)}"
 
     def propose(verdict: str) -> None:
@@ -45,9 +58,9 @@ def _meet(connection: store.Store, is_required: bool) -> str:
             connection.set(f"{key}/verdict", verdict)
 
     is_last = connection.add(f"{key}/callers", 1) == ranks.world_size()
-    if is_last or is_required:
+    if is_last or seconds is None:
         propose(_TOGETHER)
-    elif not connection.wait(f"{key}/verdict", WAIT_SECONDS):
+    elif not connection.wait(f"{key}/verdict", seconds):
         propose(_ALONE)
     verdict = connection.get(f"{key}/verdict")
     connection.add(_MEETINGS, int(is_last and verdict == _TOGETHER))

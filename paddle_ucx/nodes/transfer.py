@@ -1,31 +1,28 @@
 """Copying files between the nodes' leaders, over gloo groups of two ranks."""
 
 import secrets
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from paddle_ucx import storage
 from paddle_ucx._util.workers import run_all
 from paddle_ucx.backend import network
 from paddle_ucx.backend.links import Link
-from paddle_ucx.backend.protocols import Array
 from paddle_ucx.checkpoint.io import checksums
-from paddle_ucx.checkpoint.io.files import OpenFile
 from paddle_ucx.distributed.coordinator import current_coordinator, first_reason
-from paddle_ucx.errors import CheckpointError, UnavailableError
-from paddle_ucx.nodes import routing
+from paddle_ucx.errors import UnavailableError
+from paddle_ucx.nodes import file_stream, routing
 from paddle_ucx.nodes.disks import Disks, Peer
-from paddle_ucx.nodes.routing import Delivery, Edge
+from paddle_ucx.nodes.file_stream import Contents
+from paddle_ucx.nodes.routing import Bundle, Delivery, Edge
 
 Step = dict[Edge, list[str]]
 
 _TASK = "copying files between nodes"
 _ATTEMPTS = 5
-# The tags of messages without bytes. That of any other is their digest.
-_END_OF_FILE, _GIVEN_UP = 0, 1
 
 # By the ranks at their ends. Paddle never frees a group, so they serve the whole job.
 _links: dict[Edge, Link] = {}
@@ -36,22 +33,33 @@ class Plan(NamedTuple):
 
     name: str  # new in the job
     steps: int
-    deliveries: list[Delivery]  # one that all nodes want names none
+    deliveries: list[Delivery]  # with a label for each bundle's names. One that all nodes want names none.
+    contents: Contents  # of the bundles that it holds. The others' names come with their files.
 
 
 def plans_for_ranks(disks: Disks, planned: list[Delivery]) -> list[Plan]:
     """On rank 0: the answers of a `scatter`."""
+    contents: list[Contents] = [{} for _ in range(disks.count)]
+    labels = map(str, count())
+
+    def labelled(bundle: Bundle) -> Bundle:
+        label = next(labels)
+        for node in bundle.holders:
+            contents[node][label] = list(bundle.names)
+        return Bundle(bundle.holders, [label])
+
+    planned = [Delivery(wanting, list(map(labelled, bundles))) for wanting, bundles in planned]
     name, steps = secrets.token_hex(8), routing.step_count(planned)
-    by_node, distinct = routing.for_each_node(planned, disks.count), dict[tuple[int, ...], Plan]()
-
-    def plan_of(own: list[Delivery]) -> Plan:
-        """Nodes that take part in the same deliveries get one object, which is encoded once."""
-        if (key := tuple(map(id, own))) not in distinct:
-            short = [Delivery(nodes if len(nodes) < disks.count else [], bundles) for nodes, bundles in own]
-            distinct[key] = Plan(name, steps, short)
-        return distinct[key]
-
-    return disks.to_leaders(list(map(plan_of, by_node)), Plan(name, steps, []))
+    plans = [
+        Plan(
+            name,
+            steps,
+            [Delivery(nodes if len(nodes) < disks.count else [], bundles) for nodes, bundles in own],
+            held,
+        )
+        for own, held in zip(routing.for_each_node(planned, disks.count), contents, strict=True)
+    ]
+    return disks.to_leaders(plans, Plan(name, steps, [], {}))
 
 
 def connect(disks: Disks, sent_plan: Any) -> None:
@@ -68,13 +76,14 @@ def carry_out(disks: Disks, sent_plan: Any, folder: Path | None) -> list[str]:
     for number, step in enumerate(steps):
         # On a device, a training thread that waits in `item()` keeps the GIL from a background save. That can
         # outlast gloo's patience, and the round's is far longer.
-        while reason := _try_step(disks, step, folder):
+        while reason := _try_step(disks, step, folder, plan.contents):
             if (failures := failures + 1) == _ATTEMPTS:
                 raise UnavailableError(
                     _TASK, reason, "Check those ranks' disks, and the network between them"
                 )
             _connect(disks, f"{plan.name}.{failures}", steps[number:])
-    return [name for step in steps for edge, names in step.items() if edge[1] == disks.node for name in names]
+    received = (labels for step in steps for edge, labels in step.items() if edge[1] == disks.node)
+    return [name for labels in received for label in labels for name in plan.contents[label]]
 
 
 def _steps_of(disks: Disks, plan: Plan) -> list[Step]:
@@ -106,14 +115,17 @@ def _connect(disks: Disks, name: str, steps: list[Step]) -> None:
             current_coordinator().run(_TASK, make_links, has_collectives=True)
 
 
-def _try_step(disks: Disks, step: Step, folder: Path | None) -> str | None:
+def _try_step(disks: Disks, step: Step, folder: Path | None, contents: Contents) -> str | None:
     """A collective call. Returns why a link has failed on some rank, and raises for anything else."""
 
-    def use(edge: Edge, names: list[str]) -> str | None:
+    def use(edge: Edge, labels: list[str]) -> str | None:
         assert folder is not None
-        move, ends = _send if edge[0] == disks.node else _receive, _ranks_of(disks, edge)
+        move, ends = (
+            file_stream.send if edge[0] == disks.node else file_stream.receive,
+            _ranks_of(disks, edge),
+        )
         try:
-            move(_links[ends], [folder / name for name in names])
+            move(_links[ends], folder, labels, contents)
         except ConnectionError as error:
             return f"rank {ends[0]} could not send to rank {ends[1]} ({error})"
         return None
@@ -144,51 +156,3 @@ def _ranks_of(disks: Disks, edge: Edge) -> Edge:
 
 def _other_end(disks: Disks, edge: Edge) -> Peer:
     return disks.peer(edge[edge[0] == disks.node])
-
-
-def _send(link: Link, paths: Iterable[Path]) -> None:
-    try:
-        for path in paths:
-            with OpenFile(path) as file:
-                for offset in range(0, size := file.fingerprint.size, len(link.buffer)):
-                    piece = link.buffer[: size - offset]
-                    file.read_into([piece], offset, len(piece))
-                    link.send(len(piece), _digest(piece))
-            link.send(0, _END_OF_FILE)
-    except CheckpointError:
-        link.send(0, _GIVEN_UP)
-        raise
-
-
-def _receive(link: Link, paths: list[Path]) -> None:
-    pieces = _pieces(link, len(paths))
-    try:
-        for path in paths:
-            storage.make_folder(path.parent)
-            storage.delete(path)
-            with closing(storage.create(path)) as file:
-                offset = 0
-                while len(piece := next(pieces)):
-                    file.write([piece], offset)
-                    offset += len(piece)
-    except StopIteration:
-        pass  # the sender has given up, and reports why
-    finally:
-        for _ in pieces:  # or after a full disk the sender would wait, and then blame the network
-            pass
-
-
-def _pieces(link: Link, file_count: int) -> Iterator[Array]:
-    """An empty one ends a file."""
-    while file_count:
-        piece, tag = link.receive()
-        if not len(piece) and tag == _GIVEN_UP:
-            return
-        if len(piece) and tag != _digest(piece):
-            raise ConnectionError("bytes have changed on their way")
-        file_count -= not len(piece)
-        yield piece
-
-
-def _digest(piece: Array) -> int:
-    return int(checksums.digest([piece]), 16) >> 1

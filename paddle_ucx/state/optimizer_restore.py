@@ -86,6 +86,8 @@ class OptimizerRestorer:
                 for name, state in slots.items()
                 if name not in key_of
             ]
+            if saved or optimizers.kind_of(optimizer) == "SGD":  # whose steps leave no state
+                afterwards.append(partial(optimizers.note_earlier_steps, optimizer))
             restored = {key_of[name]: state for name, state in slots.items() if name in key_of}
             matches = [self._match_accumulators(matcher, restored, stored, optimizer)]
             matches += self._match_masters(matcher, restored, weights_as_masters, afterwards)

@@ -175,6 +175,11 @@ def _explained(error: Exception) -> OSError:
         return StoreError(
             "the store's certificate is not trusted", "Name its issuer's in AWS_CA_BUNDLE or SSL_CERT_FILE"
         )
+    if "BadSegment" in text or "EmptySegment" in text:
+        return StoreError(
+            "a key there has a control character or an empty segment, which obstore cannot list",
+            "Rename or delete that object",
+        )
     if "BadScheme" in text:
         return StoreError(
             "the store's endpoint has no TLS", "Set AZURE_ALLOW_HTTP or GOOGLE_ALLOW_HTTP to true"

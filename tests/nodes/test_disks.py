@@ -16,7 +16,7 @@ from paddle_ucx.backend.links import Link
 from paddle_ucx.checkpoint.commit import PendingCheckpoint
 from paddle_ucx.cli import main
 from paddle_ucx.distributed.coordinator import current_coordinator
-from paddle_ucx.nodes import meeting, transfer
+from paddle_ucx.nodes import file_stream, meeting
 from paddle_ucx.storage import mounts
 from tests import faults
 from tests.launching import runs_on
@@ -71,13 +71,13 @@ def version_at(path, columns=False):
 @contextmanager
 def counting_received():
     """The names of the large files that this rank receives."""
-    names, receive = [], transfer._receive
+    names, receive = [], file_stream._receive_file
 
-    def noted(link, paths):
-        receive(link, paths)
-        names.extend(path.name for path in paths if path.stat().st_size > 100_000)
+    def noted(pieces, path):
+        receive(pieces, path)
+        names.extend([path.name] * (path.stat().st_size > 100_000))
 
-    with mock.patch.object(transfer, "_receive", noted):
+    with mock.patch.object(file_stream, "_receive_file", noted):
         yield names
 
 
@@ -173,14 +173,14 @@ def test_a_save_that_only_some_nodes_have_committed_is_complete_or_absent(tmp_pa
 
 def test_a_node_whose_disk_fills_up_with_the_copies_fails_the_save_on_all(tmp_path):
     save(path := disk(tmp_path, "abcd") / "last", 1)
-    receive = transfer._receive
+    receive = file_stream._receive_file
 
-    def receive_without_room(link, paths):
+    def receive_without_room(pieces, path):
         with faults.room_for(100_000) if get_rank() == 2 else nullcontext():
-            receive(link, paths)
+            receive(pieces, path)
 
     with (
-        mock.patch.object(transfer, "_receive", receive_without_room),
+        mock.patch.object(file_stream, "_receive_file", receive_without_room),
         pytest.raises(ucx.CheckpointError, match="free space"),
     ):
         save(path, 2)
@@ -193,6 +193,12 @@ def test_a_node_that_missed_a_save_brings_no_old_values_back(tmp_path):
     save(disk(tmp_path, "aabb") / "last", 1)
     save(disk(tmp_path, "ccbb") / "last", 2)
     assert version_at(disk(tmp_path, "aacc") / "last") == 2
+
+
+def test_a_job_may_shrink_to_one_node_and_grow_again(tmp_path):
+    for version, names in enumerate(["aabb", "aaaa", "aaaa"], 1):
+        save(disk(tmp_path, names) / "last", version)
+    assert version_at(disk(tmp_path, "bbaa") / "last") == 3
 
 
 def test_saves_of_two_jobs_under_one_name_are_refused(tmp_path):
@@ -351,7 +357,7 @@ def test_latest_on_several_hosts_serves_new_nodes_and_lone_callers(tmp_path, mon
     monkeypatch.setenv("PADDLE_LOCAL_SIZE", "2")
     save(tmp_path / "exported/checkpoint-1", 1)
     save(disk(tmp_path, "aabb") / "checkpoint-2", 2)
-    with mock.patch.object(meeting, "WAIT_SECONDS", 0.1):
+    with mock.patch.object(meeting, "BRIEF_SECONDS", 0.1):
         if not get_rank():
             assert ucx.latest(tmp_path / "exported").name == "checkpoint-1"
         current_coordinator().barrier("test")

@@ -118,6 +118,11 @@ def test_flat_optimizer_state_resumes_exactly(tmp_path):
     assert_same(ucx.load(folder), saved_weights(folder, 1))
 
 
+@runs_on(slow=[job("split_param", ranks=4, replicas=2), job("split_param", ranks=4, replicas=2, mlu=True)])
+def test_replicas_of_flat_state_average_their_gradients_in_the_first_step_after_a_resume(tmp_path):
+    assert_resumes_exactly("split_param", tmp_path)
+
+
 @runs_on(job("sharding", mlu=True))
 @pytest.mark.parametrize("level", ["os_g", "p_g_os"])
 def test_sharding_stages_2_and_3(tmp_path, level):
