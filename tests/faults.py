@@ -1,10 +1,12 @@
 """Storage that fails, and processes that are killed at a chosen write."""
 
 import errno
+import faulthandler
 import io
 import os
 import resource
 import signal
+import sys
 import traceback
 from contextlib import contextmanager
 from itertools import count
@@ -92,6 +94,7 @@ def in_child(action, kill_at=None):
 
     try:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        faulthandler.register(signal.SIGALRM, sys.__stderr__, chain=True)  # shows where it hangs
         signal.alarm(120)
         for name in _WRITES:
             setattr(os, name, fatal(getattr(os, name)))

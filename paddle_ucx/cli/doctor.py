@@ -5,8 +5,8 @@ import json
 import signal
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 
+from paddle_ucx import storage
 from paddle_ucx._util.console import FINE, FOUND, positive, print_json, print_line, print_table
 from paddle_ucx.cli import job_report
 from paddle_ucx.cli.outcomes import Outcome, attempt, verdict
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=_DEVICE_CHECKS + _JOB_CHECKS,
         help="run only this; may be repeated",
     )
-    add("--output", type=Path, metavar="FILE", help="also write the JSON there, for a bug report")
+    add("--output", metavar="FILE", help="also write the JSON there, for a bug report")
     add("--folder", help="under launch, storage that all hosts share, for the save that they make together")
     add("--timeout", type=positive, default=120, help="under launch, seconds for each check (default: 120)")
 
@@ -48,7 +48,7 @@ def _check_options(arguments: argparse.Namespace, is_launched: bool) -> None:
         raise ExplainedError(
             job_checks[0], "it needs several ranks", "Start it with paddle.distributed.launch"
         )
-    if arguments.output and (arguments.output.is_dir() or not arguments.output.parent.is_dir()):
+    if arguments.output and not storage.can_hold_report(arguments.output):
         raise ExplainedError(arguments.output, "it cannot be written", "Name a file in a folder that exists")
 
 
@@ -100,4 +100,4 @@ def _publish(report: Mapping[str, object], arguments: argparse.Namespace) -> Non
         print_json(dict(report))
     print(end="", flush=True)
     if arguments.output:
-        arguments.output.write_text(json.dumps(report, indent=2) + "\n")
+        storage.write_report(arguments.output, json.dumps(report, indent=2) + "\n")

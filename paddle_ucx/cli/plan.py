@@ -3,9 +3,9 @@
 import argparse
 import gc
 from collections.abc import Iterator
-from pathlib import Path
 from statistics import median
 
+from paddle_ucx import storage
 from paddle_ucx._util.console import FINE, positive, print_json, print_line, print_table
 from paddle_ucx.errors import PipelineError
 from paddle_ucx.pipeline.schedule import baselines
@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also plan a step in which a rank holds the activations of up to N stages",
     )
     parser.add_argument(
-        "--trace", type=Path, metavar="FILE", help="take what no option gives from the trace of a real step"
+        "--trace", metavar="FILE", help="take what no option gives from the trace of a real step"
     )
     costs = parser.add_argument_group(
         "costs",
@@ -73,7 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     costs.add_argument(
         "--shared-link", action="store_true", help="an activation and a gradient to one rank take turns"
     )
-    parser.add_argument("--svg", type=Path, metavar="FILE", help="draw the timelines into this file")
+    parser.add_argument("--svg", metavar="FILE", help="draw the timelines into this file")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -112,7 +112,7 @@ def _report(arguments: argparse.Namespace) -> int:
     advice = advise(ranks, count, costs, limit, ours, timeline.duration)
     if arguments.svg:
         by_heading = {f"{titles[name]}: {step[1].duration:,.6g} ms": step for name, step in steps.items()}
-        arguments.svg.write_text(draw(by_heading), encoding="utf-8")
+        storage.write_report(arguments.svg, draw(by_heading))
     if arguments.json:
         given = {"ranks": ranks, "micro_batches": count, "max_activations": limit, "costs": costs._asdict()}
         gains = {"more_memory": [gain._asdict() for gain in advice.more_memory]}

@@ -39,6 +39,7 @@ from paddle_ucx.storage.registry import (
     unregister,
 )
 from paddle_ucx.storage.removal import discard
+from paddle_ucx.storage.reports import can_hold_report, read_report, write_report
 from paddle_ucx.storage.urls import is_url
 
 __all__ = [
@@ -47,6 +48,7 @@ __all__ = [
     "Storage",
     "as_path",
     "cached_listings",
+    "can_hold_report",
     "can_list",
     "committed_folder",
     "create",
@@ -68,6 +70,7 @@ __all__ = [
     "names_in",
     "put",
     "read_bytes",
+    "read_report",
     "real_path",
     "register",
     "status",
@@ -77,4 +80,5 @@ __all__ = [
     "unregister",
     "wait_until_visible",
     "write_file",
+    "write_report",
 ]

@@ -53,6 +53,7 @@ class Connection:
         return self.retried(path, lambda: send(self.client(purpose)))
 
     def retried(self, path: Path, attempt: Callable[[], Result]) -> Result:
+        _require_runtime(path)  # outside the handler: in a fork, even dropping a client can hang
         seconds, started, pause, has_warned = _timeout(), time.monotonic(), _FIRST_PAUSE, False
         while True:
             try:
@@ -75,7 +76,7 @@ class Connection:
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     def once(self, path: Path, attempt: Callable[[], Result]) -> Result:
-        _require_runtime()
+        _require_runtime(path)
         try:
             result = _interruptibly(attempt)
         except StoreError as error:
@@ -130,13 +131,15 @@ def _timeout() -> float:
     return float(setting)
 
 
-def _require_runtime() -> None:
+def _require_runtime(path: Path) -> None:
     global _runtime_pid
     if _runtime_pid not in (None, os.getpid()):
-        raise StoreError(
+        failure = StoreError(
             "this process was forked after its parent had used a URL, and obstore would hang in it",
             "Use the URL in the parent, or start this process with multiprocessing's 'spawn'",
         )
+        failure.filename = str(path)
+        raise failure
     _runtime_pid = os.getpid()
 
 

@@ -37,15 +37,10 @@ EXCEPTIONS = {
     "paddle_ucx/_util/host_memory.py": "the host's and the container's free memory",
     "paddle_ucx/checkpoint/io/threads.py": "the container's CPU quota",
     "paddle_ucx/cli/check_process.py": "doctor's temporary files",
-    "paddle_ucx/cli/doctor.py": "the report that the user asks for",
     "paddle_ucx/cli/run.py": "the script that the user names",
     "paddle_ucx/integrations/startup/sitecustomize.py": "a process's mark",
     "paddle_ucx/cli/supervisor.py": "/proc, and the marks of the command's processes",
-    "paddle_ucx/cli/plan.py": "the drawing that the user asks for",
-    "paddle_ucx/pipeline/schedule/measured.py": "the trace that the user names",
     "paddle_ucx/cli/random_operators.py": "doctor's temporary files",
-    "paddle_ucx/pipeline/runtime/startup.py": "the trace that the user asks for",
-    "paddle_ucx/pipeline/runtime/profile.py": "the trace that the user asks for",
 }
 
 

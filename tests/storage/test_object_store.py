@@ -25,7 +25,7 @@ from paddle_ucx.errors import UnavailableError
 from paddle_ucx.pipeline import stored_cut
 from paddle_ucx.storage import in_order, object_files
 from tests import faults, processes
-from tests.samples import assert_same
+from tests.samples import DATA, assert_same
 from tests.state.jobs import adamw, build, train, weights
 from tests.storage.proxy import HANG
 from tests.storage.test_every_storage import save, version_in
@@ -97,6 +97,12 @@ def test_the_commands_show_the_url_and_find_damage(s3, capsys):
     assert f"{s3.url}/{key}: the file is damaged" in capsys.readouterr().out
     assert main(["list", f"{s3.url}/run", "--json"]) == 1
     assert json.loads(capsys.readouterr().out)["latest"] == f"{s3.url}/run/checkpoint-1"
+
+
+def test_plan_reads_a_trace_and_draws_at_a_url(s3):
+    s3.write("step.json", (DATA / "traces/step.json").read_bytes())
+    assert main(["plan", "--trace", f"{s3.url}/step.json", "--svg", f"{s3.url}/plan.svg"]) == 0
+    assert s3.read("plan.svg").startswith(b"<svg")
 
 
 def test_the_client_for_gcs_saves_and_resumes(s3, monkeypatch):

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 from typing import NamedTuple
 
 import paddle
@@ -164,7 +163,7 @@ class DualPipeV(fleet_pipeline.FleetPipeline):
             self._agree_on_costs(events)
         losses = group.broadcast(_LOSSES, [[loss.item() for loss in row] for row in stages.losses])
         if trace and ranks.rank() == 0 and self.trace:
-            write_trace(Path(self.trace), events)
+            write_trace(self.trace, events)
         return losses, stages.outputs
 
     def _agree_on_costs(self, events: list[TraceEvent]) -> None:

@@ -6,9 +6,9 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import cast
 
+from paddle_ucx import storage
 from paddle_ucx.backend import places, ranks, streams
 from paddle_ucx.pipeline.runtime.flat_tensors import FlatTensors
 from paddle_ucx.pipeline.schedule.actions import CommOp, Compute, Message, OverlappedFB, output_of, passes_of
@@ -118,8 +118,8 @@ class Trace:
         return events
 
 
-def write_trace(path: Path, events: list[TraceEvent]) -> None:
+def write_trace(path: storage.PathLike, events: list[TraceEvent]) -> None:
     try:
-        path.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
+        storage.write_report(path, json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
     except OSError as error:
         _log.warning("The step is done, but its trace cannot be written: %s", error)

@@ -5,11 +5,11 @@ import warnings
 from collections.abc import Callable, Mapping
 from math import prod
 from numbers import Real
-from pathlib import Path
 
 import paddle
 from paddle.distributed import fleet
 
+from paddle_ucx import storage
 from paddle_ucx._util.jsontext import Json
 from paddle_ucx.backend import fleet_pipeline, groups, places, ranks, v_layers
 from paddle_ucx.backend.empty_optimizers import allow_empty_optimizers
@@ -153,7 +153,7 @@ def _check_options(trace: object, **timeouts: object) -> None:
             raise PipelineError(name, f"it is {seconds!r}", "Give a number of seconds above zero")
     if not isinstance(trace, str | os.PathLike | None) or trace == "":
         raise PipelineError("trace", f"it is {trace!r}", "Give the name of a file, or None")
-    if trace is not None and ranks.rank() == 0 and (Path(trace).is_dir() or not Path(trace).parent.is_dir()):
+    if trace is not None and ranks.rank() == 0 and not storage.can_hold_report(trace):
         raise PipelineError(trace, "the trace cannot be written there", "Name a file in a folder that exists")
 
 

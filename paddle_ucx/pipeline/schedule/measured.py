@@ -4,10 +4,10 @@ import json
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from math import inf
-from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
+from paddle_ucx import storage
 from paddle_ucx._util.console import size_text
 from paddle_ucx.errors import PipelineError
 from paddle_ucx.pipeline.schedule.actions import Compute, Message
@@ -25,12 +25,12 @@ class MeasuredStep(NamedTuple):
     costs: CostModel
 
 
-def read_trace(path: Path) -> MeasuredStep:
-    with path.open("rb") as file:
-        if (size := path.stat().st_size) > _MAX_BYTES:
-            cause = f"it has {size_text(size)}, and a trace is read up to {size_text(_MAX_BYTES)}"
-            raise PipelineError(str(path), cause, _REMEDY)
-        content = file.read(_MAX_BYTES)
+def read_trace(named: storage.PathLike) -> MeasuredStep:
+    status = storage.status(path := storage.as_path(named))
+    if status and status.size > _MAX_BYTES:
+        cause = f"it has {size_text(status.size)}, and a trace is read up to {size_text(_MAX_BYTES)}"
+        raise PipelineError(str(path), cause, _REMEDY)
+    content = storage.read_report(path, _MAX_BYTES)
     try:
         trace = json.loads(content)
     except (ValueError, RecursionError) as error:
