@@ -167,11 +167,12 @@ class _Training:
         elif select_checkpoint.is_scattered_by_library(wish, self._output):
             self._watch_library(stack, "the library alone has saved the checkpoint on separate disks")
         else:
+            is_stale = select_checkpoint.is_leftover(wish, self._output, trainer.args)  # before it is cleared
             stack.enter_context(self._output.owned())
             self._saves.begin()
             stack.enter_context(finetuning.watching_frozen_weights(trainer))
             current_coordinator().run(_TASK, self._others.start)
-            folder = self._resolve(wish)
+            folder = self._resolve(wish, is_stale)
             if position:
                 arguments[position - 1] = folder
             elif folder or _RESUME in named:
@@ -226,11 +227,11 @@ class _Training:
         )
         stack.enter_context(callback)
 
-    def _resolve(self, wish: storage.PathLike | bool | None) -> str | None:
+    def _resolve(self, wish: storage.PathLike | bool | None, is_stale: bool) -> str | None:
         """The folder that the library gets for the user's `resume_from_checkpoint`."""
         reseeds = randomness.is_seed(self._reseed)
         args, wish = self._trainer.args, isinstance(wish, Unverified) or wish
-        if location := select_checkpoint.find(wish, self._output, args, reseeds, self._single_pass):
+        if location := select_checkpoint.find(wish, self._output, args, reseeds, self._single_pass, is_stale):
             if isinstance(args.resume_from_checkpoint, Unverified):
                 patching.replace(args, resume_from_checkpoint=Unverified(location.path))
             self._begin_resume(location)
@@ -268,14 +269,17 @@ class _Training:
         if not self._data.has_entered_loop:
             self._finish_loading()
             self._data.resume_other_loop(patches)
-        if self._resumed is None:
-            self._output.require_no_run()
-        elif not self._trainer.args.ignore_load_lr_and_optim:
+        self._output.require_same_run(self._resumed.path if self._resumed else None)
+        if self._resumed and not self._trainer.args.ignore_load_lr_and_optim:
             best_model.relocate(self._attachment, self._output, self._resumed.path)
             history.note_resume(self._resumed.path)
             if remote := self._output.remote:
                 with self._preemption.saving():
                     self._saves.rotation.has_rolled_back |= remote.note_resume(self._resumed)
+                    best = self._trainer.state.best_model_checkpoint
+                    if current_coordinator().all(_TASK, bool(best)):
+                        remote.backfill(path := storage.as_path(best))
+                        self._saves.earlier_best = path  # an empty remote takes it only after the next save
 
     @contextmanager
     def _first_callback(self, **actions: Callable[[], None]) -> Iterator[None]:

@@ -14,18 +14,20 @@ from paddle_ucx._util.importing import after_import
 from paddle_ucx._util.run_options import FOLDER_VARIABLE, TRAINING, RunOptions
 from paddle_ucx.backend import adapters, ranks
 from paddle_ucx.errors import CheckpointError, ExplainedError
-from paddle_ucx.integrations import pretrained, pretrained_url, run_records
+from paddle_ucx.integrations import pretrained, pretrained_url, run_records, run_remote, working_folder
 from paddle_ucx.integrations.adapter import Trainer, TrainerAdapter
 from paddle_ucx.integrations.attach import attach
 from paddle_ucx.integrations.hook_points import ADAPTERS, bind_arguments
+from paddle_ucx.integrations.output import Destination
 from paddle_ucx.integrations.run_records import TrainCalls
 from paddle_ucx.integrations.run_train import CLAIMED, RESUME, TrainCall, takes_checkpoint
 from paddle_ucx.storage import scratch
 from paddle_ucx.storage.registry import is_local
 
 _ALWAYS = frozenset({"train", "save_model"})
+_AT_URLS = frozenset({"save_metrics"})  # it adds to a file that is there
 _IN_PIPELINES = frozenset({"evaluation_loop", "create_optimizer", "_wrap_model"})
-_FIRST_USES = _ALWAYS | _IN_PIPELINES
+_FIRST_USES = _ALWAYS | _AT_URLS | _IN_PIPELINES
 _KEY = "_ucx_run"
 
 _options = RunOptions.from_environment()
@@ -66,7 +68,7 @@ def _patch_trainer(adapter: TrainerAdapter, base: type) -> None:
         if name not in _FIRST_USES:
             return look_up(trainer, name)  # type: ignore[call-arg]
         is_built = "callback_handler" in vars(trainer)
-        if name == "train" or (is_built and (name in _ALWAYS or ranks.is_pipeline())):
+        if name == "train" or (is_built and _is_first_use(trainer, name)):
             _Attached.of(trainer, adapter)
         method = look_up(trainer, name)  # type: ignore[call-arg]
         if name == "train" and (attached := vars(trainer)[_KEY]).is_ready:
@@ -78,6 +80,12 @@ def _patch_trainer(adapter: TrainerAdapter, base: type) -> None:
 
     patching.replace(base, __getattribute__=get_attribute)
     patching.wrap(base, train=train)
+
+
+def _is_first_use(trainer: Trainer, name: str) -> bool:
+    if name in _AT_URLS:
+        return storage.is_url(trainer.args.output_dir)
+    return name in _ALWAYS or ranks.is_pipeline()
 
 
 class _Attached:
@@ -111,6 +119,7 @@ class _Attached:
             allow=_options.allow,
             background=_options.background,
         )
+        Destination.of(trainer).place = partial(run_remote.place, _calls.start_id)
         self._our_train, self.is_ready = vars(trainer)["train"], True
 
     def train(self, attached_train: Callable[..., object], /, *arguments: Any, **named: Any) -> object:
@@ -156,6 +165,8 @@ def _patch_arguments(adapter: TrainerAdapter, arguments_class: type) -> None:
     def post_init(upstream: Any, /, *arguments: Any, **named: Any) -> None:
         upstream(*arguments, **named)
         args = upstream.__self__
+        if args.output_dir and storage.is_url(args.output_dir):  # the script may write there, and never train
+            working_folder.for_origin(storage.as_path(args.output_dir))
         if args.do_train and args.output_dir and not args.overwrite_output_dir:
             with suppress(CheckpointError, OSError):  # `train` reports it
                 output_dir = storage.as_path(args.output_dir)

@@ -68,12 +68,25 @@ class FinalModel:
         is_shared = bool(
             destination.disks and destination.disks.is_shared and folder.is_relative_to(output_dir)
         )
-        returned = self._save_to(scratch.origin_of(folder), is_shared, upstream, call)
+        target = scratch.origin_of(folder)
+        self._copy_earlier_files(target)
+        returned = self._save_to(target, is_shared, upstream, call)
         if remote := destination.remote_of(folder):
             self._save_to(remote, True, upstream, call)
-        if working := working_folder.around(folder):
-            working.sync()
+        if target != folder:
+            storage.make_folder(folder)  # the script may add files to it
         return returned
+
+    def _copy_earlier_files(self, target: Path) -> None:
+        """A model that the script has saved in a working folder must not arrive after this one."""
+        trainer, args = self._trainer, self._trainer.args
+        is_flex = self._adapter.save_format(args) == "flex_checkpoint"
+        for working in working_folder.standing_for(target):
+            if args.should_save_model_state or self._has_several_writers(is_flex):
+                working.sync(trainer.state.global_step - 1 if working.is_training else None)
+                working.supersede_model(target, is_copied=True)
+            elif args.local_process_index == 0:  # rank 0 does not wait for this host
+                working.supersede_model(target, is_copied=False)
 
     def _save_to(self, folder: Path, is_shared: bool, upstream: Any, call: dict[str, Any]) -> object:
         """Under save_on_each_node each node's first rank commits a model of its own, if it has it all."""

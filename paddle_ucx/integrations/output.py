@@ -1,12 +1,14 @@
 """Where a trainer's checkpoints are: its output folder, on one disk or many, and its remote."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
 from paddle_ucx import nodes, storage
 from paddle_ucx._util import patching
+from paddle_ucx.backend import ranks
 from paddle_ucx.checkpoint import history, manifest
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import CheckpointError, RankLostError, RngError, TrainerError, UnavailableError
@@ -30,10 +32,14 @@ class Destination:
     """What `attach` was told of a trainer's output. A URL in `output_dir` becomes a working folder."""
 
     def __init__(self, trainer: Trainer, remote: storage.PathLike | None) -> None:
-        self._trainer, self.has_trained = trainer, False
+        self._trainer = trainer
+        self.trained_in: set[Path | None] = set()  # the remote folders of the calls of `train` that are over
         self.disks: nodes.Disks | None = None  # those of the last `train`
+        # Set if other trainers share the remote. It gives the folder there for an output_dir.
+        self.place: Callable[[Path, Path], Path] | None = None
+        self.copies: dict[Path, Path] = {}  # by output_dir, its folder at the remote
         if remote is None and _KEY in vars(trainer):  # such as that of `paddle-ucx run --remote`
-            remote = Destination.of(trainer).remote
+            remote, self.place = Destination.of(trainer).remote, Destination.of(trainer).place
         self.remote: Path | None = None if remote is None else storage.as_path(remote).absolute()
         self._base = self.output_dir().absolute()
         trainer.__dict__[_KEY] = self
@@ -52,15 +58,32 @@ class Destination:
                 "remote", "output_dir is a URL too", "Name a local output_dir, or leave remote= out"
             )
         if not is_local(folder):
-            patching.replace(args, **working_folder.for_origin(folder.absolute()).options(args))
+            working = working_folder.for_origin(folder.absolute())
+            if ranks.rank() == 0:  # a job that only evaluates adds to the metrics too
+                working.fetch_logs()
+            patching.replace(args, **working.options(args))
         return storage.as_path(args.output_dir)
 
     def remote_of(self, folder: Path) -> Path | None:
         """Where `remote=` has the copy of a local folder, if anywhere."""
-        for base in self._base, self.output_dir().absolute():
-            if self.remote and folder.absolute().is_relative_to(base):
-                return self.remote / folder.absolute().relative_to(base)
-        return None
+        if not self.remote:
+            return None
+        folder, output_dir = folder.absolute(), self.output_dir().absolute()
+        is_new = not any(map(output_dir.is_relative_to, self.copies))
+        if is_new and self.place:
+            self.copies[output_dir] = self.place(self.remote, output_dir)
+        elif is_new:
+            self.copies[self._base] = self.remote
+            self.copies[output_dir] = self.remote / subfolder_for(output_dir, self._base)
+        bases = filter(folder.is_relative_to, self.copies)
+        base = max(bases, key=lambda base: len(base.parts), default=None)
+        return base and self.copies[base] / folder.relative_to(base)
+
+
+def subfolder_for(output_dir: Path, first: Path) -> Path:
+    """Where a further output_dir's copies lie in the remote of the `first`: where their paths part."""
+    own = output_dir.relative_to(os.path.commonpath([output_dir, first]))
+    return own if own.parts or output_dir == first else Path(output_dir.name)
 
 
 class Output:
@@ -112,14 +135,15 @@ class Output:
                 if self.remote_folder and not coordinator.rank:
                     ownership.enter_context(owning_steps(storage.real_path(self.remote_folder)))
                 self.clear_working_folder()
-            if self.working and args.local_process_index == 0:
-                self.working.remove_misread_url()
+            if self.working:
+                self.working.note_output_dir(self.folder)
+                ownership.enter_context(patching.replaced(self.working, is_training=True))
             if self.working and not coordinator.rank:
                 self.working.fetch_logs()
 
         def release() -> None:
-            if self.working:
-                self.working.sync()
+            if getattr(args.save_strategy, "value", args.save_strategy) != "no":
+                self.clear_working_folder()
             ownership.close()
 
         with ExitStack() as ownership:
@@ -131,10 +155,10 @@ class Output:
             with patching.replaced(args, save_on_each_node=False):
                 yield
             self.close_gathered()
-            self._destination.has_trained = True
+            self._destination.trained_in.add(self.remote_folder)
             coordinator.barrier(_TASK)
-            if getattr(args.save_strategy, "value", args.save_strategy) != "no":
-                self.clear_working_folder()
+            if working := self.working:
+                coordinator.run(_TASK, lambda: working.sync() if args.local_process_index == 0 else None)
             # Any rank may start another job there as soon as it returns.
             coordinator.run(_TASK, release)
 
@@ -142,16 +166,19 @@ class Output:
         """Not collective. A checkpoint there is either at the remote too, or of a save that never ended."""
         if self.working and self.is_leader and storage.exists(self.folder):
             for entry in history.entries(self.folder):
-                if but is None or entry.folder.name != but.name:
+                is_kept = but is not None and entry.folder.name == but.name
+                if not is_kept and working_folder.is_of_trainer(entry.folder):
                     storage.discard(entry.folder)
 
-    def require_no_run(self) -> None:
-        """For a start from step 0. A script that looks only at its empty disk would save over its own run."""
-        is_meant = self._args.overwrite_output_dir or self._destination.has_trained or self._is_mount
-        if self.remote and not self.remote.was_empty and not is_meant:
+    def require_same_run(self, resumed: Path | None) -> None:
+        """A script that looks only at its empty disk starts anew, and would save over its own run."""
+        has_trained = self.remote_folder in self._destination.trained_in
+        is_meant = self._args.overwrite_output_dir or has_trained or self._is_mount
+        if self.remote and not (self.remote.was_empty or is_meant or (resumed and self.holds(resumed))):
+            given = f"{resumed}, which is none of them" if resumed else "none to resume from"
             raise TrainerError(
                 self.remote.folder,
-                "it holds checkpoints, and train was given none to resume from",
+                f"it holds checkpoints, and train was given {given}",
                 "To continue, pass resume_from_checkpoint=True, or ucx.latest of that path. To start anew, "
                 "use another path or set overwrite_output_dir",
             )

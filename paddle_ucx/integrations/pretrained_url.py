@@ -16,7 +16,7 @@ from paddle_ucx import storage
 from paddle_ucx.checkpoint import filenames, manifest
 from paddle_ucx.checkpoint.formats import detect
 from paddle_ucx.errors import ExplainedError
-from paddle_ucx.integrations import library_files
+from paddle_ucx.integrations import library_files, working_folder
 from paddle_ucx.storage import operations, scratch, urls
 from paddle_ucx.storage.base import Status
 from paddle_ucx.storage.local import LocalStorage
@@ -51,12 +51,23 @@ def taking_urls(position: int) -> Callable[..., Any]:
         given = arguments[position] if position < len(arguments) else named.get(name)
         if not isinstance(given, str | Path) or not (url := urls.url_of(scratch.origin_of(Path(given)))):
             return load(*arguments, **named)
-        with _standing_in(url / (named.pop("subfolder", None) or "")) as folder:
+        if _is_being_saved(Path(given), named.get("subfolder")):
+            return load(*arguments, **named)
+        url /= named.pop("subfolder", None) or ""
+        for working in working_folder.standing_for(url):  # the script may just have saved it
+            working.sync(below=url)
+        with _standing_in(url) as folder:
             if position < len(arguments):
                 return load(*arguments[:position], os.fspath(folder), *arguments[position + 1 :], **named)
             return load(*arguments, **named | {name: os.fspath(folder)})
 
     return from_pretrained
+
+
+def _is_being_saved(folder: Path, subfolder: str | None) -> bool:
+    """In `on_save` a checkpoint is not uploaded yet, and the URL may have an earlier one of its name."""
+    path, working = folder / (subfolder or ""), working_folder.around(folder)
+    return bool(working and working.is_training and working_folder.is_of_trainer(path))
 
 
 def fetch(paths: Iterable[Path] | None, folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -12,9 +13,11 @@ from paddle_ucx import storage
 from paddle_ucx._util import patching
 from paddle_ucx.backend import ranks
 from paddle_ucx.errors import CheckpointError
+from paddle_ucx.integrations import library_files
 from paddle_ucx.integrations.adapter import Trainer, TrainerAdapter
 from paddle_ucx.integrations.output import Output
 from paddle_ucx.state import retention
+from paddle_ucx.storage import scratch
 from paddle_ucx.storage.names import STEP_FOLDER
 
 _log = logging.getLogger("paddle_ucx")
@@ -25,7 +28,7 @@ class Rotation:
 
     def __init__(self, trainer: Trainer, adapter: TrainerAdapter, output: Output) -> None:
         self.has_rolled_back = self._is_uploaded = False
-        self._trainer, self._output = trainer, output
+        self._trainer, self._output, self._state_file = trainer, output, adapter.state_file
         self.is_overridden = adapter.overrides(trainer, "_rotate_checkpoints")
         self._calls: dict[Path, Callable[[], None]] = {}
 
@@ -63,7 +66,7 @@ class Rotation:
     def _plan(self, newest: Path) -> retention.RetentionPlan:
         recorded = self._trainer.state.best_model_checkpoint
         best = storage.as_path(recorded) if recorded else None
-        if best and self._output.holds(best):
+        if best and (self._output.holds(best) or newest.parent == self._output.remote_folder):
             best = newest.with_name(best.name)
         return retention.plan(newest, best, self.has_rolled_back)
 
@@ -74,13 +77,39 @@ class Rotation:
         if not self.is_overridden:
             retention.rotate(plan, limit)
             return
-        # A subclass's own policy deletes from the front of this list.
-        offered = [*reversed(plan.deletable), *sorted(plan.kept, key=newest.__eq__)[-max(limit, 1) :]]
-        with patching.replaced(self._trainer, _sorted_checkpoints=lambda *_, **__: list(map(str, offered))):
+        offered = self._offered(plan, newest)
+        self._offer(offered, rotate)
+        if remote and ranks.rank() == 0:
+            self._follow_at_remote(remote / newest.name, offered, rotate)
+
+    def _offered(self, plan: retention.RetentionPlan, newest: Path) -> list[Path]:
+        """A subclass's own policy deletes from the front of this list."""
+        return [*reversed(plan.deletable), *sorted(plan.kept, key=newest.__eq__)[-max(self._limit, 1) :]]
+
+    def _offer(self, folders: list[Path], rotate: Callable[[], None]) -> None:
+        with patching.replaced(self._trainer, _sorted_checkpoints=lambda *_, **__: list(map(str, folders))):
             rotate()
-        for folder in offered if remote and ranks.rank() == 0 else ():  # it cannot run at a URL
-            if remote and folder.name != newest.name and not storage.exists(folder):
-                storage.discard(remote / folder.name)
+
+    def _follow_at_remote(self, newest: Path, local: list[Path], rotate: Callable[[], None]) -> None:
+        """The policy cannot run at a URL. If that has more, it is offered stand-ins for them all."""
+        for folder in local:
+            if folder.name != newest.name and not storage.exists(folder):
+                storage.discard(newest.with_name(folder.name))
+        plan = self._plan(newest)
+        if {copy.name for copy in plan.deletable} <= {folder.name for folder in local}:
+            return
+        copies, stand_ins = self._offered(plan, newest), scratch.folder(f"rotation-{secrets.token_hex(8)}")
+        try:
+            for copy in copies:
+                library_files.download(
+                    storage.files_folder(copy), None, [self._state_file], stand_ins / copy.name
+                )
+            self._offer([stand_ins / copy.name for copy in copies], rotate)
+            for copy in plan.deletable:
+                if not storage.exists(stand_ins / copy.name):
+                    storage.discard(copy)
+        finally:
+            scratch.remove(stand_ins)
 
 
 def without_copies(sorted_checkpoints: Callable[..., list[str]], *arguments: Any, **named: Any) -> list[str]:

@@ -83,7 +83,7 @@ class TrainCalls:
     """
 
     def __init__(self, start_id: str) -> None:
-        self._start_id, self._script = start_id, jsontext.checksum({"argv": sys.argv})[:16]
+        self.start_id, self._script = start_id, jsontext.checksum({"argv": sys.argv})[:16]
         self._returned = defaultdict[Path, list[str]](list)  # the sites of this process's calls
 
     def earlier_folders(self, output_dir: Path, site: str = "") -> list[Path]:
@@ -99,7 +99,7 @@ class TrainCalls:
         """On rank 0."""
         (numbers, returned), keys = self._read(output_dir), self._keys(output_dir, site)
         state = {
-            "start_id": self._start_id,
+            "start_id": self.start_id,
             "numbers": numbers | dict.fromkeys(keys, number),
             "returned": sorted({*returned, keys[-1]}) if has_returned else returned,
         }
@@ -118,4 +118,4 @@ class TrainCalls:
         if not storage.exists(path := output_dir / FOLDER / "calls.json"):
             return {}, []
         state: dict[str, Any] = _CALLS.read(path)
-        return state["numbers"], state["returned"] if state["start_id"] == self._start_id else []
+        return state["numbers"], state["returned"] if state["start_id"] == self.start_id else []

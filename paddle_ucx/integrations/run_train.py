@@ -12,7 +12,7 @@ from paddle_ucx import nodes, storage
 from paddle_ucx._util import patching
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import TrainerError
-from paddle_ucx.integrations import run_records, run_start
+from paddle_ucx.integrations import run_records, run_start, select_checkpoint
 from paddle_ucx.integrations.adapter import Event, Trainer, TrainerAdapter, TrainerControl, TrainerState
 from paddle_ucx.integrations.hook_points import position_of
 from paddle_ucx.integrations.output import Destination
@@ -93,6 +93,9 @@ class TrainCall:
         if vars(args).pop(CLAIMED, False):
             patching.replace(args, overwrite_output_dir=False)
 
+        if self._destination.remote and self._destination.place:  # the ranks' paths may differ
+            placed = coordinator.run_on_rank0(_TASK, lambda: str(self._destination.remote_of(self._local)))
+            self._destination.copies[self._local.absolute()] = storage.as_path(placed)
         remote = self._destination.remote_of(self._local)
         is_left = self._adapter.why_own_saves(args)
         self._disks = (
@@ -111,6 +114,7 @@ class TrainCall:
             if earlier:
                 _log.warning("This is call %d of train on its output_dir. It saves in %s.", number, local)
             named = wish if isinstance(wish, bool) or not wish else scratch.origin_of(storage.as_path(wish))
+            named = None if select_checkpoint.is_from_working_folder(wish, args) else named
             return number, *run_start.decide(named, args, folder, earlier, local)
 
         # Any disk may be new, or have missed the last saves. The folder that has come furthest knows the run.

@@ -49,6 +49,7 @@ class SaveHooks:
         self._trainer, self._adapter, self._data, self._objects = trainer, adapter, data, objects
         self._early_files: EarlyFiles | None = None  # on each disk's leader
         self._written: WrittenCheckpoint | None = None
+        self.earlier_best: Path | None = None  # of a resumed run, which may have had no remote
 
     def begin(self) -> None:
         def look() -> EarlyFiles | None:
@@ -122,9 +123,13 @@ class SaveHooks:
     def _upload(self, folder: Path) -> None:
         if remote := self._output.remote:
             remote.upload(folder)
+            if best := self.earlier_best:
+                self.earlier_best = None
+                remote.backfill(best)
             self.rotation.note_upload()
             if working := self._output.working:
-                current_coordinator().run(TASK, working.sync_or_warn)
+                step, syncs = int(folder.name.rpartition("-")[2]), self._trainer.args.local_process_index == 0
+                current_coordinator().run(TASK, lambda: working.sync_or_warn(step) if syncs else None)
 
     def _take(self) -> WrittenCheckpoint | None:
         """If what follows fails, nothing is left to commit or to rotate for."""

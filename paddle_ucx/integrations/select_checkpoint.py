@@ -13,6 +13,7 @@ from paddle_ucx.checkpoint import audit, filenames, history, manifest
 from paddle_ucx.checkpoint.formats.part_names import is_part_file
 from paddle_ucx.distributed.coordinator import current_coordinator
 from paddle_ucx.errors import CheckpointError, OptimizerGoneError, RngError, UnavailableError
+from paddle_ucx.integrations import working_folder
 from paddle_ucx.integrations.adapter import CheckpointFormat, TrainerAdapter, TrainingArguments
 from paddle_ucx.integrations.output import Output
 from paddle_ucx.integrations.single_pass import SinglePass
@@ -20,6 +21,7 @@ from paddle_ucx.rng import fileformat, upstream_files
 from paddle_ucx.state import discovery, resume_steps, verification
 from paddle_ucx.state.checkpoint_reader import CheckpointReader
 from paddle_ucx.state.discovery import Location
+from paddle_ucx.storage import scratch
 
 _TASK = "choosing a checkpoint"
 _log = logging.getLogger("paddle_ucx")
@@ -40,13 +42,23 @@ def find(
     args: TrainingArguments,
     reseeds: bool,
     single_pass: SinglePass,
+    is_stale: bool,
 ) -> Location | None:
-    """A collective call: what the `resume_from_checkpoint` argument of `train` means."""
+    """A collective call: what the `resume_from_checkpoint` argument of `train` means.
+
+    Args:
+        is_stale: What `is_leftover` has said of it.
+    """
     coordinator = current_coordinator()
     weights_only = args.ignore_load_lr_and_optim
-    if _differs_by_node(wish, output):
+    if is_stale:
+        _log.warning(
+            "The checkpoint in the working folder is a killed job's. Continuing from the newest in %s.",
+            output.remote_folder,
+        )
+    elif _differs_by_node(wish, output):
         _log.warning("The nodes' disks show different checkpoints. Continuing from the newest of all.")
-    else:
+    elif not single_pass.is_second_pass:
         kind = "True" if wish is True else "a path" if wish else "None"
         coordinator.require_same(_TASK, "resume_from_checkpoint", kind)
         if not wish:
@@ -61,6 +73,18 @@ def find(
             "To start anew in that case, pass resume_from_checkpoint=ucx.latest(output_dir)",
         )
     return location and (output.gather(location.path, weights_only) or location)
+
+
+def is_leftover(wish: storage.PathLike | bool | None, output: Output, args: TrainingArguments) -> bool:
+    """A collective call: whether a script has searched the working folder, and so means the newest."""
+    return bool(output.working) and current_coordinator().reduce(
+        _TASK, lambda: is_from_working_folder(wish, args), any
+    )
+
+
+def is_from_working_folder(wish: storage.PathLike | bool | None, args: TrainingArguments) -> bool:
+    named = None if isinstance(wish, bool) or not wish else storage.as_path(wish)
+    return bool(named and working_folder.is_leftover(named) and not is_in_arguments(named, args))
 
 
 def _differs_by_node(wish: storage.PathLike | bool | None, output: Output) -> bool:
@@ -240,11 +264,10 @@ def _is_deliberate(named: Path, args: TrainingArguments) -> bool:
 
 def is_in_arguments(named: Path, args: TrainingArguments) -> bool:
     chosen = args.resume_from_checkpoint
-    return (
-        bool(chosen)
-        and isinstance(chosen, str | Path)
-        and storage.real_path(chosen) == storage.real_path(named)
-    )
+    if not (chosen and isinstance(chosen, str | Path)):
+        return False
+    first, second = (scratch.origin_of(storage.as_path(path)) for path in (chosen, named))
+    return storage.real_path(first) == storage.real_path(second)
 
 
 def is_scattered_by_library(wish: storage.PathLike | bool | None, output: Output) -> bool:
@@ -265,4 +288,5 @@ def is_scattered_by_library(wish: storage.PathLike | bool | None, output: Output
     def is_scattered(by_rank: list[Literal["absent", "ours", "whole", "part"]]) -> bool:
         return "ours" not in by_rank and set(by_rank) not in ({"absent"}, {"whole"})
 
-    return not output.disks.is_shared and current_coordinator().reduce(_TASK, look, is_scattered)
+    may_be = not (output.disks.is_shared or output.working)
+    return may_be and current_coordinator().reduce(_TASK, look, is_scattered)

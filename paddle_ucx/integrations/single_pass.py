@@ -46,6 +46,10 @@ class SinglePass:
             with ExitStack() as stack:
                 return attempt(stack)
 
+    @property
+    def is_second_pass(self) -> bool:
+        return self._failure is not None
+
     def find_latest(self, output: Output, weights_only: bool) -> Location | None:
         if self._failure:
             failed, error = self._failure

@@ -41,6 +41,7 @@ class _Save(Future[None]):
 
 _last: _Save | None = None
 _last_seconds = 0.0
+_has_lost_files = False
 
 
 def start(work: Callable[[], object], cleanup: ExitStack) -> Future[None]:
@@ -118,6 +119,12 @@ def wait_after(error: BaseException) -> None:
     succeeds()
 
 
+def fail_at_exit() -> None:
+    """For an atexit handler that could not save. Python ignores what those raise."""
+    global _has_lost_files
+    _has_lost_files = True
+
+
 def _before_threads_are_joined() -> None:
     if uncaught := getattr(sys, "last_value", None):
         wait_after(uncaught)
@@ -129,9 +136,11 @@ def _before_threads_are_joined() -> None:
 def _exit_if_failed() -> None:
     if _last and _last.done() and not _last.is_reported and (error := _last.exception()):
         traceback.print_exception(error)
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(1)
+    elif not _has_lost_files:
+        return
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1)
 
 
 class _ExitStatus:

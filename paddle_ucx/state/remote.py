@@ -5,7 +5,8 @@ Any other may be of another run, or of a job whose disks a later one never saw.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -147,15 +148,32 @@ class Remote:
 
         is_of_run, is_rollback, is_missing = self._coordinator.run_on_rank0(_TASK, examine)
         if is_missing:
-            try:
+            with self._warning_if_damaged(path):
                 self.upload(path)
-            except (RankLostError, UnavailableError):
-                raise
-            except CheckpointError as error:  # it has lost a file that the resume could do without
-                _log.warning("%s is not copied to %s. %s", path, self.folder, error)
         for folder in (self.output_dir, self.folder) if is_of_run else ():
             history.note_resume(folder / name)
         return is_rollback
+
+    def backfill(self, path: Path) -> None:
+        """Copy an earlier `checkpoint-N` if it lacks that, and has a later one that a resume would prefer."""
+
+        def is_due() -> bool:
+            entries = self.entries()
+            last, names = _last(entries), [entry.name for entry in entries]
+            return bool(last and last.commit and last.step > _step(path) and path.name not in names)
+
+        if STEP_FOLDER.fullmatch(path.name) and current_coordinator().run_on_rank0(_TASK, is_due):
+            with self._warning_if_damaged(path):
+                remote_upload.upload(path, self.folder / path.name, self._leader, None)
+
+    @contextmanager
+    def _warning_if_damaged(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except (RankLostError, UnavailableError):
+            raise
+        except CheckpointError as error:  # it has lost a file that the resume could do without
+            _log.warning("%s is not copied to %s. %s", path, self.folder, error)
 
     def _note_last(self, last: Entry | None) -> bool:
         """On rank 0, whose commits then follow it. Returns whether there is one."""

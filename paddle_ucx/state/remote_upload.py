@@ -34,15 +34,16 @@ class _Disk(NamedTuple):
     names: list[str]
 
 
-def upload(source: Path, target: Path, leader: int, claim: Callable[[int], None]) -> None:
+def upload(source: Path, target: Path, leader: int, claim: Callable[[int], None] | None) -> None:
     """A collective call, all or nothing, which uses no process group.
 
     Args:
         leader: The lowest rank that shares this rank's disk.
-        claim: Runs on rank 0 before anything is written, with the checkpoint's sequence number.
+        claim: Runs on rank 0 before anything is written, with the checkpoint's sequence number. Without it
+            the copy gets no number, and so abandons nothing.
     """
     coordinator, task = current_coordinator(), f"copying {source.name} to {target.parent.name}"
-    pending, own = PendingCheckpoint(target), list[Manifest]()
+    pending, own = PendingCheckpoint(target, is_in_run=claim is not None), list[Manifest]()
     leaders, held = list[int](), dict[int, list[str]]()  # on rank 0
 
     def look() -> tuple[int, _Disk | None]:
@@ -60,7 +61,8 @@ def upload(source: Path, target: Path, leader: int, claim: Callable[[int], None]
             raise CheckpointError(source, "it has no manifest, so no copy could be checked", "Save it again")
         newest = max(disks.values(), key=lambda disk: disk.sequence)
         held.update((rank, disk.names) for rank, disk in disks.items() if disk.save_id == newest.save_id)
-        claim(newest.sequence)
+        if claim:
+            claim(newest.sequence)
         return min(held)
 
     def report() -> list[Any] | None:
@@ -93,7 +95,7 @@ def upload(source: Path, target: Path, leader: int, claim: Callable[[int], None]
 
     def commit(by_rank: list[dict[str, Any]]) -> None:
         committed, record = own[0], own[0].commit
-        if record:
+        if record and claim:
             pending.note_original(record)
         pending.commit(checksums.merged(by_rank), committed.job, record and record.finite, committed.parts)
         pending.close()

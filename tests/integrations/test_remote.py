@@ -108,6 +108,11 @@ def saved(folder):
     return sorted(entry.step for entry in entries if not (entry.is_unfinished or entry.is_abandoned))
 
 
+def misplaced():
+    """The files in the current directory. The empty folder that a trainer makes there goes at the exit."""
+    return [path for path in Path().rglob("*") if path.is_file()]
+
+
 def with_format(name, **arguments):
     return replace(JOB, arguments=JOB.arguments | ALL_FORMATS[name] | arguments)
 
@@ -153,7 +158,7 @@ def test_output_dir_may_be_a_url(tmp_path, s3, url, temporary):
     other = job.trainer(tmp_path / "other", seed=9).model
     ucx.load_into(other, url)
     assert_same(other.state_dict(), weights(resumed.model))
-    assert os.listdir() == list(temporary.glob("*/*/checkpoint-*")) == []
+    assert misplaced() == list(temporary.glob("*/*/checkpoint-*")) == []
 
 
 def test_what_a_killed_job_has_left_in_the_working_folder_is_no_checkpoint(s3, url):
@@ -307,4 +312,4 @@ def test_two_ranks_share_the_upload_and_resume_from_the_url(current_job, tmp_pat
     current_coordinator().barrier("test")
     assert saved(url) == [2, 4, 6]
     assert ucx.load(url).keys() == ucx.load(f"{url}/checkpoint-6").keys()
-    assert os.listdir() == []
+    assert misplaced() == []

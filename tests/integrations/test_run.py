@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
 from itertools import count
+from pathlib import Path
 
 import paddle
 import pytest
@@ -13,7 +14,7 @@ import pytest
 import paddle_ucx as ucx
 from paddle_ucx._util import patching
 from paddle_ucx._util.run_options import RunOptions
-from paddle_ucx.integrations import attach_all
+from paddle_ucx.integrations import attach_all, run_remote
 from paddle_ucx.integrations.run_records import StartRecord, TrainCalls
 from tests.integrations import layouts, pausing, unedited_job
 from tests.integrations.runs import (
@@ -63,7 +64,7 @@ def start(monkeypatch):
                 raise Killed
             return upstream(*arguments)
 
-        start_id = attach_all._calls._start_id if is_same_start else str(next(starts))
+        start_id = attach_all._calls.start_id if is_same_start else str(next(starts))
         monkeypatch.setattr(attach_all, "_calls", TrainCalls(start_id))
         ending = nullcontext() if killed_at is None else pytest.raises(Killed)
         with monkeypatch.context() as patch, paddle.utils.unique_name.guard(), ending:
@@ -333,10 +334,54 @@ def test_a_restart_on_an_empty_disk_continues_from_a_url(start, tmp_path, s3, mo
     for name, killed_at, steps in ("a", 3, None), ("b", 5, None), ("c", None, [2]), ("a", None, []):
         (tmp_path / f"tmp-{name}").mkdir(exist_ok=True)
         monkeypatch.setattr("tempfile.tempdir", str(tmp_path / f"tmp-{name}"))
-        trainer = start(two_calls, tmp_path / name, killed_at=killed_at)
+        trainer = start(two_calls, tmp_path / name / "output", killed_at=killed_at)
         assert killed_at or steps_of(trainer) == steps
     assert ucx.latest(f"{s3.url}/run/train-2") == f"{s3.url}/run/train-2/checkpoint-3"
-    assert not (tmp_path / "s3:").exists()
+    assert not [path for path in tmp_path.glob("s3:/**/*") if path.is_file()]
+
+
+def test_a_search_of_the_working_folder_does_not_roll_the_url_back(start, tmp_path, s3, monkeypatch):
+    def searching():
+        train = (trainer := JOB.trainer(f"{s3.url}/run")).train
+        train(max(Path(trainer.args.output_dir).glob("checkpoint-*"), default=None))
+        return trainer
+
+    monkeypatch.chdir(tmp_path)
+    for node, killed_at in ("a", 3), ("b", 2), ("a", None):
+        (tmp_path / node).mkdir(exist_ok=True)
+        monkeypatch.setattr("tempfile.tempdir", str(tmp_path / node))
+        trainer = start(searching, killed_at=killed_at)
+    assert steps_of(trainer) == [4]
+
+
+def test_each_output_dir_of_a_command_has_its_own_folder_at_the_remote(start, tmp_path, s3, monkeypatch):
+    def folds(root, names):
+        trainers = []
+        for name in names:
+            with paddle.utils.unique_name.guard():
+                trainers.append(script(root / name, max_steps=3, learning_rate=0.01 * len(name)))
+            trainers[-1].save_model()
+        return trainers
+
+    monkeypatch.setattr(attach_all, "_options", RunOptions(remote=(url := f"{s3.url}/run")))
+    start(folds, tmp_path / "a", ["first", "second"], killed_at=5)
+    [second] = start(folds, tmp_path / "b", ["second"])  # on a new node, and without what is done
+    assert steps_of(second) == [2]
+    first, again = start(folds, tmp_path / "c", ["first", "second"])
+    assert steps_of(first) == steps_of(again) == []
+    for trainer, folder in (first, url), (second, f"{url}/second"):
+        model = JOB.trainer(tmp_path / "other", seed=9).model
+        ucx.load_into(model, folder)
+        assert_same(model.state_dict(), weights(trainer.model))
+    with pytest.raises(ucx.TrainerError, match="may or may not be the same run"):
+        start(folds, tmp_path / "d", ["third"])
+
+
+def test_the_outputs_of_version_1_are_read():
+    assert run_remote.read(ROOT / "tests/data/run/v1") == {
+        ".": {"output_dir": "/data/fold0", "start_id": "0123456789abcdef"},
+        "fold1": {"output_dir": "/data/fold1", "start_id": "0123456789abcdef"},
+    }
 
 
 @runs_on(slow=[layouts.DATA])
