@@ -270,16 +270,15 @@ class _Training:
             self._finish_loading()
             self._data.resume_other_loop(patches)
         self._output.require_same_run(self._resumed.path if self._resumed else None)
-        if self._resumed and not self._trainer.args.ignore_load_lr_and_optim:
-            best_model.relocate(self._attachment, self._output, self._resumed.path)
-            history.note_resume(self._resumed.path)
-            if remote := self._output.remote:
-                with self._preemption.saving():
-                    self._saves.rotation.has_rolled_back |= remote.note_resume(self._resumed)
-                    best = self._trainer.state.best_model_checkpoint
-                    if current_coordinator().all(_TASK, bool(best)):
-                        remote.backfill(path := storage.as_path(best))
-                        self._saves.earlier_best = path  # an empty remote takes it only after the next save
+        continued = None if self._trainer.args.ignore_load_lr_and_optim else self._resumed
+        if continued:
+            best_model.relocate(self._attachment, self._output, continued.path)
+            history.note_resume(continued.path)
+        if self._output.remote:
+            with self._preemption.saving():
+                self._saves.rotation.has_rolled_back |= self._output.note_resume(continued)
+                if continued:
+                    self._saves.take_best_along()
 
     @contextmanager
     def _first_callback(self, **actions: Callable[[], None]) -> Iterator[None]:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 from paddle_ucx import nodes, storage
@@ -68,7 +69,7 @@ class Destination:
         """Where `remote=` has the copy of a local folder, if anywhere."""
         if not self.remote:
             return None
-        folder, output_dir = folder.absolute(), self.output_dir().absolute()
+        folder, output_dir = (scratch.origin_of(path.absolute()) for path in (folder, self.output_dir()))
         is_new = not any(map(output_dir.is_relative_to, self.copies))
         if is_new and self.place:
             self.copies[output_dir] = self.place(self.remote, output_dir)
@@ -91,7 +92,9 @@ class Output:
 
     Attributes:
         folder: The local folder in which the library saves.
-        working: Set if that only stands for the remote, which alone says what has been saved.
+        working: Set if that only stands for a URL or a mount, and says nothing of what has been saved.
+        remotes: Each copies a checkpoint on from the one before. A mount with `remote=` makes two.
+        remote_folder: The folder of the last of them.
     """
 
     def __init__(self, trainer: Trainer, adapter: TrainerAdapter, cleanup: ExitStack) -> None:
@@ -103,7 +106,7 @@ class Output:
         self._cleanup = cleanup
         folder = coordinator.run(_TASK, self._destination.output_dir)
         remote = self._destination.remote_of(folder)
-        is_settled = remote or working_folder.around(folder) or adapter.why_own_saves(self._args)
+        is_settled = working_folder.around(folder) or adapter.why_own_saves(self._args)
         self._is_mount = coordinator.run_on_rank0(
             _TASK, lambda: not is_settled and working_folder.is_needed(folder)
         )
@@ -114,14 +117,21 @@ class Output:
             cleanup.enter_context(patching.replaced(self._args, **options))
         self.folder = storage.as_path(self._args.output_dir)
         self.working = working_folder.around(self.folder)
-        self.remote_folder = scratch.origin_of(self.folder) if self.working else remote
-        self.remote: Remote | None = None
+        self._own = scratch.origin_of(self.folder)  # as the script knows it
+        self.remote_folders = [self._own] * bool(self.working) + ([remote] if remote else [])
+        self.remote_folder = remote or next(iter(self.remote_folders), None)
+        self.remotes: list[Remote] = []
+        self.has_two_places = remote is not None  # from which to resume
         self.disks = nodes.Disks(is_leader=coordinator.rank == 0)
         if not adapter.why_own_saves(self._args):
             self.disks = self._destination.disks = nodes.disks_of(self.folder)
         self.is_leader = self.disks.is_leader
         self._gathered: dict[Path, nodes.WorkingCopy] = {}
         self._gatherings = cleanup.enter_context(ExitStack())
+
+    @property
+    def remote(self) -> Remote | None:
+        return self.remotes[-1] if self.remotes else None
 
     @contextmanager
     def owned(self) -> Iterator[None]:
@@ -132,8 +142,8 @@ class Output:
             if getattr(args.save_strategy, "value", args.save_strategy) != "no":
                 if self.is_leader:
                     ownership.enter_context(owning_steps(storage.real_path(self.folder)))
-                if self.remote_folder and not coordinator.rank:
-                    ownership.enter_context(owning_steps(storage.real_path(self.remote_folder)))
+                for folder in () if coordinator.rank else self.remote_folders:
+                    ownership.enter_context(owning_steps(storage.real_path(folder)))
                 self.clear_working_folder()
             if self.working:
                 self.working.note_output_dir(self.folder)
@@ -148,8 +158,8 @@ class Output:
 
         with ExitStack() as ownership:
             coordinator.run(_TASK, take)
-            if self.remote_folder:
-                self.remote = Remote(self.folder, self.remote_folder, self.disks.leader)
+            for source, target in pairwise([self.folder, *self.remote_folders]):
+                self.remotes.append(Remote(source, target, self.disks.leader if source == self.folder else 0))
             nodes.connect(self.disks)
             # We keep each file on two nodes. With this option, only one rank of each would write its weights.
             with patching.replaced(args, save_on_each_node=False):
@@ -173,7 +183,8 @@ class Output:
     def require_same_run(self, resumed: Path | None) -> None:
         """A script that looks only at its empty disk starts anew, and would save over its own run."""
         has_trained = self.remote_folder in self._destination.trained_in
-        is_meant = self._args.overwrite_output_dir or has_trained or self._is_mount
+        is_seen = self._is_mount and not self.has_two_places
+        is_meant = self._args.overwrite_output_dir or has_trained or is_seen
         if self.remote and not (self.remote.was_empty or is_meant or (resumed and self.holds(resumed))):
             given = f"{resumed}, which is none of them" if resumed else "none to resume from"
             raise TrainerError(
@@ -183,13 +194,20 @@ class Output:
                 "use another path or set overwrite_output_dir",
             )
 
+    def note_resume(self, location: Location | None) -> bool:
+        """Returns whether it is a rollback at a remote."""
+        rollbacks = [remote.note_resume(location) for remote in self.remotes] if location else []
+        for further in self.remotes[1:]:
+            further.precede(self.folder)
+        return any(rollbacks)
+
     def holds(self, path: Path) -> bool:
         """Whether it lies in one of the folders. Not collective."""
         parent = storage.real_path(path.absolute().parent)
-        return parent in map(storage.real_path, filter(None, [self.folder, self.remote_folder]))
+        return parent in map(storage.real_path, [self.folder, *self.remote_folders])
 
     def find_latest(self, weights_only: bool, checksums: bool = True) -> Location | None:
-        if self.remote and not self.working:
+        if self.remote and self.has_two_places:
             return self.remote.find_latest(checksums=checksums, weights_only=weights_only)
         return discovery.find_latest(
             self.remote_folder or self.folder,
@@ -221,9 +239,10 @@ class Output:
         """A checkpoint of the output folder is the remote's, if the disks lack it or have an older save."""
         coordinator, remote = current_coordinator(), self.remote
         named = coordinator.run(_TASK, lambda: scratch.origin_of(storage.as_path(path)))
-        if remote is None or self.working:
+        if remote is None or not self.has_two_places:
             return named
-        if not coordinator.all(_TASK, self.is_in_folder(named) and bool(STEP_FOLDER.fullmatch(named.name))):
+        is_own = storage.real_path(named.absolute().parent) == storage.real_path(self._own)
+        if not coordinator.all(_TASK, is_own and bool(STEP_FOLDER.fullmatch(named.name))):
             return named
         local = self._complete(named)
         is_remote = coordinator.run_on_rank0(_TASK, lambda: remote.supersedes(named.name, local))
@@ -260,7 +279,7 @@ class Output:
             return discovery.require_complete(path, weights_only=True) if is_there else None
 
         try:
-            if self.disks.is_shared:
+            if self.disks.is_shared or self.working:
                 return current_coordinator().run(_TASK, look)
             held = nodes.locate(self.disks, path, partial(discovery.needed_files, weights_only=True), False)
             return Location(path, path, held.manifest) if held else None

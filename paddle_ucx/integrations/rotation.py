@@ -43,18 +43,18 @@ class Rotation:
     def run(self, newest: Path | None) -> None:
         """`newest` is None if the trainer saves somewhere else, which leaves the rotation to it."""
         calls, self._calls = self._calls, {}
-        remote, self._is_uploaded = self._output.remote_folder if self._is_uploaded else None, False
+        remotes, self._is_uploaded = self._output.remote_folders if self._is_uploaded else [], False
         try:
             for folder, rotate in calls.items():
                 if newest is None:
                     rotate()
                 elif folder != storage.real_path(newest.parent):
                     _remove_signals(folder, newest.parent)
-                elif self._output.is_leader and (remote or not self._output.remote):
-                    self._rotate(newest, rotate, remote)
-            if newest and remote and not self.is_overridden:
+                elif self._output.is_leader and (remotes or not self._output.remote):
+                    self._rotate(newest, rotate, remotes)
+            if newest and remotes and not self.is_overridden:
                 self._output.clear_working_folder(but=newest)
-                if ranks.rank() == 0 and self._limit > 0:
+                for remote in remotes if ranks.rank() == 0 and self._limit > 0 else ():
                     retention.rotate(self._plan(remote / newest.name), self._limit)
         except CheckpointError as error:
             _log.warning("Nothing is rotated this time. %s", error)
@@ -66,11 +66,11 @@ class Rotation:
     def _plan(self, newest: Path) -> retention.RetentionPlan:
         recorded = self._trainer.state.best_model_checkpoint
         best = storage.as_path(recorded) if recorded else None
-        if best and (self._output.holds(best) or newest.parent == self._output.remote_folder):
+        if best and (self._output.holds(best) or newest.parent in self._output.remote_folders):
             best = newest.with_name(best.name)
         return retention.plan(newest, best, self.has_rolled_back)
 
-    def _rotate(self, newest: Path, rotate: Callable[[], None], remote: Path | None) -> None:
+    def _rotate(self, newest: Path, rotate: Callable[[], None], remotes: list[Path]) -> None:
         if (limit := self._limit) <= 0 and not self.is_overridden:
             return
         plan = self._plan(newest)
@@ -79,7 +79,7 @@ class Rotation:
             return
         offered = self._offered(plan, newest)
         self._offer(offered, rotate)
-        if remote and ranks.rank() == 0:
+        for remote in remotes if ranks.rank() == 0 else ():
             self._follow_at_remote(remote / newest.name, offered, rotate)
 
     def _offered(self, plan: retention.RetentionPlan, newest: Path) -> list[Path]:

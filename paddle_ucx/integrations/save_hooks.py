@@ -49,7 +49,7 @@ class SaveHooks:
         self._trainer, self._adapter, self._data, self._objects = trainer, adapter, data, objects
         self._early_files: EarlyFiles | None = None  # on each disk's leader
         self._written: WrittenCheckpoint | None = None
-        self.earlier_best: Path | None = None  # of a resumed run, which may have had no remote
+        self._earlier_best: Path | None = None
 
     def begin(self) -> None:
         def look() -> EarlyFiles | None:
@@ -87,6 +87,13 @@ class SaveHooks:
                 raise
             self.finish()
 
+    def take_best_along(self) -> None:
+        """A resumed run may have had no remote. An empty one gets its best checkpoint after the next save."""
+        best = self._trainer.state.best_model_checkpoint
+        if current_coordinator().all(TASK, bool(best)):
+            self._earlier_best = self._output.locate(best)
+            self._copy_earlier_best()
+
     def before_step(self) -> None:
         if self._early_files:
             with suppress(UcxError):  # the save will report it, on every rank
@@ -121,15 +128,20 @@ class SaveHooks:
         return bool(self._output.remote and self._options.background and not self._preemption.is_stopping)
 
     def _upload(self, folder: Path) -> None:
-        if remote := self._output.remote:
-            remote.upload(folder)
-            if best := self.earlier_best:
-                self.earlier_best = None
-                remote.backfill(best)
+        if remotes := self._output.remotes:
+            for remote in remotes:
+                remote.upload(folder if remote is remotes[0] else remote.output_dir / folder.name)
+            self._copy_earlier_best()
+            self._earlier_best = None
             self.rotation.note_upload()
             if working := self._output.working:
                 step, syncs = int(folder.name.rpartition("-")[2]), self._trainer.args.local_process_index == 0
                 current_coordinator().run(TASK, lambda: working.sync_or_warn(step) if syncs else None)
+
+    def _copy_earlier_best(self) -> None:
+        if best := self._earlier_best:
+            for remote in self._output.remotes:
+                remote.backfill(best)
 
     def _take(self) -> WrittenCheckpoint | None:
         """If what follows fails, nothing is left to commit or to rotate for."""

@@ -119,7 +119,7 @@ def _newer_copy(
     named: Path, entries: list[history.Entry], output: Output, args: TrainingArguments
 ) -> Path | None:
     """A script that picks the newest checkpoint of the disk or of the remote means the newest of both."""
-    if output.remote is None or output.working:
+    if not output.has_two_places:
         return None
     coordinator = current_coordinator()
 

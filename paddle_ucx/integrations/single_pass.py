@@ -68,7 +68,7 @@ class SinglePass:
 
     def _pays(self, output: Output) -> bool:
         """From a local disk, the second read comes from the page cache."""
-        folders = filter(None, [output.folder, output.remote_folder])
+        folders = output.folder, *output.remote_folders
         return bool(self.share_reads) or any(map(storage.is_networked, folders))
 
     def _can_repeat(self) -> bool:

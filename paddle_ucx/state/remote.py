@@ -154,6 +154,15 @@ class Remote:
             history.note_resume(folder / name)
         return is_rollback
 
+    def precede(self, folder: Path) -> None:
+        """Have commits follow its last one in a folder from which they are copied to the output folder."""
+
+        def note() -> None:
+            if (last := _last(self.entries())) and last.commit:
+                history.note_copy(folder, last.sequence, last.commit.origin)
+
+        self._coordinator.run_on_rank0(_TASK, note)
+
     def backfill(self, path: Path) -> None:
         """Copy an earlier `checkpoint-N` if it lacks that, and has a later one that a resume would prefer."""
 

@@ -5,15 +5,18 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import paddle_ucx as ucx
+from paddle_ucx import storage
+from paddle_ucx.state.remote import Remote
 from paddle_ucx.storage.local import LocalStorage
 from tests import processes
 from tests.integrations.matrices import MAIN_FORMAT
 from tests.integrations.runs import assert_continues, library
-from tests.integrations.test_remote import killed, saved, temporary, with_format  # noqa: F401
+from tests.integrations.test_remote import Killed, killed, saved, temporary, train, with_format  # noqa: F401
 from tests.samples import assert_same
 from tests.state.jobs import weights
 from tests.storage import minio
@@ -48,15 +51,48 @@ def save_resume_and_save_over(output, elsewhere, name):
     assert [name for name in os.listdir(output) if name.startswith(".")] == []
 
 
-@pytest.mark.usefixtures("temporary")
-def test_a_trainer_saves_over_a_checkpoint_without_renaming(tmp_path, monkeypatch):
+def save_and_resume_beside_a_remote(output, elsewhere, url, name):
+    job = with_format(name, max_steps=8, save_total_limit=2)
+    uninterrupted = job.ours(elsewhere, save_strategy="no")
+    killed(3, job, output, remote=url)
+    killed(5, job, elsewhere, True, remote=url)
+    with mock.patch.object(Remote, "upload", without_urls(Remote.upload)), pytest.raises(Killed):
+        train(job, output, output / "checkpoint-2", remote=url)
+    assert (saved(output), saved(url)) == ([2, 6], [2, 4])
+    resumed = train(job, output, True, remote=url)
+    assert_continues(resumed, uninterrupted, 6)
+    assert saved(output) == saved(url) == [6, 8]
+    resumed.save_model()
+    assert_same(ucx.load(url), weights(ucx.load(output)))
+
+
+def without_urls(upload):
+    def killed_before(remote, *arguments):
+        if storage.is_url(remote.folder):
+            raise Killed
+        upload(remote, *arguments)
+
+    return killed_before
+
+
+@pytest.fixture
+def mount(tmp_path, monkeypatch, temporary):  # noqa: F811
     mount, can_rename = tmp_path / "mount", LocalStorage.can_rename
     monkeypatch.setattr(
         LocalStorage,
         "can_rename",
         lambda self, path: not path.is_relative_to(mount) and can_rename(self, path),
     )
+    return mount
+
+
+def test_a_trainer_saves_over_a_checkpoint_without_renaming(tmp_path, mount):
     save_resume_and_save_over(mount / "output", tmp_path / "uninterrupted", MAIN_FORMAT)
+
+
+@pytest.mark.slow
+def test_a_mount_may_have_a_remote(tmp_path, mount, s3):
+    save_and_resume_beside_a_remote(mount / "output", tmp_path / "elsewhere", f"{s3.url}/copy", MAIN_FORMAT)
 
 
 def on_rclone(folder, bucket, cache_mode):
@@ -72,6 +108,7 @@ def on_rclone(folder, bucket, cache_mode):
             assert rclone.poll() is None, (folder / "rclone.log").read_text()
             time.sleep(0.1)
         save_resume_and_save_over(mount / "output", folder / "uninterrupted", "unified")
+        save_and_resume_beside_a_remote(mount / "two", folder / "elsewhere", f"s3://{bucket}/copy", "unified")
 
 
 @pytest.mark.slow
