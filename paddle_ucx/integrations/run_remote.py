@@ -45,12 +45,15 @@ def _choose(known: dict[str, dict[str, str]], start_id: str, remote: Path, outpu
         return next((count for count, (ours, theirs) in enumerate(pairs) if ours != theirs), 0)
 
     # The folder above may be another at each start, as a scheduler's scratch folder is.
-    moved = max((name for name in known if known[name]["start_id"] != start_id), key=shared_ending)
-    if not shared_ending(moved):
-        raise TrainerError(
-            remote,
-            f"it has the copies of {paths[_ROOT]}, and {output_dir} may or may not be the same run",
-            f"To continue that run, use an output_dir named {paths[_ROOT].name!r}, in any folder. For "
-            "another run, use another --remote",
-        )
-    return moved
+    endings = {name: shared_ending(name) for name in known if known[name]["start_id"] != start_id}
+    moved = [name for name, length in endings.items() if length == max(endings.values()) > 0]
+    if len(moved) == 1:
+        return moved[0]
+    if sibling := next((paths[name] for name in known if name not in endings), None):
+        return subfolder_for(output_dir, sibling).as_posix()
+    raise TrainerError(
+        remote,
+        f"it has the copies of {paths[_ROOT]}, and {output_dir} may or may not be the same run",
+        f"To continue that run, use an output_dir named {paths[_ROOT].name!r}, in any folder. For "
+        "another run, use another --remote",
+    )

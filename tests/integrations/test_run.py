@@ -377,6 +377,17 @@ def test_each_output_dir_of_a_command_has_its_own_folder_at_the_remote(start, tm
         start(folds, tmp_path / "d", ["third"])
 
 
+def test_output_dirs_of_one_name_are_told_apart(tmp_path):
+    def place(start_id, output_dir):
+        return run_remote.place(start_id, tmp_path, Path(output_dir)).relative_to(tmp_path).as_posix()
+
+    assert [place("1", f"/a/{fold}/out") for fold in "xy"] == [".", "y/out"]
+    assert [place("2", f"/b/{fold}/out") for fold in "yx"] == ["y/out", "."]
+    with pytest.raises(ucx.TrainerError, match="may or may not be the same run"):
+        place("3", "/b/z/out")
+    assert [place("4", f"/c/{name}") for name in ("y/out", "new")] == ["y/out", "new"]
+
+
 def test_the_outputs_of_version_1_are_read():
     assert run_remote.read(ROOT / "tests/data/run/v1") == {
         ".": {"output_dir": "/data/fold0", "start_id": "0123456789abcdef"},
