@@ -119,7 +119,7 @@ def is_ours(folder: Path) -> bool:
 
 def node_local_in(head: str) -> NodeLocal | None:
     """By the start of a manifest, unchecked."""
-    with suppress(TypeError, ValueError):
+    with suppress(OverflowError, TypeError, ValueError):
         if match := _NODE_LOCAL_FIELD.search(head):
             nodes, series, generation = NodeLocal(**json.loads(match[1]))
             return NodeLocal(int(nodes), str(series), int(generation))
